@@ -1,0 +1,1 @@
+"""Kernel descriptions in, machine code out."""

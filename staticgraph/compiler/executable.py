@@ -1,0 +1,64 @@
+"""What every backend hands back: a graph that is ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from staticgraph.ir.graph import Graph
+from staticgraph.ir.interpreter import interpret
+from staticgraph.ir.memory import aligned_empty
+from staticgraph.ir.spec import Array
+
+
+class Rejected(Exception):
+    """A run was refused before it changed any array.
+
+    An index check failed, an array does not have the type that was compiled for, or an input
+    that is overwritten is read-only or shares memory with another.
+    """
+
+
+class Executable:
+    """A compiled graph. Any number of threads may run it at once."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.arena_bytes = 0
+        self.code_bytes = 0
+
+    def run(self, *arrays: Array) -> None:
+        """Take the inputs and then the outputs; fill the outputs and apply the writes.
+
+        Outputs come from `allocate`, or from an earlier run if nothing else holds them.
+        """
+        raise NotImplementedError
+
+    def allocate(self, index: int) -> Array:
+        """Return a new array to receive output `index`."""
+        node = self.graph.outputs[index]
+        return aligned_empty(node.shape, node.dtype)
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        """Run on `inputs`, and return the outputs as new arrays."""
+        outputs = [self.allocate(index) for index in range(len(self.graph.outputs))]
+        self.run(*inputs, *outputs)
+        return outputs
+
+    def __str__(self) -> str:
+        return str(self.graph)
+
+
+class Interpreted(Executable):
+    """Runs each operation's reference."""
+
+    def run(self, *arrays: Array) -> None:
+        inputs, outputs = arrays[: len(self.graph.inputs)], arrays[len(self.graph.inputs) :]
+        for node, array in zip(self.graph.inputs, inputs, strict=True):
+            if node.spec != (array.shape, array.dtype):
+                raise Rejected(f"an input is not {node.spec}")
+        try:
+            results = interpret(self.graph, inputs)
+        except IndexError as error:
+            raise Rejected(str(error)) from error
+        for output, result in zip(outputs, results, strict=True):
+            output[...] = result

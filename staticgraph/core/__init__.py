@@ -1,0 +1,1 @@
+"""Define-by-run: Variables, the tape, links, optimizers' base classes, config and reports."""

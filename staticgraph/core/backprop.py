@@ -1,0 +1,162 @@
+"""`backward` and `grad`: where gradients start, and where they are left."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.configuration import using_config
+from staticgraph.core.tape import VariableNode, backpropagate, nodes_between
+from staticgraph.core.variable import Variable, as_variable, wrap
+from staticgraph.ir import ops
+from staticgraph.ir.errors import explained
+from staticgraph.ir.op import lift
+from staticgraph.ir.spec import Array, Value, describe
+
+
+def _flowing(gradient: Any, taped: bool) -> Value:
+    """Return a gradient in the form that the tape carries."""
+    if taped:
+        return gradient if isinstance(gradient, Variable) else Variable(gradient)
+    return lift(gradient._data if isinstance(gradient, Variable) else gradient)
+
+
+def _ones(like: Variable, scale: float | None) -> Array:
+    return ops.full(like.shape, 1 if scale is None else scale, like._data)
+
+
+def _kept(gradient: Value, handed_out: set[int]) -> Value:
+    """Return a gradient that its owner may change in place without changing another's."""
+    if isinstance(gradient, np.generic):
+        return np.asarray(gradient)
+    if type(gradient) is np.ndarray:
+        owner = id(gradient if gradient.base is None else gradient.base)
+        if owner in handed_out or not gradient.flags.writeable:
+            return gradient.copy()
+        handed_out.add(owner)
+    return gradient
+
+
+def _accumulate(
+    seeds: dict[VariableNode, Value], taped: bool, retain_grad: bool, loss_scale: float | None
+) -> None:
+    handed_out: set[int] = set()
+
+    def finished(node: VariableNode, gradient: Value) -> None:
+        variable = node.get_variable_or_none()
+        if variable is None:
+            return
+        if node.creator_node is not None:
+            variable._set_grad(_kept(gradient, handed_out) if retain_grad else None)
+            return
+        if variable._grad is not None:
+            gradient = _flowing(variable.grad_var if taped else variable._grad, taped) + gradient
+        variable._set_grad(_kept(gradient, handed_out))
+        variable._loss_scale = loss_scale
+
+    with using_config("enable_backprop", taped):
+        backpropagate(seeds, taped, finished)
+
+
+def backward_from(
+    output: Variable, retain_grad: bool, taped: bool, loss_scale: float | None
+) -> None:
+    """Do the work of `Variable.backward`."""
+    if output.creator_node is None:
+        return
+    if output._grad is not None:
+        seed = output.grad_var if taped else output._grad
+    elif output.size == 1:
+        seed = _ones(output, loss_scale)
+    else:
+        raise ValueError(
+            explained(
+                "backward has no gradient to start from.",
+                cause=f"the output is {describe(output)}, not one number, and its grad is None.",
+                fix="reduce it with F.sum or F.mean, or set its .grad first.",
+            )
+        )
+    _accumulate({output.node: _flowing(seed, taped)}, taped, retain_grad, loss_scale)
+
+
+def _seeds(
+    outputs: Sequence[Variable], gradients: Sequence[Any], taped: bool
+) -> dict[VariableNode, Value]:
+    if len(gradients) != len(outputs):
+        raise ValueError(f"{len(outputs)} outputs need as many gradients, not {len(gradients)}")
+    seeds: dict[VariableNode, Value] = {}
+    for output, gradient in zip(outputs, gradients, strict=True):
+        if gradient is not None:
+            output._check_grad(gradient)
+            seed, earlier = _flowing(gradient, taped), seeds.get(output.node)
+            seeds[output.node] = seed if earlier is None else earlier + seed
+    return seeds
+
+
+def _require_variables(name: str, values: Any) -> None:
+    if not isinstance(values, list | tuple) or not all(isinstance(v, Variable) for v in values):
+        raise TypeError(f"{name} must be a list or tuple of Variables")
+
+
+def backward(
+    outputs: Sequence[Variable],
+    grad_outputs: Sequence[Any] | None = None,
+    *,
+    enable_double_backprop: bool = False,
+) -> None:
+    """Backpropagate from several outputs at once, adding to the gradients of the leaves."""
+    _require_variables("outputs", outputs)
+    if grad_outputs is None:
+        grad_outputs = [output.grad_var for output in outputs]
+    seeds = _seeds(outputs, grad_outputs, enable_double_backprop)
+    seeds = {node: seed for node, seed in seeds.items() if node.creator_node is not None}
+    _accumulate(seeds, enable_double_backprop, retain_grad=False, loss_scale=None)
+
+
+def grad(
+    outputs: Sequence[Variable],
+    inputs: Sequence[Variable],
+    grad_outputs: Sequence[Any] | None = None,
+    grad_inputs: Sequence[Any] | None = None,
+    set_grad: bool = False,
+    retain_grad: bool = False,
+    enable_double_backprop: bool = False,
+    loss_scale: float | None = None,
+) -> list[Variable | None]:
+    """Return the gradient of the outputs' sum for each input, or None where there is no path.
+
+    No `.grad` changes unless `set_grad` or `retain_grad` asks for it.
+    """
+    _require_variables("outputs", outputs)
+    _require_variables("inputs", inputs)
+    taped = enable_double_backprop
+    starts = list([None] * len(outputs) if grad_outputs is None else grad_outputs)
+    for index, output in enumerate(outputs[: len(starts)]):
+        if starts[index] is None:
+            starts[index] = _ones(output, loss_scale)
+    found: dict[VariableNode, Variable | None] = {x.node: None for x in inputs}
+    handed_out: set[int] = set()
+
+    def finished(node: VariableNode, gradient: Value) -> None:
+        retained = retain_grad and node.get_variable_or_none()
+        if node in found or isinstance(retained, Variable):
+            result = gradient if taped else wrap(_kept(gradient, handed_out), True)
+            if node in found:
+                found[node] = result
+            if isinstance(retained, Variable):
+                retained._set_grad(result)
+
+    with using_config("enable_backprop", taped):
+        seeds = _seeds(outputs, starts, taped)
+        backpropagate(seeds, taped, finished, nodes_between(list(seeds), list(found)))
+        results = [found[x.node] for x in inputs]
+        for index, extra in enumerate(grad_inputs or ()):
+            if extra is not None:
+                result = results[index]
+                results[index] = as_variable(extra) if result is None else result + extra
+    if set_grad:
+        for x, result in zip(inputs, results, strict=True):
+            x._set_grad(result)
+    return results

@@ -1,0 +1,338 @@
+"""Links: the objects that own parameters, and the trees that they form."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, MutableSequence
+from typing import Any, Self
+
+import numpy as np
+
+from staticgraph.core.device import CPU, Device, get_device, is_array
+from staticgraph.core.parameter import Parameter
+from staticgraph.initializers import as_initializer
+
+
+class Link:
+    """A building block with parameters. Subclasses define `forward`."""
+
+    name: str | None = None
+    _within_init_scope = False
+    _device: Device = CPU
+
+    def __init__(self, **params: Any) -> None:
+        self._params: set[str] = set()
+        self._persistent: set[str] = set()
+        for name, spec in params.items():
+            has_dtype = isinstance(spec, tuple) and len(spec) == 2 and not np.isscalar(spec[1])
+            self.add_param(name, *(spec if has_dtype else (spec,)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
+
+    @property
+    def within_init_scope(self) -> bool:
+        return self._within_init_scope
+
+    @contextlib.contextmanager
+    def init_scope(self) -> Iterator[None]:
+        """Within this block, parameters and links that are assigned get registered."""
+        if "_params" not in vars(self):
+            raise RuntimeError(f"{type(self).__name__}.__init__ must call super().__init__() first")
+        outer, self._within_init_scope = self._within_init_scope, True
+        try:
+            yield
+        finally:
+            self._within_init_scope = outer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._within_init_scope:
+            self._register(name, value)
+        super().__setattr__(name, value)
+
+    def _register(self, name: str, value: Any) -> None:
+        if isinstance(value, Parameter):
+            value.name = name
+            if self._device != CPU:
+                value.to_device(self._device)
+            self._params.add(name)
+            self._persistent.discard(name)
+
+    def __delattr__(self, name: str) -> None:
+        self._params.discard(name)
+        self._persistent.discard(name)
+        super().__delattr__(name)
+
+    def _require_unused(self, name: str) -> None:
+        if name in vars(self):
+            raise AttributeError(f"{type(self).__name__} already has an attribute {name!r}")
+
+    def add_param(
+        self, name: str, shape: Any = None, dtype: Any = np.float32, initializer: Any = None
+    ) -> None:
+        """Register a new parameter."""
+        self._require_unused(name)
+        filler = as_initializer(np.nan if initializer is None else initializer)
+        if initializer is None:
+            filler.dtype = dtype
+        with self.init_scope():
+            setattr(self, name, Parameter(filler, shape))
+
+    def add_persistent(self, name: str, value: Any) -> None:
+        """Register a value that is saved and copied with the link, but not trained."""
+        self._require_unused(name)
+        setattr(self, name, value)
+        self.register_persistent(name)
+
+    def register_persistent(self, name: str) -> None:
+        """Make an existing attribute persistent."""
+        if not hasattr(self, name):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r} to register")
+        self._persistent.add(name)
+        self._params.discard(name)
+
+    def _named_children(self) -> list[tuple[str, Link]]:
+        return []
+
+    def children(self) -> Iterator[Link]:
+        return (child for _, child in self._named_children())
+
+    def namedlinks(self, skipself: bool = False) -> Iterator[tuple[str, Link]]:
+        if not skipself:
+            yield "/", self
+        for name, child in self._named_children():
+            for path, link in child.namedlinks():
+                yield f"/{name}{path}".rstrip("/"), link
+
+    def links(self, skipself: bool = False) -> Iterator[Link]:
+        return (link for _, link in self.namedlinks(skipself))
+
+    def namedparams(self, include_uninit: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """Yield paths and parameters: this link's own by name, then its children's."""
+        for name in sorted(self._params):
+            param = vars(self)[name]
+            if include_uninit or param._data is not None:
+                yield f"/{name}", param
+        for name, child in self._named_children():
+            for path, param in child.namedparams(include_uninit):
+                yield f"/{name}{path}", param
+
+    def params(self, include_uninit: bool = True) -> Iterator[Parameter]:
+        for name in sorted(self._params):
+            param = vars(self)[name]
+            if include_uninit or param._data is not None:
+                yield param
+        for child in self.children():
+            yield from child.params(include_uninit)
+
+    def count_params(self) -> int:
+        """Return the number of trainable numbers. Uninitialized parameters count as none."""
+        return sum(param.size for param in self.params(include_uninit=False))
+
+    def cleargrads(self) -> None:
+        """Set every gradient to None. Call it before each `backward`."""
+        for param in self.params():
+            param.cleargrad()
+
+    def zerograds(self) -> None:
+        for param in self.params():
+            param.zerograd()
+
+    def addgrads(self, link: Link) -> None:
+        """Add the gradients of a link with the same structure."""
+        for name in self._params:
+            vars(self)[name].addgrad(vars(link)[name])
+        theirs = dict(link._named_children())
+        for name, child in self._named_children():
+            child.addgrads(theirs[name])
+
+    def copyparams(self, link: Link, copy_persistent: bool = True) -> None:
+        """Copy the values of a link with the same structure into this one's arrays."""
+        for name in self._params:
+            vars(self)[name].copydata(vars(link)[name])
+        for name in self._persistent if copy_persistent else ():
+            mine, value = getattr(self, name), getattr(link, name)
+            if is_array(mine) and is_array(value):
+                mine[...] = self.device.send(value)
+            else:
+                setattr(self, name, copy.deepcopy(value))
+        theirs = dict(link._named_children())
+        for name, child in self._named_children():
+            child.copyparams(theirs[name], copy_persistent)
+
+    def copy(self, mode: str = "share") -> Self:
+        """Return a copy: with the same arrays ('share'), equal ones ('copy') or new ('init')."""
+        if mode == "share":
+            clone = copy.copy(self)
+            clone._params, clone._persistent = set(self._params), set(self._persistent)
+            clone.name = None
+            for name in self._params:
+                param = vars(clone)[name] = copy.copy(vars(self)[name])
+                param.cleargrad()
+            clone._share_children()
+            return clone
+        if mode not in ("copy", "init"):
+            raise ValueError(f"mode must be 'share', 'copy' or 'init', not {mode!r}")
+        clone = copy.deepcopy(self)
+        for param in clone.params(include_uninit=False) if mode == "init" else ():
+            param.initialize(param.shape)
+        return clone
+
+    def _share_children(self) -> None:
+        """Replace the children, which a shallow copy left in common, with sharing copies."""
+
+    def repeat(self, n_repeat: int, mode: str = "init") -> Any:
+        """Return a `Sequential` of `n_repeat` copies."""
+        from staticgraph.core.sequential import Sequential
+
+        return Sequential(*(self.copy(mode) for _ in range(n_repeat)))
+
+    def enable_update(self) -> None:
+        self._set_updates(True)
+
+    def disable_update(self) -> None:
+        """Freeze the parameters. It takes effect on rules that an optimizer has set up."""
+        self._set_updates(False)
+
+    def _set_updates(self, enabled: bool) -> None:
+        for param in self.params():
+            if param.update_rule is not None:
+                param.update_rule.enabled = enabled
+
+    @property
+    def update_enabled(self) -> bool:
+        return any(p.update_rule is not None and p.update_rule.enabled for p in self.params())
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def xp(self) -> Any:
+        return self._device.xp
+
+    def to_device(self, device: Any) -> Self:
+        """Move parameters and persistent arrays, here and in every child."""
+        self._device = get_device(device)
+        for name in self._params:
+            vars(self)[name].to_device(self._device)
+        for name in self._persistent:
+            if is_array(value := getattr(self, name)):
+                setattr(self, name, self._device.send(value))
+        for child in self.children():
+            child.to_device(self._device)
+        return self
+
+    def to_cpu(self) -> Self:
+        return self.to_device(CPU)
+
+    def to_gpu(self, device: Any = None) -> Self:
+        return self.to_device(0 if device is None else device)
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load parameters, persistent values and children."""
+        for name in sorted(self._params):
+            param = vars(self)[name]
+            stored = serializer(name, param.array)
+            if param._data is None and stored is not None:
+                param.initialize(stored.shape)
+                param.array[...] = param.device.send(stored)
+        for name in sorted(self._persistent):
+            setattr(self, name, serializer(name, getattr(self, name)))
+        for name, child in self._named_children():
+            child.serialize(serializer[name])
+
+
+class Chain(Link):
+    """A link whose children have names."""
+
+    def __init__(self, **links: Link) -> None:
+        super().__init__()
+        self._children: set[str] = set()
+        for name, link in links.items():
+            self.add_link(name, link)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def _register(self, name: str, value: Any) -> None:
+        super()._register(name, value)
+        if isinstance(value, Link):
+            if hasattr(self, name):
+                raise AttributeError(f"{type(self).__name__} already has an attribute {name!r}")
+            value.name = name
+            self._children.add(name)
+
+    def __delattr__(self, name: str) -> None:
+        self._children.discard(name)
+        super().__delattr__(name)
+
+    def add_link(self, name: str, link: Link) -> None:
+        """Register a child."""
+        if not isinstance(link, Link):
+            raise TypeError(f"a child must be a Link, not a {type(link).__name__}")
+        with self.init_scope():
+            setattr(self, name, link)
+
+    def _named_children(self) -> list[tuple[str, Link]]:
+        return [(name, vars(self)[name]) for name in sorted(self._children)]
+
+    def _share_children(self) -> None:
+        self._children = set(self._children)
+        for name, child in self._named_children():
+            clone = vars(self)[name] = child.copy()
+            clone.name = name
+
+
+class ChainList(Link, MutableSequence[Any]):
+    """A link whose children are numbered."""
+
+    def __init__(self, *links: Link) -> None:
+        super().__init__()
+        self._children: list[Link] = []
+        for link in links:
+            self.add_link(link)
+
+    def _register(self, name: str, value: Any) -> None:
+        if isinstance(value, Link):
+            raise TypeError("a ChainList's children have no names; add them with add_link")
+        super()._register(name, value)
+
+    def _renumber(self, start: int = 0) -> None:
+        for index in range(start, len(self._children)):
+            self._children[index].name = str(index)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._children[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._children[index] = value
+        self._renumber()
+
+    def __delitem__(self, index: Any) -> None:
+        del self._children[index]
+        self._renumber()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._children)
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def insert(self, index: int, link: Link) -> None:
+        if not isinstance(link, Link):
+            raise TypeError(f"a child must be a Link, not a {type(link).__name__}")
+        self._children.insert(index, link)
+        self._renumber(min(max(index, 0), len(self._children) - 1))
+
+    def add_link(self, link: Link) -> None:
+        """Register a child at the end."""
+        self.append(link)
+
+    def _named_children(self) -> list[tuple[str, Link]]:
+        return [(str(index), child) for index, child in enumerate(self._children)]
+
+    def _share_children(self) -> None:
+        self._children = [child.copy() for child in self._children]
+        self._renumber()

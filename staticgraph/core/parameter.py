@@ -1,0 +1,82 @@
+"""`Parameter`: a Variable that a link owns and an optimizer updates."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.configuration import get_dtype
+from staticgraph.core.device import CPU, Device, get_device, is_array
+from staticgraph.core.variable import Variable
+from staticgraph.initializers import as_initializer
+from staticgraph.ir.memory import aligned_empty
+
+
+class Parameter(Variable):
+    """A trainable array. Without a shape it stays empty until `initialize` gives it one."""
+
+    update_rule: Any = None
+    initializer: Any = None
+    _initial_device: Device = CPU
+
+    def __init__(
+        self,
+        initializer: Any = None,
+        shape: Any = None,
+        name: str | None = None,
+        *,
+        layout: Any = None,
+    ) -> None:
+        if layout is not None:
+            raise ValueError("parameters keep Chainer's layout; the compiler chooses its own")
+        if shape is None and is_array(initializer):
+            super().__init__(initializer, name=name)
+            self.initializer = initializer
+            return
+        super().__init__(name=name)
+        self.initializer = as_initializer(np.nan if initializer is None else initializer)
+        if shape is not None:
+            self.initialize(shape)
+
+    def initialize(self, shape: Any) -> None:
+        """Make the array, fill it with the initializer and clear the gradient."""
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        array = aligned_empty(sizes, get_dtype(getattr(self.initializer, "dtype", None)))
+        device = self.device
+        as_initializer(self.initializer)(array)
+        self.array = device.send(array)
+        self.cleargrad()
+
+    @property
+    def is_initialized(self) -> bool:
+        return self._data is not None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self._data is None:
+            return get_dtype(getattr(self.initializer, "dtype", None))
+        return self._data.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._initial_device if self._data is None else super().device
+
+    def to_device(self, device: Any) -> None:
+        if self._data is None:
+            self._initial_device = get_device(device)
+        else:
+            super().to_device(device)
+
+    def copydata(self, var: Variable) -> None:
+        if var._data is None:
+            return
+        if self._data is None:
+            self.initialize(var.shape)
+        super().copydata(var)
+
+    def update(self) -> None:
+        """Apply this parameter's update rule to its gradient."""
+        if self.update_rule is not None:
+            self.update_rule.update(self)

@@ -1,0 +1,67 @@
+"""Random numbers that eager mode and every backend draw alike.
+
+The generator is SplitMix64: the n-th number is a hash of `start + n * gamma`, so its whole state
+is one integer, and any element can be computed on its own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir import ops
+from staticgraph.ir.elementwise import GOLDEN_GAMMA, Uniform, add
+from staticgraph.ir.op import assign
+from staticgraph.ir.sources import Iota
+from staticgraph.ir.spec import Shape, Value
+
+_COUNTER = np.dtype(np.uint64)
+
+
+class Generator:
+    """The process's stream of random numbers."""
+
+    def __init__(self) -> None:
+        self.counter = np.zeros((), _COUNTER)  # Schedules hold this array: change it in place.
+        self.started = False
+
+    def start(self, entropy: bytes) -> None:
+        digest = hashlib.blake2b(entropy, digest_size=8).digest()
+        assign(self.counter, np.array(int.from_bytes(digest, "little"), _COUNTER))
+        self.started = True
+
+    def position(self) -> Any:
+        """Return the counter. Unseeded, it starts from NumPy's state without advancing that."""
+        if not self.started:
+            state: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
+            self.start(repr({key: np.asarray(v).tolist() for key, v in state.items()}).encode())
+        return self.counter
+
+
+generator = Generator()
+
+
+def seed(value: int) -> None:
+    """Restart the numbers behind dropout and sampling. Initializers and iterators use NumPy's."""
+    generator.start(str(operator.index(value)).encode())
+
+
+def uniform(shape: Shape, dtype: Any, like: Value) -> Value:
+    """Return an array of numbers in [0, 1) on the device of `like`, an array or a Variable."""
+    size, counter = math.prod(shape), generator.position()
+    steps = ops.reshape(Iota(size, _COUNTER)(getattr(like, "_data", like)), shape)
+    with np.errstate(over="ignore"):
+        numbers = Uniform(np.dtype(dtype))(add(steps * GOLDEN_GAMMA, counter))
+        assign(counter, add(counter, size * GOLDEN_GAMMA % 2**64))
+    return numbers
+
+
+def normal(shape: Shape, dtype: Any, like: Value) -> Value:
+    """Return an array of standard normal numbers, by the Box-Muller transform."""
+    working = np.promote_types(dtype, np.float32)
+    radius = ops.sqrt(ops.log(1 - uniform(shape, working, like)) * -2)
+    return ops.cast(radius * ops.cos(uniform(shape, working, like) * (2 * math.pi)), dtype)

@@ -1,0 +1,208 @@
+"""The record of how each Variable was made, and the walk back through it."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from staticgraph.ir import ops
+from staticgraph.ir.op import Op, lift
+from staticgraph.ir.spec import Array, Shape, Spec, Value
+
+if TYPE_CHECKING:
+    from staticgraph.core.variable import Variable
+
+
+class VariableNode:
+    """A Variable's place on the tape. It outlives the Variable and, unless retained, its array."""
+
+    __slots__ = (
+        "__weakref__", "_variable", "creator_node", "data", "dtype", "name", "rank",
+        "requires_grad", "shape",
+    )  # fmt: skip
+
+    def __init__(self, variable: Variable, array: Array) -> None:
+        self._variable = weakref.ref(variable)
+        self.creator_node: Creator | None = None
+        self.data: Array = None
+        self.rank = 0
+        self.name = variable.name
+        self.requires_grad = variable._requires_grad
+        self.shape: Shape = None if array is None else array.shape  # type: ignore[assignment]
+        self.dtype: Any = None if array is None else array.dtype
+
+    @property
+    def creator(self) -> Any:
+        """The creator as users know it: an old-style `Function` stands for its adapter."""
+        return getattr(self.creator_node, "function", self.creator_node)
+
+    def get_variable_or_none(self) -> Variable | None:
+        return self._variable()
+
+    def get_variable(self) -> Variable:
+        """Return the Variable, or a new one on this node if it is gone."""
+        variable = self._variable()
+        if variable is None:
+            from staticgraph.core.variable import wrap
+
+            variable = wrap(self.data, self.requires_grad)
+            variable._node = self
+        return variable
+
+    def set_creator_node(self, creator: Creator) -> None:
+        self.creator_node = creator
+        self.rank = creator.rank + 1
+
+    def unchain(self) -> None:
+        self.creator_node = None
+
+
+class Creator:
+    """One step of the tape. It holds its inputs strongly and its outputs weakly."""
+
+    __slots__ = ()
+    inputs: tuple[VariableNode, ...]
+    outputs: tuple[Callable[[], VariableNode | None], ...]
+    rank: int
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__
+
+    def _gradients(
+        self, wanted: list[int], gys: list[Value | None], taped: bool
+    ) -> Sequence[Value | None]:
+        """Return a gradient, or None, for each input in `wanted`.
+
+        Gradients are Variables if `taped` (for double backprop), and otherwise arrays.
+        """
+        raise NotImplementedError
+
+    def unchain(self) -> None:
+        """Cut this step out of the tape."""
+        for reference in self.outputs:
+            if (output := reference()) is not None:
+                output.unchain()
+        self.inputs = ()  # type: ignore[misc]
+
+
+class Application(Creator):
+    """An operation of the IR, as a step of the tape."""
+
+    __slots__ = ("__weakref__", "inputs", "op", "operands", "outputs", "rank", "result")
+
+    def __init__(
+        self, op: Op, operands: list[Any], inputs: list[VariableNode], output: VariableNode
+    ) -> None:
+        self.op = op
+        self.operands = operands  # The inputs, with Python scalars in their places.
+        self.inputs = tuple(inputs)
+        self.outputs = (weakref.ref(output),)
+        self.result: Array = None  # Set if the gradient reads it.
+        self.rank = max([node.rank for node in inputs])
+
+    @property
+    def label(self) -> str:
+        return type(self.op).__name__
+
+    def _gradients(self, wanted: list[int], gys: list[Value], taped: bool) -> list[Value | None]:
+        op, output = self.op, self.outputs[0]()
+        assert output is not None
+        saves_inputs = op.saves._value_ & 1
+        positions, operands = [], []
+        for position, node in enumerate(self.operands):
+            if type(node) is not VariableNode:
+                operands.append(node)
+                continue
+            positions.append(position)
+            if saves_inputs:
+                operands.append(node.get_variable() if taped else lift(node.data))
+            else:
+                operands.append(Spec(node.shape, node.dtype))
+        y: Value
+        if self.result is None:
+            y = Spec(output.shape, output.dtype)
+        elif taped:
+            output.data = self.result
+            y = output.get_variable()
+        else:
+            y = lift(self.result)
+        gradients = []
+        for index in wanted:
+            gx = op.vjp(positions[index], gys[0], y, *operands)
+            shape = self.inputs[index].shape
+            gradients.append(gx if gx is None or gx.shape == shape else ops.sum_to(gx, shape))
+        return gradients
+
+
+def backpropagate(
+    gradients: dict[VariableNode, Value],
+    taped: bool,
+    finished: Callable[[VariableNode, Value], None],
+    relevant: set[VariableNode] | None = None,
+) -> None:
+    """Carry `gradients` back to the leaves, calling `finished` once for each node reached.
+
+    If `relevant` is given, only those nodes receive gradients. `gradients` is used up.
+    """
+    queue: list[tuple[int, int, Creator]] = []
+    queued: set[Creator] = set()
+    arrivals = itertools.count()
+
+    def enqueue(node: VariableNode) -> None:
+        creator = node.creator_node
+        if creator is not None and creator not in queued:
+            queued.add(creator)
+            heapq.heappush(queue, (-creator.rank, next(arrivals), creator))
+
+    for node in gradients:
+        enqueue(node)
+    while queue:
+        creator = heapq.heappop(queue)[2]
+        # An output that was unchained is a leaf now, and its gradient stops there.
+        outputs = [
+            node if (node := reference()) and node.creator_node is creator else None  # type: ignore[assignment]
+            for reference in creator.outputs
+        ]
+        gys = [gradients.pop(node, None) for node in outputs]  # type: ignore[arg-type]
+        inputs = creator.inputs
+        wanted = [
+            index
+            for index, node in enumerate(inputs)
+            if node.requires_grad
+            and (node.dtype is None or node.dtype.kind == "f")
+            and (relevant is None or node in relevant)
+        ]
+        gxs = creator._gradients(wanted, gys, taped) if wanted else ()
+        for output, gy in zip(outputs, gys, strict=True):
+            if output is not None and gy is not None:
+                finished(output, gy)
+        for index, gx in zip(wanted, gxs, strict=True):
+            if gx is not None:
+                node = inputs[index]
+                earlier = gradients.get(node)
+                gradients[node] = gx if earlier is None else earlier + gx
+                enqueue(node)
+    for node, gradient in gradients.items():
+        finished(node, gradient)
+
+
+def nodes_between(
+    outputs: Sequence[VariableNode], inputs: Sequence[VariableNode]
+) -> set[VariableNode]:
+    """Return the inputs, and every node through which an output depends on one of them."""
+    creators: set[Creator] = set()
+    stack = list(outputs)
+    while stack:
+        creator = stack.pop().creator_node
+        if creator is not None and creator not in creators:
+            creators.add(creator)
+            stack += creator.inputs
+    between = set(inputs)
+    for creator in sorted(creators, key=lambda creator: creator.rank):
+        if not between.isdisjoint(creator.inputs):
+            between.update(filter(None, (reference() for reference in creator.outputs)))
+    return between

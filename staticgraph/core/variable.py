@@ -1,0 +1,390 @@
+"""`Variable`: an array that remembers how it was computed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from staticgraph.core.configuration import config
+from staticgraph.core.device import CPU, Device, device_of, get_device, is_array
+from staticgraph.core.tape import Application, Creator, VariableNode
+from staticgraph.ir import indexing, ops
+from staticgraph.ir.composite import Composite
+from staticgraph.ir.errors import explained
+from staticgraph.ir.op import Op, Operand, concrete, evaluate, lift
+from staticgraph.ir.operators import Arithmetic
+from staticgraph.ir.spec import SCALAR_TYPES, Array, Shape, Value, describe
+
+VariableLike: TypeAlias = Any
+"""A Variable, or an array, which counts as a Variable that needs no gradient."""
+
+
+class Variable(Operand, Arithmetic):
+    """An array with a gradient, and a link to the function that produced it."""
+
+    # Class defaults keep a new Variable down to two stores.
+    _data: Array = None
+    _requires_grad = True
+    _node: VariableNode | None = None
+    _grad: Array = None
+    _grad_var: Variable | None = None
+    _loss_scale: float | None = None
+    _name: str | None = None
+    __array_ufunc__ = None  # Makes `array + variable` reach `__radd__`.
+    __array_priority__ = 200
+
+    def __init__(
+        self,
+        data: Array = None,
+        *,
+        name: str | None = None,
+        grad: Array = None,
+        requires_grad: bool = True,
+    ) -> None:
+        if data is not None and not is_array(data):
+            raise TypeError(
+                explained(
+                    "a Variable holds a NumPy or CuPy array.",
+                    cause=f"it was given a {type(data).__name__}.",
+                    fix="convert it first, as in numpy.asarray(value, numpy.float32).",
+                )
+            )
+        self._data = data
+        self._requires_grad = requires_grad
+        if name is not None:
+            self._name = name
+        if grad is not None:
+            self.grad = grad
+
+    @property
+    def array(self) -> Array:
+        return None if self._data is None else lift(self._data)
+
+    @array.setter
+    def array(self, array: Array) -> None:
+        self._data = array
+        node = self._node
+        if node is not None and array is not None:
+            node.shape, node.dtype = array.shape, array.dtype
+            if node.data is not None:
+                node.data = array
+
+    data = array
+
+    @property
+    def grad(self) -> Array:
+        gradient = self._grad if self._grad_var is None else self._grad_var._data
+        return None if gradient is None else lift(gradient)
+
+    @grad.setter
+    def grad(self, gradient: Array) -> None:
+        self._check_grad(gradient)
+        self._set_grad(gradient)
+
+    @property
+    def grad_var(self) -> Variable | None:
+        """The gradient as a Variable, which has a creator after a double-backprop pass."""
+        if self._grad_var is None and self._grad is not None:
+            self._grad_var = wrap(self._grad, True)
+        return self._grad_var
+
+    @grad_var.setter
+    def grad_var(self, gradient: Variable | None) -> None:
+        self._check_grad(gradient)
+        self._set_grad(gradient)
+
+    def _set_grad(self, gradient: Value) -> None:
+        if isinstance(gradient, Variable):
+            self._grad, self._grad_var = gradient._data, gradient
+        else:
+            self._grad, self._grad_var = gradient, None
+
+    def _check_grad(self, gradient: Value) -> None:
+        if gradient is None or self._data is None:
+            return
+        if not (is_array(gradient) or isinstance(gradient, Variable)):
+            raise TypeError(f"a gradient must be an array, not a {type(gradient).__name__}")
+        if gradient.dtype != self.dtype or gradient.shape != self.shape:
+            raise (ValueError if gradient.dtype == self.dtype else TypeError)(
+                explained(
+                    "a gradient must have its Variable's shape and dtype.",
+                    cause=f"the Variable is {describe(self)}, the gradient {describe(gradient)}.",
+                    fix="reshape or convert the gradient.",
+                )
+            )
+
+    @property
+    def node(self) -> VariableNode:
+        node = self._node
+        if node is None:
+            node = self._node = VariableNode(self, self._data)
+        return node
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self._name = name
+        if self._node is not None:
+            self._node.name = name
+
+    @property
+    def creator_node(self) -> Creator | None:
+        return None if self._node is None else self._node.creator_node
+
+    @creator_node.setter
+    def creator_node(self, creator: Creator | None) -> None:
+        if creator is None:
+            self.unchain()
+        else:
+            self.node.set_creator_node(creator)
+
+    @property
+    def creator(self) -> Any:
+        return None if self._node is None else self._node.creator
+
+    @creator.setter
+    def creator(self, creator: Any) -> None:
+        self.creator_node = getattr(creator, "node", creator)
+
+    @property
+    def rank(self) -> int:
+        return 0 if self._node is None else self._node.rank
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @property
+    def shape(self) -> Shape:
+        return self._data.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._data.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._data.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._data.shape)
+
+    @property
+    def label(self) -> str:
+        return f"{self.shape}, {self.dtype}" if self.shape else str(self.dtype)
+
+    @property
+    def device(self) -> Device:
+        return device_of(self._data)
+
+    @property
+    def xp(self) -> Any:
+        return self.device.xp
+
+    def to_device(self, device: Any) -> None:
+        """Move the array and its gradient, in place."""
+        target = get_device(device)
+        if target != self.device:
+            gradient = self.grad
+            self.array = target.send(self._data)
+            self._set_grad(target.send(gradient))
+
+    def to_cpu(self) -> None:
+        self.to_device(CPU)
+
+    def to_gpu(self, device: Any = None) -> None:
+        self.to_device(0 if device is None else device)
+
+    def backward(
+        self,
+        retain_grad: bool = False,
+        enable_double_backprop: bool = False,
+        loss_scale: float | None = None,
+    ) -> None:
+        """Add this Variable's gradient to the `.grad` of every leaf that it depends on.
+
+        It starts from `.grad`, or from 1 if that is None and there is one element.
+        """
+        from staticgraph.core.backprop import backward_from
+
+        backward_from(self, retain_grad, enable_double_backprop, loss_scale)
+
+    def cleargrad(self) -> None:
+        self._set_grad(None)
+
+    def zerograd(self) -> None:
+        if self._data is not None:
+            self._set_grad(ops.zeros_like(self._data))
+
+    def addgrad(self, var: Variable) -> None:
+        """Add another Variable's gradient, from any device, to this one's."""
+        if var._grad is not None:
+            theirs = self.device.send(var.grad)
+            total = theirs.copy() if self._grad is None else self.grad + theirs
+            self.grad = np.asarray(total) if isinstance(total, np.generic) else total
+
+    def copydata(self, var: Variable) -> None:
+        """Copy another Variable's contents, from any device, into this one's array."""
+        self.array[...] = self.device.send(var.array)
+
+    def retain_data(self) -> None:
+        self.node.data = self._data
+
+    def unchain(self) -> None:
+        """Forget the creator, so that backpropagation stops here."""
+        if self._node is not None:
+            self._node.unchain()
+
+    def unchain_backward(self) -> None:
+        """Cut every link of the tape behind this Variable, as truncated backprop needs."""
+        stack = [self.creator_node]
+        while stack:
+            creator = stack.pop()
+            if creator is not None:
+                stack += [node.creator_node for node in creator.inputs]
+                creator.unchain()
+
+    def item(self) -> Any:
+        return concrete(self._data).item()
+
+    def reshape(self, *shape: Any) -> Variable:
+        return ops.reshape(self, shape[0] if _is_one_sequence(shape) else shape)
+
+    def transpose(self, *axes: Any) -> Variable:
+        return ops.transpose(self, axes[0] if _is_one_sequence(axes) else axes or None)
+
+    @property
+    def T(self) -> Variable:
+        return ops.transpose(self)
+
+    def mean(self, axis: Any = None, *, weights: Any = None, keepdims: bool = False) -> Variable:
+        if weights is None:
+            return ops.mean(self, axis, keepdims)
+        weights = as_variable(weights)
+        total = ops.sum(weights)
+        if axis is not None:
+            weights = ops.reshape(weights, ops.iota(self, axis).shape)
+        return ops.sum(self * weights, axis, keepdims) / total
+
+    def __getitem__(self, key: Any) -> Variable:
+        return indexing.get_item(self, key)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __iter__(self) -> Iterator[Variable]:
+        return (self[index] for index in range(len(self)))
+
+    def __matmul__(self, other: Any) -> Variable:
+        return ops.matmul(self, self._coerce(other))
+
+    def __rmatmul__(self, other: Any) -> Variable:
+        return ops.matmul(self._coerce(other), self)
+
+    def _coerce(self, other: Any) -> Value:
+        if isinstance(other, Variable):
+            return other
+        dtype = self._data.dtype
+        if type(other) in SCALAR_TYPES or isinstance(other, np.generic):
+            return float(other) if dtype.kind == "f" else dtype.type(other).item()
+        if is_array(other):
+            return ops.cast(other, dtype)
+        raise TypeError(f"arithmetic cannot combine a Variable with a {type(other).__name__}")
+
+    def _bind(self, op: Op, operands: Sequence[Value]) -> Variable:
+        return apply(op, operands)
+
+    def _refuse_comparison(self, *other: Any) -> NoReturn:
+        raise TypeError("a Variable has no truth value or order; compare its .array")
+
+    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_comparison
+    __hash__ = None  # type: ignore[assignment]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle has the array and the gradient, and no history."""
+        state = {key: value for key, value in vars(self).items() if key != "_node"}
+        state.pop("_grad_var", None)
+        return state
+
+    def __repr__(self) -> str:
+        prefix = f"variable {self.name}(" if self.name else "variable("
+        if self._data is None:
+            return f"{prefix}None)"
+        array = CPU.send(concrete(self._data))
+        return f"{prefix}{np.array2string(array, separator=', ', prefix=prefix)})"
+
+
+def _is_one_sequence(arguments: tuple[Any, ...]) -> bool:
+    return len(arguments) == 1 and (arguments[0] is None or isinstance(arguments[0], list | tuple))
+
+
+def wrap(array: Array, requires_grad: bool) -> Variable:
+    """Return a Variable for an array that needs no checking."""
+    variable = object.__new__(Variable)
+    variable._data = array
+    variable._requires_grad = requires_grad
+    return variable
+
+
+def as_variable(obj: VariableLike) -> Variable:
+    """Return a Variable as it is, and an array as a Variable that needs no gradient."""
+    return obj if isinstance(obj, Variable) else Variable(obj, requires_grad=False)
+
+
+def as_array(obj: VariableLike) -> Array:
+    """Return a Variable's array, and an array as it is."""
+    return obj.array if isinstance(obj, Variable) else obj
+
+
+def apply(op: Op, operands: Sequence[Value]) -> Variable:
+    """Run `op` on Variables, arrays and scalars, and put it on the tape."""
+    arrays = [x._data if isinstance(x, Variable) else x for x in operands]
+    try:
+        op.infer(*arrays)
+    except AttributeError:
+        _reject_non_arrays(op, arrays)
+        raise
+    if not (op.differentiable and config.enable_backprop):
+        return wrap(evaluate(op, arrays), op.differentiable and _any_needs_grad(operands))
+    operands = [x if type(x) in SCALAR_TYPES else as_variable(x) for x in operands]
+    if type(op).vjp is Op.vjp and isinstance(op, Composite):
+        return op.expand(*operands)
+    result = wrap(evaluate(op, arrays), _any_needs_grad(operands))
+    saves = op.saves._value_
+    recorded, inputs = [], []
+    for x in operands:
+        if type(x) not in SCALAR_TYPES:
+            node = x._node or x.node
+            if saves & 1:
+                node.data = x._data
+            inputs.append(x := node)
+        recorded.append(x)
+    output = result._node = VariableNode(result, result._data)
+    step = Application(op, recorded, inputs, output)
+    output.set_creator_node(step)
+    if saves & 2:
+        step.result = result._data
+    return result
+
+
+def _any_needs_grad(operands: Sequence[Value]) -> bool:
+    return any([isinstance(x, Variable) and x._requires_grad for x in operands])
+
+
+def _reject_non_arrays(op: Op, arrays: Sequence[Any]) -> None:
+    for array in arrays:
+        if type(array) not in SCALAR_TYPES and not is_array(array):
+            raise TypeError(
+                explained(
+                    f"{op.name} takes Variables and arrays.",
+                    cause=f"it received a {type(array).__name__}.",
+                    fix="convert it with numpy.asarray, or initialize the parameter first.",
+                )
+            ) from None

@@ -1,0 +1,42 @@
+"""Composites: named operations that are defined by other operations."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from staticgraph.ir.graph import Graph, trace
+from staticgraph.ir.op import Kind, Op
+from staticgraph.ir.spec import SCALAR_TYPES, Array, Spec, Value
+
+
+class Composite(Op):
+    """Recorded as one node, which the compiler inlines and an exporter may translate whole.
+
+    Only `expand` is required. Add `reference` or `vjp` where that is faster or stabler, and
+    `infer` for a better message. Without a `vjp`, the tape holds the expansion.
+    """
+
+    kind = Kind.COMPOSITE
+
+    def expand(self, *operands: Any) -> Value:
+        """Compute the result with `ops` and operators, so that any kind of value will do."""
+        raise NotImplementedError
+
+    def infer(self, *operands: Any) -> Spec:
+        specs = [
+            Spec((), self.scalar_dtype(operands))
+            if type(x) in SCALAR_TYPES
+            else Spec(x.shape, x.dtype)
+            for x in operands
+        ]
+        return expansion(self, *specs).outputs[0].spec
+
+    def reference(self, *arrays: Any) -> Array:
+        return self.expand(*arrays)
+
+
+@functools.lru_cache(maxsize=4096)
+def expansion(op: Composite, *specs: Spec) -> Graph:
+    """Return what `op` stands for on operands of these types."""
+    return trace(op.expand, *specs)

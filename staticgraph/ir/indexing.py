@@ -1,0 +1,102 @@
+"""NumPy's indexing, in terms of slices and row lookups."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir import ops
+from staticgraph.ir.movement import Slice
+from staticgraph.ir.op import concrete
+from staticgraph.ir.spec import Value, array_module, describe
+
+
+def get_item(x: Value, key: Any) -> Value:
+    """Return `x[key]`. A boolean mask is read, since the result's shape depends on it."""
+    box: list[range] = []
+    shape: list[int] = []
+    lookups: dict[int, Value] = {}  # Axis of the sliced array -> indices into it.
+    items = _expand(key if isinstance(key, tuple) else (key,), x)
+    advanced = any(hasattr(item, "shape") for item in items)
+    positions = []
+    for position, item in enumerate(items):
+        if item is ...:
+            continue
+        if item is None:
+            shape.append(1)
+            continue
+        axis = range(x.shape[len(box)])
+        if isinstance(item, slice):
+            box.append(axis[item])
+            shape.append(len(box[-1]))
+            continue
+        positions.append(position)
+        if isinstance(item, int):
+            if not -len(axis) <= item < len(axis):
+                raise IndexError(f"index {item} is outside axis {len(box)} of {describe(x)}")
+            box.append(range(axis[item], axis[item] + 1))
+            if advanced:
+                lookups[len(shape)] = None
+                shape.append(1)
+        else:
+            lookups[len(shape)] = ops.wrap_indices(item, len(axis))
+            box.append(axis)
+            shape.append(len(axis))
+    x = ops.reshape(Slice(tuple(box))(x), shape)
+    if not advanced:
+        return x
+    return _look_up(x, lookups, adjacent=positions[-1] - positions[0] < len(positions))
+
+
+def _look_up(x: Value, lookups: dict[int, Value], adjacent: bool) -> Value:
+    flat = None
+    for axis, indices in lookups.items():
+        if indices is not None:
+            flat = indices if flat is None else flat * x.shape[axis] + indices
+    assert flat is not None
+    others = [axis for axis in range(len(x.shape)) if axis not in lookups]
+    rows = math.prod(x.shape[axis] for axis in lookups)
+    table = ops.reshape(
+        ops.transpose(x, [*lookups, *others]), [rows, *(x.shape[i] for i in others)]
+    )
+    y = ops.take(table, flat)
+    # NumPy puts the index axes where the indexed ones were, if those were side by side.
+    rank, before = len(flat.shape), min(lookups) if adjacent else 0
+    order = [*range(rank, rank + before), *range(rank), *range(rank + before, len(y.shape))]
+    return ops.transpose(y, order)
+
+
+def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
+    """Return one int, slice or integer array for each axis, among `None`s and one `...`."""
+    items: list[Any] = []
+    masks: list[tuple[int, tuple[int, ...]]] = []
+    for item in key:
+        if isinstance(item, list | tuple | range):
+            listed = np.asarray(item) if len(item) else np.empty(0, np.int64)
+            item = array_module(getattr(x, "_data", x)).asarray(listed)
+        if item is None or item is ... or isinstance(item, slice):
+            items.append(item)
+        elif isinstance(item, bool | np.bool_):
+            raise IndexError("a lone boolean is not supported as an index; use None or a mask")
+        elif isinstance(item, np.generic) or not hasattr(item, "shape"):
+            items.append(operator.index(item))
+        elif item.dtype.kind == "b":
+            masks.append((len(items), item.shape))
+            items += concrete(getattr(item, "_data", item)).nonzero()
+        else:
+            items.append(item)
+    ellipses = [position for position, item in enumerate(items) if item is ...]
+    missing = len(x.shape) - sum(item is not None and item is not ... for item in items)
+    if missing < 0 or len(ellipses) > 1:
+        raise IndexError(f"too many indices for {describe(x)}")
+    gap = ellipses[0] if ellipses else len(items)
+    for position, shape in masks:
+        axis = sum(item is not None and item is not ... for item in items[:position])
+        axis += missing if position > gap else 0
+        if x.shape[axis : axis + len(shape)] != shape:
+            raise IndexError(f"a mask of shape {shape} does not fit axis {axis} of {describe(x)}")
+    items[gap:gap] = [slice(None)] * missing
+    return items

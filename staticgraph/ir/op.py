@@ -1,0 +1,166 @@
+"""Operations, and `bind`, the one place where an operation meets its operands."""
+
+from __future__ import annotations
+
+import enum
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeVar, dataclass_transform
+
+import numpy as np
+
+from staticgraph.ir.spec import SCALAR_TYPES, Array, Spec, Value
+
+
+class Kind(enum.Enum):
+    """What the compiler needs to know about an operation."""
+
+    SOURCE = enum.auto()  # Made from nothing: inputs, constants, index ramps.
+    ELEMENTWISE = enum.auto()
+    REDUCTION = enum.auto()
+    CONTRACTION = enum.auto()
+    VIEW = enum.auto()  # Other strides over the same memory.
+    ASSEMBLY = enum.auto()  # Operands placed side by side in one array.
+    INDEXED = enum.auto()  # Addresses that depend on data.
+    CHECK = enum.auto()  # Passes its operand on, or raises.
+    COMPOSITE = enum.auto()
+    OPAQUE = enum.auto()  # No kernel: its reference runs as a step of the schedule.
+
+
+class Saves(enum.Flag):
+    """Which values `vjp` reads. It is given a `Spec` in place of the others."""
+
+    NOTHING = 0
+    INPUTS = 1
+    OUTPUT = 2
+    BOTH = 3
+
+
+class Op:
+    """An operation with its settings: immutable, hashable, with one result."""
+
+    kind: ClassVar[Kind]
+    saves: ClassVar[Saves] = Saves.INPUTS
+    differentiable: ClassVar[bool] = True
+    name: ClassVar[str]
+
+    def infer(self, *operands: Any) -> Spec:
+        """Return the result's type, or raise `ShapeError`. Python scalars arrive as they are."""
+        raise NotImplementedError
+
+    def reference(self, *arrays: Any) -> Array:
+        """Compute the result now, with NumPy or CuPy."""
+        raise NotImplementedError
+
+    def vjp(self, wrt: int, gy: Any, y: Any, *operands: Any) -> Value | None:
+        """Return the gradient of operand `wrt`, written with `bind` so that it has one too.
+
+        The result may keep axes along which the operand was broadcast; the tape sums them.
+        """
+        raise NotImplementedError(f"{self.name} has no gradient")
+
+    def scalar_dtype(self, operands: Sequence[Any]) -> np.dtype[Any]:
+        """Return the dtype that Python scalars among `operands` take."""
+        dtypes = [x.dtype for x in operands if type(x) not in SCALAR_TYPES]
+        return next((dtype for dtype in dtypes if dtype.kind == "f"), dtypes[0])
+
+    def __call__(self, *operands: Value) -> Value:
+        return bind(self, *operands)
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
+
+
+OPS: dict[str, type[Op]] = {}
+"""Every operation by name, for files that store graphs."""
+
+OpType = TypeVar("OpType", bound=type[Op])
+
+
+@dataclass_transform(frozen_default=True)
+def operation(cls: OpType) -> OpType:
+    """Declare an operation. Its annotated fields are its settings."""
+    cls.name = vars(cls).get("name") or "".join(
+        f"_{letter.lower()}" if letter.isupper() else letter for letter in cls.__name__
+    ).lstrip("_")
+    if OPS.setdefault(cls.name, cls).__module__ != cls.__module__:
+        raise ValueError(f"two operations are named {cls.name}")
+    if vars(cls).get("__annotations__"):
+        return dataclass(frozen=True, repr=False, eq=False)(cls)  # type: ignore[return-value]
+    # Making a dataclass costs 0.4 ms of import time, and this one adds no field.
+    return cls
+
+
+class Operand:
+    """A value that takes over any `bind` it is part of: a Variable or a graph node."""
+
+    __slots__ = ()
+
+    def _bind(self, op: Op, operands: Sequence[Value]) -> Value:
+        raise NotImplementedError
+
+
+class Recorder(Protocol):
+    """Receives array operations in place of NumPy while a decorated call runs."""
+
+    def record(self, op: Op, arrays: Sequence[Array]) -> Array:
+        """Note an operation, and return a stand-in for its result."""
+
+    def lift(self, array: Array) -> Array:
+        """Return a stand-in for `array`, so that operators applied to it are recorded."""
+
+    def assign(self, target: Array, value: Array) -> None:
+        """Note that `target` is overwritten in place."""
+
+    def concrete(self, array: Array) -> Array:
+        """Run what is pending, and return the real array."""
+
+
+class _Slot(threading.local):
+    recorder: Any = None
+
+
+slot = _Slot()
+"""`slot.recorder` is this thread's `Recorder`, or None in eager mode."""
+
+
+def bind(op: Op, *operands: Value) -> Value:
+    """Apply `op`: on the tape for Variables, in a graph for nodes, otherwise to arrays."""
+    for operand in operands:
+        if isinstance(operand, Operand):
+            return operand._bind(op, operands)
+    return evaluate(op, operands)
+
+
+def evaluate(op: Op, arrays: Sequence[Array]) -> Array:
+    """Apply `op` to arrays, now or on the record."""
+    recorder = slot.recorder
+    if recorder is not None:
+        return recorder.record(op, arrays)
+    result = op.reference(*arrays)
+    return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def lift(array: Array) -> Array:
+    """Return `array` in a form whose operators go through the recorder, if there is one."""
+    recorder = slot.recorder
+    return array if recorder is None else recorder.lift(array)
+
+
+def assign(target: Array, value: Array) -> None:
+    """Overwrite a state array in place with a value of the same shape and dtype."""
+    recorder = slot.recorder
+    if recorder is None:
+        target[...] = value
+    else:
+        recorder.assign(target, value)
+
+
+def concrete(array: Array) -> Array:
+    """Return a real array with the current contents. A recorded call then keeps its Python."""
+    recorder = slot.recorder
+    return array if recorder is None else recorder.concrete(array)

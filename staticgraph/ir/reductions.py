@@ -1,0 +1,156 @@
+"""Primitives that combine elements: reductions and the contraction."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, ClassVar
+
+from staticgraph.ir.elementwise import Cast, common_dtype, equal, where
+from staticgraph.ir.errors import ShapeError
+from staticgraph.ir.movement import Broadcast
+from staticgraph.ir.op import Kind, Op, Saves, operation
+from staticgraph.ir.spec import Array, Spec, Value, describe
+
+
+@operation
+class Reduction(Op):
+    """Reduces `axes`, which are sorted, to size 1. The dtype stays."""
+
+    axes: tuple[int, ...]
+    kind = Kind.REDUCTION
+    combines_with: ClassVar[str]  # The elementwise primitive that joins two partial results.
+    needs_elements: ClassVar[bool] = False
+
+    def infer(self, x: Any) -> Spec:
+        if list(self.axes) != [axis for axis in range(len(x.shape)) if axis in self.axes]:
+            raise ShapeError(
+                f"cannot take the {self.name} of {describe(x)} over axes {self.axes}.",
+                cause=f"it has {len(x.shape)} axes.",
+                fix="name axes that exist, each once.",
+            )
+        if self.needs_elements and any(x.shape[axis] == 0 for axis in self.axes):
+            raise ValueError(f"the {self.name} of an empty axis of {describe(x)} is undefined")
+        shape = tuple([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
+        return Spec(shape, x.dtype)
+
+
+@operation
+class Sum(Reduction):
+    combines_with = "add"
+    saves = Saves.NOTHING
+
+    def reference(self, x: Any) -> Array:
+        if x.dtype.char == "e":
+            return x.sum(self.axes, "f", keepdims=True).astype(x.dtype)
+        return x.sum(self.axes, x.dtype, keepdims=True)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return Broadcast(x.shape)(gy)
+
+
+@operation
+class Prod(Reduction):
+    combines_with = "multiply"
+
+    def reference(self, x: Any) -> Array:
+        return x.prod(self.axes, x.dtype, keepdims=True)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        # Dividing the product by x fails at zeros, so they are set aside and multiplied back.
+        zero = equal(x, 0)
+        rest = where(zero, 1, x)
+        is_zero = Cast(x.dtype)(zero)
+        other_zeros = Sum(self.axes)(is_zero) - is_zero
+        zeros = where(zero, x, 0)
+        lone_zero = where(equal(other_zeros, 1), Sum(self.axes)(zeros) - zeros, 0)
+        return gy * self(rest) / rest * where(equal(other_zeros, 0), 1, lone_zero)
+
+
+class Extremum(Reduction):
+    """Every tied element receives the whole gradient."""
+
+    needs_elements = True
+    saves = Saves.BOTH
+
+    def reference(self, x: Any) -> Array:
+        return getattr(x, self.name)(self.axes, keepdims=True)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return where(equal(x, y), gy, 0)
+
+
+@operation
+class Max(Extremum):
+    combines_with = "maximum"
+
+
+@operation
+class Min(Extremum):
+    combines_with = "minimum"
+
+
+@operation
+class Contract(Op):
+    """A two-operand einsum: `Contract("mk", "nk", "mn")` is `a @ b.T`.
+
+    Each letter appears in two or three of the strings, and once in each. Kernels vectorise
+    along the result's last axis.
+    """
+
+    left: str
+    right: str
+    result: str
+    kind = Kind.CONTRACTION
+
+    def infer(self, a: Any, b: Any) -> Spec:
+        _matmul_axes(self.left, self.right, self.result)
+        sizes = dict(zip(self.left, a.shape, strict=False))
+        ranks_fit = len(a.shape) == len(self.left) and len(b.shape) == len(self.right)
+        pairs = zip(self.right, b.shape, strict=False)
+        if not ranks_fit or any([sizes.setdefault(axis, size) != size for axis, size in pairs]):
+            raise ShapeError(
+                f"cannot multiply {describe(a)} by {describe(b)}.",
+                cause=f"their axes are {self.left!r} and {self.right!r}, and shared ones differ.",
+                fix="transpose or reshape an operand so that the summed axes have equal sizes.",
+            )
+        dtype = common_dtype("a matrix product", (a, b), "fiu")
+        return Spec(tuple([sizes[axis] for axis in self.result]), dtype)
+
+    def reference(self, a: Any, b: Any) -> Array:
+        a_axes, b_axes, back, batched, summed = _matmul_axes(self.left, self.right, self.result)
+        a, b, dtype = a.transpose(a_axes), b.transpose(b_axes), a.dtype
+        if dtype.char == "e":
+            a, b = a.astype("f"), b.astype("f")
+        batch, rows = a.shape[:batched], a.shape[batched : a.ndim - summed]
+        depth, columns = math.prod(b.shape[batched : batched + summed]), b.shape[batched + summed :]
+        a = a.reshape((*batch, math.prod(rows), depth))
+        product = a @ b.reshape((*batch, depth, math.prod(columns)))
+        return product.reshape(batch + rows + columns).transpose(back).astype(dtype, copy=False)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, a: Any, b: Any) -> Value:
+        if wrt == 0:
+            return Contract(self.result, self.right, self.left)(gy, b)
+        return Contract(self.result, self.left, self.right)(gy, a)
+
+
+@functools.lru_cache(maxsize=1024)
+def _matmul_axes(
+    left: str, right: str, result: str
+) -> tuple[list[int], list[int], list[int], int, int]:
+    """Return the transposes that turn a contraction into a batched matmul and back."""
+    letters = left + right + result
+    repeats = any(len(set(axes)) < len(axes) for axes in (left, right, result))
+    if repeats or any(letters.count(axis) < 2 for axis in letters):
+        raise ValueError(f"{left},{right}->{result} is not a contraction")
+    batch = [axis for axis in result if axis in left and axis in right]
+    rows = [axis for axis in result if axis not in right]
+    columns = [axis for axis in result if axis not in left]
+    summed = [axis for axis in left if axis not in result]
+    return (
+        [left.index(axis) for axis in batch + rows + summed],
+        [right.index(axis) for axis in batch + summed + columns],
+        [(batch + rows + columns).index(axis) for axis in result],
+        len(batch),
+        len(summed),
+    )
