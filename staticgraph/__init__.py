@@ -1,5 +1,8 @@
 """Chainer's define-by-run API, with a compiler behind `@static_graph`."""
 
+import importlib
+from typing import Any
+
 from staticgraph import initializers
 from staticgraph.core.backprop import backward, grad
 from staticgraph.core.configuration import (
@@ -14,7 +17,19 @@ from staticgraph.core.device import get_device
 from staticgraph.core.link import Chain, ChainList, Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.random import seed
+from staticgraph.core.serializer import AbstractSerializer, Deserializer, Serializer
 from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.initializers import Initializer
 
 __version__ = "0.1.0"
+
+# Imported on first use, to keep `import staticgraph` quick.
+_LAZY_MODULES = {
+    "serializers",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,37 @@
+"""The protocol behind every `serialize` method, which both saves and loads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class AbstractSerializer:
+    """`serializer[name]` is a subgroup; `serializer(key, value)` returns the value to keep."""
+
+    def __getitem__(self, key: str) -> AbstractSerializer:
+        raise NotImplementedError
+
+    def __call__(self, key: str, value: Any) -> Any:
+        raise NotImplementedError
+
+
+class Serializer(AbstractSerializer):
+    """Stores each value, and returns it unchanged."""
+
+    def save(self, obj: Any) -> None:
+        obj.serialize(self)
+
+
+class Deserializer(AbstractSerializer):
+    """Fills arrays in place, and returns the stored value for anything else."""
+
+    def load(self, obj: Any) -> None:
+        obj.serialize(self)
+
+
+def optional(serializer: Any, key: str, value: Any) -> Any:
+    """Save or load a value that some checkpoints lack, in which case it stays as it is."""
+    try:
+        return serializer(key, value)
+    except KeyError:
+        return value

@@ -1,0 +1,46 @@
+"""Files that are written whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from typing import TypeAlias
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+DRAFT_PREFIX = ".draft-"
+
+
+@contextlib.contextmanager
+def atomic_write(path: PathLike) -> Iterator[str]:
+    """Yield the name of a draft, which replaces `path` if the block ends without an error.
+
+    The draft lies in the same folder and has the same suffix. It reaches the disk before it is
+    renamed, so a crash or a full disk leaves the previous file whole.
+    """
+    target = os.path.realpath(path)  # A symbolic link stays one.
+    if os.path.exists(target) and not os.path.isfile(target):
+        yield target  # A device or a pipe must be written to, not replaced.
+        return
+    folder, name = os.path.split(target)
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(f"cannot write {os.fspath(path)}: there is no folder {folder}")
+    draft = os.path.join(folder, f"{DRAFT_PREFIX}{os.urandom(4).hex()}-{name[-48:]}")
+    try:
+        yield draft
+        with open(draft, "rb") as written:
+            os.fsync(written.fileno())
+        if os.path.exists(target):
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """Replace a file with UTF-8 text."""
+    with atomic_write(path) as draft, open(draft, "w", encoding="utf-8") as file:
+        file.write(text)

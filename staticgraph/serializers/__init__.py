@@ -1,0 +1,19 @@
+"""Save and load links, optimizers and trainers, under Chainer's keys. Nothing is unpickled."""
+
+from staticgraph.serializers.hdf5 import HDF5Deserializer, HDF5Serializer, load_hdf5, save_hdf5
+from staticgraph.serializers.npz import NpzDeserializer, load_npz, save_npz
+from staticgraph.serializers.safetensors import load_safetensors, save_safetensors
+from staticgraph.serializers.table import DictionarySerializer
+
+__all__ = [
+    "DictionarySerializer",
+    "HDF5Deserializer",
+    "HDF5Serializer",
+    "NpzDeserializer",
+    "load_hdf5",
+    "load_npz",
+    "load_safetensors",
+    "save_hdf5",
+    "save_npz",
+    "save_safetensors",
+]
