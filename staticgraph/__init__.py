@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from staticgraph import initializers
+from staticgraph import functions, initializers, links
 from staticgraph.core.backprop import backward, grad
 from staticgraph.core.configuration import (
     config,
@@ -17,6 +17,7 @@ from staticgraph.core.device import get_device
 from staticgraph.core.link import Chain, ChainList, Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.random import seed
+from staticgraph.core.sequential import Sequential
 from staticgraph.core.serializer import AbstractSerializer, Deserializer, Serializer
 from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.initializers import Initializer

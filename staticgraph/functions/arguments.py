@@ -1,0 +1,91 @@
+"""Conversions and checks that many functions apply to their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.ir import ShapeError, Value, describe, ops
+from staticgraph.ir.elementwise import common_dtype
+from staticgraph.ir.errors import explained
+
+
+def require(holds: bool, summary: str, fix: str, **operands: Value) -> None:
+    """Raise a `ShapeError` that describes `operands`, unless the condition holds."""
+    if not holds:
+        found = ", ".join(f"{name} is {describe(x)}" for name, x in operands.items())
+        raise ShapeError(summary, cause=f"{found}.", fix=fix)
+
+
+def require_choice(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        fix = f"give one of {', '.join(map(repr, choices))}."
+        raise ValueError(explained(f"{name} cannot be {value!r}.", "there is no such option.", fix))
+
+
+def as_float(function: str, x: VariableLike) -> Variable:
+    x = as_variable(x)
+    common_dtype(function, (x,), "f")
+    return x
+
+
+def as_alike(function: str, **operands: VariableLike) -> list[Variable]:
+    """Return floating-point Variables of one shape and dtype."""
+    variables = {name: as_variable(x) for name, x in operands.items()}
+    common_dtype(function, list(variables.values()), "f")
+    require(
+        len({x.shape for x in variables.values()}) == 1,
+        f"{function} takes arrays of one shape.",
+        "reshape one, or use F.broadcast_to; this function does not broadcast.",
+        **variables,
+    )
+    return list(variables.values())
+
+
+def as_variables(function: str, xs: Iterable[VariableLike]) -> list[Variable]:
+    variables = [as_variable(x) for x in xs]
+    if not variables:
+        raise ShapeError(
+            f"{function} needs at least one array.",
+            cause="it received an empty sequence.",
+            fix="handle the empty case before the call.",
+        )
+    return variables
+
+
+def as_labels(function: str, t: VariableLike) -> Variable:
+    """Return integers in a signed type that is wide enough for any `ignore_label`."""
+    t = as_variable(t)
+    if t.dtype.kind == "i" and t.dtype.itemsize >= 4:
+        return t
+    fix = "convert them with array.astype(numpy.int32)."
+    require(t.dtype.kind in "iu", f"{function} takes integer labels.", fix, t=t)
+    return ops.cast(t, np.int32 if t.dtype.itemsize < 4 else np.int64)
+
+
+def checked_labels(t: Value, count: int, ignore_label: int | None, what: str = "label") -> Value:
+    """Return labels that are known to lie below `count`, with 0 in place of the ignored ones."""
+    if ignore_label is not None:
+        t = ops.where(ops.equal(t, ignore_label), 0, t)
+    return ops.check_range(t, 0, count, what)
+
+
+def on_device_of(x: Variable, table: Any, dtype: Any = None) -> Variable:
+    """Return a small table that was built from settings alone as a constant beside `x`."""
+    return as_variable(x.device.send(np.asarray(table, dtype)))
+
+
+def widened(x: Value) -> Value:
+    """Return float16 as float32, for sums and counts that would leave its range."""
+    return ops.cast(x, np.float32) if x.dtype.char == "e" else x
+
+
+def reduced(loss: Variable, reduce: str, *choices: str) -> Variable:
+    """Apply a loss function's `reduce` option, which must be one of `choices`."""
+    require_choice("reduce", reduce, *choices)
+    if reduce == "no":
+        return loss
+    return ops.sum(loss) if reduce == "sum" else ops.mean(loss)

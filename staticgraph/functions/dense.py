@@ -1,0 +1,110 @@
+"""Fully connected layers and embeddings."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.functions.arguments import as_labels, require
+from staticgraph.ir import Array, Composite, Spec, Value, operation, ops
+from staticgraph.ir.elementwise import common_dtype
+from staticgraph.ir.reductions import Contract
+
+__all__ = ["bilinear", "embed_id", "linear"]
+
+_FORWARD = Contract("mk", "nk", "mn")
+_INPUT_GRADIENT = Contract("mn", "nk", "mk")
+_WEIGHT_GRADIENT = Contract("mn", "mk", "nk")
+
+
+@operation
+class Linear(Composite):
+    """`x @ W.T` for a matrix `x`, plus a bias if there is a third operand."""
+
+    def infer(self, x: Any, W: Any, *b: Any) -> Spec:
+        require(
+            len(x.shape) == len(W.shape) == 2 and x.shape[1] == W.shape[1],
+            "linear takes a weight with one column for each feature of a sample.",
+            "give W the shape (outputs, features).",
+            x=x,
+            W=W,
+        )
+        if b and b[0].shape != W.shape[:1]:
+            fix = f"give b the shape {W.shape[:1]}."
+            require(False, "linear takes one bias for each output.", fix, W=W, b=b[0])
+        return Spec((x.shape[0], W.shape[0]), common_dtype("linear", (x, W, *b), "f"))
+
+    def expand(self, x: Any, W: Any, *b: Any) -> Value:
+        y = _FORWARD(x, W)
+        return y + b[0] if b else y
+
+    def reference(self, x: Any, W: Any, *b: Any) -> Array:
+        # NumPy has no fast float16 product, so that one takes the contraction's way round.
+        y = _FORWARD.reference(x, W) if x.dtype.char == "e" else x @ W.T
+        if b:
+            y += b[0]
+        return y
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any, W: Any, *b: Any) -> Value:
+        if wrt == 0:
+            return _INPUT_GRADIENT(gy, W)
+        return _WEIGHT_GRADIENT(gy, x) if wrt == 1 else ops.sum(gy, 0)
+
+
+def as_rows(x: Variable, n_batch_axes: int = 1) -> Variable:
+    """Return `x` as a matrix with one row for each sample."""
+    if n_batch_axes < 1:
+        raise ValueError(f"n_batch_axes must be at least 1, not {n_batch_axes}")
+    shape = x.shape
+    if len(shape) == 2 and n_batch_axes == 1:
+        return x
+    require(
+        len(shape) > n_batch_axes,
+        f"the input needs {n_batch_axes} batch axis and then the features.",
+        "add a batch axis to a single sample, as in x[None].",
+        x=x,
+    )
+    return ops.reshape(x, (math.prod(shape[:n_batch_axes]), math.prod(shape[n_batch_axes:])))
+
+
+def linear(
+    x: VariableLike, W: VariableLike, b: VariableLike | None = None, n_batch_axes: int = 1
+) -> Variable:
+    """Return `x @ W.T + b`. The axes of `x` after the first `n_batch_axes` are flattened."""
+    x = as_variable(x)
+    rows = as_rows(x, n_batch_axes)
+    y = Linear()(rows, W) if b is None else Linear()(rows, W, b)
+    return y if n_batch_axes == 1 else ops.reshape(y, (*x.shape[:n_batch_axes], y.shape[1]))
+
+
+def bilinear(
+    e1: VariableLike,
+    e2: VariableLike,
+    W: VariableLike,
+    V1: VariableLike | None = None,
+    V2: VariableLike | None = None,
+    b: VariableLike | None = None,
+) -> Variable:
+    """Return `e1 W e2 + e1 V1 + e2 V2 + b` for each sample. `W` is (left, right, outputs)."""
+    if len({V1 is None, V2 is None, b is None}) > 1:
+        raise ValueError("bilinear takes all of V1, V2 and b, or none of them")
+    left, right = as_rows(as_variable(e1)), as_rows(as_variable(e2))
+    y = ops.contract("mjn,mj->mn", ops.contract("mi,ijn->mjn", left, as_variable(W)), right)
+    if V1 is None:
+        return y
+    return y + linear(left, as_variable(V1).T) + linear(right, as_variable(V2).T, b)
+
+
+def embed_id(x: VariableLike, W: VariableLike, ignore_label: int | None = None) -> Variable:
+    """Return the rows of `W` that the integers `x` name, and zeros for `ignore_label`.
+
+    Any other negative id counts from the end. An id outside `W` raises `IndexError`.
+    """
+    x, W = as_labels("embed_id", x), as_variable(W)
+    require(W.ndim == 2, "embed_id takes a matrix.", "give W one row for each id.", W=W)
+    if ignore_label is None:
+        return ops.take(W, ops.wrap_indices(x, W.shape[0], "id"))
+    ignored = ops.equal(x, int(ignore_label))
+    rows = ops.take(W, ops.wrap_indices(ops.where(ignored, 0, x), W.shape[0], "id"))
+    return ops.where(ops.reshape(ignored, (*x.shape, 1)), 0, rows)

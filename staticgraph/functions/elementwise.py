@@ -1,0 +1,193 @@
+"""Arithmetic and elementary functions, element by element."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.functions.arguments import as_alike, as_float, as_variables, require
+from staticgraph.ir import ops
+
+__all__ = [
+    "absolute", "add", "bias", "cast", "ceil", "clip", "cos", "cosh", "exp", "expm1", "fix",
+    "floor", "fmod", "linear_interpolate", "log", "log1p", "log2", "log10", "maximum", "minimum",
+    "rsqrt", "scale", "sign", "sin", "sinh", "sqrt", "square", "tan", "where",
+]  # fmt: skip
+
+
+def absolute(x: VariableLike) -> Variable:
+    """Return `|x|`. The slope at 0 is 0."""
+    return abs(as_variable(x))
+
+
+def add(*xs: VariableLike) -> Variable:
+    """Return the sum of the arguments, broadcast together."""
+    first, *others = xs
+    return functools.reduce(operator.add, others, as_variable(first))
+
+
+def _aligned(function: str, x: VariableLike, y: VariableLike, axis: int) -> list[Variable]:
+    x, y = as_variables(function, (x, y))
+    axis = ops.normalize_axis(axis, x)
+    sizes = x.shape[axis : axis + y.ndim]
+    require(
+        len(sizes) == y.ndim
+        and all(n in (1, size) for n, size in zip(y.shape, sizes, strict=True)),
+        f"{function} takes a y whose shape matches that of x from axis {axis} on.",
+        "change the axis, or reshape y.",
+        x=x,
+        y=y,
+    )
+    return [x, ops.reshape(y, y.shape + (1,) * (x.ndim - axis - y.ndim))]
+
+
+def bias(x: VariableLike, y: VariableLike, axis: int = 1) -> Variable:
+    """Return `x + y`, with the first axis of `y` placed at `axis`."""
+    return operator.add(*_aligned("bias", x, y, axis))
+
+
+def scale(x: VariableLike, y: VariableLike, axis: int = 1) -> Variable:
+    """Return `x * y`, with the first axis of `y` placed at `axis`."""
+    return operator.mul(*_aligned("scale", x, y, axis))
+
+
+def cast(x: VariableLike, typ: Any) -> Variable:
+    """Convert to another dtype. Gradients pass between floating-point types."""
+    return ops.cast(as_variable(x), typ)
+
+
+def where(condition: VariableLike, x: VariableLike, y: VariableLike) -> Variable:
+    """Return `x` where the boolean `condition` holds, and `y` elsewhere."""
+    return ops.where(as_variable(condition), as_variable(x), as_variable(y))
+
+
+def maximum(x1: VariableLike, x2: VariableLike) -> Variable:
+    """Return the larger of each pair. In a tie the gradient goes to `x1`."""
+    return ops.maximum(as_variable(x1), as_variable(x2))
+
+
+def minimum(x1: VariableLike, x2: VariableLike) -> Variable:
+    """Return the smaller of each pair. In a tie the gradient goes to `x1`."""
+    return ops.minimum(as_variable(x1), as_variable(x2))
+
+
+def clip(x: VariableLike, x_min: float | None, x_max: float | None) -> Variable:
+    """Limit `x` to an interval; a bound of None is open. The gradient passes at the bounds."""
+    if x_min is None and x_max is None:
+        raise ValueError("clip needs x_min, x_max or both")
+    if x_min is not None and x_max is not None and x_min > x_max:
+        raise ValueError(f"clip's x_min, {x_min}, is above its x_max, {x_max}")
+    y = as_float("clip", x)
+    if x_min is not None:
+        y = ops.maximum(y, float(x_min))
+    return y if x_max is None else ops.minimum(y, float(x_max))
+
+
+def linear_interpolate(p: VariableLike, x: VariableLike, y: VariableLike) -> Variable:
+    """Return `p * x + (1 - p) * y`."""
+    p, x, y = as_alike("linear_interpolate", p=p, x=x, y=y)
+    return p * x + (1 - p) * y
+
+
+def sign(x: VariableLike) -> Variable:
+    """Return -1, 0 or 1, with no gradient."""
+    return ops.stop_gradient(ops.sign(as_variable(x)))
+
+
+def floor(x: VariableLike) -> Variable:
+    """Round down, with no gradient."""
+    return ops.stop_gradient(ops.floor(as_variable(x)))
+
+
+def ceil(x: VariableLike) -> Variable:
+    """Round up, with no gradient."""
+    return -floor(-as_variable(x))
+
+
+def fix(x: VariableLike) -> Variable:
+    """Round towards zero, with no gradient."""
+    return sign(x) * floor(absolute(x))
+
+
+def fmod(x: VariableLike, divisor: VariableLike) -> Variable:
+    """Return the remainder that has the sign of `x`."""
+    x, divisor = as_variable(x), as_variable(divisor)
+    # Unlike `abs`, this keeps a slope of 1 at zero.
+    direction = ops.where(ops.less(x, 0), -1, ops.full((), 1, x))
+    return (x * direction) % abs(divisor) * direction
+
+
+def square(x: VariableLike) -> Variable:
+    """Return `x * x`."""
+    x = as_variable(x)
+    return x * x
+
+
+def sqrt(x: VariableLike) -> Variable:
+    """Return the square root."""
+    return ops.sqrt(as_variable(x))
+
+
+def rsqrt(x: VariableLike) -> Variable:
+    """Return `1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+def exp(x: VariableLike) -> Variable:
+    """Return the exponential."""
+    return ops.exp(as_variable(x))
+
+
+def expm1(x: VariableLike) -> Variable:
+    """Return `exp(x) - 1`, accurately near 0."""
+    return ops.expm1(as_variable(x))
+
+
+def log(x: VariableLike) -> Variable:
+    """Return the natural logarithm."""
+    return ops.log(as_variable(x))
+
+
+def log1p(x: VariableLike) -> Variable:
+    """Return `log(1 + x)`, accurately near 0."""
+    return ops.log1p(as_variable(x))
+
+
+def log2(x: VariableLike) -> Variable:
+    """Return the logarithm to base 2."""
+    return log(x) / math.log(2)
+
+
+def log10(x: VariableLike) -> Variable:
+    """Return the logarithm to base 10."""
+    return log(x) / math.log(10)
+
+
+def sin(x: VariableLike) -> Variable:
+    """Return the sine of angles in radians."""
+    return ops.sin(as_variable(x))
+
+
+def cos(x: VariableLike) -> Variable:
+    """Return the cosine of angles in radians."""
+    return ops.cos(as_variable(x))
+
+
+def tan(x: VariableLike) -> Variable:
+    """Return the tangent of angles in radians."""
+    return sin(x) / cos(x)
+
+
+def sinh(x: VariableLike) -> Variable:
+    """Return the hyperbolic sine."""
+    x = as_variable(x)
+    return (ops.expm1(x) - ops.expm1(-x)) * 0.5
+
+
+def cosh(x: VariableLike) -> Variable:
+    """Return the hyperbolic cosine."""
+    x = as_variable(x)
+    return (ops.exp(x) + ops.exp(-x)) * 0.5

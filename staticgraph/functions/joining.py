@@ -1,0 +1,86 @@
+"""Functions that join arrays, or cut one into pieces."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
+from staticgraph.functions.arguments import as_variables, require
+from staticgraph.functions.shapes import expand_dims
+from staticgraph.ir import concrete, ops
+
+__all__ = ["concat", "dstack", "hstack", "separate", "split_axis", "stack", "vstack"]
+
+
+def concat(xs: Iterable[VariableLike], axis: int = 1) -> Variable:
+    """Join arrays along an existing axis."""
+    return ops.concat(as_variables("concat", xs), axis)
+
+
+def stack(xs: Iterable[VariableLike], axis: int = 0) -> Variable:
+    """Join arrays of one shape along a new axis."""
+    return ops.concat([expand_dims(x, axis) for x in as_variables("stack", xs)], axis)
+
+
+def hstack(xs: Iterable[VariableLike]) -> Variable:
+    """Join along axis 1, or join vectors end to end."""
+    parts = [x if x.shape else x.reshape(1) for x in as_variables("hstack", xs)]
+    return ops.concat(parts, min(parts[0].ndim - 1, 1))
+
+
+def _at_least_2d(x: Variable) -> Variable:
+    return ops.reshape(x, (1,) * (2 - x.ndim) + x.shape)
+
+
+def vstack(xs: Iterable[VariableLike]) -> Variable:
+    """Join along axis 0. A vector counts as one row."""
+    return ops.concat([_at_least_2d(x) for x in as_variables("vstack", xs)], 0)
+
+
+def dstack(xs: Iterable[VariableLike]) -> Variable:
+    """Join along axis 2. Vectors and matrices count as one layer."""
+    parts = map(_at_least_2d, as_variables("dstack", xs))
+    return ops.concat([expand_dims(x, 2) if x.ndim == 2 else x for x in parts], 2)
+
+
+def split_axis(
+    x: VariableLike, indices_or_sections: int | Sequence[int], axis: int, force_tuple: bool = True
+) -> Any:
+    """Cut `x` into a number of equal pieces, or before each of a list of positions.
+
+    The result is a tuple, unless there is one piece and `force_tuple` is false.
+    """
+    x = as_variable(x)
+    axis = ops.normalize_axis(axis, x)
+    size = x.shape[axis]
+    if np.ndim(indices_or_sections) == 0:
+        count = operator.index(indices_or_sections)  # type: ignore[arg-type]
+        summary = f"cannot cut axis {axis} into {count} equal pieces."
+        require(count > 0 and size % count == 0, summary, "list the positions to cut at.", x=x)
+        cuts = [size // count * i for i in range(1, count)]
+    else:
+        cuts = list(map(operator.index, _listed(indices_or_sections)))
+    bounds = [0, *(slice(cut).indices(size)[1] for cut in cuts), size]
+    if bounds != sorted(bounds):
+        raise ValueError(f"the positions to cut at must not decrease, as {cuts} do")
+    pieces = tuple(ops.slice_axis(x, axis, a, b) for a, b in itertools.pairwise(bounds))
+    return pieces if force_tuple or len(pieces) > 1 else pieces[0]
+
+
+def _listed(positions: Any) -> Any:
+    return concrete(as_array(positions)).tolist() if hasattr(positions, "shape") else positions
+
+
+def separate(x: VariableLike, axis: int = 0) -> tuple[Variable, ...]:
+    """Return the slices along `axis`, without that axis. It undoes `stack`."""
+    x = as_variable(x)
+    axis = ops.normalize_axis(axis, x)
+    shape = x.shape[:axis] + x.shape[axis + 1 :]
+    return tuple(
+        ops.reshape(ops.slice_axis(x, axis, i, i + 1), shape) for i in range(x.shape[axis])
+    )

@@ -1,0 +1,143 @@
+"""The loss for choosing one class among many."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.functions.activation import Softmax, log_softmax, softmax_terms
+from staticgraph.functions.arguments import (
+    as_alike,
+    as_float,
+    as_labels,
+    checked_labels,
+    require,
+    require_choice,
+    widened,
+)
+from staticgraph.ir import Array, Composite, Spec, Value, operation, ops
+from staticgraph.ir.spec import array_module
+
+__all__ = ["softmax_cross_entropy"]
+
+
+def _with_class_axis(t: Value) -> Value:
+    return ops.reshape(t, (t.shape[0], 1, *t.shape[1:]))
+
+
+def _is_label(x: Value, t: Value) -> Value:
+    """Mark each label's class. A comparison fuses with the softmax, where a gather would not."""
+    return ops.equal(ops.iota(x, 1, t.dtype), _with_class_axis(t))
+
+
+def _label_index(t: Array) -> tuple[Array, ...]:
+    samples, *positions = array_module(t).indices(t.shape, sparse=True)
+    return (samples, t, *positions)
+
+
+@operation
+class SoftmaxCrossEntropy(Composite):
+    """`-log_softmax(x)` along axis 1, at labels that have been checked."""
+
+    def infer(self, x: Any, t: Any) -> Spec:
+        return Spec(t.shape, x.dtype)
+
+    def expand(self, x: Any, t: Any) -> Value:
+        shifted, _, total = softmax_terms(x, 1)
+        chosen = ops.sum(ops.where(_is_label(x, t), shifted, 0), 1, keepdims=True)
+        return ops.reshape(ops.log(total) - chosen, t.shape)
+
+    def reference(self, x: Any, t: Any) -> Array:
+        shifted = x - x.max(1, keepdims=True)
+        chosen = shifted[_label_index(t)]
+        return np.log(np.exp(shifted, out=shifted).sum(1)) - chosen
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any, t: Any) -> Value:
+        return SoftmaxCrossEntropyGradient()(x, t, gy)
+
+
+@operation
+class SoftmaxCrossEntropyGradient(Composite):
+    """It repeats the loss's own terms, so that a compiled step computes them once."""
+
+    def infer(self, x: Any, t: Any, gy: Any) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def expand(self, x: Any, t: Any, gy: Any) -> Value:
+        return (Softmax(1).expand(x) - ops.cast(_is_label(x, t), x.dtype)) * _with_class_axis(gy)
+
+    def reference(self, x: Any, t: Any, gy: Any) -> Array:
+        gx = Softmax(1).reference(x)
+        gx[_label_index(t)] -= 1
+        gx *= gy[:, None]
+        return gx
+
+
+def softmax_cross_entropy(
+    x: VariableLike,
+    t: VariableLike,
+    normalize: bool = True,
+    cache_score: bool = True,
+    class_weight: Array = None,
+    ignore_label: int | None = -1,
+    reduce: str = "mean",
+    enable_double_backprop: bool = False,
+    soft_target_loss: str = "cross-entropy",
+) -> Variable:
+    """Return the cross entropy between `softmax(x)` along axis 1 and the labels `t`.
+
+    Labels equal to `ignore_label` are skipped; any other outside the classes raises `IndexError`.
+    With `reduce="mean"` the sum is divided by the number of labels left, or by the batch size if
+    `normalize` is false; `reduce="no"` returns each loss. `class_weight` scales each loss by its
+    label's entry. A floating-point `t` shaped like `x` holds probabilities, and `soft_target_loss`
+    is then "cross-entropy" or "kl-divergence". `cache_score` and `enable_double_backprop` are
+    accepted and change nothing: the gradient is always differentiable.
+    """
+    require_choice("reduce", reduce, "mean", "no")
+    x, t = as_float("softmax_cross_entropy", x), as_variable(t)
+    count: Any = None
+    if t.dtype.kind == "f" and t.shape == x.shape:
+        loss = _soft_target_loss(x, t, soft_target_loss)
+    else:
+        t = as_labels("softmax_cross_entropy", t)
+        ignore_label = None if ignore_label is None else int(ignore_label)
+        loss = _label_loss(x, t, class_weight, ignore_label)
+        if ignore_label is not None:
+            counted = ops.not_equal(t, ignore_label)
+            loss = ops.where(counted, loss, 0)
+            count = ops.maximum(ops.sum(ops.cast(counted, loss.dtype)), 1)
+    if reduce == "mean":
+        if count is None or not normalize:
+            count = max(loss.size if normalize else len(x), 1)
+        loss = ops.sum(loss) / count
+    return ops.cast(loss, x.dtype)
+
+
+def _label_loss(x: Variable, t: Variable, weights: Array, ignore_label: int | None) -> Variable:
+    require(
+        x.ndim >= 2 and t.shape == x.shape[:1] + x.shape[2:],
+        "softmax_cross_entropy takes scores with the classes on axis 1, and a label for each.",
+        "give x the shape (batch, classes, ...) and t the shape (batch, ...).",
+        x=x,
+        t=t,
+    )
+    labels = checked_labels(t, x.shape[1], ignore_label)
+    loss = SoftmaxCrossEntropy()(widened(x), labels)
+    if weights is None:
+        return loss
+    if isinstance(weights, Variable):
+        raise ValueError("class_weight is not trained, so give an array and not a Variable")
+    if weights.shape != x.shape[1:2] or weights.dtype.kind != "f":
+        raise ValueError(f"class_weight must hold one float for each of the {x.shape[1]} classes")
+    return loss * ops.cast(ops.take(weights, labels), loss.dtype)
+
+
+def _soft_target_loss(x: Variable, t: Variable, kind: str) -> Variable:
+    require_choice("soft_target_loss", kind, "cross-entropy", "kl-divergence")
+    x, t = map(widened, as_alike("softmax_cross_entropy", x=x, t=t))
+    surprise = -log_softmax(x)
+    if kind == "kl-divergence":
+        surprise = surprise + ops.log(ops.where(ops.greater(t, 0), t, 1))
+    return ops.sum(t * surprise, 1)

@@ -1,0 +1,136 @@
+"""Functions that rearrange the axes of one array, or repeat it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.functions.arguments import as_variables, require
+from staticgraph.ir import ops
+from staticgraph.ir.elementwise import broadcast_shape
+from staticgraph.ir.movement import Reshape
+from staticgraph.ir.ops import Axes
+
+__all__ = [
+    "broadcast", "broadcast_to", "expand_dims", "flatten", "flip", "fliplr", "flipud", "identity",
+    "moveaxis", "reshape", "rollaxis", "squeeze", "swapaxes", "tile", "transpose",
+]  # fmt: skip
+
+
+def as_tuple(sizes: int | Iterable[int]) -> tuple[int, ...]:
+    return tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else (sizes,)))
+
+
+def identity(*inputs: VariableLike) -> Any:
+    """Return new Variables with the same arrays: one for one argument, otherwise a tuple."""
+    outputs = tuple(Reshape(x.shape)(x) for x in map(as_variable, inputs))
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def reshape(x: VariableLike, shape: int | Iterable[int]) -> Variable:
+    """Return the same elements in another shape. One size may be -1."""
+    return ops.reshape(as_variable(x), as_tuple(shape))
+
+
+def flatten(x: VariableLike) -> Variable:
+    """Return all the elements as one vector."""
+    x = as_variable(x)
+    return ops.reshape(x, (x.size,))
+
+
+def expand_dims(x: VariableLike, axis: int) -> Variable:
+    """Insert an axis of size 1."""
+    x = as_variable(x)
+    axis = ops.normalize_axis(axis, x, extra=1)
+    return ops.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def squeeze(x: VariableLike, axis: Axes = None) -> Variable:
+    """Remove the given axes of size 1, or all of them."""
+    x = as_variable(x)
+    axes = ops.normalize_axes(axis, x)
+    if axis is not None and any(x.shape[i] != 1 for i in axes):
+        raise ValueError(f"cannot squeeze axis {axis} of shape {x.shape}: its size is not 1")
+    return ops.reshape(x, [n for i, n in enumerate(x.shape) if n != 1 or i not in axes])
+
+
+def transpose(x: VariableLike, axes: Sequence[int] | None = None) -> Variable:
+    """Permute the axes; by default, reverse them."""
+    return ops.transpose(as_variable(x), axes)
+
+
+def swapaxes(x: VariableLike, axis1: int, axis2: int) -> Variable:
+    """Exchange two axes."""
+    x = as_variable(x)
+    order = list(range(x.ndim))
+    first, second = ops.normalize_axis(axis1, x), ops.normalize_axis(axis2, x)
+    order[first], order[second] = second, first
+    return ops.transpose(x, order)
+
+
+def moveaxis(
+    x: VariableLike, source: int | Sequence[int], destination: int | Sequence[int]
+) -> Variable:
+    """Move axes to new positions, and keep the others in order."""
+    x = as_variable(x)
+    old, new = ([ops.normalize_axis(i, x) for i in as_tuple(a)] for a in (source, destination))
+    if not len(old) == len(new) == len(set(old)) == len(set(new)):
+        raise ValueError(f"{source} and {destination} must name equally many axes, each once")
+    order = [axis for axis in range(x.ndim) if axis not in old]
+    for position, axis in sorted(zip(new, old, strict=True)):
+        order.insert(position, axis)
+    return ops.transpose(x, order)
+
+
+def rollaxis(x: VariableLike, axis: int, start: int = 0) -> Variable:
+    """Move `axis` so that it stands before the axis that is now at `start`."""
+    x = as_variable(x)
+    axis = ops.normalize_axis(axis, x)
+    start = start if start == x.ndim else ops.normalize_axis(start, x)
+    return moveaxis(x, axis, start - (axis < start))
+
+
+def flip(x: VariableLike, axis: int) -> Variable:
+    """Reverse the order of the elements along `axis`."""
+    x = as_variable(x)
+    return ops.slice_axis(x, ops.normalize_axis(axis, x), None, None, -1)
+
+
+def flipud(a: VariableLike) -> Variable:
+    """Reverse axis 0."""
+    return flip(a, 0)
+
+
+def fliplr(a: VariableLike) -> Variable:
+    """Reverse axis 1."""
+    return flip(a, 1)
+
+
+def broadcast_to(x: VariableLike, shape: int | Iterable[int]) -> Variable:
+    """Repeat `x` along new leading axes and axes of size 1, without copying it."""
+    return ops.broadcast_to(as_variable(x), as_tuple(shape))
+
+
+def broadcast(*args: VariableLike) -> Any:
+    """Broadcast the arguments to one shape: one Variable for one argument, otherwise a tuple."""
+    xs = as_variables("broadcast", args)
+    shape = broadcast_shape("broadcast", xs)
+    return xs[0] if len(xs) == 1 else tuple(ops.broadcast_to(x, shape) for x in xs)
+
+
+def tile(x: VariableLike, reps: int | Sequence[int]) -> Variable:
+    """Repeat the whole array `reps` times along each of the last axes."""
+    x, counts = as_variable(x), as_tuple(reps)
+    require(min(counts, default=0) >= 0, f"cannot tile {reps} times.", "give counts from 0.", x=x)
+    sizes = (1,) * (len(counts) - x.ndim) + x.shape
+    pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, sizes, strict=True))
+    spaced = ops.reshape(x, [n for size in sizes for n in (1, size)])
+    tiles = ops.broadcast_to(spaced, [n for pair in pairs for n in pair])
+    return materialized(ops.reshape(tiles, [count * size for count, size in pairs]))
+
+
+def materialized(x: Variable) -> Variable:
+    """Return a copy with memory of its own, where a view would surprise whoever writes to it."""
+    return ops.concat([x], 0) if x.shape else ops.reshape(ops.concat([flatten(x)], 0), ())
