@@ -164,3 +164,9 @@ def concrete(array: Array) -> Array:
     """Return a real array with the current contents. A recorded call then keeps its Python."""
     recorder = slot.recorder
     return array if recorder is None else recorder.concrete(array)
+
+
+def keep_python(reason: str) -> None:
+    """Tell a recorded call that it does something which a replay would leave out."""
+    if slot.recorder is not None:
+        slot.recorder.keep_python(reason)

@@ -1,0 +1,186 @@
+"""Optimizers: they give each parameter of a link an update rule, and run them all."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from staticgraph.core.link import Link
+from staticgraph.core.update_rule import Hyperparameter, HyperparameterProxy, Stepping, UpdateRule
+
+__all__ = ["GradientMethod", "Hyperparameter", "HyperparameterProxy", "Optimizer", "UpdateRule"]
+
+
+class Optimizer(Stepping):
+    """The base of all optimizers."""
+
+    target: Any = None
+    epoch = 0
+    use_auto_new_epoch = False
+    _loss_scale: float | None = None
+    _loss_scale_growth: float | None = None  # Set if the scale adapts.
+    _overflowed = False
+    _ever_overflowed = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Subclasses written for Chainer need not call __init__.
+        optimizer = super().__new__(cls)
+        optimizer._reset()
+        return optimizer
+
+    def setup(self, link: Link) -> Self:
+        """Take `link` as the target, and forget counts and hooks."""
+        if not isinstance(link, Link):
+            raise TypeError(f"an optimizer's target must be a Link, not a {type(link).__name__}")
+        self.target = link
+        self.epoch = 0
+        self._reset()
+        return self
+
+    def _require_target(self) -> None:
+        if self.target is None:
+            raise RuntimeError("this optimizer has no target; call its setup(link) first")
+
+    def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
+        raise NotImplementedError
+
+    def new_epoch(self, auto: bool = False) -> None:
+        """Count an epoch. An updater that does so itself passes `auto`."""
+        if auto != self.use_auto_new_epoch:
+            raise RuntimeError(
+                "new_epoch(auto=True) needs use_auto_new_epoch"
+                if auto
+                else "the updater counts epochs; give it auto_new_epoch=False to count them yourself"
+            )
+        self.epoch += 1
+
+    def add_hook(self, hook: Any, name: str | None = None, timing: str = "auto") -> None:
+        """Register `hook(optimizer)`, or `hook(rule, param)` if its `call_for_each_param` is set."""
+        self._require_target()
+        super().add_hook(hook, name, timing)
+
+    def call_hooks(self, timing: str = "pre") -> None:
+        if timing not in ("pre", "post"):
+            raise ValueError(f"timing must be 'pre' or 'post', not {timing!r}")
+        for hook in self._hooks_at(timing):
+            self.call_hook(hook)
+
+    def call_hook(self, hook: Any) -> None:
+        if getattr(hook, "call_for_each_param", False):
+            for param in self.target.params():
+                hook(param.update_rule, param)
+        else:
+            hook(self)
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load the counts and every rule's state, but not the target."""
+        self._require_target()
+        self.t = serializer("t", self.t)
+        self.epoch = serializer("epoch", self.epoch)
+        for path, param in self.target.namedparams():
+            if param.update_rule is not None:
+                param.update_rule.serialize(serializer[path[1:]])
+
+    def loss_scaling(self, interval: int = 1000, scale: float | None = None) -> None:
+        """Scale gradients by `scale`, or by a factor that doubles every `interval` good steps."""
+        if interval < 1 or (scale is not None and scale <= 0):
+            raise ValueError("loss scaling needs a positive interval and scale")
+        self._loss_scale = 1.0 if scale is None else scale
+        self._loss_scale_growth = 2 ** (1 / interval) if scale is None else None
+
+    def set_loss_scale(self, loss_scale: float) -> None:
+        self.loss_scaling(scale=loss_scale)
+
+    def check_nan_in_grads(self) -> None:
+        """With an adaptive loss scale, note whether a gradient has overflowed."""
+        if self._loss_scale_growth is None:
+            return
+        self._overflowed = False
+        for path, param in self.target.namedparams():
+            if param.grad is not None and not np.isfinite(param.grad).all():
+                self._overflowed = self._ever_overflowed = True
+                warnings.warn(
+                    f"the gradient of {path} is not finite at loss scale {self._loss_scale}, "
+                    "so this update is skipped",
+                    stacklevel=2,
+                )
+
+    def is_safe_to_update(self) -> bool:
+        return not self._overflowed
+
+    def update_loss_scale(self) -> None:
+        """Halve an adaptive scale after an overflow, and otherwise let it grow."""
+        if self._loss_scale_growth is not None and self._loss_scale is not None:
+            growth = self._loss_scale_growth if self._ever_overflowed else 2.0
+            scale = self._loss_scale * (0.5 if self._overflowed else growth)
+            self._loss_scale = min(max(scale, 1), 65504)
+
+
+class GradientMethod(Optimizer):
+    """An optimizer that needs only gradients. Subclasses define `create_update_rule`."""
+
+    _use_cleargrads = True
+    _use_fp32_update = False
+
+    def __init__(self) -> None:
+        self.hyperparam = Hyperparameter()
+
+    def _configure(self, **settings: Any) -> None:
+        """Set hyperparameters."""
+        for name, value in settings.items():
+            setattr(self.hyperparam, name, value)
+
+    def create_update_rule(self) -> UpdateRule:
+        raise NotImplementedError
+
+    def setup(self, link: Link) -> Self:
+        super().setup(link)
+        for param in link.params():
+            param.update_rule = self.create_update_rule()
+            if self._use_fp32_update:
+                param.update_rule.use_fp32_update()
+        return self
+
+    def reallocate_cleared_grads(self) -> None:
+        """Give zeros to each parameter that has no gradient."""
+        for param in self.target.params(False):
+            if param.grad is None:
+                param.zerograd()
+
+    def call_hook(self, hook: Any) -> None:
+        super().call_hook(hook)
+        self.reallocate_cleared_grads()
+
+    def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
+        """Update every parameter, from the gradients of `lossfun(*args, **kwds)` if it is given."""
+        self._require_target()
+        if lossfun is not None:
+            loss = lossfun(*args, **kwds)
+            if self._use_cleargrads:
+                self.target.cleargrads()
+            else:
+                self.target.zerograds()
+            loss.backward(loss_scale=self._loss_scale)
+            del loss
+        self.reallocate_cleared_grads()
+        self.check_nan_in_grads()
+        self.call_hooks("pre")
+        self._steps.advance()
+        if self.is_safe_to_update():
+            for param in self.target.params():
+                param.update()
+        self.call_hooks("post")
+        self.update_loss_scale()
+
+    def use_cleargrads(self, use: bool = True) -> None:
+        """Choose between `cleargrads` and `zerograds` for `update(lossfun)`."""
+        self._use_cleargrads = use
+
+    def use_fp32_update(self, flag: bool = True) -> None:
+        """Update float16 parameters through float32 copies."""
+        self._use_fp32_update = flag
+        for param in () if self.target is None else self.target.params():
+            param.update_rule.use_fp32_update(flag)

@@ -1,0 +1,264 @@
+"""Hyperparameters, and the rule that updates one parameter."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from staticgraph.core.cell import Cell, Counter
+from staticgraph.core.device import is_array
+from staticgraph.core.serializer import Deserializer
+from staticgraph.core.variable import Variable
+from staticgraph.ir import ops
+from staticgraph.ir.op import slot
+from staticgraph.ir.spec import Array
+
+
+class Hyperparameter:
+    """Named settings. One that is not set here is looked up in the parent."""
+
+    __slots__ = ("_cells", "_parent")
+    _cells: dict[str, Cell]
+    _parent: Hyperparameter | None
+
+    def __init__(self, parent: Hyperparameter | None = None) -> None:
+        self._cells = {}
+        self._parent = parent
+
+    @property
+    def parent(self) -> Hyperparameter | None:
+        return self._parent
+
+    def _cell(self, name: str) -> Cell:
+        owner: Hyperparameter | None = self
+        while owner is not None:
+            if name in owner._cells:
+                return owner._cells[name]
+            owner = owner._parent
+        raise AttributeError(f"there is no hyperparameter named {name!r}")
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Hyperparameter.__slots__:  # Not set yet, while being copied or unpickled.
+            raise AttributeError(name)
+        return self._cell(name).read()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Hyperparameter.__slots__:
+            super().__setattr__(name, value)
+        else:
+            self._cells[name] = Cell(value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._cells.pop(name, None) is None:
+            raise AttributeError(f"{name!r} is not set here")
+
+    def __copy__(self) -> Hyperparameter:
+        clone = Hyperparameter(self._parent)
+        clone._cells.update(self._cells)
+        return clone
+
+    def operand(self, name: str) -> Any:
+        """Return a number for use with NumPy's operators and ufuncs.
+
+        Under `static_graph` it is an input of the schedule, so changing it costs nothing.
+        """
+        return self._cell(name).operand()
+
+    def get_dict(self) -> dict[str, Any]:
+        """Return every setting, inherited ones included."""
+        inherited = {} if self._parent is None else self._parent.get_dict()
+        return inherited | {name: cell.read() for name, cell in self._cells.items()}
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in sorted(self.get_dict().items()))
+        return f"Hyperparameter({settings})"
+
+
+class HyperparameterProxy:
+    """A class attribute that stands for an entry of the instance's `hyperparam`."""
+
+    def __init__(self, attr_name: str) -> None:
+        self._attr_name = attr_name
+
+    def __get__(self, obj: Any, type: Any = None) -> Any:
+        return self if obj is None else getattr(obj.hyperparam, self._attr_name)
+
+    def __set__(self, obj: Any, value: Any) -> None:
+        setattr(obj.hyperparam, self._attr_name, value)
+
+
+class Stepping:
+    """What optimizers and rules share: a count of updates, and hooks around each."""
+
+    _steps: Counter
+    _hooks: dict[str, tuple[str, Any]]
+
+    def _reset(self) -> None:
+        self._steps = Counter()
+        self._hooks = {}
+
+    @property
+    def t(self) -> int:
+        """The number of updates so far."""
+        return self._steps.read()
+
+    @t.setter
+    def t(self, count: int) -> None:
+        self._steps = Counter(count)
+
+    def add_hook(self, hook: Any, name: str | None = None, timing: str = "auto") -> None:
+        """Register a callable to run before ('pre') or after ('post') each update."""
+        if not callable(hook):
+            raise TypeError(f"a hook must be callable, and a {type(hook).__name__} is not")
+        if timing not in ("pre", "post", "auto"):
+            raise ValueError(f"timing must be 'pre', 'post' or 'auto', not {timing!r}")
+        name = name or getattr(hook, "name", None) or getattr(hook, "__name__", None)
+        if name is None:
+            raise ValueError("this hook has no name of its own; give add_hook one")
+        if name in self._hooks:
+            raise KeyError(f"there is already a hook named {name!r}")
+        self._hooks[name] = (getattr(hook, "timing", "pre") if timing == "auto" else timing, hook)
+
+    def remove_hook(self, name: str) -> None:
+        del self._hooks[name]
+
+    def _hooks_at(self, timing: str) -> list[Any]:
+        return [hook for when, hook in self._hooks.values() if when == timing]
+
+
+class UpdateRule(Stepping):
+    """Updates one parameter. Subclasses define `update_core`, and `init_state` if they have any.
+
+    Write them with NumPy's in-place operators on `param.array`, `param.grad` and `self.state`.
+    """
+
+    _use_fp32_update = False
+    _fp32_param: Variable | None = None
+
+    def __init__(self, parent_hyperparam: Hyperparameter | None = None) -> None:
+        self._reset()
+        self._state: dict[str, Any] | None = None
+        self.enabled = True
+        self.hyperparam = Hyperparameter(parent_hyperparam)
+
+    @property
+    def state(self) -> Any:
+        """The dictionary that `init_state` filled, or None before the first update."""
+        if slot.recorder is not None and self._state:
+            slot.recorder.lift_entries(self._state, self._state)
+        return self._state
+
+    def init_state(self, param: Variable) -> None:
+        """Put the arrays that the rule keeps between updates into `self.state`."""
+
+    def use_fp32_update(self, flag: bool = True) -> None:
+        """Update a float16 parameter through a float32 copy, so that small steps add up."""
+        self._use_fp32_update = flag
+
+    def update(self, param: Variable) -> None:
+        if not self.enabled:
+            return
+        self._steps.advance()
+        if param._data is None:
+            return
+        if self._use_fp32_update and param.dtype == np.float16:
+            if self._fp32_param is None:
+                self._fp32_param = Variable(param.array.astype(np.float32), name=param.name)
+            master = self._fp32_param
+            master.grad = None if param.grad is None else param.grad.astype(np.float32)
+            self._update(master, param._loss_scale)
+            param.array[...] = master.array
+        else:
+            self._update(param, param._loss_scale)
+
+    def _update(self, param: Variable, loss_scale: float | None) -> None:
+        self._prepare(param)
+        if loss_scale is not None and param.grad is not None:
+            param.grad /= loss_scale
+        for hook in self._hooks_at("pre") if self._hooks else ():
+            hook(self, param)
+        self.update_core(param)
+        for hook in self._hooks_at("post") if self._hooks else ():
+            hook(self, param)
+
+    def _prepare(self, param: Variable) -> None:
+        if self._state is None:
+            self._state = {}
+            self.init_state(param)
+        for name, value in self._state.items():
+            if type(value) is not type(param._data) and slot.recorder is None and is_array(value):
+                self._state[name] = param.device.send(value)
+
+    def _zeros(self, param: Variable, dtype: Any = None) -> Any:
+        """Return a state array. It is real, so the first step records what later steps do."""
+        recorder, slot.recorder = slot.recorder, None
+        try:
+            return ops.full(param.shape, 0, param._data, dtype)
+        finally:
+            slot.recorder = recorder
+
+    def update_core(self, param: Variable) -> None:
+        """Change `param.array` in place."""
+        if param.xp is np:
+            self.update_core_cpu(param)
+        else:
+            self.update_core_gpu(param)
+
+    def update_core_cpu(self, param: Variable) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define update_core")
+
+    def update_core_gpu(self, param: Variable) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define update_core")
+
+    def serialize(self, serializer: Any) -> None:
+        """Save or load the count and the state. Hyperparameters are not saved."""
+        self.t = serializer("t", self.t)
+        if self._state is not None:
+            for name, value in self.state.items():
+                self._state[name] = serializer(name, value)
+        elif isinstance(serializer, Deserializer):
+            self._state = self._load_state(serializer)
+
+    def _load_state(self, serializer: Deserializer) -> dict[str, Any] | None:
+        # Only init_state knows the names, so it runs on a dummy.
+        names = self._state = {}
+        try:
+            self.init_state(Variable(np.zeros(1, np.float32)))
+        finally:
+            self._state = None
+        try:
+            state = {name: serializer(name, None) for name in names}
+        except KeyError:
+            if self.enabled and self.t:
+                raise
+            return None  # The rule had not run when it was saved.
+        return None if any(value is None for value in state.values()) else state
+
+
+class BuiltInRule(UpdateRule):
+    """A rule whose settings are keywords, with class-level defaults and zero-filled state."""
+
+    defaults: ClassVar[dict[str, Any]] = {}
+    state_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, parent_hyperparam: Hyperparameter | None = None, **settings: Any) -> None:
+        super().__init__(parent_hyperparam)
+        if unknown := settings.keys() - self.defaults.keys():
+            raise TypeError(f"{type(self).__name__} has no setting named {min(unknown)!r}")
+        given = {name: value for name, value in settings.items() if value is not None}
+        for name, value in (self.defaults | given if parent_hyperparam is None else given).items():
+            setattr(self.hyperparam, name, value)
+
+    def init_state(self, param: Variable) -> None:
+        self.state.update({name: self._zeros(param) for name in self.state_names})
+
+    def update_core_cpu(self, param: Variable) -> None:
+        if (grad := param.grad) is not None:
+            self._step(param.array, grad)
+
+    update_core_gpu = update_core_cpu
+
+    def _step(self, data: Array, grad: Array) -> None:
+        """Change `data` and the state in place, reading numbers with `hyperparam.operand`."""
+        raise NotImplementedError

@@ -1,0 +1,54 @@
+"""Weight decay and clipping by the global norm."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.optimizer import Optimizer
+from staticgraph.core.variable import Variable
+
+
+class WeightDecay:
+    """Adds `rate * p` to each gradient."""
+
+    name = "WeightDecay"
+    call_for_each_param = True
+    timing = "pre"
+
+    def __init__(self, rate: float) -> None:
+        self.rate = rate
+
+    def __call__(self, rule: Any, param: Variable) -> None:
+        data, grad = param.array, param.grad
+        if data is not None and grad is not None:
+            grad += self.rate * (param._loss_scale or 1) * data
+
+
+class GradientClipping:
+    """Scales all gradients down so that together their L2 norm is at most `threshold`."""
+
+    name = "GradientClipping"
+    timing = "pre"
+
+    def __init__(self, threshold: float) -> None:
+        self.threshold = threshold
+
+    def __call__(self, opt: Optimizer) -> None:
+        grads = [param.grad for param in opt.target.params(False)]
+        grads = [grad for grad in grads if grad is not None]
+        if not grads:
+            return
+        norm = np.sqrt(sum([_sum_of_squares(grad) for grad in grads]))
+        # A NaN norm compares false, and so leaves the gradients as they are.
+        rate = np.where(norm > self.threshold, self.threshold / np.maximum(norm, 1e-30), 1)
+        for grad in grads:
+            grad *= rate
+
+
+def _sum_of_squares(grad: Any) -> Any:
+    flat = grad.reshape(-1)
+    if flat.dtype == np.float16:
+        flat = flat.astype(np.float32)
+    return flat.dot(flat)

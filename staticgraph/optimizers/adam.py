@@ -1,0 +1,167 @@
+"""Adam, and its variants with decoupled decay, a running maximum and bounded steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.cell import Cell
+from staticgraph.core.optimizer import GradientMethod
+from staticgraph.core.update_rule import BuiltInRule, Hyperparameter, HyperparameterProxy
+from staticgraph.core.variable import Variable
+from staticgraph.ir.spec import Array
+
+
+def _corrected_alpha(number: Callable[[str], Any], t: Any) -> Any:
+    return number("alpha") * (1 - number("beta2") ** t) ** 0.5 / (1 - number("beta1") ** t)
+
+
+def _alpha_t(hyperparam: Hyperparameter, t: int) -> float:
+    if t == 0:
+        raise RuntimeError("Adam's corrected step size is undefined before the first update")
+    return _corrected_alpha(lambda name: getattr(hyperparam, name), t)
+
+
+class AdamRule(BuiltInRule):
+    defaults = {
+        "alpha": 0.001, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "eta": 1.0,
+        "weight_decay_rate": 0, "amsgrad": False, "adabound": False, "final_lr": 0.1,
+        "gamma": 0.001,
+    }  # fmt: skip
+
+    def __init__(self, parent_hyperparam: Hyperparameter | None = None, **settings: Any) -> None:
+        super().__init__(parent_hyperparam, **settings)
+        if self.hyperparam.adabound:
+            self._initial_alpha = Cell(self.hyperparam.alpha)
+
+    @property
+    def alpha_t(self) -> float:
+        return _alpha_t(self.hyperparam, self.t)
+
+    lr = alpha_t
+
+    def init_state(self, param: Variable) -> None:
+        names = ("m", "v", "vhat") if self.hyperparam.amsgrad else ("m", "v")
+        self.state.update({name: self._zeros(param) for name in names})
+
+    def _step(self, data: Array, grad: Array) -> None:
+        hyperparam, state, t = self.hyperparam, self.state, self._steps.operand()
+        number, m, v = hyperparam.operand, state["m"], state["v"]
+        half = grad.dtype == np.float16  # Too narrow for squares and for eps.
+        if half:
+            grad = grad.astype(np.float32)
+        m += (1 - number("beta1")) * (grad - m)
+        v += (1 - number("beta2")) * (grad * grad - v)
+        if hyperparam.amsgrad:
+            v = np.maximum(state["vhat"], v, out=state["vhat"])
+        root = np.sqrt(v.astype(np.float32) if half else v) + number("eps")
+        eta, alpha_t = number("eta"), _corrected_alpha(number, t)
+        if hyperparam.adabound:
+            final = number("final_lr") * number("alpha") / self._initial_alpha.operand()
+            lower = final * (1 - 1 / (number("gamma") * t + 1))
+            upper = final * (1 + 1 / (number("gamma") * t))
+            change = eta * np.minimum(np.maximum(alpha_t / root, lower), upper) * m
+        else:
+            change = m / root * (eta * alpha_t)
+        kept = 1 - eta * number("weight_decay_rate")
+        if type(kept) is not float or kept != 1:  # Eager mode can skip a pass over the data.
+            data *= kept
+        data -= change
+
+
+class Adam(GradientMethod):
+    """Adam. `eps` is added to the root of the uncorrected second moment."""
+
+    alpha = HyperparameterProxy("alpha")
+    beta1 = HyperparameterProxy("beta1")
+    beta2 = HyperparameterProxy("beta2")
+    eps = HyperparameterProxy("eps")
+    eta = HyperparameterProxy("eta")
+    weight_decay_rate = HyperparameterProxy("weight_decay_rate")
+    amsgrad = HyperparameterProxy("amsgrad")
+    adabound = HyperparameterProxy("adabound")
+    final_lr = HyperparameterProxy("final_lr")
+    gamma = HyperparameterProxy("gamma")
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        eta: float = 1.0,
+        weight_decay_rate: float = 0,
+        amsgrad: bool = False,
+        adabound: bool = False,
+        final_lr: float = 0.1,
+        gamma: float = 0.001,
+    ) -> None:
+        super().__init__()
+        self._configure(alpha=alpha, beta1=beta1, beta2=beta2, eps=eps, eta=eta)
+        self._configure(weight_decay_rate=weight_decay_rate, amsgrad=amsgrad)
+        self._configure(adabound=adabound, final_lr=final_lr, gamma=gamma)
+
+    def create_update_rule(self) -> AdamRule:
+        return AdamRule(self.hyperparam)
+
+    @property
+    def alpha_t(self) -> float:
+        """The step size after bias correction."""
+        return _alpha_t(self.hyperparam, self.t)
+
+    lr = alpha_t
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay."""
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        eta: float = 1.0,
+        weight_decay_rate: float = 0,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, weight_decay_rate)
+
+
+class AMSGrad(Adam):
+    """Adam that divides by the largest second moment so far."""
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        eta: float = 1.0,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, amsgrad=True)
+
+
+class AdaBound(Adam):
+    """Adam whose step sizes are clipped to a range that closes in on `final_lr`."""
+
+    _amsgrad = False
+
+    def __init__(
+        self,
+        alpha: float = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        final_lr: float = 0.1,
+        gamma: float = 0.001,
+        eps: float = 1e-8,
+        eta: float = 1.0,
+    ) -> None:
+        super().__init__(alpha, beta1, beta2, eps, eta, 0, self._amsgrad, True, final_lr, gamma)
+
+
+class AMSBound(AdaBound):
+    """AdaBound with AMSGrad's running maximum."""
+
+    _amsgrad = True
