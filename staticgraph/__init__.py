@@ -15,8 +15,17 @@ from staticgraph.core.configuration import (
 )
 from staticgraph.core.device import get_device
 from staticgraph.core.link import Chain, ChainList, Link
+from staticgraph.core.optimizer import GradientMethod, Optimizer, UpdateRule
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.random import seed
+from staticgraph.core.reporter import (
+    DictSummary,
+    Reporter,
+    Summary,
+    get_current_reporter,
+    report,
+    report_scope,
+)
 from staticgraph.core.sequential import Sequential
 from staticgraph.core.serializer import AbstractSerializer, Deserializer, Serializer
 from staticgraph.core.variable import Variable, as_array, as_variable
@@ -26,6 +35,8 @@ __version__ = "0.1.0"
 
 # Imported on first use, to keep `import staticgraph` quick.
 _LAZY_MODULES = {
+    "optimizer_hooks",
+    "optimizers",
     "serializers",
 }
 

@@ -53,12 +53,12 @@ class Optimizer(Stepping):
             raise RuntimeError(
                 "new_epoch(auto=True) needs use_auto_new_epoch"
                 if auto
-                else "the updater counts epochs; give it auto_new_epoch=False to count them yourself"
+                else "the updater counts epochs; give it auto_new_epoch=False to do so yourself"
             )
         self.epoch += 1
 
     def add_hook(self, hook: Any, name: str | None = None, timing: str = "auto") -> None:
-        """Register `hook(optimizer)`, or `hook(rule, param)` if its `call_for_each_param` is set."""
+        """Register `hook(optimizer)`, or `hook(rule, param)` if it has `call_for_each_param`."""
         self._require_target()
         super().add_hook(hook, name, timing)
 
