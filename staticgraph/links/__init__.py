@@ -1,5 +1,10 @@
 """Layers that own parameters. Each module's `__all__` is published here."""
 
+from staticgraph.links.convolution import *
 from staticgraph.links.dense import *
+from staticgraph.links.gru import *
+from staticgraph.links.lstm import *
+from staticgraph.links.n_step import *
+from staticgraph.links.normalization import *
 
 __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))

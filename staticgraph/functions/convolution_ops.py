@@ -1,0 +1,199 @@
+"""Convolution and its two gradients, which are each other's gradients in turn.
+
+An expansion contracts a view of the windows, so compiled code copies none, and its result has the
+channels last, where kernels vectorise. A reference copies the windows and calls BLAS once.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from staticgraph.functions.sliding import Fold, Sliding
+from staticgraph.ir import Array, Spec, Value, operation, ops
+from staticgraph.ir.movement import Assemble, Slice
+from staticgraph.ir.spec import array_module
+
+MAX_RANK = 8
+_POSITION_LETTERS, _TAP_LETTERS = "stuvzdhw", "abeflkij"
+
+
+@operation
+class Grouped(Sliding):
+    """Weights are (out channels, in channels / groups, *window)."""
+
+    groups: int
+
+    def contract(self, subscripts: str, a: Value, b: Value) -> Value:
+        """Contract, with `P` for the positions, `K` for the taps and `g` for the groups, if any."""
+        rank = len(self.size)
+        letters = {"P": _POSITION_LETTERS[-rank:], "K": _TAP_LETTERS[-rank:]}
+        letters["g"] = "g" if self.groups > 1 else ""
+        return ops.contract(subscripts.translate(str.maketrans(letters)), a, b)  # type: ignore[arg-type]
+
+    def split(self, x: Value, axis: int) -> Value:
+        """Split an axis of channels into groups, if there are any."""
+        if self.groups == 1:
+            return x
+        grouped = (self.groups, x.shape[axis] // self.groups)
+        return ops.reshape(x, (*x.shape[:axis], *grouped, *x.shape[axis + 1 :]))
+
+    def grouped_windows(self, x: Value) -> Value:
+        padded = self.split(ops.pad(x, self.pads), 1)
+        return ops.windows(padded, self.window, self.strides, self.dilations)
+
+    def merge(self, y: Value) -> Value:
+        """Undo `split` on the last axes."""
+        if self.groups == 1:
+            return y
+        return ops.reshape(y, (*y.shape[:-2], math.prod(y.shape[-2:])))
+
+    def channels_first(self, y: Value, bias: tuple[Value, ...]) -> Value:
+        rank = len(self.size)
+        return ops.transpose(y + bias[0] if bias else y, (0, rank + 1, *range(1, rank + 1)))
+
+    def matrices(self, x: Array, channel_axes: int = 1) -> Array:
+        """Return one matrix for each group, with the leading axes as rows; BLAS has no float16."""
+        rows, columns = math.prod(x.shape[:channel_axes]), math.prod(x.shape[channel_axes:])
+        x = x.astype(np.float32) if x.dtype == np.float16 else x
+        return x.reshape(self.groups, rows // self.groups, columns)
+
+    def columns(self, x: Array) -> Array:
+        """Return the windows as (groups, channels * taps, batch * positions)."""
+        padded = self.padded_array(x.swapaxes(0, 1))
+        shape = (x.shape[1], *self.window, len(x), *self.positions)
+        columns = array_module(x).empty(shape, x.dtype)
+        for tap, met in self.taps():
+            columns[(slice(None), *tap)] = padded[met]
+        return self.matrices(columns, 1 + len(self.window))
+
+    def finish(self, y: Array, bias: tuple[Array, ...], dtype: Any) -> Array:
+        """Turn a new array of (channels, batch, ...) into the result."""
+        if bias:
+            y += bias[0].reshape(-1, *[1] * (y.ndim - 1))
+        return y.swapaxes(0, 1).astype(dtype, copy=False)
+
+
+def _bias_gradient(gy: Value) -> Value:
+    return ops.sum(gy, (0, *range(2, len(gy.shape))))
+
+
+@operation
+class Convolution(Grouped):
+    """(x, W[, b]) -> y."""
+
+    def infer(self, x: Any, W: Any, *b: Any) -> Spec:
+        return Spec((x.shape[0], W.shape[0], *self.positions), x.dtype)
+
+    def expand(self, x: Any, W: Any, *b: Any) -> Value:
+        y = self.contract("ngcPK,gocK->nPgo", self.grouped_windows(x), self.split(W, 0))
+        return self.channels_first(self.merge(y), b)
+
+    def reference(self, x: Any, W: Any, *b: Any) -> Array:
+        y = self.matrices(W) @ self.columns(x)
+        return self.finish(y.reshape(len(W), len(x), *self.positions), b, x.dtype)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any, W: Any, *b: Any) -> Value:
+        if wrt == 0:
+            return self.sibling(Deconvolution)(gy, W)
+        return self.sibling(ConvolutionWeightGradient)(x, gy) if wrt == 1 else _bias_gradient(gy)
+
+
+class _Phase(NamedTuple):
+    """Along one axis, the pixels that lie a stride apart and so meet the same taps."""
+
+    pixels: range
+    taps: range  # Descending, so that the positions that they read ascend.
+    reads: range  # It may reach outside the positions, where there are zeros.
+    spacing: int  # Between the positions that successive taps read.
+
+
+def _phases(size: int, window: int, stride: int, dilation: int, before: int) -> list[_Phase]:
+    common = math.gcd(stride, dilation)
+    phases = []
+    for first in range(min(stride, size)):
+        pixels = range(first, size, stride)
+        met = [tap for tap in range(window) if (first + before - tap * dilation) % stride == 0]
+        if met:
+            low, high = ((first + before - tap * dilation) // stride for tap in (met[-1], met[0]))
+            taps = range(met[-1], met[0] - 1, -(stride // common))
+            phases.append(_Phase(pixels, taps, range(low, high + len(pixels)), dilation // common))
+    return phases
+
+
+@operation
+class Deconvolution(Grouped):
+    """(y, W[, b]) -> x: the transpose of `Convolution`, and so its gradient for `x`."""
+
+    def infer(self, y: Any, W: Any, *b: Any) -> Spec:
+        return Spec((y.shape[0], W.shape[1] * self.groups, *self.size), y.dtype)
+
+    def expand(self, y: Any, W: Any, *b: Any) -> Value:
+        # Each phase is a correlation with stride 1, so no inserted zero is ever multiplied.
+        rank, batch, channels = len(self.size), y.shape[0], W.shape[1] * self.groups
+        shape = (batch, *self.size, channels)
+        befores = [before for before, _ in self.pads]
+        axes = list(map(_phases, self.size, self.window, self.strides, self.dilations, befores))
+        if not all(axes):
+            return self.channels_first(ops.full(shape, 0, y), b)
+        widths = [
+            (max(0, *(-p.reads.start for p in axis)), max(0, *(p.reads.stop - n for p in axis)))
+            for axis, n in zip(axes, self.positions, strict=True)
+        ]
+        padded, W = self.split(ops.pad(y, widths), 1), self.split(W, 0)
+        parts, boxes = [], []
+        for phases in itertools.product(*axes):
+            reads = [
+                range(phase.reads.start + before, phase.reads.stop + before)
+                for phase, (before, _) in zip(phases, widths, strict=True)
+            ]
+            pixels, taps, _, spacing = zip(*phases, strict=True)
+            windows = ops.windows(_part(padded, reads), tuple(map(len, taps)), (1,) * rank, spacing)
+            parts.append(self.merge(self.contract("ngoPK,gocK->nPgc", windows, _part(W, taps))))
+            boxes.append((range(batch), *pixels, range(channels)))
+        x = parts[0] if parts[0].shape == shape else Assemble(shape, tuple(boxes))(*parts)
+        return self.channels_first(x, b)
+
+    def reference(self, y: Any, W: Any, *b: Any) -> Array:
+        rank = len(self.size)
+        columns = self.matrices(W).swapaxes(1, 2) @ self.matrices(y.swapaxes(0, 1))
+        columns = columns.reshape(W.shape[1] * self.groups, *self.window, len(y), *self.positions)
+        windows = columns.transpose(0, *range(rank + 1, 2 * rank + 2), *range(1, rank + 1))
+        return self.finish(self.sibling(Fold).accumulate(windows), b, y.dtype)
+
+    def vjp(self, wrt: int, gx: Any, x: Any, y: Any, W: Any, *b: Any) -> Value:
+        if wrt == 0:
+            return self.sibling(Convolution)(gx, W)
+        return self.sibling(ConvolutionWeightGradient)(gx, y) if wrt == 1 else _bias_gradient(gx)
+
+
+def _part(x: Value, ranges: Any) -> Value:
+    """Slice the last axes."""
+    whole = tuple(map(range, x.shape))
+    box = (*whole[: -len(ranges)], *ranges)
+    return x if box == whole else Slice(box)(x)
+
+
+@operation
+class ConvolutionWeightGradient(Grouped):
+    """(x, gy) -> gW."""
+
+    def infer(self, x: Any, gy: Any) -> Spec:
+        return Spec((gy.shape[1], x.shape[1] // self.groups, *self.window), x.dtype)
+
+    def expand(self, x: Any, gy: Any) -> Value:
+        rank = len(self.size)
+        gW = self.contract("ngcPK,ngoP->Kcgo", self.grouped_windows(x), self.split(gy, 1))
+        return ops.transpose(self.merge(gW), (rank + 1, rank, *range(rank)))
+
+    def reference(self, x: Any, gy: Any) -> Array:
+        gW = self.matrices(gy.swapaxes(0, 1)) @ self.columns(x).swapaxes(1, 2)
+        return gW.reshape(self.infer(x, gy).shape).astype(x.dtype, copy=False)
+
+    def vjp(self, wrt: int, ggW: Any, gW: Any, x: Any, gy: Any) -> Value:
+        if wrt == 0:
+            return self.sibling(Deconvolution)(gy, ggW)
+        return self.sibling(Convolution)(x, ggW)

@@ -1,0 +1,350 @@
+"""Batch, layer, group and local response normalization."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
+from staticgraph.ir import (
+    Array,
+    Composite,
+    Shape,
+    ShapeError,
+    Spec,
+    Value,
+    assign,
+    describe,
+    lift,
+    operation,
+    ops,
+)
+
+__all__ = [
+    "batch_normalization", "batch_renormalization", "fixed_batch_normalization",
+    "fixed_batch_renormalization", "group_normalization", "layer_normalization",
+    "local_response_normalization",
+]  # fmt: skip
+
+Axes = int | Sequence[int] | None
+
+
+@operation
+class Standardization(Composite):
+    """Its first operand, standardized along `axes`, then scaled by gamma and shifted by beta."""
+
+    axes: tuple[int, ...]
+    eps: float
+
+    def infer(self, x: Any, *others: Any) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def total(self, x: Value) -> Value:
+        return ops.sum(x, self.axes, keepdims=True)
+
+    def kept_shape(self, x: Value) -> Shape:
+        return tuple([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
+
+    def share(self, x: Value) -> float:
+        """Return one element's weight in a mean."""
+        return 1 / max(math.prod([x.shape[axis] for axis in self.axes]), 1)
+
+
+@operation
+class BatchNormalization(Standardization):
+    """(x, mean, inv_std, gamma, beta), where `mean` and `inv_std` are those of `x`.
+
+    The gradient for `x` includes what would flow through the statistics, so they get none. It is
+    written in terms of them, and they are on the tape, so its own gradient is right too.
+    """
+
+    def expand(self, x: Any, mean: Any, inv_std: Any, gamma: Any, beta: Any) -> Value:
+        gamma, beta = ops.reshape(gamma, mean.shape), ops.reshape(beta, mean.shape)
+        return (x - mean) * (gamma * inv_std) + beta
+
+    def vjp(
+        self, wrt: int, gy: Any, y: Any, x: Any, mean: Any, inv_std: Any, gamma: Any, beta: Any
+    ) -> Value | None:
+        if wrt in (1, 2):
+            return None
+        if wrt == 4:
+            return ops.reshape(self.total(gy), beta.shape)
+        centered = x - mean
+        ggamma = self.total(gy * centered) * inv_std
+        if wrt == 3:
+            return ops.reshape(ggamma, gamma.shape)
+        scale = ops.reshape(gamma, mean.shape) * inv_std
+        share = scale * self.share(x)
+        return gy * scale - (centered * (ggamma * inv_std * share) + self.total(gy) * share)
+
+
+@operation
+class LayerNormalization(Standardization):
+    """As `BatchNormalization`, but gamma and beta broadcast against `x` and vary along `axes`."""
+
+    def expand(self, x: Any, mean: Any, inv_std: Any, gamma: Any, beta: Any) -> Value:
+        return (x - mean) * inv_std * gamma + beta
+
+    def vjp(
+        self, wrt: int, gy: Any, y: Any, x: Any, mean: Any, inv_std: Any, gamma: Any, beta: Any
+    ) -> Value | None:
+        if wrt in (1, 2):
+            return None
+        if wrt == 4:
+            return gy
+        standard = (x - mean) * inv_std
+        if wrt == 3:
+            return gy * standard
+        scaled, share = gy * gamma, self.share(x)
+        along = standard * (self.total(scaled * standard) * share)
+        return (scaled - (along + self.total(scaled) * share)) * inv_std
+
+
+@operation
+class FixedBatchNormalization(Standardization):
+    """(x, gamma, beta, mean, var), with statistics that do not come from `x`."""
+
+    def expand(self, x: Any, *parameters: Any) -> Value:
+        gamma, beta, mean, var = (ops.reshape(p, self.kept_shape(x)) for p in parameters)
+        return (x - mean) * (gamma * inverse_deviation(var, self.eps)) + beta
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any, *parameters: Any) -> Value:
+        gamma, _, mean, var = (ops.reshape(p, self.kept_shape(x)) for p in parameters)
+        inv_std = inverse_deviation(var, self.eps)
+        if wrt == 0:
+            return gy * (gamma * inv_std)
+        if wrt in (2, 3):
+            gradient = self.total(gy) if wrt == 2 else self.total(gy) * -(gamma * inv_std)
+        else:
+            ggamma = self.total(gy * (x - mean)) * inv_std
+            gradient = ggamma if wrt == 1 else ggamma * gamma * inv_std * inv_std * -0.5
+        return ops.reshape(gradient, parameters[0].shape)
+
+
+def inverse_deviation(var: Value, eps: float) -> Value:
+    return 1 / ops.sqrt(var + float(eps))
+
+
+def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """Return the mean and the biased variance, in two passes so that nothing cancels."""
+    mean = ops.mean(x, axes, keepdims=True)
+    centered = x - mean
+    return mean, ops.mean(centered * centered, axes, keepdims=True)
+
+
+def in_working_dtype(name: str, *operands: VariableLike) -> list[Variable]:
+    """Return the input and its parameters in one dtype, of at least single precision."""
+    x, *parameters = variables = list(map(as_variable, operands))
+    dtype = parameters[0].dtype if parameters else x.dtype
+    if x.dtype.kind != "f" or dtype.kind != "f" or any(p.dtype != dtype for p in parameters):
+        raise ShapeError(
+            f"{name} takes floating-point values, and parameters of one dtype.",
+            cause=f"it received {', '.join(map(describe, variables))}.",
+            fix="convert them with array.astype(numpy.float32).",
+        )
+    working = np.promote_types(np.promote_types(x.dtype, dtype), np.float32)
+    return [ops.cast(variable, working) for variable in variables]
+
+
+def require_shape(name: str, x: Value, shape: Shape, *parameters: Value) -> None:
+    for parameter in parameters:
+        if parameter is not None and parameter.shape != shape:
+            raise ShapeError(
+                f"{name} needs parameters and statistics of shape {shape}.",
+                cause=f"x is {describe(x)}, and one of them is {describe(parameter)}.",
+                fix="declare the layer with the input's number of channels.",
+            )
+
+
+def batch_axes(x: Value, axis: Axes, *parameters: Value) -> tuple[int, ...]:
+    """Return the axes to average: by default, all but the parameters', which follow the batch."""
+    if axis is None:
+        axis = (0, *range(1 + len(parameters[0].shape), len(x.shape)))
+    axes = ops.normalize_axes(axis, x)
+    kept = tuple([size for i, size in enumerate(x.shape) if i not in axes])
+    require_shape("batch normalization", x, kept, *parameters)
+    return axes
+
+
+def move_average(average: Array, value: Value, decay: float, weight: float = 1.0) -> None:
+    """Move a running average towards `weight * value`, in place."""
+    value, decay = ops.reshape(as_array(value), average.shape), float(decay)
+    moved = ops.cast(lift(average), value.dtype) * decay + value * ((1 - decay) * weight)
+    assign(average, ops.cast(moved, average.dtype))
+
+
+def track_moments(
+    running_mean: Array, running_var: Array, x: Value, mean: Value, var: Value, decay: float
+) -> None:
+    """Update the running mean and the running unbiased variance, if the caller keeps them."""
+    if (running_mean is None) != (running_var is None):
+        raise ValueError("give both running_mean and running_var, or neither")
+    if running_mean is not None:
+        count = x.size // max(mean.size, 1)
+        move_average(running_mean, mean, decay)
+        move_average(running_var, var, decay, count / max(count - 1, 1))
+
+
+def batch_normalization(
+    x: VariableLike,
+    gamma: VariableLike,
+    beta: VariableLike,
+    *,
+    eps: float = 2e-5,
+    running_mean: Array = None,
+    running_var: Array = None,
+    decay: float = 0.9,
+    axis: Axes = None,
+) -> Variable:
+    """Normalize with the batch's own mean and biased variance along `axis`.
+
+    The arrays `running_mean` and `running_var` are updated in place, the latter with the
+    unbiased variance.
+    """
+    wide, gamma, beta = in_working_dtype("batch_normalization", x, gamma, beta)
+    axes = batch_axes(wide, axis, gamma, beta, running_mean, running_var)
+    mean, var = moments(wide, axes)
+    track_moments(running_mean, running_var, wide, mean, var, decay)
+    y = BatchNormalization(axes, float(eps))(wide, mean, inverse_deviation(var, eps), gamma, beta)
+    return ops.cast(y, x.dtype)
+
+
+def fixed_batch_normalization(
+    x: VariableLike,
+    gamma: VariableLike,
+    beta: VariableLike,
+    mean: VariableLike,
+    var: VariableLike,
+    eps: float = 2e-5,
+    axis: Axes = None,
+) -> Variable:
+    """Normalize with the given statistics, as batch normalization does at test time."""
+    wide, *parameters = in_working_dtype("fixed_batch_normalization", x, gamma, beta, mean, var)
+    axes = batch_axes(wide, axis, *parameters)
+    return ops.cast(FixedBatchNormalization(axes, float(eps))(wide, *parameters), x.dtype)
+
+
+def batch_renormalization(
+    x: VariableLike,
+    gamma: VariableLike,
+    beta: VariableLike,
+    rmax: float,
+    dmax: float,
+    eps: float = 2e-5,
+    running_mean: Array = None,
+    running_var: Array = None,
+    decay: float = 0.9,
+    update_statistics: bool = False,
+) -> Variable:
+    """Normalize by the batch, then correct towards the running statistics.
+
+    The correction's scale stays within [1 / rmax, rmax] and its shift within [-dmax, dmax], and
+    neither has a gradient.
+    """
+    if running_mean is None or running_var is None:
+        raise TypeError("batch_renormalization needs the arrays running_mean and running_var")
+    wide, gamma, beta = in_working_dtype("batch_renormalization", x, gamma, beta)
+    axes = batch_axes(wide, None, gamma, beta, running_mean, running_var)
+    mean, var = moments(wide, axes)
+    seen_mean, seen_var = (ops.reshape(as_array(v), gamma.shape) for v in (mean, var))
+    inv_running = inverse_deviation(ops.cast(lift(running_var), wide.dtype), eps)
+    ratio = ops.sqrt(seen_var + float(eps)) * inv_running
+    offset = (seen_mean - ops.cast(lift(running_mean), wide.dtype)) * inv_running
+    ratio = ops.minimum(ops.maximum(ratio, 1 / float(rmax)), float(rmax))
+    offset = ops.minimum(ops.maximum(offset, -float(dmax)), float(dmax))
+    if update_statistics:
+        track_moments(running_mean, running_var, wide, mean, var, decay)
+    y = BatchNormalization(axes, float(eps))(
+        wide, mean, inverse_deviation(var, eps), gamma * ratio, beta + gamma * offset
+    )
+    return ops.cast(y, x.dtype)
+
+
+def fixed_batch_renormalization(
+    x: VariableLike,
+    gamma: VariableLike,
+    beta: VariableLike,
+    mean: VariableLike,
+    var: VariableLike,
+    eps: float = 2e-5,
+) -> Variable:
+    """Normalize with the given statistics; at test time there is nothing to correct."""
+    return fixed_batch_normalization(x, gamma, beta, mean, var, eps)
+
+
+def _normalize_samples(
+    x: Value, axes: tuple[int, ...], gamma: Value, beta: Value, eps: float
+) -> Value:
+    mean, var = moments(x, axes)
+    return LayerNormalization(axes, float(eps))(x, mean, inverse_deviation(var, eps), gamma, beta)
+
+
+def layer_normalization(
+    x: VariableLike, gamma: VariableLike, beta: VariableLike, eps: float = 1e-5
+) -> Variable:
+    """Normalize each row of `x`, shaped (batch, units), by its own mean and variance."""
+    wide, gamma, beta = in_working_dtype("layer_normalization", x, gamma, beta)
+    if wide.ndim != 2:
+        raise ShapeError(
+            "layer_normalization takes a matrix of (batch, units).",
+            cause=f"it received {describe(x)}.",
+            fix="merge the leading axes with F.reshape(x, (-1, units)).",
+        )
+    require_shape("layer_normalization", x, x.shape[1:], gamma, beta)
+    return ops.cast(_normalize_samples(wide, (1,), gamma, beta, eps), x.dtype)
+
+
+def group_normalization(
+    x: VariableLike, groups: int, gamma: VariableLike, beta: VariableLike, eps: float = 1e-5
+) -> Variable:
+    """Normalize each sample's groups of channels. `gamma` and `beta` have one value a channel."""
+    wide, gamma, beta = in_working_dtype("group_normalization", x, gamma, beta)
+    if wide.ndim < 2 or groups < 1 or x.shape[1] % groups:
+        raise ValueError(f"the channels of {describe(x)} do not split into {groups} equal groups")
+    require_shape("group_normalization", x, x.shape[1:2], gamma, beta)
+    channels = (groups, x.shape[1] // groups)
+    grouped = ops.reshape(wide, (x.shape[0], *channels, *x.shape[2:]))
+    gamma, beta = (ops.reshape(p, channels + (1,) * (wide.ndim - 2)) for p in (gamma, beta))
+    y = _normalize_samples(grouped, tuple(range(2, grouped.ndim)), gamma, beta, eps)
+    return ops.cast(ops.reshape(y, x.shape), x.dtype)
+
+
+@operation
+class LocalResponseNormalization(Composite):
+    """Each channel meets the `n // 2` on either side of it."""
+
+    n: int
+    k: float
+    alpha: float
+    beta: float
+
+    def expand(self, x: Any) -> Value:
+        return x * self.divisor(x) ** -self.beta
+
+    def divisor(self, x: Value) -> Value:
+        return self.neighbourhood(x * x) * self.alpha + self.k
+
+    def neighbourhood(self, x: Value) -> Value:
+        channels = x.shape[1]
+        reach = max(min(self.n // 2, channels - 1), 0)
+        padded = ops.pad(x, [(reach, reach)] + [(0, 0)] * (len(x.shape) - 2))
+        first, *others = (ops.slice_axis(padded, 1, i, i + channels) for i in range(2 * reach + 1))
+        return sum(others, first)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        divisor = self.divisor(x)
+        direct = gy * divisor**-self.beta
+        return direct - x * self.neighbourhood(direct * x / divisor) * (2 * self.alpha * self.beta)
+
+
+def local_response_normalization(
+    x: VariableLike, n: int = 5, k: float = 2, alpha: float = 1e-4, beta: float = 0.75
+) -> Variable:
+    """Divide by `(k + alpha * sum of squares over n neighbouring channels) ** beta`."""
+    (wide,) = in_working_dtype("local_response_normalization", x)
+    ops.normalize_axis(1, wide)
+    y = LocalResponseNormalization(int(n), float(k), float(alpha), float(beta))(wide)
+    return ops.cast(y, x.dtype)

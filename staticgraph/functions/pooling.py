@@ -1,0 +1,259 @@
+"""Pooling and unpooling. The stride defaults to the window's size."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.functions.sliding import Fold, Sizes, Sliding, as_images, with_rank
+from staticgraph.ir import Array, Saves, ShapeError, Spec, Value, describe, operation, ops
+from staticgraph.ir.sources import Iota
+
+__all__ = [
+    "average_pooling_1d", "average_pooling_2d", "average_pooling_3d", "average_pooling_nd",
+    "max_pooling_1d", "max_pooling_2d", "max_pooling_3d", "max_pooling_nd",
+    "spatial_pyramid_pooling_2d", "unpooling_1d", "unpooling_2d", "unpooling_3d", "unpooling_nd",
+    "upsampling_2d",
+]  # fmt: skip
+
+_TAP = np.dtype(np.int32)
+
+
+class Pooling(Sliding):
+    """One value for each window."""
+
+    def infer(self, x: Any) -> Spec:
+        return Spec(x.shape[:2] + self.positions, x.dtype)
+
+    def combine(self, ufunc: Any, x: Array, fill: float) -> Array:
+        """Reduce each window with `ufunc`. NumPy is slow to reduce many short axes."""
+        padded = self.padded_array(x, fill)
+        first, *others = (padded[met] for _, met in self.taps())
+        result = first.copy(order="K")
+        for other in others:
+            ufunc(result, other, out=result)
+        return result
+
+    @property
+    def has_small_windows(self) -> bool:
+        return math.prod(self.window) <= max(math.prod(self.positions), 9)
+
+
+def _per_window(y: Value, op: Sliding) -> Value:
+    """Give `y` axes of size 1, along which it broadcasts over each window."""
+    return ops.reshape(y, y.shape + (1,) * len(op.window))
+
+
+def _tap_numbers(like: Value, op: Sliding) -> Value:
+    ramp = Iota(math.prod(op.window), _TAP)(like)
+    return ops.reshape(ramp, op.window)
+
+
+@operation
+class MaxPooling(Pooling):
+    saves = Saves.BOTH
+
+    def expand(self, x: Any) -> Value:
+        return ops.max(self.windows(x, -math.inf), self.tap_axes)
+
+    def reference(self, x: Any) -> Array:
+        return self.combine(np.maximum, x, -math.inf) if self.has_small_windows else self.expand(x)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return self.sibling(MaxUnpooling)(gy, self.sibling(MaxPoolingIndices)(x, y))
+
+
+@operation
+class MaxPoolingIndices(Pooling):
+    """(x, its max pooling) -> where in each window the first maximum, or NaN, lies."""
+
+    differentiable = False
+
+    def infer(self, x: Any, y: Any) -> Spec:
+        return Spec(y.shape, _TAP)
+
+    def expand(self, x: Any, y: Any) -> Value:
+        windows = self.windows(x, -math.inf)
+        hit = ops.equal(windows, _per_window(y, self))
+        hit = ops.bitwise_or(hit, ops.not_equal(windows, windows))
+        return ops.min(ops.where(hit, _tap_numbers(x, self), math.prod(self.window)), self.tap_axes)
+
+    def reference(self, x: Any, y: Any) -> Array:
+        if not self.has_small_windows:
+            return self.expand(x, y)
+        padded, has_nan = self.padded_array(x, -math.inf), bool((y != y).any())
+        missed, indices = np.ones_like(y, bool), np.zeros_like(y, _TAP)
+        for _, met in self.taps():
+            missed &= padded[met] != y
+            if has_nan:
+                missed &= padded[met] == padded[met]
+            indices += missed
+        return indices
+
+
+@operation
+class MaxUnpooling(Sliding):
+    """(y, indices) -> an image with each value added at the indexed place of its window."""
+
+    def infer(self, y: Any, indices: Any) -> Spec:
+        return Spec(y.shape[:2] + self.size, y.dtype)
+
+    def chosen(self, indices: Value) -> Value:
+        return ops.equal(_per_window(indices, self), _tap_numbers(indices, self))
+
+    def expand(self, y: Any, indices: Any) -> Value:
+        return self.sibling(Fold)(ops.where(self.chosen(indices), _per_window(y, self), 0))
+
+    def reference(self, y: Any, indices: Any) -> Array:
+        if math.prod(self.positions) == 1:
+            return self.expand(y, indices)
+        total = np.zeros_like(y, shape=y.shape[:2] + self.padded_size)
+        is_finite = bool(np.isfinite(y).all())  # Then a product selects, faster than `where`.
+        for number, (_, met) in enumerate(self.taps()):
+            chosen = indices == number
+            total[met] += y * chosen if is_finite else np.where(chosen, y, 0)
+        return total[self.interior]
+
+    def vjp(self, wrt: int, gx: Any, x: Any, y: Any, indices: Any) -> Value:
+        return ops.sum(ops.where(self.chosen(indices), self.windows(gx), 0), self.tap_axes)
+
+
+@operation
+class AveragePooling(Pooling):
+    """Padding counts as zeros."""
+
+    saves = Saves.NOTHING
+
+    def expand(self, x: Any) -> Value:
+        return ops.mean(self.windows(x), self.tap_axes)
+
+    def reference(self, x: Any) -> Array:
+        if x.dtype == np.float16 or not self.has_small_windows:
+            return self.expand(x)
+        return self.combine(np.add, x, 0) * (1 / math.prod(self.window))
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return self.sibling(Unpooling)(gy * (1 / math.prod(self.window)))
+
+
+@operation
+class Unpooling(Sliding):
+    """An image with each value added all over its window."""
+
+    saves = Saves.NOTHING
+
+    def infer(self, y: Any) -> Spec:
+        return Spec(y.shape[:2] + self.size, y.dtype)
+
+    def expand(self, y: Any) -> Value:
+        return self.sibling(Fold)(ops.broadcast_to(_per_window(y, self), y.shape + self.window))
+
+    def vjp(self, wrt: int, gx: Any, x: Any, y: Any) -> Value:
+        return self.sibling(AveragePooling)(gx) * math.prod(self.window)
+
+
+def max_pooling_nd(
+    x: VariableLike,
+    ksize: Sizes,
+    stride: Sizes | None = None,
+    pad: Sizes = 0,
+    cover_all: bool = True,
+    return_indices: bool = False,
+) -> Any:
+    """Return each window's maximum. Its gradient goes to the first of tied elements.
+
+    With `cover_all`, the last window may overhang so that no pixel is left out. With
+    `return_indices`, also return an array of each maximum's place within its flattened window.
+    """
+    x = as_images(x, "max pooling")
+    pool = MaxPooling.over(x.shape[2:], ksize, stride, pad, cover_all)
+    y = pool(x)
+    if not return_indices:
+        return y
+    return y, ops.cast(pool.sibling(MaxPoolingIndices)(x, y), np.int64).array
+
+
+def average_pooling_nd(
+    x: VariableLike,
+    ksize: Sizes,
+    stride: Sizes | None = None,
+    pad: Sizes = 0,
+    pad_value: float | None = 0,
+) -> Variable:
+    """Return each window's mean. Padding counts as 0, or is left out if `pad_value` is None."""
+    if pad_value not in (0, None):
+        raise ValueError(f"pad_value must be 0 or None, not {pad_value!r}")
+    x = as_images(x, "average pooling")
+    pool = AveragePooling.over(x.shape[2:], ksize, stride, pad)
+    if pad_value is None and pool.padded_size != pool.size:
+        return pool(x) / pool(ops.full((1, 1, *pool.size), 1, x))
+    return pool(x)
+
+
+def unpooling_nd(
+    x: VariableLike,
+    ksize: Sizes,
+    stride: Sizes | None = None,
+    pad: Sizes = 0,
+    outsize: Sizes | None = None,
+    cover_all: bool = True,
+) -> Variable:
+    """Spread each value over its window; overlapping windows add up.
+
+    The result is the smallest that pooling would shrink to `x`, so doubling a size with
+    `ksize=2` takes `cover_all=False` or `outsize`.
+    """
+    x = as_images(x, "unpooling")
+    return Unpooling.reaching(x.shape[2:], outsize, ksize, stride, pad, cover_all)(x)
+
+
+max_pooling_1d = with_rank(max_pooling_nd, 1)
+max_pooling_2d = with_rank(max_pooling_nd, 2)
+max_pooling_3d = with_rank(max_pooling_nd, 3)
+average_pooling_1d = with_rank(average_pooling_nd, 1)
+average_pooling_2d = with_rank(average_pooling_nd, 2)
+average_pooling_3d = with_rank(average_pooling_nd, 3)
+unpooling_1d = with_rank(unpooling_nd, 1)
+unpooling_2d = with_rank(unpooling_nd, 2)
+unpooling_3d = with_rank(unpooling_nd, 3)
+
+
+def upsampling_2d(
+    x: VariableLike,
+    indexes: VariableLike,
+    ksize: Sizes,
+    stride: Sizes | None = None,
+    pad: Sizes = 0,
+    outsize: Sizes | None = None,
+    cover_all: bool = True,
+) -> Variable:
+    """Put each value back where `max_pooling_2d(..., return_indices=True)` found its own."""
+    x, indexes = as_images(x, "upsampling_2d", 2), as_variable(indexes)
+    if indexes.shape != x.shape:
+        raise ShapeError(
+            "upsampling_2d takes one index for each value.",
+            cause=f"x is {describe(x)} and indexes is {describe(indexes)}.",
+            fix="pass the indices that max_pooling_2d returned for an output of this shape.",
+        )
+    unpool = MaxUnpooling.reaching(x.shape[2:], outsize, ksize, stride, pad, cover_all)
+    return unpool(x, ops.cast(ops.check_range(indexes, 0, math.prod(unpool.window)), _TAP))
+
+
+def spatial_pyramid_pooling_2d(
+    x: VariableLike, pyramid_height: int, pooling: str | None = None
+) -> Variable:
+    """Max-pool into 1, 2x2, 4x4, ... bins, and return them all as (batch, features, 1, 1)."""
+    if pooling != "max":
+        raise ValueError(f"pooling must be 'max', not {pooling!r}")
+    x = as_images(x, "spatial_pyramid_pooling_2d", 2)
+    levels = []
+    for level in range(pyramid_height):
+        bins = 2**level
+        window = [-(-size // bins) for size in x.shape[2:]]
+        pad = [(k * bins - size) // 2 for k, size in zip(window, x.shape[2:], strict=True)]
+        pooled = max_pooling_2d(x, window, pad=pad)
+        levels.append(ops.reshape(pooled, (len(x), x.shape[1] * bins * bins, 1, 1)))
+    return ops.concat(levels, 1)

@@ -1,0 +1,217 @@
+"""Convolution and deconvolution layers."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, Self
+
+from staticgraph.core.link import Link
+from staticgraph.core.parameter import Parameter
+from staticgraph.core.variable import Variable, VariableLike, as_array
+from staticgraph.functions import convolution
+from staticgraph.functions.sliding import Sizes, as_images, per_axis
+from staticgraph.initializers import as_initializer
+from staticgraph.ir import Shape
+
+__all__ = [
+    "Convolution1D", "Convolution2D", "Convolution3D", "ConvolutionND", "Deconvolution1D",
+    "Deconvolution2D", "Deconvolution3D", "DeconvolutionND", "DilatedConvolution2D",
+]  # fmt: skip
+
+
+class _Filters(Link):
+    """Weights `W`, sized on first use if `in_channels` is None, and an optional bias `b`."""
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int | None,
+        out_channels: Any,
+        ksize: Sizes | None,
+        stride: Sizes,
+        pad: Sizes,
+        dilate: Sizes,
+        groups: int,
+    ) -> None:
+        super().__init__()
+        if ksize is None:  # Only two sizes were given.
+            in_channels, out_channels, ksize = None, in_channels, out_channels
+        self.in_channels, self.out_channels, self.ksize = in_channels, out_channels, ksize
+        self.stride = per_axis(stride, ndim, "stride")
+        self.pad = per_axis(pad, ndim, "pad", least=0)
+        self.dilate = per_axis(dilate, ndim, "dilate")
+        self.groups = int(groups)
+
+    def _add_params(self, nobias: bool, initialW: Any, initial_bias: Any) -> None:
+        with self.init_scope():
+            self.W = Parameter(as_initializer(initialW))
+            bias = as_initializer(0 if initial_bias is None else initial_bias)
+            self.b = None if nobias else Parameter(bias)
+        if self.in_channels is not None:
+            self._initialize_params(self.in_channels)
+        self._initialize_bias()
+
+    def _initialize_params(self, in_channels: int) -> None:
+        if self.groups < 1 or in_channels % self.groups or self.out_channels % self.groups:
+            raise ValueError(
+                f"{self.groups} groups must divide both the {in_channels} input channels "
+                f"and the {self.out_channels} output channels"
+            )
+        window = per_axis(self.ksize, len(self.stride), "ksize")
+        self.W.initialize(self._channel_axes(in_channels) + window)
+
+    def _initialize_bias(self) -> None:
+        if self.b is not None:
+            self.b.initialize(self.out_channels)
+
+    def _channel_axes(self, in_channels: int) -> Shape:
+        return self.out_channels, in_channels // self.groups
+
+    def _accept(self, x: VariableLike) -> Variable:
+        x = as_images(x, type(self).__name__, len(self.stride))
+        if not self.W.is_initialized:
+            self._initialize_params(x.shape[1])
+        return x
+
+    @property
+    def printable_specs(self) -> Iterator[tuple[str, Any]]:
+        for name in ("in_channels", "out_channels", "ksize", "stride", "pad"):
+            yield name, getattr(self, name)
+        yield from [("nobias", self.b is None), ("dilate", self.dilate), ("groups", self.groups)]
+
+
+class ConvolutionND(_Filters):
+    """A convolution over `ndim` spatial axes. `W` is (out, in / groups, *ksize)."""
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int | None,
+        out_channels: Any,
+        ksize: Sizes | None = None,
+        stride: Sizes = 1,
+        pad: Sizes = 0,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        cover_all: bool = False,
+        dilate: Sizes = 1,
+        groups: int = 1,
+    ) -> None:
+        super().__init__(ndim, in_channels, out_channels, ksize, stride, pad, dilate, groups)
+        self.cover_all = cover_all
+        self._add_params(nobias, initialW, initial_bias)
+
+    def forward(self, x: VariableLike) -> Variable:
+        settings = self.stride, self.pad, self.cover_all, self.dilate, self.groups
+        return convolution.convolution_nd(self._accept(x), self.W, self.b, *settings)
+
+
+class DeconvolutionND(_Filters):
+    """A transposed convolution over `ndim` spatial axes. `W` is (in, out / groups, *ksize)."""
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int | None,
+        out_channels: Any,
+        ksize: Sizes | None = None,
+        stride: Sizes = 1,
+        pad: Sizes = 0,
+        nobias: bool = False,
+        outsize: Sizes | None = None,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        dilate: Sizes = 1,
+        groups: int = 1,
+    ) -> None:
+        super().__init__(ndim, in_channels, out_channels, ksize, stride, pad, dilate, groups)
+        self.outsize = outsize
+        self._add_params(nobias, initialW, initial_bias)
+
+    def _channel_axes(self, in_channels: int) -> Shape:
+        return in_channels, self.out_channels // self.groups
+
+    def forward(self, x: VariableLike) -> Variable:
+        settings = self.stride, self.pad, self.outsize, self.dilate, self.groups
+        return convolution.deconvolution_nd(self._accept(x), self.W, self.b, *settings)
+
+
+def _with_rank(base: Any, ndim: int) -> Any:
+    """Return a subclass whose constructor is that of `base` without `ndim`."""
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        base.__init__(self, ndim, *args, **kwargs)
+
+    signature = inspect.signature(base.__init__)
+    first, _, *rest = signature.parameters.values()
+    __init__.__signature__ = signature.replace(parameters=[first, *rest])  # type: ignore[attr-defined]
+    doc = base.__doc__.replace("`ndim`", str(ndim))
+    members = {"__init__": __init__, "__doc__": doc, "__module__": __name__}
+    return type(base.__name__.replace("ND", f"{ndim}D"), (base,), members)
+
+
+Convolution1D = _with_rank(ConvolutionND, 1)
+Convolution3D = _with_rank(ConvolutionND, 3)
+Deconvolution1D = _with_rank(DeconvolutionND, 1)
+Deconvolution2D = _with_rank(DeconvolutionND, 2)
+Deconvolution3D = _with_rank(DeconvolutionND, 3)
+
+
+class Convolution2D(ConvolutionND):
+    """A convolution over images. `Convolution2D(out_channels, ksize)` infers the input's."""
+
+    def __init__(
+        self,
+        in_channels: int | None,
+        out_channels: Any,
+        ksize: Sizes | None = None,
+        stride: Sizes = 1,
+        pad: Sizes = 0,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        *,
+        dilate: Sizes = 1,
+        groups: int = 1,
+    ) -> None:
+        settings = stride, pad, nobias, initialW, initial_bias, False, dilate, groups
+        super().__init__(2, in_channels, out_channels, ksize, *settings)
+
+    @classmethod
+    def from_params(
+        cls,
+        W: VariableLike,
+        b: VariableLike | None = None,
+        stride: Sizes = 1,
+        pad: Sizes = 0,
+        nobias: bool = False,
+        *,
+        dilate: Sizes = 1,
+        groups: int = 1,
+    ) -> Self:
+        """Return a layer that starts from copies of the given weights."""
+        out_channels, per_group, *ksize = W.shape
+        sizes = per_group * groups, out_channels, tuple(ksize)
+        initial = as_array(W), as_array(b)
+        return cls(*sizes, stride, pad, nobias, *initial, dilate=dilate, groups=groups)
+
+
+class DilatedConvolution2D(Convolution2D):
+    """A convolution whose taps lie `dilate` pixels apart."""
+
+    def __init__(
+        self,
+        in_channels: int | None,
+        out_channels: Any,
+        ksize: Sizes | None = None,
+        stride: Sizes = 1,
+        pad: Sizes = 0,
+        dilate: Sizes = 1,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+    ) -> None:
+        settings = stride, pad, nobias, initialW, initial_bias
+        super().__init__(in_channels, out_channels, ksize, *settings, dilate=dilate)

@@ -1,0 +1,201 @@
+"""Stacked recurrent layers that run over whole sequences of any lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from staticgraph import functions as F
+from staticgraph.core.link import ChainList, Link
+from staticgraph.core.parameter import Parameter
+from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.functions.arguments import as_variables, on_device_of, require
+from staticgraph.initializers import as_initializer
+from staticgraph.ir import ops
+
+__all__ = [
+    "NStepBiGRU", "NStepBiLSTM", "NStepBiRNNReLU", "NStepBiRNNTanh", "NStepGRU", "NStepLSTM",
+    "NStepRNNReLU", "NStepRNNTanh",
+]  # fmt: skip
+
+
+def _reordered(x: Variable, order: Any, axis: int = 0) -> Variable:
+    if (order == np.arange(len(order))).all():
+        return x
+    swap = (1, 0, 2) if axis else range(x.ndim)
+    return ops.transpose(ops.take(ops.transpose(x, swap), on_device_of(x, order)), swap)
+
+
+class _Packing:
+    """Turns sequences into steps, longest sequence first, and back. It knows only their lengths."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.lengths = np.array(lengths)
+        self.order = np.argsort(-self.lengths, kind="stable")
+        running = np.arange(max(lengths))[:, None] < self.lengths[self.order]
+        starts = self.lengths.cumsum() - self.lengths
+        self.rows = (starts[self.order] + np.arange(max(lengths))[:, None])[running]
+        self.batches = running.sum(axis=1)
+
+    def steps(self, sequences: Sequence[Variable]) -> Sequence[Variable]:
+        return self._regroup(sequences, self.rows, self.batches)
+
+    def sequences(self, steps: Sequence[Variable]) -> Sequence[Variable]:
+        return self._regroup(steps, np.argsort(self.rows), self.lengths)
+
+    def _regroup(self, parts: Sequence[Variable], rows: Any, sizes: Any) -> Sequence[Variable]:
+        if self.lengths.min() == self.lengths.max():
+            return F.separate(F.stack(parts), axis=1)
+        return F.split_axis(_reordered(F.concat(parts, 0), rows), sizes.cumsum()[:-1].tolist(), 0)
+
+
+class _NStep(ChainList):
+    """Child `layer * directions + direction` has the weights `w0`, ... and the biases `b0`, ...."""
+
+    n_weights: ClassVar[int]
+    n_cells: ClassVar[int] = 1
+    use_bi_direction: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        n_layers: int,
+        in_size: int,
+        out_size: int,
+        dropout: float,
+        *,
+        initialW: Any = None,
+        initial_bias: Any = None,
+    ) -> None:
+        super().__init__()
+        self.n_layers, self.out_size, self.dropout = n_layers, out_size, dropout
+        self.direction = 2 if self.use_bi_direction else 1
+        weight = as_initializer(initialW)
+        bias = as_initializer(0 if initial_bias is None else initial_bias)
+        for index in range(n_layers * self.direction):
+            below = in_size if index < self.direction else out_size * self.direction
+            cell = Link()
+            with cell.init_scope():
+                for i in range(self.n_weights):
+                    width = below if i < self.n_weights // 2 else out_size
+                    setattr(cell, f"w{i}", Parameter(weight, (out_size, width)))
+                    setattr(cell, f"b{i}", Parameter(bias, out_size))
+            self.add_link(cell)
+
+    @property
+    def ws(self) -> list[list[Parameter]]:
+        return [[getattr(cell, f"w{i}") for i in range(self.n_weights)] for cell in self]
+
+    @property
+    def bs(self) -> list[list[Parameter]]:
+        return [[getattr(cell, f"b{i}") for i in range(self.n_weights)] for cell in self]
+
+    def init_hx(self, xs: Sequence[VariableLike]) -> Variable:
+        """Return a state of zeros for these sequences."""
+        return ops.full((len(self), len(xs), self.out_size), 0, as_variable(xs[0]))
+
+    def rnn(self, *args: Any) -> Any:
+        """Apply this layer's n-step function."""
+        raise NotImplementedError
+
+    def forward(self, hx: Any, xs: Sequence[VariableLike]) -> Any:
+        """Return `(hy, ys)`: the last states, and the top layer's output for each sequence.
+
+        `xs` lists arrays of (length, in_size). `hx` is (layers * directions, len(xs), out_size),
+        or None for zeros.
+        """
+        return self._run([hx], xs)
+
+    def _run(self, states: list[Any], xs: Sequence[VariableLike]) -> Any:
+        if not isinstance(xs, list | tuple):
+            raise TypeError(f"xs must be a list of sequences, not a {type(xs).__name__}")
+        xs = as_variables(type(self).__name__, xs)
+        for x in xs:
+            require(len(x) > 0, "a sequence may not be empty.", "leave it out of the batch.", x=x)
+        packing, shape = _Packing(list(map(len, xs))), (len(self), len(xs), self.out_size)
+        initial = []
+        for state in states:
+            if state is None:
+                initial.append(self.init_hx(xs))
+                continue
+            summary = "a state is (layers * directions, sequences, out_size)."
+            require(state.shape == shape, summary, f"give it the shape {shape}.", state=state)
+            initial.append(_reordered(as_variable(state), packing.order, 1))
+        *final, ys = self.rnn(
+            self.n_layers, self.dropout, *initial, self.ws, self.bs, packing.steps(xs)
+        )
+        back = np.argsort(packing.order)
+        return (*(_reordered(state, back, 1) for state in final), list(packing.sequences(ys)))
+
+
+class NStepLSTM(_NStep):
+    """LSTM layers, with dropout between them."""
+
+    n_weights = 8
+    n_cells = 2
+
+    def rnn(self, *args: Any) -> Any:
+        return (F.n_step_bilstm if self.use_bi_direction else F.n_step_lstm)(*args)
+
+    def forward(self, hx: Any, cx: Any, xs: Sequence[VariableLike]) -> Any:
+        """Return `(hy, cy, ys)`: the last states, and the top layer's output for each sequence.
+
+        `xs` lists arrays of (length, in_size). The states are (layers * directions, len(xs),
+        out_size), or None for zeros.
+        """
+        return self._run([hx, cx], xs)
+
+
+class NStepGRU(_NStep):
+    """GRU layers, with dropout between them."""
+
+    n_weights = 6
+
+    def rnn(self, *args: Any) -> Any:
+        return (F.n_step_bigru if self.use_bi_direction else F.n_step_gru)(*args)
+
+
+class _Plain(_NStep):
+    n_weights = 2
+    _activation: ClassVar[str]
+
+    def rnn(self, *args: Any) -> Any:
+        function: Any = F.n_step_birnn if self.use_bi_direction else F.n_step_rnn
+        return function(*args, self._activation)
+
+
+class NStepRNNTanh(_Plain):
+    """Plain recurrent layers with tanh, and dropout between them."""
+
+    _activation = "tanh"
+
+
+class NStepRNNReLU(_Plain):
+    """Plain recurrent layers with ReLU, and dropout between them."""
+
+    _activation = "relu"
+
+
+class NStepBiLSTM(NStepLSTM):
+    """`NStepLSTM` in both directions; outputs are twice as wide."""
+
+    use_bi_direction = True
+
+
+class NStepBiGRU(NStepGRU):
+    """`NStepGRU` in both directions; outputs are twice as wide."""
+
+    use_bi_direction = True
+
+
+class NStepBiRNNTanh(NStepRNNTanh):
+    """`NStepRNNTanh` in both directions; outputs are twice as wide."""
+
+    use_bi_direction = True
+
+
+class NStepBiRNNReLU(NStepRNNReLU):
+    """`NStepRNNReLU` in both directions; outputs are twice as wide."""
+
+    use_bi_direction = True

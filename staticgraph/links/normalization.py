@@ -1,0 +1,210 @@
+"""Normalization layers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.configuration import config, get_dtype
+from staticgraph.core.link import Link
+from staticgraph.core.parameter import Parameter
+from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.functions import normalization
+from staticgraph.initializers import as_initializer
+from staticgraph.ir import Array, ops
+
+__all__ = [
+    "BatchNormalization", "BatchRenormalization", "GroupNormalization", "LayerNormalization",
+]  # fmt: skip
+
+
+class Averaging(Link):
+    """A link with running averages. While fine-tuning, `N` counts batches and all weigh alike."""
+
+    decay: float
+    N: int
+
+    def start_finetuning(self) -> None:
+        """Make the next call with `finetune=True` start the averages afresh."""
+        self.N = 0
+
+    def _next_decay(self, finetune: bool) -> float:
+        if not finetune:
+            return self.decay
+        self.N += 1
+        return 1 - 1 / self.N
+
+
+class BatchNormalization(Averaging):
+    """Normalizes by the batch's statistics while `config.train`, and otherwise by their averages.
+
+    Give `size`, the shape of the axes that follow the batch axis, or give `axis`, the axes to
+    average over, to have it inferred on first use.
+    """
+
+    gamma: Any = None
+    beta: Any = None
+
+    def __init__(
+        self,
+        size: Any = None,
+        decay: float = 0.9,
+        eps: float = 2e-5,
+        dtype: Any = None,
+        use_gamma: bool = True,
+        use_beta: bool = True,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        axis: Any = None,
+        initial_avg_mean: Any = None,
+        initial_avg_var: Any = None,
+    ) -> None:
+        super().__init__()
+        if size is None and axis is None:
+            raise RuntimeError("BatchNormalization needs size, or axis to infer it from")
+        self.decay, self.eps = decay, eps
+        self.axis = (axis,) if isinstance(axis, int) else axis
+        self._dtype = get_dtype(dtype, map_mixed16=np.float32)
+        self._initial_avg_mean = 0 if initial_avg_mean is None else initial_avg_mean
+        self._initial_avg_var = 1 if initial_avg_var is None else initial_avg_var
+        self.avg_mean: Array = None
+        self.avg_var: Array = None
+        self.N = 0
+        for name in ("avg_mean", "avg_var", "N"):
+            self.register_persistent(name)
+        with self.init_scope():
+            if use_gamma:
+                self.gamma = self._parameter(1 if initial_gamma is None else initial_gamma)
+            if use_beta:
+                self.beta = self._parameter(0 if initial_beta is None else initial_beta)
+        if size is not None:
+            self._initialize_params(size)
+
+    def _parameter(self, initial: Any) -> Parameter:
+        initializer = copy.copy(as_initializer(initial))
+        initializer.dtype = self._dtype
+        return Parameter(initializer)
+
+    def _initialize_params(self, shape: Any) -> None:
+        for name in ("avg_mean", "avg_var"):
+            average = np.empty(shape, self._dtype)
+            as_initializer(getattr(self, f"_initial_{name}"))(average)
+            setattr(self, name, self.device.send(average))
+        for parameter in (self.gamma, self.beta):
+            if parameter is not None and not parameter.is_initialized:
+                parameter.initialize(shape)
+
+    @property
+    def printable_specs(self) -> Iterator[tuple[str, Any]]:
+        yield "size", None if self.avg_mean is None else self.avg_mean.shape[0]
+        yield from [("decay", self.decay), ("eps", self.eps), ("dtype", self._dtype)]
+        yield from [("use_gamma", self.gamma is not None), ("use_beta", self.beta is not None)]
+
+    def forward(self, x: VariableLike, *, finetune: bool = False) -> Variable:
+        """Normalize `x`. With `finetune`, the averages become those of all such batches."""
+        x = as_variable(x)
+        if self.avg_mean is None:
+            axes = ops.normalize_axes(self.axis, x)
+            self._initialize_params([size for i, size in enumerate(x.shape) if i not in axes])
+        like = self.avg_mean
+        gamma = ops.full(like.shape, 1, like) if self.gamma is None else self.gamma
+        beta = ops.zeros_like(like) if self.beta is None else self.beta
+        if config.train:
+            return self._train(x, gamma, beta, self._next_decay(finetune))
+        return normalization.fixed_batch_normalization(
+            x, gamma, beta, self.avg_mean, self.avg_var, self.eps, self.axis
+        )
+
+    def _train(self, x: Variable, gamma: Any, beta: Any, decay: float) -> Variable:
+        averages = {"running_mean": self.avg_mean, "running_var": self.avg_var}
+        return normalization.batch_normalization(
+            x, gamma, beta, eps=self.eps, decay=decay, axis=self.axis, **averages
+        )
+
+
+class BatchRenormalization(BatchNormalization):
+    """Batch normalization corrected towards the averages, within `rmax` and `dmax`."""
+
+    def __init__(
+        self,
+        size: Any,
+        rmax: float = 1,
+        dmax: float = 0,
+        decay: float = 0.9,
+        eps: float = 2e-5,
+        dtype: Any = None,
+        use_gamma: bool = True,
+        use_beta: bool = True,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+        initial_avg_mean: Any = None,
+        initial_avg_var: Any = None,
+    ) -> None:
+        initial = initial_gamma, initial_beta, None, initial_avg_mean, initial_avg_var
+        super().__init__(size, decay, eps, dtype, use_gamma, use_beta, *initial)
+        self.rmax, self.dmax = rmax, dmax
+
+    def _train(self, x: Variable, gamma: Any, beta: Any, decay: float) -> Variable:
+        settings = self.rmax, self.dmax, self.eps, self.avg_mean, self.avg_var, decay
+        return normalization.batch_renormalization(x, gamma, beta, *settings, True)
+
+
+class _PerSample(Link):
+    """A `gamma` and a `beta` for each channel, sized on first use if `size` is None."""
+
+    def __init__(self, size: int | None, eps: float, initial_gamma: Any, initial_beta: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        with self.init_scope():
+            self.gamma = Parameter(as_initializer(1 if initial_gamma is None else initial_gamma))
+            self.beta = Parameter(as_initializer(0 if initial_beta is None else initial_beta))
+        if size is not None:
+            self._initialize_params(size)
+
+    def _initialize_params(self, size: int) -> None:
+        self.gamma.initialize(size)
+        self.beta.initialize(size)
+
+    def _accept(self, x: VariableLike) -> Variable:
+        x = as_variable(x)
+        if not self.gamma.is_initialized:
+            self._initialize_params(x.shape[ops.normalize_axis(1, x)])
+        return x
+
+
+class LayerNormalization(_PerSample):
+    """Normalizes each row of a (batch, size) input."""
+
+    def __init__(
+        self,
+        size: int | None = None,
+        eps: float = 1e-6,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+    ) -> None:
+        super().__init__(size, eps, initial_gamma, initial_beta)
+
+    def forward(self, x: VariableLike) -> Variable:
+        return normalization.layer_normalization(self._accept(x), self.gamma, self.beta, self.eps)
+
+
+class GroupNormalization(_PerSample):
+    """Normalizes each sample's `size` channels in `groups` equal groups."""
+
+    def __init__(
+        self,
+        groups: int,
+        size: int | None = None,
+        eps: float = 1e-5,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+    ) -> None:
+        super().__init__(size, eps, initial_gamma, initial_beta)
+        self.groups = groups
+
+    def forward(self, x: VariableLike) -> Variable:
+        x = self._accept(x)
+        return normalization.group_normalization(x, self.groups, self.gamma, self.beta, self.eps)
