@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from staticgraph.ir.spec import Array, Shape, array_module
+
+__all__ = [
+    "Constant", "DownsamplingConvFilter", "GlorotNormal", "GlorotUniform", "HeNormal", "HeUniform",
+    "Identity", "Initializer", "LeCunNormal", "LeCunUniform", "NaN", "Normal", "One", "Orthogonal",
+    "Uniform", "UpsamplingDeconvFilter", "Zero", "generate_array", "get_fans",
+]  # fmt: skip
 
 
 class Initializer:
@@ -20,6 +27,10 @@ class Initializer:
         raise NotImplementedError
 
 
+def _fill(array: Array, values: Any) -> None:
+    array[...] = array_module(array).asarray(values)
+
+
 class Constant(Initializer):
     """A scalar, or an array that is broadcast to the parameter."""
 
@@ -28,7 +39,7 @@ class Constant(Initializer):
         self.fill_value = fill_value
 
     def __call__(self, array: Array) -> None:
-        array[...] = array_module(array).asarray(self.fill_value)
+        _fill(array, self.fill_value)
 
 
 class Zero(Constant):
@@ -41,6 +52,26 @@ class One(Constant):
         super().__init__(1.0, dtype)
 
 
+class NaN(Constant):
+    """Marks a parameter whose values are meant to be loaded."""
+
+    def __init__(self, dtype: Any = None) -> None:
+        super().__init__(math.nan, dtype)
+
+
+class Identity(Initializer):
+    """`scale` on the diagonal of a square matrix."""
+
+    def __init__(self, scale: float = 1.0, dtype: Any = None) -> None:
+        super().__init__(dtype)
+        self.scale = scale
+
+    def __call__(self, array: Array) -> None:
+        if array.ndim != 2 or array.shape[0] != array.shape[1]:
+            raise ValueError(f"Identity fills square matrices, and this shape is {array.shape}")
+        _fill(array, np.eye(len(array)) * self.scale)
+
+
 class _Random(Initializer):
     def __init__(self, scale: float = 1.0, dtype: Any = None, *, rng: Any = None) -> None:
         super().__init__(dtype)
@@ -48,12 +79,10 @@ class _Random(Initializer):
         self.rng = rng
 
     def _fill_normal(self, array: Array, deviation: float) -> None:
-        drawn = (self.rng or np.random).normal(0.0, deviation, array.shape)
-        array[...] = array_module(array).asarray(drawn)
+        _fill(array, (self.rng or np.random).normal(0.0, deviation, array.shape))
 
     def _fill_uniform(self, array: Array, bound: float) -> None:
-        drawn = (self.rng or np.random).uniform(-bound, bound, array.shape)
-        array[...] = array_module(array).asarray(drawn)
+        _fill(array, (self.rng or np.random).uniform(-bound, bound, array.shape))
 
 
 def get_fans(shape: Shape) -> tuple[int, int]:
@@ -78,6 +107,138 @@ class LeCunNormal(_Random):
 
     def __call__(self, array: Array) -> None:
         self._fill_normal(array, self.scale * math.sqrt(1 / get_fans(array.shape)[0]))
+
+
+class GlorotNormal(_Random):
+    """Normal, with variance `2 * scale**2 / (fan_in + fan_out)`."""
+
+    def __call__(self, array: Array) -> None:
+        self._fill_normal(array, self.scale * math.sqrt(2 / sum(get_fans(array.shape))))
+
+
+class HeNormal(_Random):
+    """Normal, with variance `2 * scale**2 / fan`; `fan_option` is "fan_in" or "fan_out"."""
+
+    def __init__(
+        self, scale: float = 1.0, dtype: Any = None, fan_option: str = "fan_in", *, rng: Any = None
+    ) -> None:
+        if fan_option not in ("fan_in", "fan_out"):
+            raise ValueError(f"fan_option must be 'fan_in' or 'fan_out', not {fan_option!r}")
+        super().__init__(scale, dtype, rng=rng)
+        self.fan_option = fan_option
+
+    def __call__(self, array: Array) -> None:
+        fan = get_fans(array.shape)[self.fan_option == "fan_out"]
+        self._fill_normal(array, self.scale * math.sqrt(2 / fan))
+
+
+class Uniform(_Random):
+    """Uniform between `-scale` and `scale`."""
+
+    def __init__(self, scale: float = 0.05, dtype: Any = None, *, rng: Any = None) -> None:
+        super().__init__(scale, dtype, rng=rng)
+
+    def __call__(self, array: Array) -> None:
+        self._fill_uniform(array, self.scale)
+
+
+class LeCunUniform(_Random):
+    """Uniform, with variance `scale**2 / fan_in`."""
+
+    def __call__(self, array: Array) -> None:
+        self._fill_uniform(array, self.scale * math.sqrt(3 / get_fans(array.shape)[0]))
+
+
+class GlorotUniform(_Random):
+    """Uniform, with variance `2 * scale**2 / (fan_in + fan_out)`."""
+
+    def __call__(self, array: Array) -> None:
+        self._fill_uniform(array, self.scale * math.sqrt(6 / sum(get_fans(array.shape))))
+
+
+class HeUniform(_Random):
+    """Uniform, with variance `2 * scale**2 / fan_in`."""
+
+    def __call__(self, array: Array) -> None:
+        self._fill_uniform(array, self.scale * math.sqrt(6 / get_fans(array.shape)[0]))
+
+
+class Orthogonal(_Random):
+    """`scale` times a random matrix with orthonormal rows, or columns if those are fewer.
+
+    Axes after the first are flattened. `mode` can insist on orthonormal rows ("projection"),
+    columns ("embedding") or both ("basis").
+    """
+
+    def __init__(
+        self, scale: float = 1.1, dtype: Any = None, mode: str = "auto", *, rng: Any = None
+    ) -> None:
+        if mode not in ("auto", "projection", "embedding", "basis"):
+            raise ValueError(f"mode is 'auto', 'projection', 'embedding' or 'basis', not {mode!r}")
+        super().__init__(scale, dtype, rng=rng)
+        self.mode = mode
+
+    def __call__(self, array: Array) -> None:
+        rng = self.rng or np.random
+        if not array.shape:
+            _fill(array, self.scale * (2 * rng.randint(2) - 1))
+            return
+        rows, columns = len(array), math.prod(array.shape[1:])
+        fits = {"projection": rows <= columns, "embedding": rows >= columns}
+        if not array.size or not fits.get(self.mode, self.mode == "auto" or rows == columns):
+            raise ValueError(f"no orthogonal matrix of mode {self.mode!r} has shape {array.shape}")
+        drawn = rng.normal(size=(rows, columns))
+        q, r = np.linalg.qr(drawn.T if rows < columns else drawn)
+        q *= np.copysign(self.scale, r.diagonal())  # The factorisation's own signs are biased.
+        _fill(array, (q.T if rows < columns else q).reshape(array.shape))
+
+
+class _InterpolationFilter(Initializer):
+    def __init__(self, interpolation: str = "linear", dtype: Any = None) -> None:
+        if interpolation != "linear":
+            raise ValueError(f"the only interpolation is 'linear', not {interpolation!r}")
+        super().__init__(dtype)
+
+    def _taps(self, size: int) -> Array:
+        return 1 - abs(np.arange(size) - (size - 1) / 2) / ((size + 1) // 2)
+
+    def __call__(self, array: Array) -> None:
+        window = array.shape[2:]
+        if len(set(window)) != 1 or array.shape[1] not in (1, len(array)):
+            raise ValueError(
+                "an interpolation filter has the shape (channels, channels or 1, size, size, ...),"
+                f" not {array.shape}"
+            )
+        kernel = functools.reduce(np.multiply.outer, map(self._taps, window))
+        channels = np.ones((len(array), 1)) if array.shape[1] == 1 else np.eye(len(array))
+        _fill(array, np.multiply.outer(channels, kernel))
+
+
+class UpsamplingDeconvFilter(_InterpolationFilter):
+    """Makes a deconvolution interpolate each channel linearly."""
+
+
+class DownsamplingConvFilter(_InterpolationFilter):
+    """Makes a convolution take a triangular average of each channel."""
+
+    def _taps(self, size: int) -> Array:
+        taps = super()._taps(size)
+        return taps / taps.sum()
+
+
+def generate_array(
+    initializer: Any, shape: Shape, xp: Any, dtype: Any = None, device: Any = None
+) -> Array:
+    """Return a new array of the module `xp`, or on `device`, filled by `initializer`."""
+    from staticgraph.core.configuration import get_dtype
+    from staticgraph.core.device import get_device
+
+    own = getattr(initializer, "dtype", None)
+    if own is not None and dtype is not None and get_dtype(own) != get_dtype(dtype):
+        raise ValueError(f"the initializer makes {get_dtype(own)}, not {get_dtype(dtype)}")
+    array = np.empty(shape, get_dtype(dtype if own is None else own))
+    initializer(array)
+    return xp.asarray(array) if device is None else get_device(device).send(array)
 
 
 def as_initializer(initializer: Any) -> Any:

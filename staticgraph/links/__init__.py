@@ -1,6 +1,7 @@
 """Layers that own parameters. Each module's `__all__` is published here."""
 
 from staticgraph.links.convolution import *
+from staticgraph.links.classifier import *
 from staticgraph.links.dense import *
 from staticgraph.links.gru import *
 from staticgraph.links.lstm import *
