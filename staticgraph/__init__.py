@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from staticgraph import functions, initializers, links
+from staticgraph import functions, initializers, links, utils
 from staticgraph.core.backprop import backward, grad
 from staticgraph.core.configuration import (
     config,
@@ -14,6 +14,9 @@ from staticgraph.core.configuration import (
     using_config,
 )
 from staticgraph.core.device import get_device
+from staticgraph.core.function import Function, FunctionAdapter
+from staticgraph.core.function_node import FunctionNode
+from staticgraph.core.hooks import FunctionHook, LinkHook
 from staticgraph.core.link import Chain, ChainList, Link
 from staticgraph.core.optimizer import GradientMethod, Optimizer, UpdateRule
 from staticgraph.core.parameter import Parameter
@@ -35,9 +38,14 @@ __version__ = "0.1.0"
 
 # Imported on first use, to keep `import staticgraph` quick.
 _LAZY_MODULES = {
+    "computational_graph",
+    "function_hooks",
+    "gradient_check",
+    "link_hooks",
     "optimizer_hooks",
     "optimizers",
     "serializers",
+    "testing",
 }
 
 

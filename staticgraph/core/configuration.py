@@ -27,7 +27,9 @@ class LocalConfig(_Settings, threading.local):
     debug: bool = os.environ.get("CHAINER_DEBUG", "0") != "0"
     dtype: Any = np.dtype(np.float32)
     enable_backprop: bool = True
+    function_hooks: tuple[Any, ...] = ()
     keep_graph_on_report: bool = False
+    link_hooks: tuple[Any, ...] = ()
     train: bool = True
     type_check: bool = os.environ.get("CHAINER_TYPE_CHECK", "1") != "0"
     use_static_graph: bool = True

@@ -9,17 +9,20 @@ from typing import Any, Self
 
 import numpy as np
 
+from staticgraph.core.configuration import config
 from staticgraph.core.device import CPU, Device, get_device, is_array
+from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
 from staticgraph.initializers import as_initializer
 
 
-class Link:
+class Link(Hookable):
     """A building block with parameters. Subclasses define `forward`."""
 
     name: str | None = None
     _within_init_scope = False
     _device: Device = CPU
+    _hook_type = LinkHook
 
     def __init__(self, **params: Any) -> None:
         self._params: set[str] = set()
@@ -29,6 +32,8 @@ class Link:
             self.add_param(name, *(spec if has_dtype else (spec,)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._local_hooks or config.link_hooks:
+            return call_link(self, args, kwargs)
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
 
     @property

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from staticgraph.core.configuration import config
+from staticgraph.core.hooks import gradients_observed
 from staticgraph.ir import ops
 from staticgraph.ir.op import Op, lift
 from staticgraph.ir.spec import Array, Shape, Spec, Value
@@ -67,6 +69,7 @@ class Creator:
     inputs: tuple[VariableNode, ...]
     outputs: tuple[Callable[[], VariableNode | None], ...]
     rank: int
+    _local_hooks: Any = None  # Only a FunctionNode has any.
 
     @property
     def label(self) -> str:
@@ -151,6 +154,7 @@ def backpropagate(
     queue: list[tuple[int, int, Creator]] = []
     queued: set[Creator] = set()
     arrivals = itertools.count()
+    hooked = config.function_hooks
 
     def enqueue(node: VariableNode) -> None:
         creator = node.creator_node
@@ -176,7 +180,10 @@ def backpropagate(
             and (node.dtype is None or node.dtype.kind == "f")
             and (relevant is None or node in relevant)
         ]
-        gxs = creator._gradients(wanted, gys, taped) if wanted else ()
+        if wanted and (hooked or creator._local_hooks):
+            gxs = gradients_observed(creator, wanted, gys, taped)
+        else:
+            gxs = creator._gradients(wanted, gys, taped) if wanted else ()
         for output, gy in zip(outputs, gys, strict=True):
             if output is not None and gy is not None:
                 finished(output, gy)

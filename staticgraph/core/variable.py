@@ -10,6 +10,7 @@ import numpy as np
 
 from staticgraph.core.configuration import config
 from staticgraph.core.device import CPU, Device, device_of, get_device, is_array
+from staticgraph.core.hooks import evaluate_observed
 from staticgraph.core.tape import Application, Creator, VariableNode
 from staticgraph.ir import indexing, ops
 from staticgraph.ir.composite import Composite
@@ -351,12 +352,13 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     except AttributeError:
         _reject_non_arrays(op, arrays)
         raise
+    run = evaluate_observed if config.function_hooks else evaluate
     if not (op.differentiable and config.enable_backprop):
-        return wrap(evaluate(op, arrays), op.differentiable and _any_needs_grad(operands))
+        return wrap(run(op, arrays), op.differentiable and _any_needs_grad(operands))
     operands = [x if type(x) in SCALAR_TYPES else as_variable(x) for x in operands]
     if type(op).vjp is Op.vjp and isinstance(op, Composite):
         return op.expand(*operands)
-    result = wrap(evaluate(op, arrays), _any_needs_grad(operands))
+    result = wrap(run(op, arrays), _any_needs_grad(operands))
     saves = op.saves._value_
     recorded, inputs = [], []
     for x in operands:

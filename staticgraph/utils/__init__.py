@@ -1,4 +1,5 @@
 """Helpers for functions and links that users write."""
 
-from staticgraph.utils import conv
+from staticgraph.utils import argument, conv, type_check
 from staticgraph.utils.conv import get_conv_outsize, get_deconv_outsize
+from staticgraph.utils.misc import experimental, force_array

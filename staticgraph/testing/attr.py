@@ -1,0 +1,42 @@
+"""Decorators that mark tests for pytest's `-m`, and skip those that need absent GPUs."""
+
+from __future__ import annotations
+
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+__all__ = ["gpu", "multi_gpu", "slow"]
+
+
+def _marked(name: str, test: Any) -> Any:
+    try:
+        import pytest
+    except ImportError:  # Under unittest alone, nothing would read the mark.
+        return test
+    return getattr(pytest.mark, name)(test)
+
+
+def _gpu_count() -> int:
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError):
+        return 0
+
+
+def multi_gpu(gpu_num: int) -> Callable[[Any], Any]:
+    """Mark a test as `gpu`, and skip it on a machine with fewer than `gpu_num`."""
+    skip = unittest.skipIf(_gpu_count() < gpu_num, f"needs {gpu_num} GPUs")
+    return lambda test: _marked("gpu", skip(test))
+
+
+def gpu(test: Any) -> Any:
+    """Mark a test as `gpu`, and skip it on a machine without one."""
+    return multi_gpu(1)(test)
+
+
+def slow(test: Any) -> Any:
+    """Mark a test as `slow`."""
+    return _marked("slow", test)
