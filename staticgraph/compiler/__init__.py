@@ -7,5 +7,12 @@ __all__ = ["Executable", "Interpreted", "Rejected", "compile_graph"]
 
 
 def compile_graph(graph: Graph) -> Executable:
-    """Compile `graph` for the host."""
-    return Interpreted(graph)
+    """Compile `graph` for the host. A graph with a dtype that kernels lack is interpreted."""
+    # LLVM takes a while to load, and eager programs never need it.
+    from staticgraph.compiler.cpu import CpuExecutable
+    from staticgraph.compiler.roles import has_kernel_dtypes
+    from staticgraph.compiler.scheduling import make_schedule
+
+    if not has_kernel_dtypes(graph):
+        return Interpreted(graph)
+    return CpuExecutable(make_schedule(graph))

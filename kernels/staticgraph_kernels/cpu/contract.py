@@ -1,0 +1,234 @@
+"""The contract kernel: matrix products and convolutions on one register tile.
+
+`a` is read in place, one number at a time, so any strides will do: that is why a convolution
+needs no im2col copy. Tiles leave their sums in scratch memory, and the epilogue runs over each
+finished strip of them while it is in the L1 cache.
+"""
+
+from __future__ import annotations
+
+import math
+
+from staticgraph_kernels.arithmetic import Lanes
+from staticgraph_kernels.cpu.body import BodyEmitter, Point, only_if
+from staticgraph_kernels.cpu.frame import ATTRIBUTES, Frame, Source
+from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.cpu.packing import Packer
+from staticgraph_kernels.cpu.tiling import ceil_div, choose_tiling
+from staticgraph_kernels.description import Access, Contract, itemsize, operand_count
+from staticgraph_kernels.llvm import Function, Index, Vector, constant, module_text, vector_type
+
+_UNROLLED_STEPS = 3
+
+
+def emit_contract(kernel: Contract, target: Target) -> Source:
+    return _Contraction(kernel, target).emit()
+
+
+class _Contraction:
+    def __init__(self, kernel: Contract, target: Target) -> None:
+        self.kernel, self.dtype, self.rank = kernel, kernel.a.dtype, len(kernel.shape)
+        self.tiling = tiling = choose_tiling(kernel, target)
+        self.frame = frame = Frame()
+        *self.pointers, scratch = map(frame.operand, range(operand_count(kernel) + 1))
+        self.emitter = BodyEmitter(frame, kernel.body, self.pointers, range(self.rank), self.rank)
+        self.roots = [store.term for store in kernel.body.stores]
+        self.packer = Packer(frame, kernel, tiling)
+        self.width = tiling.vectors * tiling.lanes
+        cut = tiling.depth_axis
+        self.slabs = [*kernel.depth[:cut], ceil_div(kernel.depth[cut], tiling.slab)]
+        self.resumes = math.prod(self.slabs) > 1
+
+        widest = ceil_div(tiling.panels, tiling.blocks)
+        self.pitch = widest * self.width
+        packed_size = widest * self.packer.panel_size * tiling.packs
+        strips = ceil_div(tiling.tiles, tiling.bands) if self.resumes else 1
+        size = packed_size + strips * tiling.rows * self.pitch
+        self.scratch_bytes = ceil_div(size * itemsize(self.dtype), 64) * 64
+        self.packed = frame.advance(scratch, "u1", frame.affine([(frame.part, self.scratch_bytes)]))
+        self.sums = frame.advance(self.packed, self.dtype, packed_size)
+        self.tile_functions: dict[int, Function] = {}
+
+    def emit(self) -> Source:
+        frame, tiling = self.frame, self.tiling
+        point = Point()
+        if self.kernel.shape[-1] <= tiling.lanes:
+            point = point.at({self.rank - 1: 0}, self.kernel.shape[-1])
+        self.emitter.hoist(point, self.roots)
+        grid = [
+            *(self.kernel.shape[axis] for axis in tiling.batch_axes),
+            tiling.bands,
+            tiling.blocks,
+        ]
+        with frame.loop(*frame.share(frame.part, tiling.parts, math.prod(grid))) as task:
+            *batch, band, block = frame.unflatten(task, grid)
+            point = point.at(dict(zip(tiling.batch_axes, batch, strict=True)))
+            tiles = frame.share(band, tiling.bands, tiling.tiles)
+            panels = frame.share(block, tiling.blocks, tiling.panels)
+            with frame.loop(0, math.prod(self.slabs)) as slab:
+                self._slab(point, slab, tiles, panels)
+        frame.do("ret i32 0")
+        text = module_text(frame, *self.tile_functions.values())
+        return Source(text, tiling.parts, self.scratch_bytes)
+
+    def _address(self, access: Access, indices: dict[int, Index]) -> str:
+        moves = [(index, access.strides[axis]) for axis, index in indices.items()]
+        offset = self.frame.affine(moves, access.offset)
+        return self.frame.advance(self.pointers[access.operand], self.dtype, offset)
+
+    def _slab(
+        self, point: Point, slab: Index, tiles: tuple[Index, Index], panels: tuple[Index, Index]
+    ) -> None:
+        frame, tiling, kernel = self.frame, self.tiling, self.kernel
+        *steps, piece = frame.unflatten(slab, self.slabs)
+        steps.append(frame.affine([(piece, tiling.slab)]))
+        left = frame.affine([(steps[-1], -1)], kernel.depth[tiling.depth_axis])
+        even = kernel.depth[tiling.depth_axis] % tiling.slab == 0
+        length = tiling.slab if even else frame.smaller(left, tiling.slab)
+        origin = point.indices | dict(enumerate(steps, self.rank))
+
+        first, end = (frame.affine([(panel, tiling.vectors)]) for panel in panels)
+        vectors = first, frame.smaller(end, kernel.shape[-1] // tiling.lanes)
+        is_last = None if tiling.blocks == 1 else frame.compare("eq", panels[1], tiling.panels)
+        b = self._address(kernel.b, origin | {self.rank - 1: frame.affine([(first, tiling.lanes)])})
+        if tiling.packs:
+            whole = frame.affine([(vectors[1], 1), (first, -1)])
+            self.packer.pack(b, self.packed, length, whole, is_last)
+            b = self.packed
+        resumed = frame.compare("ne", slab, 0)
+        finished = frame.compare("eq", slab, math.prod(self.slabs) - 1) if self.resumes else None
+
+        height = kernel.shape[tiling.row_axis]
+        grid = [*(kernel.shape[axis] for axis in tiling.band_axes), ceil_div(height, tiling.rows)]
+        with frame.loop(*tiles) as tile:
+            *outer, number = frame.unflatten(tile, grid)
+            band = dict(zip(tiling.band_axes, outer, strict=True))
+            # The last tile moves up to end on the last row; rows done twice are stored once.
+            first_new = frame.affine([(number, tiling.rows)])
+            top = (
+                frame.smaller(first_new, height - tiling.rows)
+                if height % tiling.rows
+                else first_new
+            )
+            a = self._address(kernel.a, origin | band | {tiling.row_axis: top})
+            strip = tiling.rows * self.pitch * self.resumes
+            sums = frame.advance(
+                self.sums, self.dtype, frame.affine([(tile, strip), (tiles[0], -strip)])
+            )
+            self._strip(a, b, sums, panels, is_last, f"i64 {length}", f"i1 {resumed}")
+            with only_if(frame, finished):
+                self._epilogue(point.at(band), sums, top, first_new, vectors, is_last)
+
+    def _strip(
+        self,
+        a: str,
+        b: str,
+        sums: str,
+        panels: tuple[Index, Index],
+        is_last: str | None,
+        *rest: str,
+    ) -> None:
+        frame, tiling = self.frame, self.tiling
+        whole, narrow = divmod(ceil_div(self.kernel.shape[-1], tiling.lanes), tiling.vectors)
+        panel_size = self.packer.panel_size if tiling.packs else self.width
+
+        def call(panel: Index, vectors: int) -> None:
+            if vectors not in self.tile_functions:
+                self.tile_functions[vectors] = self._tile(vectors)
+            columns = frame.advance(b, self.dtype, frame.affine([(panel, panel_size)]))
+            into = frame.advance(sums, self.dtype, frame.affine([(panel, self.width)]))
+            frame.call("void", f"tile{vectors}", f"ptr {a}", f"ptr {columns}", f"ptr {into}", *rest)
+
+        count = frame.affine([(frame.smaller(panels[1], whole), 1), (panels[0], -1)])
+        with frame.loop(0, count) as panel:
+            call(panel, tiling.vectors)
+        if narrow:
+            with only_if(frame, is_last):
+                call(count, narrow)
+
+    def _epilogue(
+        self,
+        point: Point,
+        sums: str,
+        top: Index,
+        first_new: Index,
+        vectors: tuple[Index, Index],
+        is_last: str | None,
+    ) -> None:
+        frame, tiling, body = self.frame, self.tiling, self.kernel.body
+        with frame.loop(first_new, frame.affine([(top, 1)], tiling.rows)) as row:
+            point = point.at({tiling.row_axis: row})
+            self.emitter.hoist(point, self.roots)
+
+            def finish(point: Point) -> None:
+                moves = [(row, self.pitch), (top, -self.pitch), (vectors[0], -tiling.lanes)]
+                offset = frame.affine([*moves, (point.indices[self.rank - 1], 1)])
+                total = frame.load(frame.advance(sums, self.dtype, offset), self.dtype, point.lanes)
+                for number, term in enumerate(body.terms):
+                    if term.op == "product":
+                        point.values[number] = total
+                self.emitter.store(point, list(body.stores))
+
+            if self.rank - 1 in point.indices:
+                finish(point)
+            else:
+                size = self.kernel.shape[-1]
+                self.emitter.along_vectors(point, size, tiling.lanes, finish, vectors, is_last)
+
+    def _tile(self, vectors: int) -> Function:
+        """Emit the innermost loops: `sums (+)= a @ b` for one tile and one slab."""
+        kernel, tiling, dtype, lanes = self.kernel, self.tiling, self.dtype, self.tiling.lanes
+        arguments = "ptr %a, ptr %b, ptr noalias %sums, i64 %length, i1 %resumed"
+        tile = Function(f"internal void @tile{vectors}({arguments}) noinline {ATTRIBUTES}")
+        cells = [(row, vector) for row in range(tiling.rows) for vector in range(vectors)]
+        totals = {cell: tile.variable(vector_type(dtype, lanes)) for cell in cells}
+
+        def home(row: int, vector: int) -> str:
+            return tile.advance("%sums", dtype, row * self.pitch + vector * lanes)
+
+        for total in totals.values():
+            tile.store(total, constant(0, dtype, lanes))
+        if self.resumes:
+            with tile.when("%resumed"):
+                for cell, total in totals.items():
+                    tile.store(total, tile.load(home(*cell), dtype, lanes))
+
+        def step(a: str, b: str) -> None:
+            columns = [
+                tile.load(tile.advance(b, dtype, v * lanes), dtype, lanes) for v in range(vectors)
+            ]
+            for row in range(tiling.rows):
+                at = tile.advance(a, dtype, row * kernel.a.strides[tiling.row_axis])
+                factor = Lanes(tile, tile.splat(tile.load(at, dtype, 1), lanes))
+                for vector, column in enumerate(columns):
+                    tile.store(totals[row, vector], _added(factor, column, totals[row, vector]))
+
+        sizes, first = self.packer.sizes, self.rank + tiling.depth_axis
+        packed_strides = [math.prod(sizes[i + 1 :]) * self.width for i in range(len(sizes))]
+        strides = kernel.a.strides[first:], packed_strides if tiling.packs else self.packer.strides
+
+        def nest(level: int, a: str, b: str) -> None:
+            def inner(index: Index) -> None:
+                a_move, b_move = (tile.affine([(index, s[level])]) for s in strides)
+                nest(level + 1, tile.advance(a, dtype, a_move), tile.advance(b, dtype, b_move))
+
+            if level == len(sizes):
+                step(a, b)
+            elif 0 < level == len(sizes) - 1 and sizes[level] <= _UNROLLED_STEPS:
+                for unrolled in range(sizes[level]):
+                    inner(unrolled)
+            else:
+                with tile.loop(0, sizes[level] if level else "%length") as index:
+                    inner(index)
+
+        nest(0, "%a", "%b")
+        for cell, total in totals.items():
+            tile.store(home(*cell), tile.load(total, dtype, lanes))
+        tile.do("ret void")
+        return tile
+
+
+def _added(factor: Lanes, column: Vector, total: str) -> Vector:
+    function = factor.function
+    so_far = function.load(total, column.dtype, column.lanes)
+    return factor.fma(Lanes(function, column), Lanes(function, so_far)).vector

@@ -1,0 +1,48 @@
+"""The calling convention that all CPU kernels share."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.llvm import Function, Index
+
+ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+SYMBOL = "@@kernel@@"
+"""Stands for the kernel's name until its digest is known."""
+
+# Handing a part to another core, and the data that moves with it, costs about this many cycles.
+_CYCLES_PER_PART = 6000
+
+
+class Source(NamedTuple):
+    """A kernel's LLVM IR, the number of parts that it is cut into, and each part's scratch."""
+
+    text: str
+    parts: int = 1
+    scratch_bytes: int = 0
+
+
+class Frame(Function):
+    """`i32 kernel(bases, references, part)`, which returns 0 to let the schedule go on.
+
+    Operand i is `bases[references[2i]] + references[2i + 1]`. Scratch follows the last operand.
+    """
+
+    part: Index = "%part"
+
+    def __init__(self) -> None:
+        super().__init__(f"i32 @{SYMBOL}(ptr %bases, ptr %references, i64 %part) {ATTRIBUTES}")
+
+    def operand(self, number: int) -> str:
+        base, offset = (
+            self.let(f"load i64, ptr {self.advance('%references', 'i8', 2 * number + field)}")
+            for field in (0, 1)
+        )
+        start = self.let(f"load ptr, ptr {self.advance('%bases', 'i8', base)}")
+        return self.advance(start, "u1", offset)
+
+
+def parts_for(cycles: float, target: Target) -> int:
+    """Return how many threads are worth giving to work of about this many cycles."""
+    return max(1, min(target.threads, int(cycles / _CYCLES_PER_PART)))

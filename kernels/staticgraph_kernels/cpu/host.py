@@ -1,0 +1,99 @@
+"""The machine that kernels are made for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import platform
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+MAX_THREADS = 256
+
+
+class Target(NamedTuple):
+    """All that shapes a kernel's code, besides its description."""
+
+    vector_bytes: int
+    registers: int
+    l2_bytes: int
+    threads: int
+
+    def lanes(self, itemsize: int) -> int:
+        return self.vector_bytes // itemsize
+
+
+def is_x86() -> bool:
+    return platform.machine().lower() in ("x86_64", "amd64")
+
+
+@functools.cache
+def cpu() -> tuple[str, str]:
+    """Return LLVM's name for the processor, and its features."""
+    import llvmlite.binding as llvm
+
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""
+    return llvm.get_host_cpu_name(), features
+
+
+def has_feature(name: str) -> bool:
+    return f"+{name}" in cpu()[1].split(",")
+
+
+def converts_float16() -> bool:
+    return has_feature("f16c") or not is_x86()
+
+
+@functools.cache
+def _l2_bytes() -> int:
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        if platform.system() == "Darwin":  # Cores share theirs, so one may count on a part.
+            reply = subprocess.run(["sysctl", "-n", "hw.l2cachesize"], capture_output=True)
+            return min(int(reply.stdout), 2 << 20)
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        return min(max(int(size[:-1]) << {"K": 10, "M": 20}.get(size[-1], 0), 256 << 10), 4 << 20)
+    return 512 << 10
+
+
+@functools.cache
+def _cpu_quota() -> float:
+    """Return how many cores' worth of time the container allows."""
+    root = Path("/sys/fs/cgroup")
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((root / f).read_text() for f in files).split())
+            if quota > 0:
+                return quota / period
+    return math.inf
+
+
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return max(1, int(min(cores, _cpu_quota(), MAX_THREADS)))
+
+
+def _setting(name: str, allowed: range | tuple[int, ...], advice: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) not in allowed:
+        raise ValueError(f"{name} is {text!r}; set it to {advice}, or unset it")
+    return int(text)
+
+
+def current_target() -> Target:
+    """Describe the host, as `STATICGRAPH_LANES` and `STATICGRAPH_NUM_THREADS` amend it."""
+    native = 16 if has_feature("avx512f") else 8 if has_feature("avx") else 4
+    lanes = _setting("STATICGRAPH_LANES", (4, 8, 16), "4, 8 or 16") or native
+    threads = _setting(
+        "STATICGRAPH_NUM_THREADS", range(1, MAX_THREADS + 1), f"a number from 1 to {MAX_THREADS}"
+    )
+    registers = 32 if lanes == 16 or not is_x86() else 16
+    return Target(4 * lanes, registers, _l2_bytes(), threads or usable_cores())

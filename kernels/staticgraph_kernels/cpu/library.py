@@ -1,0 +1,52 @@
+"""The kernels that are neither map, reduce nor contract."""
+
+from __future__ import annotations
+
+from staticgraph_kernels import elementwise
+from staticgraph_kernels.arithmetic import Lanes
+from staticgraph_kernels.cpu.frame import Frame, Source, parts_for
+from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.description import ScatterAdd, itemsize
+from staticgraph_kernels.llvm import Index, module_text
+
+
+def emit_guard() -> Source:
+    frame = Frame()
+    flag = frame.let(f"load i8, ptr {frame.operand(0)}")
+    frame.do(f"ret i32 {frame.let(f'zext i8 {flag} to i32')}")
+    return Source(module_text(frame))
+
+
+def emit_scatter_add(kernel: ScatterAdd, target: Target) -> Source:
+    """Each thread owns a band of rows, so that the order of additions is fixed."""
+    rows, width, count, dtype, index_dtype = kernel
+    lanes = min(target.lanes(itemsize(dtype)), width)
+    parts = min(rows, parts_for((rows + 3 * count) * (width // lanes), target))
+    frame = Frame()
+    table, updates, indices = map(frame.operand, range(3))
+    first, end = frame.share(frame.part, parts, rows)
+    band = frame.advance(table, dtype, frame.affine([(first, width)]))
+    band_bytes = frame.affine([(end, width * itemsize(dtype)), (first, -width * itemsize(dtype))])
+    frame.call("void", "llvm.memset.p0.i64", f"ptr {band}", "i8 0", f"i64 {band_bytes}", "i1 0")
+
+    with frame.loop(0, count) as number:
+        index = frame.load(frame.advance(indices, index_dtype, number), index_dtype, 1)
+        wide = elementwise.cast(Lanes(frame, index), "i8")
+        row = frame.lane(wide.at_least(0).at_most(rows - 1).vector)
+
+        def add(column: Index, lanes: int) -> None:
+            into = frame.advance(table, dtype, frame.affine([(row, width), (column, 1)]))
+            update = frame.advance(updates, dtype, frame.affine([(number, width), (column, 1)]))
+            operands = [frame.load(pointer, dtype, lanes) for pointer in (into, update)]
+            frame.store(into, elementwise.apply(frame, "add", dtype, operands))
+
+        with (
+            frame.when(frame.compare("sge", row, first)),
+            frame.when(frame.compare("slt", row, end)),
+        ):
+            with frame.loop(0, width - width % lanes, lanes) as column:
+                add(column, lanes)
+            if width % lanes:
+                add(width - width % lanes, width % lanes)
+    frame.do("ret i32 0")
+    return Source(module_text(frame), parts)

@@ -1,0 +1,181 @@
+"""Map and reduce kernels. A map is a reduce with nothing to reduce."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from staticgraph_kernels import elementwise
+from staticgraph_kernels.arithmetic import Lanes
+from staticgraph_kernels.cpu.body import BodyEmitter, Point, cycles_per_vector
+from staticgraph_kernels.cpu.frame import Frame, Source, parts_for
+from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.description import Map, Reduce, Store, itemsize, operand_count
+from staticgraph_kernels.llvm import Vector, constant, module_text, vector_type
+
+_LONGEST_KEPT_ROW = 8192
+
+
+def emit_loops(kernel: Map | Reduce, target: Target) -> Source:
+    return _LoopNest(kernel, target).emit()
+
+
+class _LoopNest:
+    """Threads share out the kept axes. At each kept point, sweeps run over the reduced ones."""
+
+    def __init__(self, kernel: Map | Reduce, target: Target) -> None:
+        self.shape, self.body = kernel.shape, kernel.body
+        self.reduced = list(kernel.reduced) if isinstance(kernel, Reduce) else []
+        self.kept = [axis for axis in range(len(self.shape)) if axis not in self.reduced]
+        self.last = len(self.shape) - 1
+        self.frame = frame = Frame()
+        pointers = [frame.operand(number) for number in range(operand_count(kernel))]
+        self.emitter = BodyEmitter(frame, self.body, pointers, self.kept, len(self.shape))
+        self.roots = [store.term for store in self.body.stores]
+        self.sweep_of: list[int] = []  # How many sweeps must end before each term is known.
+        for term in self.body.terms:
+            earlier = max((self.sweep_of[arg] for arg in term.args), default=0)
+            self.sweep_of.append(earlier + (term.op == "reduce"))
+
+        wide = any(term.dtype == "f8" for term in self.body.terms if term.op == "load")
+        native = target.lanes(8 if wide else 4)
+        width = self.shape[-1] if self.shape else 1
+        cycles = cycles_per_vector(self.body)
+        self.lanes = self._choose_lanes(native, width, cycles)
+        vectors = math.prod(self.shape[:-1]) * -(-width // native)
+        self.parts = parts_for(vectors * cycles, target)
+
+    def _choose_lanes(self, native: int, width: int, cycles: float) -> int:
+        """Vectors wider than the hardware's are how loops are unrolled: LLVM splits them."""
+        if not self.reduced:
+            return width if width <= 2 * native and cycles < 40 else native
+        if self.last in self.reduced and width <= 4 * native:
+            return width  # The row stays in registers from sweep to sweep.
+        return min(width, native * (4 if cycles < 24 else 2 if cycles < 48 else 1))
+
+    def emit(self) -> Source:
+        frame, shape = self.frame, self.shape
+        point = Point()
+        loops = list(self.kept)
+        if shape and shape[-1] <= self.lanes:
+            point = point.at({self.last: 0}, shape[-1])
+            loops = [axis for axis in loops if axis != self.last]
+        self.emitter.hoist(point, self.roots)
+
+        shared: list[int] = []
+        count = 1
+        while loops and loops[0] != self.last and count % self.parts and count < 16 * self.parts:
+            shared.append(loops.pop(0))
+            count *= shape[shared[-1]]
+        blocks = shape[-1] // self.lanes if self.last in loops else 0
+        if count % self.parts and count < 16 * self.parts and blocks > count:
+            self.parts = min(self.parts, blocks)
+            self._nest(point, shared + loops, self.roots, self._row, share_vectors=True)
+        else:
+            self.parts = min(self.parts, count)
+            with frame.loop(*frame.share(frame.part, self.parts, count)) as task:
+                indices = frame.unflatten(task, [shape[axis] for axis in shared])
+                inner = point.at(dict(zip(shared, indices, strict=True)))
+                self._nest(inner, loops, self.roots, self._row)
+        frame.do("ret i32 0")
+        return Source(module_text(frame), self.parts)
+
+    def _nest(
+        self,
+        point: Point,
+        axes: list[int],
+        roots: list[int],
+        emit: Callable[[Point], None],
+        share_vectors: bool = False,
+    ) -> None:
+        if not axes:
+            emit(point)
+            return
+        frame, axis = self.frame, axes[0]
+        self.emitter.hoist(point, roots)
+        if axis != self.last:
+            with frame.loop(0, self.shape[axis]) as index:
+                self._nest(point.at({axis: index}), axes[1:], roots, emit, share_vectors)
+        elif share_vectors:
+            blocks = frame.share(frame.part, self.parts, self.shape[axis] // self.lanes)
+            is_last = frame.compare("eq", frame.part, self.parts - 1)
+            self.emitter.along_vectors(point, self.shape[axis], self.lanes, emit, blocks, is_last)
+        else:
+            self.emitter.along_vectors(point, self.shape[axis], self.lanes, emit)
+
+    def _row(self, point: Point) -> None:
+        stores = self.body.stores
+        inner = [s for s in stores if any(s.access.strides[axis] for axis in self.reduced)]
+        sweeps = max(self.sweep_of)
+        # Stores wait for the last sweep, which may be the last to read what they overwrite.
+        storing = max([sweeps - 1, *(self.sweep_of[store.term] for store in inner)])
+        kept_rows: dict[int, str] = {}
+        for sweep in range(storing + 1):
+            self._sweep(point, sweep, inner if sweep == storing else [], kept_rows)
+        self.emitter.store(point, [store for store in stores if store not in inner])
+
+    def _sweep(
+        self, row: Point, sweep: int, stores: list[Store], kept_rows: dict[int, str]
+    ) -> None:
+        frame, terms = self.frame, self.body.terms
+        across = self.last in self.reduced
+        lanes = self.lanes if across else row.lanes
+        totals = {}
+        for number, term in enumerate(terms):
+            if term.op == "reduce" and self.sweep_of[number] == sweep + 1:
+                totals[number] = frame.variable(vector_type(term.dtype, lanes))
+                start = elementwise.identity(term.detail, term.dtype)
+                frame.do(f"store {constant(start, term.dtype, lanes)}, ptr {totals[number]}")
+        loops = [axis for axis in self.reduced if axis not in row.indices]
+        earlier = dict(kept_rows)
+
+        def visit(point: Point) -> None:
+            for number, slot in earlier.items():
+                at = frame.advance(slot, terms[number].dtype, point.indices[self.last])
+                point.values[number] = frame.load(at, terms[number].dtype, point.lanes)
+            for number, total in totals.items():
+                frame.do(f"store {self._add(point, number, total, lanes)}, ptr {total}")
+            if stores:
+                self.emitter.store(point, stores)
+            elif loops == [self.last] and self.shape[-1] <= _LONGEST_KEPT_ROW:
+                self._keep_long_terms(point, kept_rows, earlier)
+
+        roots = [*(terms[number].args[0] for number in totals), *(s.term for s in stores)]
+        self._nest(row, loops, roots, visit)
+        for number, total in totals.items():
+            value = self._read(total, terms[number].dtype, lanes)
+            row.values[number] = self._fold(value, terms[number].detail) if across else value
+
+    def _keep_long_terms(self, point: Point, rows: dict[int, str], earlier: dict[int, str]) -> None:
+        """Leave costly values on the stack for later sweeps."""
+        for number, term in enumerate(self.body.terms):
+            is_long = term.op in elementwise.LONG_OPERATIONS and number not in earlier
+            if is_long and number in point.values and self.last in self.emitter.varies[number]:
+                if number not in rows:
+                    size = self.shape[-1] * itemsize(term.dtype)
+                    rows[number] = self.frame.variable(f"[{size} x i8]")
+                at = self.frame.advance(rows[number], term.dtype, point.indices[self.last])
+                self.frame.store(at, point.values[number])
+
+    def _read(self, slot: str, dtype: str, lanes: int) -> Vector:
+        return Vector(self.frame.let(f"load {vector_type(dtype, lanes)}, ptr {slot}"), dtype, lanes)
+
+    def _add(self, point: Point, number: int, slot: str, lanes: int) -> Vector:
+        frame, term = self.frame, self.body.terms[number]
+        total, source = self._read(slot, term.dtype, lanes), self.body.terms[term.args[0]]
+        is_dot = term.detail == "add" and source.op == "multiply" and term.dtype[0] == "f"
+        if is_dot and point.lanes == lanes:
+            a, b = (frame.splat(self.emitter.value(point, arg), lanes) for arg in source.args)
+            return Lanes(frame, a).intrinsic("fmuladd", Lanes(frame, b), Lanes(frame, total)).vector
+        value = frame.splat(self.emitter.value(point, term.args[0]), point.lanes)
+        value = frame.widen(value, lanes, elementwise.identity(term.detail, term.dtype))
+        return elementwise.apply(frame, term.detail, term.dtype, [total, value])
+
+    def _fold(self, value: Vector, op: str) -> Vector:
+        """Combine a vector's lanes by halves."""
+        lanes = 1 << (value.lanes - 1).bit_length()
+        value = self.frame.widen(value, lanes, elementwise.identity(op, value.dtype))
+        while (lanes := lanes // 2) > 0:
+            halves = [self.frame.shuffle(value, None, range(i, i + lanes)) for i in (0, lanes)]
+            value = elementwise.apply(self.frame, op, value.dtype, halves)
+        return value

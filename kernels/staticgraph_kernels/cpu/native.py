@@ -1,0 +1,296 @@
+"""The native side of a call: check the arrays, walk the steps, share them with the team.
+
+All tables are int64 words; the classes below name the positions.
+
+The calling thread posts part i of a step in mailbox i, runs part 0, and then takes back any part
+that its worker has not begun. So a worker that is asleep, descheduled or lost in a fork costs
+time but never correctness, and the parts, hence the results, do not depend on timing.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from staticgraph_kernels.cpu.frame import Source
+from staticgraph_kernels.cpu.host import is_x86
+from staticgraph_kernels.llvm import Function, Index, module_text
+
+
+class Header:
+    ARGUMENTS, DESCRIPTIONS, STEP_COUNT, STEPS, ARENA_BYTES, SHARED, WORDS = range(7)
+
+
+class Argument:
+    KIND, ITEMSIZE, RANK, SHAPE, BYTES, WRITTEN, LAST_ADDRESS, WORDS = range(8)
+
+
+class Step:
+    FUNCTION, PARTS, REFERENCES, WORDS = range(4)
+
+
+class Mailbox:
+    STATE, STEP, BASES, ASLEEP, LOCK, PART = range(6)
+    WORDS = 16  # Two cache lines, which some processors fetch as a pair.
+
+
+class Arena:
+    BUSY, ADDRESS, BYTES, WORDS = range(4)
+
+
+class Shared:
+    """What all schedules of a process share."""
+
+    TEAM_BUSY, MAILBOXES, NDARRAY, CLOCK, ARENAS = range(5)
+    ARENA_COUNT = 32
+    WORDS = ARENAS + ARENA_COUNT * Arena.WORDS
+
+
+class ArrayFields(NamedTuple):
+    """Byte offsets within NumPy 2's array and dtype objects."""
+
+    type: int
+    data: int
+    rank: int
+    shape: int
+    dtype: int
+    flags: int
+    kind: int
+    byte_order: int
+    itemsize: int
+
+    @classmethod
+    def of_this_interpreter(cls) -> ArrayFields:
+        return cls(*(object.__basicsize__ + field for field in (-8, 0, 8, 16, 40, 48, 8, 10, 24)))
+
+
+_IDLE, _POSTED, _RUNNING = range(3)
+_CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+_SPINS_BEFORE_YIELDING, _SPINS_BEFORE_SLEEPING = 1 << 11, 1 << 15
+
+
+class _Routine(Function):
+    def field(self, table: str, word: Index) -> str:
+        return self.advance(table, "i8", word)
+
+    def word(self, table: str, word: Index, type_: str = "i64") -> str:
+        return self.let(f"load {type_}, ptr {self.field(table, word)}")
+
+    def set_word(self, table: str, word: Index, value: str) -> None:
+        self.do(f"store {value}, ptr {self.field(table, word)}")
+
+    def row(self, table: str, index: Index, words: int) -> str:
+        return self.field(table, self.affine([(index, words)]))
+
+    def member(self, owner: str, offset: int, type_: str) -> str:
+        """Read a field of a C structure, widening a narrow integer."""
+        value = self.let(f"load {type_}, ptr {self.advance(owner, 'u1', offset)}")
+        return value if type_ in ("ptr", "i64") else self.let(f"zext {type_} {value} to i64")
+
+    def peek(self, pointer: str) -> str:
+        return self.let(f"load atomic i64, ptr {pointer} acquire, align 8")
+
+    def publish(self, pointer: str, value: int) -> None:
+        self.do(f"store atomic i64 {value}, ptr {pointer} release, align 8")
+
+    def claim(self, pointer: str, old: int, new: int) -> str:
+        pair = self.let(f"cmpxchg ptr {pointer}, i64 {old}, i64 {new} acq_rel acquire")
+        return self.let(f"extractvalue {{i64, i1}} {pair}, 1")
+
+    def run_part(self, step: str, bases: str, part: Index) -> str:
+        kernel, references = (self.word(step, w, "ptr") for w in (Step.FUNCTION, Step.REFERENCES))
+        return self.let(f"call i32 {kernel}(ptr {bases}, ptr {references}, i64 {part})")
+
+    def spin(self, counter: str) -> str:
+        """Wait a moment, now and then offering the core to others. Return the count so far."""
+        if is_x86():
+            self.call("void", "llvm.x86.sse2.pause")
+        else:
+            self.call("void", "llvm.aarch64.isb", "i32 15")
+        spins = self.affine([(self.word(counter, 0), 1)], 1)
+        self.set_word(counter, 0, f"i64 {spins}")
+        with self.when(self.compare("eq", self.divide(spins, _SPINS_BEFORE_YIELDING)[1], 0)):
+            self.call("i32", "sched_yield")
+        return str(spins)
+
+
+def _worker() -> Function:
+    f = _Routine("void @staticgraph_worker(ptr %box) nounwind")
+    counter = f.variable("i64")
+    f.set_word(counter, 0, "i64 0")
+    with f.forever():
+        posted = f.compare("eq", f.peek("%box"), _POSTED)
+        with f.when(posted):
+            f.set_word(counter, 0, "i64 0")
+            with f.when(f.claim("%box", _POSTED, _RUNNING)):
+                step, bases = (f.word("%box", w, "ptr") for w in (Mailbox.STEP, Mailbox.BASES))
+                f.run_part(step, bases, f.word("%box", Mailbox.PART))
+                f.publish("%box", _IDLE)
+        with f.when(f.compare("sgt", f.spin(counter), _SPINS_BEFORE_SLEEPING)):
+            # A post that just misses this is taken back, and the next one wakes the worker.
+            f.publish(f.field("%box", Mailbox.ASLEEP), 1)
+            lock = f.word("%box", Mailbox.LOCK, "ptr")
+            f.call("i32", "PyThread_acquire_lock", f"ptr {lock}", "i32 1")
+            f.set_word(counter, 0, "i64 0")
+    f.do("unreachable")
+    return f
+
+
+def _share() -> Function:
+    f = _Routine("internal void @share(ptr %step, ptr %bases, ptr %boxes, i64 %parts) nounwind")
+    counter = f.variable("i64")
+    f.set_word(counter, 0, "i64 0")
+    with f.loop(1, "%parts") as part:
+        box = f.row("%boxes", part, Mailbox.WORDS)
+        asleep = f.field(box, Mailbox.ASLEEP)
+        is_asleep = f.compare("ne", f.peek(asleep), 0)
+        f.set_word(box, Mailbox.STEP, "ptr %step")
+        f.set_word(box, Mailbox.BASES, "ptr %bases")
+        f.publish(box, _POSTED)
+        with f.when(is_asleep):
+            f.publish(asleep, 0)
+            f.call("void", "PyThread_release_lock", f"ptr {f.word(box, Mailbox.LOCK, 'ptr')}")
+    f.run_part("%step", "%bases", 0)
+    with f.loop(1, "%parts") as part:
+        box = f.row("%boxes", part, Mailbox.WORDS)
+        with f.when(f.compare("eq", f.peek(box), _POSTED)), f.when(f.claim(box, _POSTED, _IDLE)):
+            f.run_part("%step", "%bases", part)
+    with f.loop(1, "%parts") as part, f.forever() as done:
+        f.leave_if(f.compare("eq", f.peek(f.row("%boxes", part, Mailbox.WORDS)), _IDLE), done)
+        f.spin(counter)
+    f.do("ret void")
+    return f
+
+
+def _walk() -> Function:
+    """Run steps [first, end). If `times` is given, it receives a timespec at each boundary."""
+    arguments = "ptr %header, ptr %bases, i64 %first, i64 %end, ptr %times"
+    f = _Routine(f"i32 @staticgraph_walk({arguments}) nounwind")
+    shared, steps = (f.word("%header", word, "ptr") for word in (Header.SHARED, Header.STEPS))
+    has_team = f.claim(shared, 0, 1)
+    status = f.variable("i32")
+    f.set_word(status, 0, "i32 0")
+
+    def note_time(boundary: Index) -> None:
+        with f.when(f.let("icmp ne ptr %times, null")):
+            clock = f.let(f"trunc i64 {f.word(shared, Shared.CLOCK)} to i32")
+            f.call("i32", "clock_gettime", f"i32 {clock}", f"ptr {f.row('%times', boundary, 2)}")
+
+    with f.forever() as done:
+        with f.loop("%first", "%end") as number:
+            note_time(number)
+            step = f.row(steps, number, Step.WORDS)
+            parts = f.word(step, Step.PARTS)
+            together = f.let(f"and i1 {has_team}, {f.compare('sgt', parts, 1)}")
+            with f.when(together):
+                boxes = f.word(shared, Shared.MAILBOXES, "ptr")
+                f.call("void", "share", f"ptr {step}", "ptr %bases", f"ptr {boxes}", f"i64 {parts}")
+            with f.loop(0, f.let(f"select i1 {together}, i64 0, i64 {parts}")) as part:
+                result = f.run_part(step, "%bases", part)
+                f.set_word(status, 0, f"i32 {result}")
+                f.leave_if(f.let(f"icmp ne i32 {result}, 0"), done)
+        note_time("%end")
+        f.leave_if("true", done)
+    with f.when(has_team):
+        f.publish(shared, 0)
+    f.do(f"ret i32 {f.word(status, 0, 'i32')}")
+    return f
+
+
+def _accept(fields: ArrayFields) -> Function:
+    """Put the arrays' addresses in `bases[1:]`, if all are exactly what was compiled for."""
+    f = _Routine("internal i1 @accept(ptr %header, ptr %arrays, i64 %count, ptr %bases) nounwind")
+    descriptions = f.word("%header", Header.DESCRIPTIONS, "ptr")
+    ndarray = f.word(f.word("%header", Header.SHARED, "ptr"), Shared.NDARRAY)
+    addresses = f.field("%bases", 1)
+
+    def require(a: Index, b: Index, predicate: str = "ne") -> None:
+        f.return_if(f.compare(predicate, a, b), "i1 false")
+
+    with f.loop(0, "%count") as number:
+        array, wanted = (
+            f.word("%arrays", number, "ptr"),
+            f.row(descriptions, number, Argument.WORDS),
+        )
+        require(f.member(array, fields.type, "i64"), ndarray)
+        dtype = f.member(array, fields.dtype, "ptr")
+        require(f.member(dtype, fields.kind, "i8"), f.word(wanted, Argument.KIND))
+        require(f.member(dtype, fields.itemsize, "i64"), f.word(wanted, Argument.ITEMSIZE))
+        require(f.member(dtype, fields.byte_order, "i8"), ord(">"), "eq")
+        needed = f.affine([(f.word(wanted, Argument.WRITTEN), _WRITEABLE)], _CONTIGUOUS_AND_ALIGNED)
+        require(f.let(f"and i64 {f.member(array, fields.flags, 'i32')}, {needed}"), needed)
+        rank = f.word(wanted, Argument.RANK)
+        require(f.member(array, fields.rank, "i32"), rank)
+        shapes = f.member(array, fields.shape, "ptr"), f.word(wanted, Argument.SHAPE, "ptr")
+        with f.loop(0, rank) as axis:
+            require(f.word(shapes[0], axis), f.word(shapes[1], axis))
+        f.set_word(addresses, number, f"i64 {f.member(array, fields.data, 'i64')}")
+
+    def extent(number: Index) -> tuple[str, str, str, str]:
+        wanted, start = f.row(descriptions, number, Argument.WORDS), f.word(addresses, number)
+        end = f.let(f"add i64 {start}, {f.word(wanted, Argument.BYTES)}")
+        return wanted, start, end, f.word(wanted, Argument.WRITTEN)
+
+    # Only an array that has moved since the last accepted call can have come to overlap another.
+    with f.loop(0, "%count") as number:
+        wanted, start, end, written = extent(number)
+        moved = f.compare("ne", start, f.word(wanted, Argument.LAST_ADDRESS))
+        with f.when(moved), f.loop(0, "%count") as other:
+            _, other_start, other_end, other_written = extent(other)
+            latest = f.call("i64", "llvm.smax.i64", f"i64 {start}", f"i64 {other_start}")
+            overlaps = f.compare("slt", latest, f.smaller(end, other_end))
+            with f.when(overlaps), f.when(f.compare("ne", number, other)):
+                require(f.let(f"or i64 {written}, {other_written}"), 0)
+    with f.loop(0, "%count") as number:
+        wanted, start, _, _ = extent(number)
+        f.set_word(wanted, Argument.LAST_ADDRESS, f"i64 {start}")
+    f.do("ret i1 true")
+    return f
+
+
+def _entry(fields: ArrayFields) -> Function:
+    """A CPython builtin (METH_FASTCALL) whose `self` is (header, otherwise, None, ...).
+
+    Whatever it cannot run at once goes to the Python callable `otherwise`.
+    """
+    f = _Routine("ptr @staticgraph_entry(ptr %self, ptr %arrays, i64 %count) nounwind")
+
+    def item(index: int) -> str:
+        return f.call("ptr", "PyTuple_GetItem", "ptr %self", f"i64 {index}")
+
+    header = f.member(item(0), fields.data, "ptr")
+    arenas = f.field(f.word(header, Header.SHARED, "ptr"), Shared.ARENAS)
+    with f.forever() as refused:
+        f.leave_if(f.compare("ne", "%count", f.word(header, Header.ARGUMENTS)), refused)
+        bases = f.let(f"alloca i64, i64 {f.affine([('%count', 1)], 1)}, align 64")
+        accepted = f.call(
+            "i1", "accept", f"ptr {header}", "ptr %arrays", "i64 %count", f"ptr {bases}"
+        )
+        f.leave_if(f.let(f"xor i1 {accepted}, true"), refused)
+        with f.loop(0, Shared.ARENA_COUNT) as number:
+            arena = f.row(arenas, number, Arena.WORDS)
+            fits = f.compare("sge", f.word(arena, Arena.BYTES), f.word(header, Header.ARENA_BYTES))
+            with f.when(fits), f.when(f.claim(arena, 0, 1)):
+                f.set_word(bases, 0, f"i64 {f.word(arena, Arena.ADDRESS)}")
+                thread = f.call("ptr", "PyEval_SaveThread")
+                steps = ["i64 0", f"i64 {f.word(header, Header.STEP_COUNT)}", "ptr null"]
+                status = f.call("i32", "staticgraph_walk", f"ptr {header}", f"ptr {bases}", *steps)
+                f.call("void", "PyEval_RestoreThread", f"ptr {thread}")
+                f.publish(arena, 0)
+                f.leave_if(f.let(f"icmp ne i32 {status}, 0"), refused)
+                none = item(2)
+                f.call("void", "Py_IncRef", f"ptr {none}")
+                f.return_if("true", f"ptr {none}")
+        f.leave_if("true", refused)
+    call = [f"ptr {item(1)}", "ptr %arrays", "i64 %count", "ptr null"]
+    f.do(f"ret ptr {f.call('ptr', 'PyObject_Vectorcall', *call)}")
+    return f
+
+
+PYTHON_SYMBOLS = (
+    "PyEval_RestoreThread", "PyEval_SaveThread", "PyObject_Vectorcall", "PyThread_acquire_lock",
+    "PyThread_release_lock", "PyTuple_GetItem", "Py_IncRef",
+)  # fmt: skip
+
+
+def emit_runtime(fields: ArrayFields) -> Source:
+    return Source(module_text(_worker(), _share(), _walk(), _accept(fields), _entry(fields)))

@@ -1,0 +1,184 @@
+"""What a process has one of: the native routines, the worker team and the pool of arenas."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from staticgraph_kernels.cache import DiskCache
+from staticgraph_kernels.cpu.host import MAX_THREADS
+from staticgraph_kernels.cpu.jit import Library, compiled
+from staticgraph_kernels.cpu.native import (
+    PYTHON_SYMBOLS,
+    Arena,
+    ArrayFields,
+    Mailbox,
+    Shared,
+    emit_runtime,
+)
+
+_POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
+_METH_FASTCALL = 0x80
+_PAGE = 4096
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def _immortal(value: Any) -> Any:
+    """Workers outlive the interpreter's own clean-up, so what they touch must too."""
+    _python_function("Py_IncRef", None, ctypes.py_object)(value)
+    return value
+
+
+def aligned_bytes(size: int) -> np.ndarray:
+    raw = np.empty(size + _PAGE, np.uint8)
+    start = -raw.ctypes.data % _PAGE
+    return raw[start : start + size]
+
+
+def _words(count: int) -> np.ndarray:
+    words = aligned_bytes(8 * count).view(np.int64)
+    words[:] = 0
+    return _immortal(words)
+
+
+def _checked_array_fields() -> ArrayFields:
+    fields, probe = ArrayFields.of_this_interpreter(), np.zeros((3, 5), np.float32)
+    expected: list[tuple[Any, int, Any]] = [
+        (_WORD, id(probe) + fields.type, id(np.ndarray)),
+        (_WORD, id(probe) + fields.data, probe.ctypes.data),
+        (ctypes.c_int, id(probe) + fields.rank, 2),
+        (_WORD, id(probe) + fields.dtype, id(probe.dtype)),
+        (ctypes.c_int, id(probe) + fields.flags, probe.flags.num),
+        (ctypes.c_char, id(probe.dtype) + fields.kind, b"f"),
+        (_WORD, id(probe.dtype) + fields.itemsize, 4),
+    ]
+    if any(type_.from_address(address).value != value for type_, address, value in expected):
+        raise RuntimeError(f"NumPy {np.__version__} lays arrays out in an unknown way; use NumPy 2")
+    return fields
+
+
+class Runtime:
+    def __init__(self) -> None:
+        for name in PYTHON_SYMBOLS:
+            llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), _POINTER).value)
+        fields = _checked_array_fields()
+        code = compiled(fields, lambda: emit_runtime(fields), DiskCache())
+        self._library = _immortal(Library([code]))
+        signature = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER, _WORD, _WORD, _POINTER)
+        self.walk = signature(self._library.address("staticgraph_walk"))
+        self._name = _immortal(ctypes.create_string_buffer(b"run"))
+        self._method = _words(4)
+        entry = self._library.address("staticgraph_entry")
+        self._method[:3] = ctypes.addressof(self._name), entry, _METH_FASTCALL
+
+        self._mailboxes = _words(MAX_THREADS * Mailbox.WORDS).reshape(MAX_THREADS, -1)
+        self.shared = _words(Shared.WORDS)
+        self.shared[Shared.MAILBOXES] = self._mailboxes.ctypes.data
+        self.shared[Shared.NDARRAY] = id(np.ndarray)
+        self.shared[Shared.CLOCK] = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
+        self._arenas = self.shared[Shared.ARENAS :].reshape(Shared.ARENA_COUNT, Arena.WORDS)
+        self._memory: dict[int, np.ndarray] = {}
+        self.needs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        """The arena bytes of each live program."""
+        self._lock = threading.RLock()
+        self._team_size = self._wanted_size = 1
+        os.register_at_fork(after_in_child=self._forget_threads)
+
+    def builtin(self, header: np.ndarray, otherwise: Callable[..., None], *kept: Any) -> Any:
+        """Return a Python builtin that runs the program that `header` describes."""
+        py_object = ctypes.py_object
+        new = _python_function("PyCFunction_NewEx", py_object, _POINTER, py_object, _POINTER)
+        return new(self._method.ctypes.data, (header, otherwise, None, *kept), None)
+
+    def grow_team(self, size: int = 1) -> None:
+        """Start workers until there are `size` threads, the caller included."""
+        with self._lock:
+            self._wanted_size = max(self._wanted_size, size)
+            while self._team_size < self._wanted_size:
+                lock = _python_function("PyThread_allocate_lock", _POINTER)()
+                _python_function("PyThread_acquire_lock", ctypes.c_int, _POINTER, ctypes.c_int)(
+                    lock, 1
+                )
+                mailbox = self._mailboxes[self._team_size]
+                mailbox[Mailbox.LOCK], mailbox[Mailbox.PART] = lock, self._team_size
+                # If the thread cannot start, the caller runs its parts.
+                start = _python_function("PyThread_start_new_thread", _WORD, _POINTER, _POINTER)
+                start(self._library.address("staticgraph_worker"), mailbox.ctypes.data)
+                self._team_size += 1
+
+    def _forget_threads(self) -> None:
+        """After a fork. With no arena, the next call comes through Python and regrows the team."""
+        self._lock = threading.RLock()
+        self._mailboxes[:] = self._arenas[:] = self.shared[Shared.TEAM_BUSY] = 0
+        self._memory.clear()
+        self._team_size = 1
+
+    @contextlib.contextmanager
+    def arena(self, size: int) -> Iterator[np.ndarray]:
+        """Lend an arena, and leave it in the pool for native calls to find.
+
+        Schedules share arenas, one for each call in progress, so memory follows the largest.
+        """
+        self.grow_team()
+        with self._lock:
+            number = self._claim_arena()
+        if number is None:
+            yield aligned_bytes(size)
+            return
+        try:
+            held = self._arenas[number, Arena.BYTES]
+            if held < size or number not in self._memory:
+                self._empty(number)
+                memory = self._memory[number] = aligned_bytes(size)
+                self._arenas[number, Arena.ADDRESS :] = memory.ctypes.data, size
+            yield self._memory[number]
+        finally:
+            self._arenas[number, Arena.BUSY] = 0
+
+    def _claim_arena(self, among: range = range(Shared.ARENA_COUNT)) -> int | None:
+        # Native code claims while it holds the GIL, and nothing between test and set drops it.
+        words = self._arenas.reshape(-1).data
+        for number in among:
+            busy = number * Arena.WORDS + Arena.BUSY
+            if not words[busy]:
+                words[busy] = 1
+                return number
+        return None
+
+    def _empty(self, number: int) -> None:
+        self._arenas[number, Arena.BYTES] = 0
+        self._memory.pop(number, None)
+
+    def release_oversized_arenas(self) -> None:
+        """Free idle arenas that are far larger than any live program needs."""
+        with self._lock:
+            largest = max(self.needs.values(), default=0)
+            for number, memory in list(self._memory.items()):
+                oversized = memory.size > 2 * largest + (1 << 20)
+                if oversized and self._claim_arena(range(number, number + 1)) is not None:
+                    self._empty(number)
+                    self._arenas[number, Arena.BUSY] = 0
+
+
+_runtime: Runtime | None = None
+_creating = threading.Lock()
+
+
+def runtime() -> Runtime:
+    global _runtime
+    with _creating:
+        if _runtime is None:
+            _runtime = Runtime()
+        return _runtime

@@ -1,0 +1,140 @@
+"""Turns many small operations of one form into a large one, as in an unrolled RNN.
+
+Stacking their operands is nearly free, since each is computed straight into its place.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from staticgraph.ir import ops
+from staticgraph.ir.elementwise import Add
+from staticgraph.ir.graph import Graph, Node
+from staticgraph.ir.indexed import ScatterAdd
+from staticgraph.ir.movement import Assemble, Box
+from staticgraph.ir.op import Kind
+from staticgraph.ir.reductions import Contract, Sum
+
+_FEWEST = 4
+_FEWEST_SUMS = 8
+_STACK_AXIS = "#"
+
+
+def _stack(values: Sequence[Node]) -> Node:
+    return ops.concat([ops.reshape(value, (1, *value.shape)) for value in values], 0)
+
+
+def _new_axis(op: Contract) -> str:
+    return chr(max(map(ord, op.left + op.right + _STACK_AXIS)) + 1)
+
+
+def _disjoint(boxes: Sequence[Box]) -> bool:
+    varying = [ranges for ranges in zip(*boxes, strict=True) if len(set(ranges)) > 1]
+    if any(len(set().union(*ranges)) == sum(map(len, ranges)) for ranges in varying):
+        return True
+    return len(boxes) <= 32 and all(
+        any(set(a).isdisjoint(b) for a, b in zip(first, second, strict=True))
+        for first, second in itertools.combinations(boxes, 2)
+    )
+
+
+def _family(term: Node) -> Hashable | None:
+    """Return what the terms of a sum must share to be merged with this one."""
+    specs = tuple(x.spec for x in term.inputs)
+    match term.op:
+        case Assemble(fill=0):
+            return Assemble
+        case Contract() if sum(x.size for x in term.inputs) <= 2 * term.size:
+            return term.op, specs
+        case Sum() | ScatterAdd():
+            return term.op, specs
+    return None
+
+
+def _merged(terms: list[Node]) -> Node | None:
+    op = terms[0].op
+    if isinstance(op, Assemble):
+        boxes = tuple(box for term in terms for box in term.op.boxes)  # type: ignore[attr-defined]
+        if len(terms) < 2 or not _disjoint(boxes):
+            return None
+        return Node(Assemble(op.shape, boxes), [x for term in terms for x in term.inputs])
+    if len(terms) < (_FEWEST_SUMS if isinstance(op, Sum) else _FEWEST):
+        return None
+    # One order everywhere lets different merges share their stacks.
+    terms = sorted(terms, key=lambda term: term.inputs[0].serial)
+    stacks = [_stack(operands) for operands in zip(*(term.inputs for term in terms), strict=True)]
+    if isinstance(op, Contract):
+        axis = _new_axis(op)
+        return Node(Contract(axis + op.left, axis + op.right, op.result), stacks)
+    if isinstance(op, Sum):
+        return ops.reshape(Sum((0, *(axis + 1 for axis in op.axes)))(*stacks), terms[0].shape)
+    return Node(op, stacks)
+
+
+def merge_sums(graph: Graph) -> dict[Node, Node]:
+    """Replace sums of many products, reductions or slice gradients by one of each."""
+    roots, users = set(graph.roots), graph.users
+    absorbed: set[Node] = set()
+    replacements = {}
+    for total in reversed(graph.nodes):
+        if not isinstance(total.op, Add) or total in absorbed or total.dtype.kind != "f":
+            continue
+        families: dict[Hashable, list[Node]] = defaultdict(list)
+        stack = list(total.inputs[::-1])
+        while stack:
+            term = stack.pop()
+            private = len(users[term]) == 1 and term not in roots and term.shape == total.shape
+            if private and isinstance(term.op, Add):
+                absorbed.add(term)
+                stack += term.inputs[::-1]
+            else:
+                families[_family(term) if private else None].append(term)
+        terms = []
+        for key, members in families.items():
+            merged = None if key is None else _merged(members)
+            terms += members if merged is None else [merged]
+        if len(terms) < sum(map(len, families.values())):
+            replacements[total] = functools.reduce(operator.add, terms)
+    return replacements
+
+
+def _batch(graph: Graph, level: dict[Node, int]) -> dict[Node, Node]:
+    """Batch products that share their right operand. Those on one level are independent."""
+    families: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(node.op, Contract) and node.inputs[0].size <= node.inputs[1].size:
+            families[node.op, node.inputs[0].shape, node.inputs[1], level[node]].append(node)
+    replacements = {}
+    for members in families.values():
+        if len(members) < _FEWEST:
+            continue
+        members.sort(key=lambda member: member.inputs[0].serial)
+        op, shared = members[0].op, members[0].inputs[1]
+        assert isinstance(op, Contract)
+        axis, stacked = _new_axis(op), _stack([member.inputs[0] for member in members])
+        together = Node(Contract(axis + op.left, op.right, axis + op.result), [stacked, shared])
+        for i, member in enumerate(members):
+            replacements[member] = ops.reshape(ops.slice_axis(together, 0, i, i + 1), member.shape)
+    return replacements
+
+
+def batch_early_products(graph: Graph) -> dict[Node, Node]:
+    """Batch products with equally many products before them, such as input projections."""
+    depth: dict[Node, int] = {}
+    for node in graph.nodes:
+        before = max([depth[x] for x in node.inputs], default=0)
+        depth[node] = before + (node.op.kind is Kind.CONTRACTION)
+    return _batch(graph, depth)
+
+
+def batch_late_products(graph: Graph) -> dict[Node, Node]:
+    """Batch products with equally many products after them, such as those inputs' gradients."""
+    height: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        after = max([height[x] for x in graph.users[node]], default=0)
+        height[node] = after + (node.op.kind is Kind.CONTRACTION)
+    return _batch(graph, height)

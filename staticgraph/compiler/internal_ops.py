@@ -1,0 +1,62 @@
+"""Operations that only the compiler makes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.elementwise import Elementwise
+from staticgraph.ir.op import Kind, Op, operation
+from staticgraph.ir.reductions import Reduction
+from staticgraph.ir.spec import Array, Spec, array_module
+
+
+@operation
+class Contiguous(Elementwise):
+    """Its operand, in a buffer of its own in C order."""
+
+    def reference(self, x: Any) -> Array:
+        return x.copy()
+
+
+@operation
+class PartialReduction(Op):
+    """A reduction whose first axis is only reduced in pieces of `chunk`, the last one shorter."""
+
+    whole: Reduction
+    chunk: int
+    kind = Kind.REDUCTION
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return self.whole.axes
+
+    @property
+    def combines_with(self) -> str:
+        return self.whole.combines_with
+
+    def infer(self, x: Any) -> Spec:
+        shape = list(self.whole.infer(x).shape)
+        shape[self.axes[0]] = -(-x.shape[self.axes[0]] // self.chunk)
+        return Spec(tuple(shape), x.dtype)
+
+    def reference(self, x: Any) -> Array:
+        xp, axis = array_module(x), self.axes[0]
+        pieces = xp.split(x, list(range(self.chunk, x.shape[axis], self.chunk)), axis)
+        return xp.concatenate([self.whole.reference(piece) for piece in pieces], axis)
+
+
+@operation
+class Guard(Op):
+    """Stops the run if its one-element boolean operand is true."""
+
+    kind = Kind.CHECK
+
+    def infer(self, failed: Any) -> Spec:
+        return Spec((), np.dtype(bool))
+
+    def reference(self, failed: Any) -> Array:
+        if failed.any():
+            raise IndexError("an index is out of range")
+        return failed.reshape(())

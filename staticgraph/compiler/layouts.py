@@ -1,0 +1,64 @@
+"""Chooses layouts by moving transposes later.
+
+Every buffer is in C order for its own shape. A convolution yields channels last and transposes
+back; pushing that transpose through whatever follows keeps activations channels last until the
+next contraction absorbs it in its strides.
+"""
+
+from __future__ import annotations
+
+from staticgraph.compiler.internal_ops import Contiguous
+from staticgraph.compiler.rewriting import Rules
+from staticgraph.ir import ops
+from staticgraph.ir.graph import Node
+from staticgraph.ir.movement import Assemble, Transpose, inverse_axes
+from staticgraph.ir.op import Kind
+from staticgraph.ir.reductions import Reduction
+from staticgraph.ir.sources import Input
+
+
+def _follows_an_input(node: Node, depth: int = 3) -> bool:
+    """Tell whether a value is an argument or close to one, and so bound to its layout."""
+    if node.op.kind is Kind.ELEMENTWISE and depth:
+        return any(x.shape == node.shape and _follows_an_input(x, depth - 1) for x in node.inputs)
+    return isinstance(node.op, Input)
+
+
+def _untransposed(node: Node, axes: tuple[int, ...]) -> Node:
+    if not node.shape:
+        return node
+    padded = ops.reshape(node, (1,) * (len(axes) - node.ndim) + node.shape)
+    return ops.transpose(padded, inverse_axes(axes))
+
+
+def transpose_after_elementwise(node: Node) -> Node | None:
+    full = [x for x in node.inputs if x.shape == node.shape]
+    turn = next((x.op for x in full if isinstance(x.op, Transpose)), None)
+    if turn is None or isinstance(node.op, Contiguous) or any(map(_follows_an_input, full)):
+        return None
+    return turn(Node(node.op, [_untransposed(x, turn.axes) for x in node.inputs]))
+
+
+def transpose_after_reduction(node: Node) -> Node | None:
+    match node:
+        case Node(Reduction(axes) as reduction, [Node(Transpose(order) as turn, [x])]):
+            return turn(type(reduction)(tuple(sorted(order[axis] for axis in axes)))(x))
+    return None
+
+
+def transpose_after_assembly(node: Node) -> Node | None:
+    turn, op = max(node.inputs, key=lambda x: x.size).op, node.op
+    assert isinstance(op, Assemble)
+    if not isinstance(turn, Transpose):
+        return None
+    back = inverse_axes(turn.axes)
+    boxes = tuple(tuple(box[axis] for axis in back) for box in op.boxes)
+    inner = Assemble(tuple(op.shape[axis] for axis in back), boxes, op.fill)
+    return turn(Node(inner, [_untransposed(x, turn.axes) for x in node.inputs]))
+
+
+LAYOUTS: Rules = {
+    Kind.ELEMENTWISE: (transpose_after_elementwise,),
+    Kind.REDUCTION: (transpose_after_reduction,),
+    Kind.ASSEMBLY: (transpose_after_assembly,),
+}

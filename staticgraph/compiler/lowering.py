@@ -1,0 +1,246 @@
+"""Describes each group of statements as a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from staticgraph.compiler.fusion import Group, on_grid, result_axes
+from staticgraph.compiler.internal_ops import Contiguous, PartialReduction
+from staticgraph.compiler.roles import Role, code
+from staticgraph.compiler.statements import Axes, Statement, Statements, operand_axes, own_axes
+from staticgraph.ir.graph import Node
+from staticgraph.ir.indexed import Take
+from staticgraph.ir.op import Kind
+from staticgraph.ir.reductions import Contract
+from staticgraph.ir.schedule import Buffer, Layout, Reference, Step, contiguous_strides
+from staticgraph.ir.sources import Constant
+from staticgraph.ir.spec import Shape
+from staticgraph_kernels import description, normalize
+from staticgraph_kernels.description import Access, Body, Store, Term
+
+_NO_OPERAND = -1
+
+
+def lower(statements: Statements, groups: list[Group]) -> list[Step]:
+    gaps = dict(statements.placement.gaps)
+    # A value that only its own kernel reads never reaches memory.
+    needed: set[Statement] = set()
+    for group in groups:
+        for statement in group.members:
+            for node, _ in statement.reads:
+                needed.update(p for p in statements.producers[node] if p not in group.members)
+    for group in groups:
+        needed.update(s for s in group.members if s.target and s.target.buffer.argument is not None)
+        needed.update(s for s in group.members if not s.defines or s.kind is Kind.INDEXED)
+
+    steps: list[Step] = []
+    for group in groups:
+        for statement in group.members:
+            if statement.target is not None:
+                steps += (_fill(*gap) for gap in gaps.pop(statement.target.buffer, ()))
+        if group.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION):
+            steps += _FusedKernel(statements, group, needed).steps()
+        else:
+            steps += _lone_step(statements, *group.members)
+    return steps
+
+
+def _pointer(layout: Layout) -> tuple[Buffer, int]:
+    return layout.buffer, layout.offset * layout.dtype.itemsize
+
+
+def _fill(layout: Layout, value: float) -> Step:
+    dtype = code(layout.dtype)
+    term = Term("constant", dtype, detail=np.array(value).astype(layout.dtype).tobytes())
+    body = Body((term,), (Store(Access(0, dtype, layout.strides), 0),))
+    kernel = normalize.loops(layout.shape, (), body)
+    return Step(kernel, (_pointer(layout),), (layout.buffer,), f"fill {value:g}", None)
+
+
+def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
+    node, target = statement.value, statement.target
+    if node is None or target is None:
+        return
+    inputs = tuple(statements.operand_layout(node, i) for i in range(len(node.inputs)))
+    work: Any
+    if statement.kind is Kind.CHECK:
+        yield Step(description.Guard(), (_pointer(inputs[0]),), (), "guard", node.site)
+        return
+    if statement.kind is Kind.INDEXED:
+        rows, indices = node.shape[0], node.inputs[1]
+        dtypes = code(node.dtype), code(indices.dtype)
+        work, summary = description.ScatterAdd(rows, node.size // rows, indices.size, *dtypes), ""
+    else:
+        work, summary = Reference(node.op, inputs, target), " by its reference, with no kernel"
+    operands = tuple(map(_pointer, (target, *inputs)))
+    yield Step(work, operands, (target.buffer,), node.op.name + summary, node.site)
+
+
+class _FusedKernel:
+    def __init__(self, statements: Statements, group: Group, needed: set[Statement]) -> None:
+        self.statements, self.group = statements, group
+        self.layouts = statements.placement.layouts
+        self.buffers: dict[Buffer, int] = {}
+        self.terms: dict[Term, int] = {}
+        self.known: dict[tuple[Node, Axes], int] = {}
+        self.stores: list[Store] = []
+        self.partial_stores: set[Access] = set()
+        self.results: list[Buffer] = []
+        for statement, placement in group.members.items():
+            self._add(statement, placement, statement in needed)
+
+    def _add(self, statement: Statement, placement: tuple[int, ...], is_stored: bool) -> None:
+        node, target, axes = statement.value, statement.target, result_axes(statement, placement)
+        assert node is not None and target is not None
+        if statement.kind is Kind.REDUCTION:
+            source = self._value(node.inputs[0], on_grid(own_axes(statement.shape), placement))
+            combine = node.op.combines_with  # type: ignore[attr-defined]
+            term = self._term(Term("reduce", code(node.dtype), (source,), detail=combine))
+        elif statement.kind is Kind.CONTRACTION:
+            term = self._term(Term("product", code(node.dtype)))
+        else:
+            term = self._compute(node, axes) if statement.defines else self._value(node, axes)
+        if statement.defines:
+            self.known[node, axes] = term
+        if is_stored:
+            self.stores.append(Store(self._access(target, axes), term))
+            self.results.append(target.buffer)
+            if statement.defines and isinstance(node.op, PartialReduction):
+                self.partial_stores.add(self.stores[-1].access)
+
+    def _term(self, term: Term) -> int:
+        return self.terms.setdefault(term, len(self.terms))
+
+    def _strides(self, strides: Shape, axes: Axes, rank: int | None = None) -> Shape:
+        on_axis = dict(zip(axes, strides, strict=True))
+        return tuple([on_axis.get(axis, 0) for axis in range(rank or len(self.group.grid))])
+
+    def _access(self, layout: Layout, axes: Axes, rank: int | None = None) -> Access:
+        operand = self.buffers.setdefault(layout.buffer, len(self.buffers))
+        strides = self._strides(layout.strides, axes, rank)
+        return Access(operand, code(layout.dtype), strides, layout.offset)
+
+    def _value(self, node: Node, axes: Axes) -> int:
+        if (node, axes) not in self.known:
+            if self.statements.is_inlined(node):
+                term = self._compute(node, axes)
+            else:
+                access = self._access(self.layouts[node], axes)
+                term = self._term(Term("load", access.dtype, access=access))
+            self.known[node, axes] = term
+        return self.known[node, axes]
+
+    def _compute(self, node: Node, axes: Axes) -> int:
+        op, dtype, role = node.op, code(node.dtype), self.statements.roles.of[node]
+        if isinstance(op, Constant):
+            return self._term(Term("constant", dtype, detail=op.bits))
+        if role is Role.FORMULA:
+            ramp = Access(_NO_OPERAND, "i8", self._strides(contiguous_strides(node.shape), axes))
+            return self._term(Term("cast", dtype, (self._term(Term("index", "i8", access=ramp)),)))
+        if isinstance(op, Take):
+            table, indices = self.layouts[node.inputs[0]], node.inputs[1]
+            row = self._value(indices, operand_axes(node, 1, axes))
+            access = self._access(table, (None, *axes[indices.ndim :]))
+            rows = table.shape[0], table.strides[0]
+            return self._term(Term("lookup", dtype, (row,), access, rows))
+        args = tuple(
+            [self._value(x, operand_axes(node, i, axes)) for i, x in enumerate(node.inputs)]
+        )
+        if role is Role.AXIS_VIEW or isinstance(op, Contiguous):
+            return args[0]
+        return self._term(Term(op.name, dtype, args))
+
+    def steps(self) -> Iterator[Step]:
+        group, body = self.group, Body(tuple(self.terms), tuple(self.stores))
+        if group.kind is Kind.CONTRACTION:
+            yield self._contraction(body)
+        elif group.chunk:
+            yield from self._in_chunks(body)
+        else:
+            yield self._loops(group.grid, group.reduced, body)
+
+    def _loops(self, grid: Shape, reduced: tuple[int, ...], body: Body) -> Step:
+        starts = self._starts(list(body.accesses()))
+        kernel = normalize.loops(grid, reduced, body.with_accesses(lambda a: _rebased(a, starts)))
+        return self._step(kernel, starts, body)
+
+    def _in_chunks(self, body: Body) -> Iterator[Step]:
+        """Split the first reduced axis into (piece, place in the piece); the rest goes apart."""
+        grid, chunk, axis = self.group.grid, self.group.chunk, self.group.reduced[0]
+        pieces, rest = divmod(grid[axis], chunk)
+        reduced = tuple(i + 1 for i in self.group.reduced)
+
+        def split(access: Access, first_piece: int) -> Access:
+            stride = access.strides[axis]
+            pair = (stride, 0) if access in self.partial_stores else (stride * chunk, stride)
+            strides = access.strides[:axis] + pair + access.strides[axis + 1 :]
+            return access._replace(strides=strides, offset=access.offset + first_piece * pair[0])
+
+        for first, sizes in ((0, (pieces, chunk)), (pieces, (1, rest))):
+            if math.prod(sizes):
+                part = body.with_accesses(lambda access, first=first: split(access, first))  # type: ignore[misc]
+                yield self._loops(grid[:axis] + sizes + grid[axis + 1 :], reduced, part)
+
+    def _contraction(self, body: Body) -> Step:
+        node = next(iter(self.group.members)).value
+        assert node is not None and isinstance(node.op, Contract)
+        op, (a, b) = node.op, node.inputs
+        sizes = dict(zip(op.left + op.right, a.shape + b.shape, strict=True))
+        grid = [axis for axis in dict.fromkeys(op.result + op.left) if sizes[axis] > 1]
+        operands = []
+        for source, letters in ((a, op.left), (b, op.right)):
+            axes = tuple(grid.index(axis) if axis in grid else None for axis in letters)
+            operands.append(self._access(self.layouts[source], axes, len(grid)))
+        rank = len(self.group.grid)
+        if grid[rank - 1] in op.left:
+            operands.reverse()
+        starts = self._starts([*operands, *body.accesses()])
+        kernel = normalize.contraction(
+            self.group.grid,
+            tuple(sizes[axis] for axis in grid[rank:]),
+            _rebased(operands[0], starts),
+            _rebased(operands[1], starts),
+            body.with_accesses(lambda access: _rebased(access, starts)),
+        )
+        return self._step(kernel, starts, body)
+
+    def _starts(self, accesses: list[Access]) -> dict[int, int]:
+        """Move offsets into the pointers, so that kernels which differ only in them are equal."""
+        starts: dict[int, int] = {}
+        for operand, _, _, offset in accesses:
+            if operand != _NO_OPERAND:
+                starts[operand] = min(offset, starts.get(operand, offset))
+        return starts
+
+    def _step(self, kernel: description.Kernel, starts: dict[int, int], body: Body) -> Step:
+        operands = tuple((b, starts[n] * b.spec.dtype.itemsize) for b, n in self.buffers.items())
+        sites = (s.value.site for s in self.group.members if s.value is not None)
+        results = tuple(dict.fromkeys(self.results))
+        return Step(
+            kernel, operands, results, _summary(kernel, body), next(filter(None, sites), None)
+        )
+
+
+def _rebased(access: Access, starts: dict[int, int]) -> Access:
+    return access._replace(offset=access.offset - starts.get(access.operand, 0))
+
+
+_REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+
+
+def _summary(kernel: Any, body: Body) -> str:
+    silent = ("load", "constant", "index", "cast", "product")
+    words = [
+        _REDUCTION_NAMES[term.detail] if term.op == "reduce" else term.op
+        for term in body.terms
+        if term.op not in silent
+    ]
+    words = list(dict.fromkeys(words))
+    grid = "x".join(map(str, kernel.shape)) or "1"
+    if isinstance(kernel, description.Contract):
+        return " | ".join([f"contract {grid} over {'x'.join(map(str, kernel.depth))}", *words])
+    return " | ".join([f"{type(kernel).__name__.lower()} {grid}", *(words or ["copy"])])

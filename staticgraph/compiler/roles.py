@@ -1,0 +1,144 @@
+"""How each node takes part in kernels, and which values are worth a place in memory."""
+
+from __future__ import annotations
+
+import enum
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from staticgraph.compiler.internal_ops import Contiguous
+from staticgraph.compiler.simplify import squeezed
+from staticgraph.ir.graph import Graph, Node
+from staticgraph.ir.indexed import Take
+from staticgraph.ir.movement import Broadcast, Reshape, Transpose
+from staticgraph.ir.op import Kind
+from staticgraph.ir.sources import Input, Iota
+from staticgraph_kernels import elementwise
+from staticgraph_kernels.cpu.host import converts_float16
+from staticgraph_kernels.description import DTYPES
+
+_MOST_OPERATIONS = 48
+_MOST_ARRAYS = 8
+
+
+class Role(enum.Enum):
+    INPUT = enum.auto()
+    FORMULA = enum.auto()  # Constants and ramps: written out wherever they are used.
+    TERM = enum.auto()  # Elementwise work and lookups: inlined, unless stored.
+    AXIS_VIEW = enum.auto()  # Only renames axes, so terms can be inlined through it.
+    MEMORY_VIEW = enum.auto()  # Needs its source in memory.
+    ASSEMBLY = enum.auto()
+    KERNEL = enum.auto()  # Reductions, contractions, scatters and guards.
+    REFERENCE = enum.auto()
+
+
+def code(dtype: np.dtype[Any]) -> str:
+    """Return the kernels' name for a dtype."""
+    return dtype.str[1:] if dtype.isnative else dtype.str
+
+
+def has_kernel_dtypes(graph: Graph) -> bool:
+    dtypes = set(map(code, {node.dtype for node in graph.nodes}))
+    return dtypes <= DTYPES and ("f2" not in dtypes or converts_float16())
+
+
+def _has_kernel(node: Node) -> bool:
+    if node.op.kind is Kind.ELEMENTWISE and not isinstance(node.op, Contiguous):
+        return elementwise.supports(node.op.name, [code(x.dtype) for x in (*node.inputs, node)])
+    return node.op.kind is not Kind.OPAQUE
+
+
+def _role(node: Node) -> Role:
+    op = node.op
+    if isinstance(op, Input):
+        return Role.INPUT
+    if op.kind is Kind.SOURCE or (isinstance(op, Reshape) and isinstance(node.inputs[0].op, Iota)):
+        return Role.FORMULA
+    if op.kind is Kind.VIEW:
+        renames = isinstance(op, Reshape) and squeezed(node.shape) == squeezed(node.inputs[0].shape)
+        return (
+            Role.AXIS_VIEW if renames or isinstance(op, Transpose | Broadcast) else Role.MEMORY_VIEW
+        )
+    if op.kind is Kind.ASSEMBLY:
+        return Role.ASSEMBLY
+    if not _has_kernel(node):
+        return Role.REFERENCE
+    return Role.TERM if op.kind is Kind.ELEMENTWISE or isinstance(op, Take) else Role.KERNEL
+
+
+class _Cost(NamedTuple):
+    """Of computing a term where it is used."""
+
+    operations: int
+    costly: bool
+    arrays: frozenset[Node]
+
+
+class Roles:
+    def __init__(self, graph: Graph) -> None:
+        self.of = {node: _role(node) for node in graph.nodes}
+        self.base: dict[Node, Node] = {}
+        """Each node without its axis views."""
+        for node, role in self.of.items():
+            self.base[node] = self.base[node.inputs[0]] if role is Role.AXIS_VIEW else node
+        always = (Role.KERNEL, Role.REFERENCE, Role.ASSEMBLY)
+        self.stored = {node for node, role in self.of.items() if role in always}
+        self._store_terms(graph)
+
+    def needs_memory(self, node: Node, position: int) -> bool:
+        """Tell whether a node reads an operand by address, so that it cannot be inlined."""
+        role = self.of[node]
+        if role is Role.KERNEL:
+            return node.op.kind is not Kind.REDUCTION
+        if role is Role.TERM:
+            return isinstance(node.op, Take) and position == 0
+        return role in (Role.MEMORY_VIEW, Role.REFERENCE)
+
+    def _store_terms(self, graph: Graph) -> None:
+        users: dict[Node, set[object]] = defaultdict(set)
+        repeated: set[Node] = set()
+        for number, root in enumerate(graph.roots):
+            users[self.base[root]].add(number)
+            if root.size > self.base[root].size:
+                repeated.add(self.base[root])
+        for node in graph.nodes:
+            for position, source in enumerate(node.inputs * (self.of[node] is not Role.AXIS_VIEW)):
+                base = self.base[source]
+                users[base].add(node)
+                if self.needs_memory(node, position) and self.of[base] in (Role.TERM, Role.FORMULA):
+                    self.stored.add(base)
+                if (node.size if self.of[node] is Role.TERM else source.size) > base.size:
+                    repeated.add(base)
+
+        costs: dict[Node, _Cost] = {}
+        for node in graph.nodes:
+            if self.of[node] is not Role.TERM or node in self.stored:
+                continue
+            cost = self._cost(node, costs)
+            # Reading two arrays again costs more than writing one and reading it.
+            dear = cost.costly or len(cost.arrays) > 1 or cost.operations > 12
+            if (
+                isinstance(node.op, Contiguous)
+                or cost.operations > _MOST_OPERATIONS
+                or len(cost.arrays) > _MOST_ARRAYS
+                or (dear and len(users[node]) > 1)
+                or (node in repeated and (cost.costly or (node.size > 1 and cost.operations > 2)))
+            ):
+                self.stored.add(node)
+            else:
+                costs[node] = cost
+
+    def _cost(self, node: Node, costs: dict[Node, _Cost]) -> _Cost:
+        operations, costly = 1, getattr(node.op, "costly", True)
+        arrays: set[Node] = set()
+        for base in {self.base[source] for source in node.inputs}:
+            if base in costs:
+                operations += costs[base].operations
+                costly |= costs[base].costly
+                arrays |= costs[base].arrays
+            elif self.of[base] is not Role.FORMULA:
+                arrays.add(base)
+        large = frozenset([x for x in arrays if 4 * x.size > node.size > 1])
+        return _Cost(operations, costly, large)

@@ -1,0 +1,78 @@
+"""`Graph -> Schedule`."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+
+from staticgraph.compiler.fusion import fuse
+from staticgraph.compiler.internal_ops import Contiguous
+from staticgraph.compiler.lowering import lower
+from staticgraph.compiler.memory import lifetimes, plan_arena
+from staticgraph.compiler.passes import optimize
+from staticgraph.compiler.statements import Statements
+from staticgraph.ir.graph import Graph, Node
+from staticgraph.ir.memory import CACHE_LINE
+from staticgraph.ir.schedule import Buffer, Reference, Schedule, Step
+from staticgraph.ir.verifier import MalformedGraph
+from staticgraph.settings import debugging
+from staticgraph_kernels.description import reaches
+
+
+def make_schedule(graph: Graph) -> Schedule:
+    """Optimise, fuse and plan a graph. The result suits any backend."""
+    statements = Statements(_with_staged_writes(optimize(graph)))
+    steps = lower(statements, fuse(statements))
+    spans = lifetimes(steps)
+    arena_bytes, live_bytes = plan_arena(spans, guard_margin(), reuse=not debugging("no-reuse"))
+    for number, buffer in enumerate(spans):
+        buffer.name = f"h{number}"
+    labels = [getattr(node.op, "label", "") or f"in{i}" for i, node in enumerate(graph.inputs)]
+    names = itertools.chain(labels, (f"out{i}" for i in itertools.count()))
+    for buffer, name in zip(statements.placement.arguments, names, strict=False):
+        buffer.name = name
+    _check_bounds(steps)
+    if debugging("guard"):
+        _check_plan(spans)
+    schedule = Schedule(graph, steps, list(spans), arena_bytes, live_bytes)
+    if debugging("schedule"):
+        print(schedule, file=sys.stderr)
+    return schedule
+
+
+def guard_margin() -> int:
+    """Return how many watched bytes surround each buffer."""
+    return CACHE_LINE if debugging("guard") else 0
+
+
+def _with_staged_writes(graph: Graph) -> Graph:
+    """Finish each new value before any old one is lost. Fusion removes most of the staging."""
+    writes = tuple(
+        (target, Node(Contiguous(), [value], value.site))
+        for target, value in graph.writes
+        if target.size and value is not target
+    )
+    return Graph(graph.inputs, graph.outputs, writes, graph.effects)
+
+
+def _check_bounds(steps: list[Step]) -> None:
+    """Prove, for every schedule, that no kernel can reach outside its buffers."""
+    reach_of: dict[object, list[tuple[int, int, int]]] = {}
+    for step in steps:
+        if isinstance(step.work, Reference):
+            continue
+        if step.work not in reach_of:
+            reach_of[step.work] = list(reaches(step.work))
+        for operand, first, end in reach_of[step.work]:
+            buffer, offset = step.operands[operand]
+            if offset + first < 0 or offset + end > buffer.spec.nbytes:
+                raise MalformedGraph(f"a kernel would reach outside {buffer.name}: {step}")
+
+
+def _check_plan(spans: dict[Buffer, tuple[int, int]]) -> None:
+    ordered = sorted(spans, key=lambda buffer: buffer.offset)
+    for index, low in enumerate(ordered):
+        end = low.offset + low.spec.nbytes
+        for high in itertools.takewhile(lambda b, end=end: b.offset < end, ordered[index + 1 :]):  # type: ignore[misc]
+            if spans[low][0] <= spans[high][1] and spans[high][0] <= spans[low][1]:
+                raise MalformedGraph(f"{low.name} and {high.name} are live in the same memory")

@@ -1,0 +1,220 @@
+"""Local rewrites that change no result beyond rounding, NaN and infinity included."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from staticgraph.compiler.internal_ops import Contiguous
+from staticgraph.compiler.rewriting import Rules
+from staticgraph.ir import ops
+from staticgraph.ir.composite import Composite, expansion
+from staticgraph.ir.elementwise import Cast, Divide, Multiply, Power
+from staticgraph.ir.graph import Node
+from staticgraph.ir.movement import (
+    Assemble,
+    Box,
+    Broadcast,
+    Reshape,
+    Slice,
+    StopGradient,
+    Transpose,
+    box_shape,
+    inverse_axes,
+)
+from staticgraph.ir.op import Kind
+from staticgraph.ir.reductions import Prod
+from staticgraph.ir.sources import Constant
+from staticgraph.ir.spec import Shape
+
+
+def filled(like: Node, value: Any) -> Node:
+    return Node(Constant.of(value, like.dtype, like.shape))
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple([size for size in shape if size != 1])
+
+
+def inline_composite(node: Node) -> Node | None:
+    assert isinstance(node.op, Composite)
+    body = expansion(node.op, *(source.spec for source in node.inputs))
+    copies = dict(zip(body.inputs, node.inputs, strict=True))
+    for inner in body.nodes:
+        if inner not in copies:
+            copies[inner] = Node(inner.op, [copies[s] for s in inner.inputs], None, inner.spec)
+    return copies[body.outputs[0]]
+
+
+def drop_empty(node: Node) -> Node | None:
+    """Keep axes of size zero away from kernels."""
+    if 0 in node.shape:
+        return None if isinstance(node.op, Constant) else filled(node, 0)
+    if not any([0 in source.shape for source in node.inputs]):
+        return None
+    if isinstance(node.op, Assemble):
+        parts = [(box, x) for box, x in zip(node.op.boxes, node.inputs, strict=True) if x.size]
+        if not parts:
+            return filled(node, np.array(node.op.fill).astype(node.dtype))
+        boxes, inputs = zip(*parts, strict=True)
+        return Node(Assemble(node.shape, boxes, node.op.fill), inputs)
+    return filled(node, isinstance(node.op, Prod))
+
+
+def broadcast_constant(node: Node) -> Node | None:
+    match node.op:
+        case Constant(bits, dtype, shape) if shape and 0 not in shape:
+            return Node(Broadcast(shape), [Node(Constant(bits, dtype))])
+    return None
+
+
+def fold_constants(node: Node) -> Node | None:
+    values = [np.asarray(x.op.value) for x in node.inputs if isinstance(x.op, Constant)]
+    if len(values) < len(node.inputs) or isinstance(node.op, Contiguous):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            return filled(node, node.op.reference(*values))
+    except ValueError:  # It is raised when the graph runs, as in eager mode.
+        return None
+
+
+def drop_identities(node: Node) -> Node | None:
+    match node:
+        case Node(Cast(dtype), [x]) if x.dtype == dtype:
+            return x
+        case Node(Multiply() | Divide(), [x, Node(Constant(value=1))]):
+            return x
+        case Node(Multiply(), [Node(Constant(value=1)), x]):
+            return x
+    return None
+
+
+def expand_small_powers(node: Node) -> Node | None:
+    match node:
+        case Node(Power(), [x, Node(Constant(value=exponent))]):
+            is_float = x.dtype.kind == "f"
+            if exponent == 0:
+                return filled(node, 1)
+            if exponent in (1, 2, 3, 4):
+                return [x, x * x, x * x * x, (x * x) * (x * x)][int(exponent) - 1]
+            if is_float and exponent in (-1, -2):
+                return 1 / x if exponent == -1 else (1 / x) * (1 / x)
+            if is_float and exponent == 0.5:
+                return ops.sqrt(x)
+    return None
+
+
+def broadcast_last(node: Node) -> Node | None:
+    """Compute on the small arrays, and broadcast the result if that is still needed."""
+    sources = [x.inputs[0] if isinstance(x.op, Broadcast) else x for x in node.inputs]
+    if sources == list(node.inputs) or isinstance(node.op, Contiguous):
+        return None
+    return ops.broadcast_to(Node(node.op, sources), node.shape)
+
+
+def reshape_last(node: Node) -> Node | None:
+    """Move a reshape that all operands share behind the arithmetic, which can then fuse."""
+    arrays = [x for x in node.inputs if x.shape]
+    if not arrays or isinstance(node.op, Contiguous):
+        return None
+    if not all([isinstance(x.op, Reshape) and x.shape == node.shape for x in arrays]):
+        return None
+    if len({x.inputs[0].shape for x in arrays}) > 1:
+        return None
+    return ops.reshape(
+        Node(node.op, [x.inputs[0] if x.shape else x for x in node.inputs]), node.shape
+    )
+
+
+def merge_views(node: Node) -> Node | None:
+    (source,) = node.inputs
+    match node.op, source.op:
+        case StopGradient(), _:
+            return source
+        case Reshape() | Broadcast(), _ if node.shape == source.shape:
+            return source
+        case Slice(box), _ if box == tuple(map(range, source.shape)):
+            return source
+        case _, Broadcast() if not source.inputs[0].shape:
+            return ops.broadcast_to(source.inputs[0], node.shape)
+        case Reshape(shape), Constant():
+            return Node(Broadcast(shape), [source])
+        case (Reshape(), Reshape()) | (Broadcast(), Broadcast()):
+            return Node(node.op, source.inputs)
+        case Transpose(outer), Transpose(inner):
+            return Node(Transpose(tuple(inner[axis] for axis in outer)), source.inputs)
+        case Transpose(axes), _:
+            moved = [axis for axis in axes if source.shape[axis] != 1]
+            return ops.reshape(source, node.shape) if moved == sorted(moved) else None
+        case Slice(outer), Slice(inner):
+            return Node(Slice(tuple(map(_compose, outer, inner))), source.inputs)
+        case Slice(box), Transpose(axes):
+            unturned = Slice(tuple(box[axis] for axis in inverse_axes(axes)))
+            return Node(source.op, [Node(unturned, source.inputs)])
+        case Slice(box), Assemble(boxes=boxes) if len(boxes) <= 16 and box in boxes:
+            return source.inputs[boxes.index(box)]
+    return None
+
+
+def _compose(outer: range, inner: range) -> range:
+    step = outer.step * inner.step
+    return range(inner[outer[0]], inner[outer[-1]] + (1 if step > 0 else -1), step)
+
+
+def drop_trivial_reduction(node: Node) -> Node | None:
+    return node.inputs[0] if node.shape == node.inputs[0].shape else None
+
+
+def reduce_in_float32(node: Node) -> Node | None:
+    """float16 is storage: sums and products are carried in float32."""
+    if node.dtype != np.float16:
+        return None
+    return ops.cast(Node(node.op, [ops.cast(x, np.float32) for x in node.inputs]), node.dtype)
+
+
+def rejoin_slices(node: Node) -> Node | None:
+    """Recognise an assembly that only puts a value, or evenly spaced slices of one, back."""
+    op = node.op
+    assert isinstance(op, Assemble)
+    first = node.inputs[0]
+    if op.boxes == (tuple(map(range, node.shape)),):
+        return first
+    if op.has_gaps or not all([isinstance(x.op, Slice) for x in node.inputs]):
+        return None
+    if any([x.inputs != first.inputs for x in node.inputs]):
+        return None
+    taken: list[Box] = [x.op.box for x in node.inputs]  # type: ignore[attr-defined]
+    box = []
+    for axis, size in enumerate(node.shape):
+        origin: dict[int, int] = {}
+        for place, source in {(p[axis], s[axis]) for p, s in zip(op.boxes, taken, strict=True)}:
+            if any(origin.setdefault(i, j) != j for i, j in zip(place, source, strict=True)):
+                return None
+        step = (origin[1] - origin[0] if size > 1 else 1) or 1
+        box.append(range(origin[0], origin[0] + size * step, step))
+        if any(origin[i] != j for i, j in enumerate(box[-1])):
+            return None
+    assert box_shape(tuple(box)) == node.shape
+    return Node(Slice(tuple(box)), first.inputs)
+
+
+SIMPLIFY: Rules = {
+    Kind.SOURCE: (drop_empty, broadcast_constant),
+    Kind.COMPOSITE: (inline_composite,),
+    Kind.ELEMENTWISE: (
+        drop_empty,
+        fold_constants,
+        drop_identities,
+        expand_small_powers,
+        broadcast_last,
+        reshape_last,
+    ),
+    Kind.REDUCTION: (drop_empty, drop_trivial_reduction, reduce_in_float32),
+    Kind.CONTRACTION: (drop_empty, reduce_in_float32),
+    Kind.VIEW: (drop_empty, merge_views),
+    Kind.ASSEMBLY: (drop_empty, rejoin_slices),
+    Kind.INDEXED: (drop_empty,),
+    Kind.CHECK: (drop_empty,),
+}

@@ -1,0 +1,162 @@
+"""Breaks a graph into statements: one store each, with its inlined terms."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from staticgraph.compiler import strides
+from staticgraph.compiler.placement import Placement
+from staticgraph.compiler.roles import Role, Roles
+from staticgraph.ir.graph import Graph, Node, ancestry
+from staticgraph.ir.indexed import Take
+from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
+from staticgraph.ir.op import Kind
+from staticgraph.ir.schedule import Buffer, Layout
+from staticgraph.ir.spec import Shape
+
+Axes = tuple[int | None, ...]
+"""For each axis of a value, the axis of a kernel's grid along which it runs; None for size 1."""
+
+
+def own_axes(shape: Shape) -> Axes:
+    """Place a value on the grid that is its own shape without the axes of size 1."""
+    positions = iter(range(len(shape)))
+    return tuple([None if size == 1 else next(positions) for size in shape])
+
+
+def operand_axes(node: Node, position: int, axes: Axes) -> Axes:
+    """Return how an inlined operand lies on the grid, given how its user does."""
+    source, op = node.inputs[position], node.op
+    if isinstance(op, Transpose):
+        return tuple([axes[axis] for axis in inverse_axes(op.axes)])
+    if isinstance(op, Reshape):
+        moving = iter([axis for axis, size in zip(axes, node.shape, strict=True) if size != 1])
+        return tuple([None if size == 1 else next(moving) for size in source.shape])
+    shared = axes[: source.ndim] if isinstance(op, Take) else axes[len(axes) - source.ndim :]
+    return tuple([None if size == 1 else a for size, a in zip(source.shape, shared, strict=True)])
+
+
+class Read(NamedTuple):
+    node: Node
+    axes: Axes | None  # None if the elements read are not those of one grid point.
+
+
+@dataclass(eq=False)
+class Statement:
+    value: Node | None
+    """None marks the gate: what follows it runs only once every guard has passed."""
+    target: Layout | None = None
+    defines: bool = False
+    """Whether this computes a stored node, as against copying a value somewhere."""
+    overwrites: bool = False
+    kind: Kind = Kind.ELEMENTWISE
+    shape: Shape = ()
+    """Of the work: a reduction's is that of its operand."""
+    operations: int = 0
+    number: int = field(default_factory=itertools.count().__next__)
+    reads: list[Read] = field(default_factory=list)
+    after: list[Statement] = field(default_factory=list)
+
+
+class Statements:
+    """In an order in which they could run, each with those that it must follow."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.roles = roles = Roles(graph)
+        may_stop = [
+            n for n in graph.nodes if n.op.kind is Kind.CHECK or roles.of[n] is Role.REFERENCE
+        ]
+        early = ancestry(may_stop)
+        self.placement = placement = Placement(graph, roles, set(early))
+        self.ordered: list[Statement] = []
+        self.producers: dict[Node, list[Statement]] = {}
+        self._readers: dict[Buffer, list[Statement]] = {b: [] for b in placement.arguments}
+        self._dense: dict[tuple[Node, int], Layout] = {}
+
+        for node in early:
+            self._produce(node)
+        stoppers = [statement for node in may_stop for statement in self.producers[node]]
+        self._gate = Statement(None, kind=Kind.OPAQUE, after=stoppers)
+        self.ordered.append(self._gate)
+        for node in graph.nodes:
+            if node not in self.producers:
+                self._produce(node)
+        for value, target in placement.output_copies:
+            self._add(value, target)
+        for state, value in graph.writes:
+            target = placement.layouts[state]
+            readers = list(self._readers[target.buffer])
+            write = self._add(value, target)
+            write.overwrites = True
+            write.after += readers
+
+    def operand_layout(self, node: Node, position: int) -> Layout:
+        return self._dense.get((node, position)) or self.placement.layouts[node.inputs[position]]
+
+    def is_inlined(self, node: Node) -> bool:
+        role = self.roles.of[node]
+        if role is Role.TERM:
+            return node not in self.roles.stored
+        return role in (Role.FORMULA, Role.AXIS_VIEW)
+
+    def _produce(self, node: Node) -> None:
+        role, layouts = self.roles.of[node], self.placement.layouts
+        copies = self.placement.copies.get(node, ())
+        made = [self._add(value, target) for value, target in copies]
+        if node in self.roles.stored and role is not Role.ASSEMBLY:
+            made = [self._add(node, layouts[node], True)] if node.size or node.inputs else []
+        elif role is Role.ASSEMBLY or (node.op.kind is Kind.VIEW and not made):
+            made += [s for source in node.inputs for s in self.producers[source]]
+        self.producers[node] = made
+
+    def _add(self, value: Node, target: Layout, defines: bool = False) -> Statement:
+        statement = Statement(value, target, defines, shape=value.shape)
+        role = self.roles.of[value]
+        if not defines or role in (Role.TERM, Role.FORMULA):
+            statement.reads += self._reads(statement, value, own_axes(value.shape), defines)
+        elif role is Role.KERNEL and value.op.kind is Kind.REDUCTION:
+            (source,) = value.inputs
+            statement.kind, statement.shape = Kind.REDUCTION, source.shape
+            statement.reads += self._reads(statement, source, own_axes(source.shape))
+        else:
+            statement.kind = Kind.OPAQUE if role is Role.REFERENCE else value.op.kind
+            statement.reads += [Read(source, None) for source in value.inputs]
+            if statement.kind is Kind.INDEXED:
+                statement.after += self._make_dense(value)
+        for read in statement.reads:
+            statement.after += self.producers[read.node]
+            self._readers.get(self.placement.layouts[read.node].buffer, []).append(statement)
+        if target.buffer.argument is not None:
+            statement.after.append(self._gate)
+        self.ordered.append(statement)
+        return statement
+
+    def _make_dense(self, node: Node) -> Iterator[Statement]:
+        """Copy the operands of a library kernel that are not in C order."""
+        for position, source in enumerate(node.inputs):
+            if not strides.is_contiguous(self.placement.layouts[source]):
+                dense = self._dense[node, position] = Layout.whole(Buffer(source.spec))
+                yield self._add(source, dense)
+
+    def _reads(
+        self, statement: Statement, root: Node, axes: Axes, computed: bool = False
+    ) -> Iterator[Read]:
+        seen = {(root, axes)}
+        stack = [(root, axes, computed)]
+        while stack:
+            node, axes, computed = stack.pop()
+            if not (computed or self.is_inlined(node)):
+                yield Read(node, axes)
+                continue
+            statement.operations += 1
+            for position, source in enumerate(
+                node.inputs * (self.roles.of[node] is not Role.FORMULA)
+            ):
+                if self.roles.needs_memory(node, position):
+                    yield Read(source, None)
+                elif (key := (source, operand_axes(node, position, axes))) not in seen:
+                    seen.add(key)
+                    stack.append((*key, False))

@@ -1,0 +1,92 @@
+"""What each view does to a layout, forwards and backwards."""
+
+from __future__ import annotations
+
+from staticgraph.ir.graph import Node
+from staticgraph.ir.movement import (
+    Box,
+    Broadcast,
+    Reshape,
+    Slice,
+    Transpose,
+    Window,
+    box_shape,
+    inverse_axes,
+)
+from staticgraph.ir.schedule import Layout
+from staticgraph.ir.spec import Shape
+
+
+def boxed(layout: Layout, box: Box) -> Layout:
+    pairs = list(zip(box, layout.strides, strict=True))
+    offset = layout.offset + sum([indices.start * stride for indices, stride in pairs])
+    strides = tuple([indices.step * stride for indices, stride in pairs])
+    return Layout(layout.buffer, box_shape(box), strides, offset)
+
+
+def _transposed(layout: Layout, axes: tuple[int, ...]) -> Layout:
+    shape, strides = (tuple([row[a] for a in axes]) for row in (layout.shape, layout.strides))
+    return layout._replace(shape=shape, strides=strides)
+
+
+def reshaped(layout: Layout, shape: Shape) -> Layout | None:
+    """Return the same elements under another shape, or None if strides cannot express that."""
+    old = [
+        (size, step) for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1
+    ]
+    strides = []
+    left, stride = 1, 1  # Of the evenly spaced run that new axes are being cut from.
+    for size in reversed(shape):
+        while size > 1 and left % size:
+            old_size, old_stride = old.pop()
+            if left == 1:
+                stride = old_stride
+            elif old_stride != stride * left:
+                return None
+            left *= old_size
+        strides.append(stride)
+        left, stride = left // max(size, 1), stride * size
+    return layout._replace(shape=shape, strides=tuple(strides[::-1]))
+
+
+def viewed(view: Node, source: Layout) -> Layout | None:
+    """Return the layout of a view of `source`, or None if it takes a copy."""
+    match view.op:
+        case Transpose(axes):
+            return _transposed(source, axes)
+        case Slice(box):
+            return boxed(source, box)
+        case Window() as window:
+            return source._replace(shape=view.shape, strides=window.strides_over(source.strides))
+        case Broadcast(shape):
+            kept = [
+                step * (size > 1) for size, step in zip(source.shape, source.strides, strict=True)
+            ]
+            return source._replace(
+                shape=shape, strides=(0,) * (len(shape) - len(kept)) + tuple(kept)
+            )
+    return reshaped(source, view.shape)
+
+
+def unviewed(view: Node, layout: Layout) -> Layout | None:
+    """Return where a view's source must lie for the view to have `layout`, if anywhere."""
+    match view.op:
+        case Transpose(axes):
+            return _transposed(layout, inverse_axes(axes))
+        case Reshape():
+            return reshaped(layout, view.inputs[0].shape)
+    return None
+
+
+def last_stride(layout: Layout) -> int:
+    """Return the stride of the innermost axis that is longer than 1."""
+    moving = [step for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1]
+    return moving[-1] if moving else 1
+
+
+def is_contiguous(layout: Layout) -> bool:
+    size = 1
+    for length in layout.shape:
+        size *= length
+    flat = reshaped(layout, (size,))
+    return flat is not None and last_stride(flat) == 1

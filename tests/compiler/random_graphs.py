@@ -1,0 +1,305 @@
+"""Random programs over all primitives, and their comparison with the interpreter."""
+
+import math
+
+import numpy as np
+
+from staticgraph.ir import Graph, Kind, Node, Spec, elementwise, interpret, ops
+from staticgraph.ir.graph import ancestry
+from staticgraph.ir.movement import Assemble, Slice
+from staticgraph.ir.sources import Input
+
+SIZES = [0, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 5, 7, 8, 13, 16, 17, 31, 37, 64, 67, 131, 257]
+DTYPES = (
+    ["f4"] * 10 + ["f8"] * 4 + ["i4", "i4", "i8", "b1", "f2", "i1", "i2", "u1", "u2", "u4", "u8"]
+)
+LARGEST = 60_000
+
+EXACT = {
+    "fiub": ["add", "multiply", "maximum", "minimum", "less", "less_equal", "equal", "not_equal"],
+    "fiu": ["subtract", "add", "multiply", "floor_divide", "remainder"],
+    "biu": ["bitwise_and", "bitwise_or", "bitwise_xor"],
+    "f": ["divide", "add", "multiply", "subtract"],
+}
+EXACT_UNARY = {"fiu": ["negative", "absolute", "sign"], "f": ["floor", "rint"], "biu": ["invert"]}
+SMOOTH = ["tanh", "sin", "cos", "erf", "exp", "expm1", "log", "log1p", "sqrt"]
+
+
+class RandomProgram:
+    """Rounding must not be amplified, or a difference would prove nothing.
+
+    So results that round differently in kernels (sums, products, transcendentals) are marked
+    inexact, and never reach a comparison, a division or another step-like operation.
+    """
+
+    def __init__(self, seed, steps=14):
+        self.rng = np.random.default_rng(seed)
+        self.inputs, self.arrays, self.values, self.inexact = [], [], [], set()
+        self.special = self.rng.random() < 0.25
+        self.new_input(self.shape(), self.pick(DTYPES))
+        makers = [getattr(self, name) for name in dir(self) if name.startswith("make_")]
+        makers += [self.make_binary] * 3 + [self.make_reduction, self.make_contraction]
+        for _ in range(self.rng.integers(1, steps)):
+            x = self.values[-min(len(self.values), self.rng.geometric(0.5))]
+            y = self.pick(makers)(x)
+            if y is not None and y.size <= LARGEST:
+                if not self.inexact.isdisjoint(ancestry([y])):
+                    self.inexact.add(y)
+                self.values.append(y)
+        outputs = [self.values[-1], *(self.pick(self.values) for _ in range(self.rng.integers(3)))]
+        writes = []
+        for target in self.inputs:
+            fitting = [value for value in self.values if value.spec == target.spec]
+            if fitting and self.rng.random() < 0.4:
+                writes.append((target, self.pick(fitting)))
+        checks = [node for node in ancestry(self.values) if node.op.kind is Kind.CHECK]
+        self.graph = Graph(tuple(self.inputs), tuple(outputs), tuple(writes), tuple(checks))
+
+    def pick(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def shape(self):
+        while math.prod(shape := [self.pick(SIZES) for _ in range(self.rng.integers(5))]) > LARGEST:
+            pass
+        return tuple(shape)
+
+    def new_input(self, shape, dtype, bounds=(-9, 10)):
+        dtype = np.dtype(dtype)
+        if dtype.kind == "f":
+            array = np.asarray(self.rng.normal(size=shape)).astype(dtype)
+            if self.special and array.size:
+                array.flat[self.rng.integers(array.size)] = self.pick([np.nan, np.inf, -np.inf, 0])
+        else:
+            array = np.asarray(self.rng.integers(*bounds, size=shape))
+            array = np.asarray(array > 0 if dtype.kind == "b" else array.astype(dtype))
+        self.inputs.append(Node(Input(Spec(tuple(shape), dtype))))
+        self.arrays.append(array)
+        self.values.append(self.inputs[-1])
+        return self.inputs[-1]
+
+    def partner(self, x):
+        """An operand that broadcasts with `x`: an earlier value, a scalar or a new input."""
+        earlier = [
+            v
+            for v in self.values
+            if v.dtype == x.dtype
+            and v.ndim <= x.ndim
+            and all(a in (1, b) for a, b in zip(v.shape[::-1], x.shape[::-1], strict=False))
+        ]
+        chance = self.rng.random()
+        if chance < 0.5:
+            return self.pick(earlier)
+        if chance < 0.65:
+            return ops.full((), self.pick([0, 1, 2, 3]), x)
+        shape = [size if self.rng.random() < 0.7 else 1 for size in x.shape]
+        return self.new_input(shape[self.rng.integers(2) :], x.dtype)
+
+    def named(self, table, x):
+        return self.pick(
+            [n for kinds, names in table.items() if x.dtype.kind in kinds for n in names]
+        )
+
+    def rounded(self, y):
+        if y.dtype.kind == "f":
+            self.inexact.add(y)
+        return y
+
+    def make_binary(self, x):
+        other, name = self.partner(x), self.named(EXACT, x)
+        if {x, other} & self.inexact:
+            name = self.pick(["add", "subtract", "multiply", "maximum", "minimum"])
+        elif x.dtype.kind == "f" and name == "divide":  # The sign of a zero is not promised.
+            other = ops.absolute(other)
+        elif x.dtype.kind == "f" and name in ("floor_divide", "remainder"):
+            x, other = x + 0.25, ops.absolute(other)
+            return getattr(elementwise, name)(x, other)
+        pair = (x, other) if name == "divide" or self.rng.random() < 0.5 else (other, x)
+        return getattr(elementwise, name)(*pair)
+
+    def make_unary(self, x):
+        return None if x in self.inexact else getattr(elementwise, self.named(EXACT_UNARY, x))(x)
+
+    def make_smooth(self, x):
+        if x.dtype.kind != "f" or x.dtype == "f2":
+            return None
+        name = self.pick(SMOOTH)
+        if name in ("exp", "expm1"):
+            x = ops.minimum(x, 2)
+        elif name in ("log", "log1p", "sqrt") and x in self.inexact:
+            x = ops.absolute(x) + 1
+        return self.rounded(getattr(ops, name)(x))
+
+    def make_power(self, x):
+        if x.dtype.kind == "b" or x.dtype == "f2" or x in self.inexact:
+            return None
+        if x.dtype.kind != "f":
+            return x ** self.pick([0, 2, 3, 5])
+        return self.rounded((ops.absolute(x) + 1) ** self.pick([0, 1, 2, 3, -1, -2, 0.5, 1.7]))
+
+    def make_where(self, x):
+        return ops.where(self.new_input(x.shape[self.rng.integers(2) :], "b1"), x, self.partner(x))
+
+    def make_cast(self, x):
+        dtype = np.dtype(self.pick(DTYPES))
+        if x in self.inexact:
+            return None
+        if x.dtype.kind == "f" and dtype.kind in "iu":  # Out of range, NumPy's result is undefined.
+            x = ops.where(ops.less(ops.absolute(x), 100), ops.absolute(x), 1)
+        return ops.cast(x, dtype)
+
+    def make_reduction(self, x):
+        axes = [axis for axis in range(x.ndim) if self.rng.random() < 0.5]
+        reduce = self.pick([ops.sum, ops.sum, ops.max, ops.min, ops.prod])
+        count = math.prod(x.shape[axis] for axis in axes)
+        if reduce in (ops.max, ops.min):
+            return reduce(x, axes, self.rng.random() < 0.7) if count else None
+        if x.dtype == "f2" or (reduce is ops.prod and count > 8):
+            return None
+        return self.rounded(reduce(x, axes, self.rng.random() < 0.7))
+
+    def make_normalization(self, x):
+        if x.dtype.kind != "f" or x.dtype == "f2" or not x.ndim or not x.size or x in self.inexact:
+            return None
+        axis = int(self.rng.integers(x.ndim))
+        e = ops.exp(x - ops.max(x, axis, keepdims=True))
+        return self.rounded(e / ops.sum(e, axis, keepdims=True))
+
+    def make_argmax(self, x):
+        if x.ndim and x.size and x not in self.inexact:
+            return self.pick([ops.argmax, ops.argmin])(x, int(self.rng.integers(x.ndim)))
+        return None
+
+    def make_contraction(self, x):
+        if x.dtype.kind == "b" or x.dtype == "f2" or x.ndim > 5:
+            return None
+        left = "abcde"[: x.ndim]
+        roles = {axis: self.pick("rrssb") for axis in left}
+        sizes = dict(zip(left, x.shape, strict=True))
+        sizes |= {axis: self.pick(SIZES) for axis in "xy"[: self.pick([0, 1, 1, 1, 2])]}
+        right = self.rng.permutation([axis for axis in sizes if roles.get(axis) != "r"]).tolist()
+        result = self.rng.permutation([axis for axis in sizes if roles.get(axis) != "s"]).tolist()
+        if max(math.prod(sizes[a] for a in letters) for letters in (right, result)) > LARGEST:
+            return None
+        other = self.new_input([sizes[axis] for axis in right], x.dtype)
+        right, result = "".join(right), "".join(result)
+        if self.rng.random() < 0.5:
+            return self.rounded(ops.contract(f"{left},{right}->{result}", x, other))
+        return self.rounded(ops.contract(f"{right},{left}->{result}", other, x))
+
+    def make_unrolled_loop(self, x):
+        """Products that share a weight, and a sum of products: what the batching passes take."""
+        if x.dtype.kind != "f" or x.dtype == "f2" or x.ndim != 3 or not 0 < x.shape[0] < 14:
+            return None
+        weight = self.new_input((self.pick(SIZES), x.shape[2]), x.dtype)
+        rows = [ops.reshape(ops.slice_axis(x, 0, t, t + 1), x.shape[1:]) for t in range(x.shape[0])]
+        hidden = [ops.contract("mk,nk->mn", row, weight) for row in rows]
+        if self.rng.random() < 0.5:
+            return self.rounded(ops.concat(hidden[::-1], 0))
+        terms = [ops.contract("mn,mk->nk", h, row) for h, row in zip(hidden, rows, strict=True)]
+        return self.rounded(sum(terms[1:], terms[0]))
+
+    def make_transpose(self, x):
+        return ops.transpose(x, self.rng.permutation(x.ndim).tolist())
+
+    def make_reshape(self, x):
+        shape, left = [], x.size
+        for _ in range(self.rng.integers(4) if left else 0):
+            shape.append(self.pick([d for d in range(1, 70) if left % d == 0]))
+            left //= shape[-1]
+        return ops.reshape(x, self.rng.permutation([*shape, left]).tolist())
+
+    def make_broadcast(self, x):
+        grown = [self.pick([1, 3, 17]) if size == 1 else size for size in (1, *x.shape)]
+        return ops.broadcast_to(x, grown) if x.ndim < 4 else None
+
+    def box(self, shape):
+        cuts = [slice(None), slice(None), slice(1, None), slice(None, -1), slice(None, None, -1)]
+        cuts += [slice(None, None, 2), slice(1, None, 3), slice(-2, None, -2), slice(2, 3)]
+        return tuple(range(size)[self.pick(cuts)] for size in shape)
+
+    def make_slice(self, x):
+        return Slice(self.box(x.shape))(x)
+
+    def make_slice_gradients(self, x):
+        if x.dtype.kind == "b":
+            return None
+        boxes = [self.box(x.shape) for _ in range(2)]
+        return Assemble(x.shape, (boxes[0],))(Slice(boxes[0])(x)) + Assemble(x.shape, (boxes[1],))(
+            Slice(boxes[1])(x + x)
+        )
+
+    def make_windows(self, x):
+        rank = int(self.rng.integers(1, 3))
+        if x.ndim < rank or x.ndim > 4 or min(x.shape[-rank:]) < 5:
+            return None
+        sizes = [tuple(self.rng.integers(1, top, rank).tolist()) for top in (4, 4, 3)]
+        return ops.windows(x, *sizes)
+
+    def make_pad(self, x):
+        widths = [tuple(self.rng.integers(0, 3, 2).tolist()) for _ in x.shape]
+        return ops.pad(x, widths, self.pick([0.0, 1.0]))
+
+    def make_concat(self, x):
+        alike = [v for v in self.values if v.spec == x.spec]
+        parts = [self.pick(alike) for _ in range(self.rng.integers(1, 5))]
+        if self.rng.random() < 0.3:
+            return ops.concat([ops.reshape(part, (*x.shape, 1)) for part in parts], -1)
+        return ops.concat(parts, int(self.rng.integers(x.ndim))) if x.ndim else None
+
+    def make_take(self, x):
+        if not x.ndim or not x.shape[0]:
+            return None
+        shape = [self.pick(SIZES[:14]) for _ in range(self.rng.integers(3))]
+        indices = self.new_input(shape, self.pick(["i4", "i8"]), (-x.shape[0], x.shape[0]))
+        checked = self.rng.random() < 0.7
+        return ops.take(x, ops.wrap_indices(indices, x.shape[0]) if checked else indices * 1000)
+
+    def make_scatter(self, x):
+        if x.dtype.kind == "b" or x.dtype == "f2":
+            return None
+        indices = self.new_input(x.shape[: self.rng.integers(3)], "i4")
+        return self.rounded(ops.scatter_add(x, indices, self.pick(SIZES[1:])))
+
+    def make_ramp(self, x):
+        return ops.cast(ops.iota(x, int(self.rng.integers(x.ndim))), x.dtype) if x.ndim else None
+
+    def make_random(self, x):
+        if x.dtype.kind not in "iu":
+            return None
+        return elementwise.Uniform(np.dtype(self.pick(["f2", "f4", "f8"])))(ops.cast(x, "u8"))
+
+
+def strided(array, rng):
+    """The same values, sometimes laid out backwards or with gaps."""
+    if array.ndim == 0 or rng.random() < 0.8:
+        return array.copy()
+    return np.repeat(array[::-1], 2, axis=-1)[::-1, ...][..., ::2]
+
+
+def check_program(seed, compile_graph):
+    program = RandomProgram(seed)
+    graph, scale = program.graph, {}
+
+    def note_scale(node, value):
+        size = np.abs(value[np.isfinite(value)].astype("f8")).max(initial=1)
+        inherited = [scale.get(source, 1) for source in node.inputs]
+        multiplies = node.op.kind is Kind.CONTRACTION or node.op.name == "multiply"
+        scale[node] = max([size, math.prod(inherited) if multiplies else 1, *inherited])
+
+    wanted_state = [array.copy() for array in program.arrays]
+    with np.errstate(all="ignore"):
+        for node, array in zip(graph.inputs, program.arrays, strict=True):
+            note_scale(node, array)
+        wanted = interpret(graph, wanted_state, note_scale)
+    state = [strided(array, program.rng) for array in program.arrays]
+    executable = compile_graph(graph)
+    got = executable(state)
+    nodes = [*graph.outputs, *(dict(graph.writes).get(node, node) for node in graph.inputs)]
+    for node, actual, expected in zip(nodes, got + state, wanted + wanted_state, strict=True):
+        message = f"seed {seed}\n{graph}\n{executable}"
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), message
+        if node in program.inexact:
+            tolerance = 200 * np.finfo(node.dtype).eps * scale[node]
+            np.testing.assert_allclose(actual, expected, 0, tolerance, err_msg=message)
+        else:
+            np.testing.assert_array_equal(actual, expected, err_msg=message)
