@@ -14,6 +14,7 @@ from staticgraph.core.configuration import (
     using_config,
 )
 from staticgraph.core.device import get_device
+from staticgraph.core.distribution import Distribution, cross_entropy, kl_divergence, register_kl
 from staticgraph.core.function import Function, FunctionAdapter
 from staticgraph.core.function_node import FunctionNode
 from staticgraph.core.hooks import FunctionHook, LinkHook
@@ -38,6 +39,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, to keep `import staticgraph` quick.
 _LAZY_MODULES = {
+    "distributions",
     "computational_graph",
     "function_hooks",
     "gradient_check",

@@ -191,3 +191,9 @@ def cosh(x: VariableLike) -> Variable:
     """Return the hyperbolic cosine."""
     x = as_variable(x)
     return (ops.exp(x) + ops.exp(-x)) * 0.5
+
+
+def safe_sqrt(x: Variable) -> Variable:
+    """A square root whose slope at 0 is 0, so that the norm of a zero vector gives no NaN."""
+    zero = ops.equal(x, 0)
+    return ops.where(zero, 0, ops.sqrt(ops.where(zero, 1, x)))

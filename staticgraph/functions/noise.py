@@ -9,10 +9,12 @@ import numpy as np
 from staticgraph.core import random
 from staticgraph.core.configuration import config
 from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.functions.activation import softmax
 from staticgraph.functions.arguments import as_alike, as_float
+from staticgraph.functions.dense import as_rows, linear
 from staticgraph.ir import Array, Shape, ops
 
-__all__ = ["dropout", "gaussian"]
+__all__ = ["dropout", "gaussian", "gumbel_softmax", "rrelu", "simplified_dropconnect"]
 
 
 def keep_mask(shape: Shape, ratio: float, like: Variable) -> Array:
@@ -50,3 +52,71 @@ def gaussian(
         eps = random.normal(mean.shape, mean.dtype, mean)
     y = mean + ops.exp(ln_var * 0.5) * eps
     return (y, eps) if return_eps else y
+
+
+def open_uniform(shape: Shape, like: Variable) -> Variable:
+    """Return numbers strictly between 0 and 1, whose logarithms are finite."""
+    dtype = np.promote_types(like.dtype, np.float32)
+    return as_variable(
+        ops.maximum(random.uniform(shape, dtype, like), float(np.finfo(dtype).eps / 4))
+    )
+
+
+def gumbel_noise(shape: Shape, like: Variable) -> Variable:
+    return ops.cast(-ops.log(-ops.log(open_uniform(shape, like))), like.dtype)
+
+
+def gumbel_softmax(log_pi: VariableLike, tau: float = 0.1, axis: int = 1) -> Variable:
+    """Draw nearly one-hot samples of categories, differentiably. Lower `tau` is sharper."""
+    log_pi = as_float("gumbel_softmax", log_pi)
+    if not log_pi.shape:
+        return ops.full((), 1, log_pi)
+    return softmax((log_pi + gumbel_noise(log_pi.shape, log_pi)) / tau, axis)
+
+
+def rrelu(
+    x: VariableLike,
+    l: float = 1 / 8,  # noqa: E741
+    u: float = 1 / 3,
+    *,
+    r: Array = None,
+    return_r: bool | None = None,
+) -> Any:
+    """A leaky relu whose slopes are uniform in [l, u) while `config.train`, and then their mean.
+
+    `return_r` also returns the slopes, and `r` reuses some.
+    """
+    if not 0 <= l <= u < 1:
+        raise ValueError(f"rrelu's slopes need 0 <= l <= u < 1, not l={l} and u={u}")
+    x = as_float("rrelu", x)
+    if not config.train:
+        r = ops.full(x.shape, (l + u) / 2, x.array)
+    elif r is None:
+        r = random.uniform(x.shape, x.dtype, x) * float(u - l) + float(l)
+    y = ops.where(ops.less(x, 0), x * r, x)
+    return (y, r) if return_r else y
+
+
+def simplified_dropconnect(
+    x: VariableLike,
+    W: VariableLike,
+    b: VariableLike | None = None,
+    ratio: float = 0.5,
+    train: bool = True,
+    mask: VariableLike | None = None,
+    use_batchwise_mask: bool = True,
+) -> Variable:
+    """`linear`, with each weight dropped with probability `ratio` if `train`.
+
+    Each sample has a mask of its own, unless `use_batchwise_mask` is false.
+    """
+    x, W = as_rows(as_variable(x)), as_variable(W)
+    if not train:
+        return linear(x, W, b)
+    if mask is None:
+        mask = keep_mask((len(x), *W.shape) if use_batchwise_mask else W.shape, ratio, W)
+    kept = W * ops.cast(as_variable(mask), W.dtype) * (1 / (1 - ratio))
+    if kept.ndim == 2:
+        return linear(x, kept, b)
+    y = ops.contract("mnk,mk->mn", kept, x)
+    return y if b is None else y + b

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_float, require
+from staticgraph.functions.arguments import as_float, require, widened
 from staticgraph.functions.dense import as_rows
-from staticgraph.ir import Shape, ops
+from staticgraph.functions.elementwise import safe_sqrt
+from staticgraph.ir import Array, Composite, Saves, Shape, Spec, Value, operation, ops
+from staticgraph.ir.elementwise import add, multiply
 from staticgraph.ir.ops import Axes
 
 __all__ = [
-    "argmax", "argmin", "average", "batch_l2_norm_squared", "logsumexp", "max", "mean", "min",
-    "prod", "sum", "sum_to",
+    "argmax", "argmin", "average", "batch_l2_norm_squared", "cumprod", "cumsum", "logsumexp", "max",
+    "mean", "min", "normalize", "prod", "sum", "sum_to",
 ]  # fmt: skip
 
 
@@ -94,3 +99,54 @@ def batch_l2_norm_squared(x: VariableLike) -> Variable:
     """Return each sample's sum of squares."""
     rows = as_rows(as_variable(x))
     return ops.sum(rows * rows, 1)
+
+
+def _scan(combine: Callable[[Value, Value], Value], neutral: float, x: Value, axis: int) -> Value:
+    """Return running results, by doubling the span that each element covers."""
+    span, unmoved = 1, [(0, 0)] * (len(x.shape) - axis - 1)
+    while span < x.shape[axis]:
+        x = combine(x, ops.pad(x, [(span, -span), *unmoved], neutral))
+        span *= 2
+    return x
+
+
+@operation
+class Cumsum(Composite):
+    axis: int
+    saves = Saves.NOTHING
+
+    def infer(self, x: Any) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def expand(self, x: Any) -> Value:
+        return _scan(add, 0, x, self.axis)
+
+    def reference(self, x: Any) -> Array:
+        return x.cumsum(self.axis, x.dtype)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        backwards = (self.axis, None, None, -1)
+        return ops.slice_axis(self(ops.slice_axis(gy, *backwards)), *backwards)
+
+
+def _along(x: VariableLike, axis: int | None) -> tuple[Variable, int]:
+    x = as_variable(x)
+    return (x.reshape(x.size), 0) if axis is None else (x, ops.normalize_axis(axis, x))
+
+
+def cumsum(x: VariableLike, axis: int | None = None) -> Variable:
+    """Return running sums along `axis`, or through the flattened array."""
+    x, axis = _along(x, axis)
+    return Cumsum(axis)(x)
+
+
+def cumprod(x: VariableLike, axis: int | None = None) -> Variable:
+    """Return running products along `axis`, or through the flattened array."""
+    return _scan(multiply, 1, *_along(x, axis))
+
+
+def normalize(x: VariableLike, eps: float = 1e-5, axis: Axes = 1) -> Variable:
+    """Return `x / (norm + eps)`, with the Euclidean norm taken along `axis`."""
+    x = as_float("normalize", x)
+    wide = widened(x)
+    return ops.cast(wide / (safe_sqrt(ops.sum(wide * wide, axis, keepdims=True)) + eps), x.dtype)

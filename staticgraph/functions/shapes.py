@@ -6,16 +6,18 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from staticgraph.core.device import get_device
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_variables, require
-from staticgraph.ir import ops
+from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import broadcast_shape
 from staticgraph.ir.movement import Reshape
 from staticgraph.ir.ops import Axes
 
 __all__ = [
-    "broadcast", "broadcast_to", "expand_dims", "flatten", "flip", "fliplr", "flipud", "identity",
-    "moveaxis", "reshape", "rollaxis", "squeeze", "swapaxes", "tile", "transpose",
+    "broadcast", "broadcast_to", "copy", "depth2space", "expand_dims", "flatten", "flip", "fliplr",
+    "flipud", "identity", "moveaxis", "reshape", "rollaxis", "space2depth", "squeeze", "swapaxes",
+    "tile", "transpose",
 ]  # fmt: skip
 
 
@@ -134,3 +136,55 @@ def tile(x: VariableLike, reps: int | Sequence[int]) -> Variable:
 def materialized(x: Variable) -> Variable:
     """Return a copy with memory of its own, where a view would surprise whoever writes to it."""
     return ops.concat([x], 0) if x.shape else ops.reshape(ops.concat([flatten(x)], 0), ())
+
+
+@operation
+class Transfer(Op):
+    """A copy on another device. `source` is where its gradient returns to."""
+
+    source: str
+    target: str
+    kind = Kind.OPAQUE
+    saves = Saves.NOTHING
+
+    def infer(self, x: Any) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def reference(self, x: Any) -> Array:
+        return get_device(self.target).send(x)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return Transfer(self.target, self.source)(gy)
+
+
+def copy(x: VariableLike, dst: Any) -> Variable:
+    """Return a copy of `x` on the device `dst`. Its gradient is sent back."""
+    x, target = as_variable(x), get_device(dst)
+    return materialized(x) if target == x.device else Transfer(x.device.name, target.name)(x)
+
+
+def _as_images(function: str, X: VariableLike, divisors: tuple[int, int, int]) -> Variable:
+    X = as_variable(X)
+    require(
+        X.ndim == 4 and min(divisors) > 0 and not any(map(operator.mod, X.shape[1:], divisors)),
+        f"{function} takes images whose channels, height and width are multiples of {divisors}.",
+        "give the shape (batch, channels, height, width), and an r that divides it.",
+        X=X,
+    )
+    return X
+
+
+def depth2space(X: VariableLike, r: int) -> Variable:
+    """Make images `r` times as high and wide, from `r * r` groups of their channels."""
+    X = _as_images("depth2space", X, (r * abs(r), 1, 1))
+    batch, channels, height, width = X.shape
+    blocks = X.reshape(batch, r, r, channels // r**2, height, width).transpose(0, 3, 4, 1, 5, 2)
+    return blocks.reshape(batch, channels // r**2, height * r, width * r)
+
+
+def space2depth(X: VariableLike, r: int) -> Variable:
+    """Move each `r` by `r` block of pixels into the channels. It undoes `depth2space`."""
+    X = _as_images("space2depth", X, (1, r, r))
+    batch, channels, height, width = X.shape
+    blocks = X.reshape(batch, channels, height // r, r, width // r, r).transpose(0, 3, 5, 1, 2, 4)
+    return blocks.reshape(batch, channels * r**2, height // r, width // r)

@@ -1,9 +1,11 @@
 """Layers that own parameters. Each module's `__all__` is published here."""
 
-from staticgraph.links.convolution import *
 from staticgraph.links.classifier import *
+from staticgraph.links.convolution import *
 from staticgraph.links.dense import *
+from staticgraph.links.elementwise import *
 from staticgraph.links.gru import *
+from staticgraph.links.losses import *
 from staticgraph.links.lstm import *
 from staticgraph.links.n_step import *
 from staticgraph.links.normalization import *

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from staticgraph import functions as F
-from staticgraph.core.link import Link
+from staticgraph.core.link import Chain, Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
 from staticgraph.initializers import Normal, as_initializer
 from staticgraph.ir import ShapeError, describe
 
-__all__ = ["EmbedID", "Linear"]
+__all__ = ["Bilinear", "EmbedID", "Highway", "Linear", "Maxout", "SimplifiedDropconnect"]
 
 
 class Linear(Link):
@@ -117,3 +119,112 @@ class EmbedID(Link):
     def forward(self, x: VariableLike) -> Variable:
         """Return the vectors of the integers `x`, along a new last axis."""
         return F.embed_id(x, self.W, self.ignore_label)
+
+
+class Bilinear(Link):
+    """`F.bilinear` with its parameters. `initial_bias` is a tuple for `V1`, `V2` and `b`."""
+
+    def __init__(
+        self,
+        left_size: int,
+        right_size: int,
+        out_size: int,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+    ) -> None:
+        if initial_bias is not None and not isinstance(initial_bias, tuple):
+            raise ValueError("initial_bias is None, or a tuple of initializers for V1, V2 and b")
+        super().__init__()
+        self.in_sizes, self.nobias = (left_size, right_size), nobias
+        with self.init_scope():
+            self.W = Parameter(as_initializer(initialW), (left_size, right_size, out_size))
+            if not nobias:
+                left, right, bias = initial_bias or (None, None, None)
+                self.V1 = Parameter(as_initializer(left), (left_size, out_size))
+                self.V2 = Parameter(as_initializer(right), (right_size, out_size))
+                self.b = Parameter(0 if bias is None else bias, out_size)
+
+    def forward(self, e1: VariableLike, e2: VariableLike) -> Variable:
+        return F.bilinear(e1, e2, self.W, *(() if self.nobias else (self.V1, self.V2, self.b)))
+
+
+class SimplifiedDropconnect(Linear):
+    """A `Linear` that drops each weight with probability `ratio`, unless `train` is false."""
+
+    def __init__(
+        self,
+        in_size: int | None,
+        out_size: int,
+        ratio: float = 0.5,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+    ) -> None:
+        super().__init__(in_size, out_size, nobias, initialW, initial_bias)
+        self.ratio = ratio
+
+    def forward(
+        self,
+        x: VariableLike,
+        train: bool = True,
+        mask: VariableLike | None = None,
+        use_batchwise_mask: bool = True,
+    ) -> Variable:
+        if not self.W.is_initialized:
+            self._initialize_params(math.prod(x.shape[1:]))
+        return F.simplified_dropconnect(
+            x, self.W, self.b, self.ratio, train, mask, use_batchwise_mask
+        )
+
+
+class Maxout(Chain):
+    """Each output is the largest of `pool_size` linear units. `initial_bias=None` means no bias.
+
+    Initial arrays have the shapes (out_size, pool_size, in_size) and (out_size, pool_size).
+    """
+
+    def __init__(
+        self,
+        in_size: int | None,
+        out_size: int,
+        pool_size: int,
+        initialW: Any = None,
+        initial_bias: Any = 0,
+    ) -> None:
+        super().__init__()
+        self.out_size, self.pool_size = out_size, pool_size
+        units = out_size * pool_size
+        if np.ndim(initialW):
+            initialW = initialW.reshape(units, -1)
+        if np.ndim(initial_bias):
+            initial_bias = initial_bias.reshape(units)
+        with self.init_scope():
+            self.linear = Linear(in_size, units, initial_bias is None, initialW, initial_bias)
+
+    def forward(self, x: VariableLike) -> Variable:
+        return F.maxout(self.linear(x), self.pool_size)
+
+
+class Highway(Chain):
+    """A layer whose trained gate mixes `activate(plain(x))` with `x` itself."""
+
+    def __init__(
+        self,
+        in_out_size: int,
+        nobias: bool = False,
+        activate: Callable[[Variable], Variable] = F.relu,
+        init_Wh: Any = None,
+        init_Wt: Any = None,
+        init_bh: Any = None,
+        init_bt: Any = -1,
+    ) -> None:
+        super().__init__()
+        self.activate = activate
+        with self.init_scope():
+            self.plain = Linear(in_out_size, in_out_size, nobias, init_Wh, init_bh)
+            self.transform = Linear(in_out_size, in_out_size, nobias, init_Wt, init_bt)
+
+    def forward(self, x: VariableLike) -> Variable:
+        gate = F.sigmoid(self.transform(x))
+        return self.activate(self.plain(x)) * gate + (1 - gate) * x

@@ -8,7 +8,19 @@ X = normal(3, 4, 5)
 AXES = [{}, {"axis": 1}, {"axis": (0, -1), "keepdims": True}]
 TIED = fixed([[1.0, 3.0, 3.0], [2.0, 2.0, 5.0]])
 
+
+def normalize(x, eps=1e-5, axis=1):
+    return x / (np.linalg.norm(x, axis=axis, keepdims=True) + eps)
+
+
 CASES = [
+    Case(F.normalize, X, expect=normalize),
+    Case(F.normalize, X, eps=0.1, axis=(0, 2), expect=normalize),
+    Case(F.normalize, fixed([[0.0, 0.0]]), expect=normalize, smooth=False),
+    Case(F.cumsum, X, axis=2, expect=np.cumsum),
+    Case(F.cumsum, normal(3, 4), expect=np.cumsum),
+    Case(F.cumprod, X, axis=1, expect=np.cumprod),
+    Case(F.cumprod, fixed([2.0, 3.0, 0.0, 5.0, 0.5]), expect=np.cumprod),
     *(
         Case(getattr(F, name), X, **axes, expect=getattr(np, name))
         for name in ["sum", "mean", "max", "min"]

@@ -89,7 +89,7 @@ def _text(value):
 class Case:
     """One row. Keywords other than those below go to `function`, and to `expect` too.
 
-    expect     takes the same arguments as float64 arrays; None if the result is random
+    expect     takes the same arguments as float64 arrays; None if NumPy and SciPy have no way
     chainer    False if Chainer lacks the function or differs; "value" if only gradients do
     gradients  the highest order of derivative to check: 2, 1 or 0
     smooth     False at corners and ties, where only Chainer can say what the gradient is

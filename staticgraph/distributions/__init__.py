@@ -1,0 +1,9 @@
+"""Probability distributions. Sampling follows `staticgraph.seed`, and can be compiled."""
+
+from staticgraph.distributions.discrete import *
+from staticgraph.distributions.gamma_family import *
+from staticgraph.distributions.location_scale import *
+from staticgraph.distributions.multivariate import *
+from staticgraph.distributions.skewed import *
+
+__all__ = sorted(name for name, value in globals().items() if isinstance(value, type))

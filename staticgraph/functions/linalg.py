@@ -1,0 +1,132 @@
+"""Factorisations and Fourier transforms. Each runs NumPy's or CuPy's routine as a step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from staticgraph.core.variable import Variable, VariableLike
+from staticgraph.functions.arguments import as_alike, as_float, require
+from staticgraph.functions.joining import separate, stack
+from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, operation, ops
+from staticgraph.ir.spec import array_module
+
+__all__ = ["batch_det", "batch_inv", "cholesky", "det", "fft", "ifft", "inv"]
+
+
+class MatrixFunction(Op):
+    """The routine of `numpy.linalg` that has the operation's name, over the last two axes."""
+
+    kind = Kind.OPAQUE
+    saves = Saves.BOTH
+
+    def infer(self, a: Any) -> Spec:
+        return Spec(a.shape, a.dtype)
+
+    def reference(self, a: Any) -> Array:
+        xp = array_module(a)
+        wide = a.astype(np.promote_types(a.dtype, np.float32), copy=False)
+        return xp.asarray(getattr(xp.linalg, self.name)(wide), a.dtype)
+
+
+def _transposed(a: Value) -> Value:
+    return ops.transpose(a, (*range(len(a.shape) - 2), -1, -2))
+
+
+@operation
+class Inv(MatrixFunction):
+    def vjp(self, wrt: int, gy: Any, y: Any, a: Any) -> Value:
+        return -ops.matmul(ops.matmul(y, gy, transa=True), y, transb=True)
+
+
+@operation
+class Det(MatrixFunction):
+    def infer(self, a: Any) -> Spec:
+        return Spec(a.shape[:-2], a.dtype)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, a: Any) -> Value:
+        return ops.reshape(gy * y, (*y.shape, 1, 1)) * _transposed(Inv()(a))
+
+
+@operation
+class Cholesky(MatrixFunction):
+    def vjp(self, wrt: int, gy: Any, y: Any, a: Any) -> Value:
+        # Murray, "Differentiation of the Cholesky decomposition" (2016), for symmetric input.
+        product = ops.matmul(y, gy, transa=True)
+        below = ops.less_equal(ops.iota(y, -1), ops.iota(y, -2))
+        symmetric = ops.where(below, product, _transposed(product)) * 0.5
+        inverse = Inv()(y)
+        return ops.matmul(ops.matmul(inverse, symmetric, transa=True), inverse)
+
+
+def _as_square(function: str, a: VariableLike, rank: int) -> Variable:
+    a = as_float(function, a)
+    shape = "(n, n)" if rank == 2 else "(batch, n, n)"
+    square = a.ndim == rank and a.shape[-1] == a.shape[-2]
+    require(square, f"{function} takes square matrices.", f"give the shape {shape}.", a=a)
+    return a
+
+
+def inv(a: VariableLike) -> Variable:
+    """Return the inverse of a matrix. A singular one raises `numpy.linalg.LinAlgError`."""
+    return Inv()(_as_square("inv", a, 2))
+
+
+def batch_inv(a: VariableLike) -> Variable:
+    """Return the inverse of each matrix in a batch."""
+    return Inv()(_as_square("batch_inv", a, 3))
+
+
+def det(a: VariableLike) -> Variable:
+    """Return the determinant of a matrix. The gradient needs one that is not singular."""
+    return Det()(_as_square("det", a, 2))
+
+
+def batch_det(a: VariableLike) -> Variable:
+    """Return the determinant of each matrix in a batch."""
+    return Det()(_as_square("batch_det", a, 3))
+
+
+def cholesky(a: VariableLike) -> Variable:
+    """Return the lower triangular `L` with `L @ L.T == a`, for a positive definite matrix."""
+    return Cholesky()(_as_square("cholesky", a, 2))
+
+
+@operation
+class Fourier(Op):
+    """The unscaled transform of the last axis. Axis 0 holds the real and imaginary parts."""
+
+    inverse: bool
+    kind = Kind.OPAQUE
+    saves = Saves.NOTHING
+
+    def infer(self, parts: Any) -> Spec:
+        return Spec(parts.shape, parts.dtype)
+
+    def reference(self, parts: Any) -> Array:
+        xp, z = array_module(parts), parts[0] + 1j * parts[1]
+        z = xp.fft.ifft(z, norm="forward") if self.inverse else xp.fft.fft(z)
+        return xp.stack([z.real, z.imag]).astype(parts.dtype, copy=False)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, parts: Any) -> Value:
+        return Fourier(not self.inverse)(gy)
+
+
+def _as_parts(function: str, x: tuple[VariableLike, VariableLike]) -> Variable:
+    real, imaginary = x
+    real, imaginary = as_alike(function, real=real, imaginary=imaginary)
+    summary = f"{function} transforms the last axis."
+    require(real.ndim > 0 and real.shape[-1] > 0, summary, "give it elements.", real=real)
+    return stack([real, imaginary])
+
+
+def fft(x: tuple[VariableLike, VariableLike]) -> tuple[Variable, ...]:
+    """Return the Fourier transform along the last axis. Complex values are (real, imaginary)."""
+    return separate(Fourier(inverse=False)(_as_parts("fft", x)))
+
+
+def ifft(x: tuple[VariableLike, VariableLike]) -> tuple[Variable, ...]:
+    """Return the inverse of `fft`."""
+    parts = _as_parts("ifft", x)
+    return separate(Fourier(inverse=True)(parts) / parts.shape[-1])

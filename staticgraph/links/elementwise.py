@@ -1,0 +1,90 @@
+"""Layers that train one number for each channel or feature."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from staticgraph import functions as F
+from staticgraph.core.link import Chain, Link
+from staticgraph.core.parameter import Parameter
+from staticgraph.core.variable import Variable, VariableLike
+
+__all__ = ["Bias", "PReLU", "Scale", "Swish"]
+
+
+class PReLU(Link):
+    """A leaky relu with trained slopes. `shape` matches the axes after the batch axis."""
+
+    def __init__(self, shape: Any = (), init: Any = 0.25) -> None:
+        super().__init__()
+        with self.init_scope():
+            self.W = Parameter(init, shape)
+
+    def forward(self, x: VariableLike) -> Variable:
+        return F.prelu(x, self.W)
+
+
+class Swish(Link):
+    """`x * sigmoid(beta * x)` with a trained `beta`. A shape of None means that of a sample."""
+
+    def __init__(self, beta_shape: Any, beta_init: Any = 1.0) -> None:
+        super().__init__()
+        with self.init_scope():
+            self.beta = Parameter(beta_init, beta_shape)
+
+    def forward(self, x: VariableLike) -> Variable:
+        if not self.beta.is_initialized:
+            self.beta.initialize(x.shape[1:])
+        return F.swish(x, self.beta)
+
+
+def _operands(link: Link, name: str, xs: tuple[VariableLike, ...]) -> tuple[VariableLike, ...]:
+    """Return the input, then the link's parameter or else the second argument."""
+    own = (getattr(link, name),) if hasattr(link, name) else ()
+    if len(xs) + len(own) != 2:
+        has = "its own" if own else "no"
+        raise TypeError(
+            f"this {type(link).__name__} has {has} {name}, so it takes {2 - len(own)} "
+            f"arguments and not {len(xs)}"
+        )
+    return xs + own
+
+
+class Bias(Link):
+    """Adds a trained `b` from `axis` on. Without a `shape`, it adds its second argument."""
+
+    def __init__(self, axis: int = 1, shape: Any = None) -> None:
+        super().__init__()
+        self.axis = axis
+        if shape is not None:
+            with self.init_scope():
+                self.b = Parameter(0, shape)
+
+    def forward(self, *xs: VariableLike) -> Variable:
+        x, b = _operands(self, "b", xs)
+        return F.bias(x, b, self.axis)
+
+
+class Scale(Chain):
+    """Multiplies by a trained `W` from `axis` on, or without `W_shape` by its second argument.
+
+    `bias_term` then adds a trained bias, shaped like `W` or else as `bias_shape`.
+    """
+
+    def __init__(
+        self, axis: int = 1, W_shape: Any = None, bias_term: bool = False, bias_shape: Any = None
+    ) -> None:
+        if bias_term and W_shape is None and bias_shape is None:
+            raise ValueError("a bias term needs W_shape or bias_shape")
+        super().__init__()
+        self.axis = axis
+        with self.init_scope():
+            if W_shape is not None:
+                self.W = Parameter(1, W_shape)
+            if bias_term:
+                self.bias = Bias(axis, bias_shape if W_shape is None else W_shape)
+
+    def forward(self, *xs: VariableLike) -> Variable:
+        x, W = _operands(self, "W", xs)
+        y = F.scale(x, W, self.axis)
+        return self.bias(y) if "bias" in self._children else y
