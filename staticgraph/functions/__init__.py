@@ -25,9 +25,12 @@ from staticgraph.functions.pooling import *
 from staticgraph.functions.products import *
 from staticgraph.functions.recurrent import *
 from staticgraph.functions.reduction import *
+from staticgraph.functions.regions import *
+from staticgraph.functions.resampling import *
 from staticgraph.functions.selection import *
 from staticgraph.functions.shapes import *
 from staticgraph.functions.sliding import *
 from staticgraph.functions.special import *
+from staticgraph.functions.whitening import *
 
 __all__ = sorted(name for name, value in globals().items() if _inspect.isfunction(value))

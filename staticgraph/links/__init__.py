@@ -1,7 +1,9 @@
 """Layers that own parameters. Each module's `__all__` is published here."""
 
+from staticgraph.links.blocks import *
 from staticgraph.links.classifier import *
 from staticgraph.links.convolution import *
+from staticgraph.links.convolution_variants import *
 from staticgraph.links.dense import *
 from staticgraph.links.elementwise import *
 from staticgraph.links.gru import *

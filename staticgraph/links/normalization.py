@@ -12,16 +12,17 @@ from staticgraph.core.configuration import config, get_dtype
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions import normalization
+from staticgraph.functions import normalization, whitening
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import Array, ops
 
 __all__ = [
-    "BatchNormalization", "BatchRenormalization", "GroupNormalization", "LayerNormalization",
+    "BatchNormalization", "BatchRenormalization", "DecorrelatedBatchNormalization",
+    "GroupNormalization", "LayerNormalization",
 ]  # fmt: skip
 
 
-class Averaging(Link):
+class _Averaging(Link):
     """A link with running averages. While fine-tuning, `N` counts batches and all weigh alike."""
 
     decay: float
@@ -38,7 +39,7 @@ class Averaging(Link):
         return 1 - 1 / self.N
 
 
-class BatchNormalization(Averaging):
+class BatchNormalization(_Averaging):
     """Normalizes by the batch's statistics while `config.train`, and otherwise by their averages.
 
     Give `size`, the shape of the axes that follow the batch axis, or give `axis`, the axes to
@@ -150,6 +151,42 @@ class BatchRenormalization(BatchNormalization):
     def _train(self, x: Variable, gamma: Any, beta: Any, decay: float) -> Variable:
         settings = self.rmax, self.dmax, self.eps, self.avg_mean, self.avg_var, decay
         return normalization.batch_renormalization(x, gamma, beta, *settings, True)
+
+
+class DecorrelatedBatchNormalization(_Averaging):
+    """Whitens `size` channels in `groups` equal groups: by the batch while `config.train`."""
+
+    def __init__(
+        self,
+        size: int,
+        groups: int = 16,
+        decay: float = 0.9,
+        eps: float = 2e-5,
+        dtype: Any = np.float32,
+    ) -> None:
+        super().__init__()
+        if groups < 1 or size % groups:
+            raise ValueError(f"{size} channels do not split into {groups} equal groups")
+        self.groups, self.decay, self.eps, self.N = groups, decay, eps, 0
+        self.avg_mean = np.zeros((groups, size // groups), dtype)
+        self.avg_projection = np.tile(np.eye(size // groups, dtype=dtype), (groups, 1, 1))
+        for name in ("avg_mean", "avg_projection", "N"):
+            self.register_persistent(name)
+
+    def forward(self, x: VariableLike, *, finetune: bool = False) -> Variable:
+        mean, projection = self.avg_mean, self.avg_projection
+        if not config.train:
+            return whitening.fixed_decorrelated_batch_normalization(
+                x, mean, projection, self.groups
+            )
+        return whitening.decorrelated_batch_normalization(
+            x,
+            groups=self.groups,
+            eps=self.eps,
+            running_mean=mean,
+            running_projection=projection,
+            decay=self._next_decay(finetune),
+        )
 
 
 class _PerSample(Link):

@@ -36,6 +36,14 @@ def local_response(x, n=5, k=2, alpha=1e-4, beta=0.75):
     return x / (k + alpha * np.stack(sums, 1)) ** beta
 
 
+def whitened(x, groups):
+    parts = []
+    for rows in np.split(x.swapaxes(0, 1).reshape(x.shape[1], -1), groups):
+        u, s, vt = np.linalg.svd(np.cov(rows, bias=True) + 2e-5 * np.eye(len(rows)))
+        parts.append(u / np.sqrt(s) @ vt @ (rows - rows.mean(1, keepdims=True)))
+    return np.concatenate(parts).reshape(x.swapaxes(0, 1).shape).swapaxes(0, 1)
+
+
 def batch_normalization(x, gamma, beta, mean, var):
     mean, var = mean.copy(), var.copy()
     y = F.batch_normalization(x, gamma, beta, running_mean=mean, running_var=var, decay=0.8)
@@ -82,6 +90,17 @@ CASES = [
     # The correction is a constant to the gradient, so finite differences disagree with it.
     Case(batch_renormalization, IMAGES, EACH, EACH, 1.1, 0.6, *AVERAGES, expect=None, smooth=False),
     Case(F.fixed_batch_renormalization, IMAGES, EACH, EACH, *AVERAGES, expect=fixed_batch),
+    Case(F.decorrelated_batch_normalization, normal(9, 6, 2), groups=2, expect=whitened),
+    # Chainer's gradient for the mean disagrees with finite differences.
+    Case(
+        F.fixed_decorrelated_batch_normalization,
+        normal(3, 6),
+        normal(2, 3),
+        normal(2, 3, 3),
+        2,
+        expect=None,
+        chainer="value",
+    ),
     Case(F.layer_normalization, normal(4, 19), normal(19), normal(19), expect=layer),
     Case(F.group_normalization, normal(2, 6, 2, 3), 2, normal(6), normal(6), expect=group),
     Case(F.group_normalization, normal(2, 3, 7), 3, EACH, EACH, expect=group),
