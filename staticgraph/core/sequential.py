@@ -15,7 +15,8 @@ class Sequential(ChainList):
     """A list of layers, each a link or any other callable. A tuple result is unpacked.
 
     Indexing and `len` count every layer. Only the links are children, so the parameters of
-    `Sequential(L.Linear(3), F.relu, L.Linear(2))` are under `/0` and `/1`.
+    `Sequential(L.Linear(3), F.relu, L.Linear(2))` are under `/0` and `/1`. If the first layer is a
+    link, the other links are numbered from the end, as they are in Chainer's checkpoints.
     """
 
     def __init__(self, *layers: Layer) -> None:
@@ -30,6 +31,8 @@ class Sequential(ChainList):
                 raise ValueError(f"a layer must be callable, and {layer!r} is not")
         self._layers = layers
         self._children = [layer for layer in layers if isinstance(layer, Link)]
+        if layers and isinstance(layers[0], Link):
+            self._children[1:] = self._children[:0:-1]
         self._renumber()
 
     def forward(self, *x: Any) -> Any:
