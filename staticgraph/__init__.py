@@ -13,7 +13,7 @@ from staticgraph.core.configuration import (
     no_backprop_mode,
     using_config,
 )
-from staticgraph.core.device import get_device
+from staticgraph.core.device import get_device, using_device
 from staticgraph.core.distribution import Distribution, cross_entropy, kl_divergence, register_kl
 from staticgraph.core.function import Function, FunctionAdapter
 from staticgraph.core.function_node import FunctionNode

@@ -1,25 +1,73 @@
-"""Where arrays live."""
+"""Where arrays live. CuPy is imported only when a GPU is asked for or asked about."""
 
 from __future__ import annotations
 
-from types import ModuleType
+import contextlib
+import operator
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.spec import Array
+from staticgraph.ir.errors import explained
+from staticgraph.ir.op import concrete
+from staticgraph.ir.spec import Array, describe
 
 
 def is_array(value: Any) -> bool:
     """Tell whether a Variable can hold `value`."""
-    return isinstance(value, np.ndarray)
+    return isinstance(value, np.ndarray) or is_gpu_array(value)
+
+
+def is_gpu_array(value: Any) -> bool:
+    # Whoever has a CuPy array has imported CuPy.
+    return "cupy" in sys.modules and isinstance(value, getattr(sys.modules["cupy"], "ndarray", ()))
+
+
+def find_gpus() -> tuple[int, str]:
+    """Return how many GPUs can be used and, if none, the reason."""
+    try:
+        import cupy
+    except ImportError as error:
+        return 0, "CuPy is not installed" if error.name == "cupy" else f"CuPy fails: {error}"
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        return 0, f"CUDA does not start ({error})"
+    return count, "" if count else "CUDA sees no GPU"
+
+
+def require_gpu(index: int = 0) -> Any:
+    """Return CuPy, or raise if GPU `index` cannot be used."""
+    count, obstacle = find_gpus()
+    if 0 <= index < count:
+        return sys.modules["cupy"]
+    if count:
+        obstacle, fix = f"CUDA sees {count}", f"give a number from 0 to {count - 1}."
+    elif "CuPy" in obstacle:
+        fix = 'use device -1, the CPU, or run pip install ".[cuda13]" (or cuda12) in the checkout.'
+    else:
+        fix = "use device -1, the CPU, or check nvidia-smi and CUDA_VISIBLE_DEVICES."
+    raise RuntimeError(explained(f"GPU {index} is not available.", f"{obstacle}.", fix))
 
 
 class Device:
     """A place for arrays."""
 
     name: str
-    xp: ModuleType
+
+    @property
+    def xp(self) -> Any:
+        """The module that makes this device's arrays: NumPy or CuPy."""
+        raise NotImplementedError
+
+    @property
+    def supported_array_types(self) -> tuple[type, ...]:
+        return (self.xp.ndarray,)
+
+    def is_array_supported(self, array: Array) -> bool:
+        return is_array(array) and device_of(array) == self
 
     def send(self, arrays: Any) -> Any:
         """Return an array, or a list or tuple of arrays, on this device."""
@@ -30,6 +78,13 @@ class Device:
     def send_array(self, array: Array) -> Array:
         raise NotImplementedError
 
+    def use(self) -> None:
+        """Make this the device on which `xp` creates arrays."""
+
+    def create_context(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context manager that does what `use` does, for one block."""
+        return contextlib.nullcontext()
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Device) and self.name == other.name
 
@@ -39,6 +94,12 @@ class Device:
     def __str__(self) -> str:
         return self.name
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return get_device, (self.name,)
+
 
 class CpuDevice(Device):
     """Host memory, as NumPy arrays."""
@@ -47,20 +108,141 @@ class CpuDevice(Device):
     xp = np
 
     def send_array(self, array: Array) -> Array:
-        return array
+        return concrete(array).get() if is_gpu_array(array) else array
+
+
+class GpuDevice(Device):
+    """The memory of one GPU, as CuPy arrays. `device` is its number or a `cupy.cuda.Device`."""
+
+    def __init__(self, device: Any) -> None:
+        self.index = operator.index(getattr(device, "id", device))
+        self.name = f"@cupy:{self.index}"
+        require_gpu(self.index)
+
+    @classmethod
+    def from_device_id(cls, device_id: int) -> GpuDevice:
+        return cls(device_id)
+
+    @property
+    def xp(self) -> Any:
+        return sys.modules["cupy"]
+
+    @property
+    def device(self) -> Any:
+        """The `cupy.cuda.Device`."""
+        return self.xp.cuda.Device(self.index)
+
+    def send_array(self, array: Array) -> Array:
+        if self.is_array_supported(array):
+            return array
+        with self.device:
+            # Of an array on another GPU, `copy` makes one on the current GPU.
+            return concrete(array).copy() if is_gpu_array(array) else self.xp.array(array)
+
+    def use(self) -> None:
+        self.device.use()
+
+    def create_context(self) -> contextlib.AbstractContextManager[Any]:
+        return self.device
+
+
+class ChainerxDevice(Device):
+    """A device named `native:n` or `cuda:n`. Its arrays are those of `fallback_device`.
+
+    Every `native:n` is host memory, so any machine has several devices.
+    """
+
+    def __init__(self, device: Any) -> None:
+        backend, colon, index = str(getattr(device, "name", device)).partition(":")
+        if backend not in ("native", "cuda") or (colon and not index.isdecimal()):
+            raise _unknown(device)
+        self.index = int(index or 0)
+        self.name = f"{backend}:{self.index}"
+        self.fallback_device = CPU if backend == "native" else _gpu(self.index)
+
+    @property
+    def xp(self) -> Any:
+        return self.fallback_device.xp
+
+    def is_array_supported(self, array: Array) -> bool:
+        return self.fallback_device.is_array_supported(array)
+
+    def send_array(self, array: Array) -> Array:
+        return self.fallback_device.send_array(array)
+
+    def use(self) -> None:
+        self.fallback_device.use()
+
+    def create_context(self) -> contextlib.AbstractContextManager[Any]:
+        return self.fallback_device.create_context()
 
 
 CPU = CpuDevice()
+_GPUS: dict[int, GpuDevice] = {}
+
+
+def _gpu(index: int) -> Device:
+    if index not in _GPUS:
+        _GPUS[index] = GpuDevice(index)
+    return _GPUS[index]
 
 
 def device_of(array: Array) -> Device:
-    return CPU
+    return _gpu(array.device.id) if is_gpu_array(array) else CPU
+
+
+def require_one_device(what: str, arrays: Sequence[Array]) -> None:
+    """Raise if the arrays are on several devices. A 0-d host array goes with any."""
+    placed = {device_of(x): x for x in arrays if is_array(x) and (x.shape or is_gpu_array(x))}
+    if len(placed) > 1:
+        places = [f"{describe(array)} is on {device}" for device, array in placed.items()]
+        raise TypeError(
+            explained(
+                f"{what} takes arrays on one device.",
+                cause=f"{' and '.join(places)}.",
+                fix="move the model with model.to_device(device), data with device.send(x).",
+            )
+        )
 
 
 def get_device(device_spec: Any) -> Device:
-    """Return the device that a number, a name or a device stands for."""
+    """Return the device that a number, a name or a device stands for.
+
+    A negative number and `'@numpy'` are the CPU; `n` and `'@cupy:n'` are GPU n. `'native:n'` and
+    `'cuda:n'` are the same two under ChainerX's names.
+    """
     if isinstance(device_spec, Device):
         return device_spec
-    if device_spec is np or device_spec == CPU.name or str(device_spec).startswith("-"):
+    if device_spec is np:
         return CPU
-    raise ValueError(f"{device_spec!r} names no device; use -1 or '@numpy' for the CPU")
+    if isinstance(device_spec, str):
+        number = device_spec.removeprefix("@cupy:")
+        if device_spec == CPU.name:
+            return CPU
+        if not (number.isdecimal() or device_spec.removeprefix("-").isdecimal()):
+            return ChainerxDevice(device_spec)
+        device_spec = int(number)
+    index = getattr(device_spec, "id", device_spec)  # A `cupy.cuda.Device` has one.
+    if isinstance(index, bool) or not isinstance(index, int | np.integer):
+        raise _unknown(device_spec)
+    return CPU if index < 0 else _gpu(int(index))
+
+
+def get_gpu(device: Any = None) -> Device:
+    """Return the GPU that `device` names, or the current one."""
+    target = get_device(require_gpu().cuda.Device() if device is None else device)
+    if target.xp is np:
+        raise ValueError(f"{device!r} is not a GPU; to_device takes any device")
+    return target
+
+
+def using_device(device_spec: Any) -> contextlib.AbstractContextManager[Any]:
+    """Return a context manager within which new arrays are made on this device."""
+    return get_device(device_spec).create_context()
+
+
+def _unknown(device_spec: Any) -> ValueError:
+    return ValueError(
+        f"{device_spec!r} names no device. The CPU is -1, '@numpy' or 'native:0'; "
+        "the first GPU is 0, '@cupy:0' or 'cuda:0'"
+    )

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from staticgraph.core.configuration import config
-from staticgraph.core.device import CPU, Device, get_device, is_array
+from staticgraph.core.device import CPU, Device, get_device, get_gpu, is_array
 from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
 from staticgraph.initializers import as_initializer
@@ -233,7 +233,7 @@ class Link(Hookable):
         return self.to_device(CPU)
 
     def to_gpu(self, device: Any = None) -> Self:
-        return self.to_device(0 if device is None else device)
+        return self.to_device(get_gpu(device))
 
     def serialize(self, serializer: Any) -> None:
         """Save or load parameters, persistent values and children."""

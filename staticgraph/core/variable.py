@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from staticgraph.core.configuration import config
-from staticgraph.core.device import CPU, Device, device_of, get_device, is_array
+from staticgraph.core.device import (
+    CPU,
+    Device,
+    device_of,
+    get_device,
+    get_gpu,
+    is_array,
+    require_one_device,
+)
 from staticgraph.core.hooks import evaluate_observed
 from staticgraph.core.tape import Application, Creator, VariableNode
 from staticgraph.ir import indexing, ops
@@ -192,7 +201,7 @@ class Variable(Operand, Arithmetic):
     def to_device(self, device: Any) -> None:
         """Move the array and its gradient, in place."""
         target = get_device(device)
-        if target != self.device:
+        if self._data is not None and not target.is_array_supported(self._data):
             gradient = self.grad
             self.array = target.send(self._data)
             self._set_grad(target.send(gradient))
@@ -201,7 +210,7 @@ class Variable(Operand, Arithmetic):
         self.to_device(CPU)
 
     def to_gpu(self, device: Any = None) -> None:
-        self.to_device(0 if device is None else device)
+        self.to_device(get_gpu(device))
 
     def backward(
         self,
@@ -352,6 +361,8 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     except AttributeError:
         _reject_non_arrays(op, arrays)
         raise
+    if "cupy" in sys.modules:  # Users' data comes as Variables; a bare array is a host table.
+        require_one_device(op.name, [x._data for x in operands if isinstance(x, Variable)])
     run = evaluate_observed if config.function_hooks else evaluate
     if not (op.differentiable and config.enable_backprop):
         return wrap(run(op, arrays), op.differentiable and _any_needs_grad(operands))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, ClassVar, Protocol, TypeVar, dataclass_transform
 
 import numpy as np
 
-from staticgraph.ir.spec import SCALAR_TYPES, Array, Spec, Value
+from staticgraph.ir.spec import SCALAR_TYPES, Array, Spec, Value, array_module
 
 
 class Kind(enum.Enum):
@@ -141,8 +142,18 @@ def evaluate(op: Op, arrays: Sequence[Array]) -> Array:
     recorder = slot.recorder
     if recorder is not None:
         return recorder.record(op, arrays)
+    if "cupy" in sys.modules and array_module(*arrays) is not np:
+        return _evaluate_on_gpu(op, arrays)
     result = op.reference(*arrays)
     return np.asarray(result) if isinstance(result, np.generic) else result
+
+
+def _evaluate_on_gpu(op: Op, arrays: Sequence[Array]) -> Array:
+    """Counters and tables live on the host, and CuPy's kernels refuse even 0-d NumPy arrays."""
+    cupy = sys.modules["cupy"]
+    with next(x for x in arrays if isinstance(x, cupy.ndarray)).device:
+        on_host = (np.ndarray, np.generic)
+        return op.reference(*[cupy.asarray(x) if isinstance(x, on_host) else x for x in arrays])
 
 
 def lift(array: Array) -> Array:
@@ -154,10 +165,15 @@ def lift(array: Array) -> Array:
 def assign(target: Array, value: Array) -> None:
     """Overwrite a state array in place with a value of the same shape and dtype."""
     recorder = slot.recorder
-    if recorder is None:
-        target[...] = value
-    else:
+    if recorder is not None:
         recorder.assign(target, value)
+    elif "cupy" not in sys.modules or array_module(target, value) is np:
+        target[...] = value
+    elif isinstance(target, np.ndarray):
+        target[...] = value.get()
+    else:
+        with target.device:
+            target[...] = array_module(target).asarray(value)
 
 
 def concrete(array: Array) -> Array:

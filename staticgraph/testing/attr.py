@@ -6,6 +6,8 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
+from staticgraph.core.device import find_gpus
+
 __all__ = ["gpu", "multi_gpu", "slow"]
 
 
@@ -17,18 +19,9 @@ def _marked(name: str, test: Any) -> Any:
     return getattr(pytest.mark, name)(test)
 
 
-def _gpu_count() -> int:
-    try:
-        import cupy
-
-        return cupy.cuda.runtime.getDeviceCount()
-    except (ImportError, RuntimeError):
-        return 0
-
-
 def multi_gpu(gpu_num: int) -> Callable[[Any], Any]:
     """Mark a test as `gpu`, and skip it on a machine with fewer than `gpu_num`."""
-    skip = unittest.skipIf(_gpu_count() < gpu_num, f"needs {gpu_num} GPUs")
+    skip = unittest.skipIf(find_gpus()[0] < gpu_num, f"needs {gpu_num} GPUs")
     return lambda test: _marked("gpu", skip(test))
 
 
