@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from staticgraph_kernels.cpu.jit import source_of
 from staticgraph_kernels.cpu.program import ARENA, Launch, Parameter, Program
 
 _WATCHED_BYTE = 0xA5
+
+observers: list[Callable[[Schedule, list[float]], None]] = []
+"""Each is told how long every step of a run took, while the runtime is diverted."""
 
 
 def _base(buffer: Buffer, offset: int = 0) -> tuple[int, int]:
@@ -50,12 +53,6 @@ class CpuExecutable(Executable):
         is_native = len(kernels) == len(schedule.steps) and not guard_margin()
         self.run = program.builtin(self._checked) if is_native else self._checked  # type: ignore[method-assign,assignment]
 
-    def timed_run(self, *arrays: Array) -> list[float]:
-        """Run, and return the seconds that each step took."""
-        seconds: list[float] = []
-        self._checked(*arrays, seconds=seconds)
-        return seconds
-
     def __str__(self) -> str:
         return str(self.schedule)
 
@@ -71,14 +68,19 @@ class _CheckedRun:
         runs = itertools.groupby(schedule.steps, lambda step: isinstance(step.work, Reference))
         self.stretches = [list(steps) for _, steps in runs]
 
-    def __call__(self, *arrays: Array, seconds: list[float] | None = None) -> None:
+    def __call__(self, *arrays: Array) -> None:
         self._check(arrays)
         dense = [np.require(np.asarray(array), requirements=["C", "A"]) for array in arrays]
         with self.program.runtime.arena(self.program.arena_bytes) as arena:
             if self.watches:
                 dense = self._run_watched(arena, dense)
-            else:
+            elif observers:
+                seconds: list[float] = []
                 self._run([arena, *dense], seconds)
+                for observe in observers:
+                    observe(self.schedule, seconds)
+            else:
+                self._run([arena, *dense])
         for array, copy, parameter in zip(arrays, dense, self.parameters, strict=True):
             if parameter.written and copy is not array:
                 array[...] = copy

@@ -40,7 +40,7 @@ class Arena:
 class Shared:
     """What all schedules of a process share."""
 
-    TEAM_BUSY, MAILBOXES, NDARRAY, CLOCK, ARENAS = range(5)
+    TEAM_BUSY, MAILBOXES, NDARRAY, CLOCK, DIVERTED, ARENAS = range(6)
     ARENA_COUNT = 32
     WORDS = ARENAS + ARENA_COUNT * Arena.WORDS
 
@@ -258,8 +258,10 @@ def _entry(fields: ArrayFields) -> Function:
         return f.call("ptr", "PyTuple_GetItem", "ptr %self", f"i64 {index}")
 
     header = f.member(item(0), fields.data, "ptr")
-    arenas = f.field(f.word(header, Header.SHARED, "ptr"), Shared.ARENAS)
+    shared = f.word(header, Header.SHARED, "ptr")
+    arenas = f.field(shared, Shared.ARENAS)
     with f.forever() as refused:
+        f.leave_if(f.compare("ne", f.word(shared, Shared.DIVERTED), 0), refused)
         f.leave_if(f.compare("ne", "%count", f.word(header, Header.ARGUMENTS)), refused)
         bases = f.let(f"alloca i64, i64 {f.affine([('%count', 1)], 1)}, align 64")
         accepted = f.call(

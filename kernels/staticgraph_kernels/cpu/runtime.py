@@ -102,6 +102,17 @@ class Runtime:
         new = _python_function("PyCFunction_NewEx", py_object, _POINTER, py_object, _POINTER)
         return new(self._method.ctypes.data, (header, otherwise, None, *kept), None)
 
+    @contextlib.contextmanager
+    def diverted(self) -> Iterator[None]:
+        """Within this block, every builtin hands its calls to its `otherwise`."""
+        with self._lock:
+            self.shared[Shared.DIVERTED] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.shared[Shared.DIVERTED] -= 1
+
     def grow_team(self, size: int = 1) -> None:
         """Start workers until there are `size` threads, the caller included."""
         with self._lock:

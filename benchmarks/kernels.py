@@ -1,0 +1,49 @@
+"""Profile one of the race's workloads, kernel by kernel."""
+
+import argparse
+import itertools
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).with_name("race")))
+
+import workloads
+from in_chainer import make_step
+
+import staticgraph
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=workloads.NAMES)
+    parser.add_argument("--size", default="public", choices=workloads.SIZES)
+    parser.add_argument("--mode", default="step", choices=["step", "chain"])
+    parser.add_argument("--rows", type=int, default=30)
+    parser.add_argument("--seconds", type=float, default=0.7)
+    args = parser.parse_args()
+    for name in args.workloads:
+        workload = workloads.Workload(name, args.size)
+        step = make_step(staticgraph, workload, workload.weights(), args.mode)
+        batches = itertools.cycle(workload.batches())
+
+        def run_for(seconds, step=step, batches=batches):
+            times = []
+            while sum(times[-1:]) * len(times) < seconds or not times:
+                batch, start = next(batches), time.perf_counter()
+                step(*batch)
+                times.append(time.perf_counter() - start)
+            return sorted(times)[len(times) // 2]
+
+        first = [run_for(0) for _ in range(3)]
+        median = run_for(args.seconds)
+        with staticgraph.profile() as profile:
+            run_for(args.seconds)
+        starts = ", ".join(f"{seconds:.2f} s" for seconds in first)
+        print(f"{name}: {median * 1e6:.1f} µs a step; the first three took {starts}")
+        print(profile.table(args.rows), end="\n\n")
+        staticgraph.config.train = staticgraph.config.enable_backprop = True
+
+
+if __name__ == "__main__":
+    main()
