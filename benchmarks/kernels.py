@@ -8,10 +8,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).with_name("race")))
 
+import staticgraph
 import workloads
 from in_chainer import make_step
-
-import staticgraph
 
 
 def main():

@@ -9,11 +9,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).with_name("race")))
 
+import staticgraph
 import workloads
 from in_chainer import make_step
 from report import duration
-
-import staticgraph
 
 
 def median_step(workload, mode, seconds):

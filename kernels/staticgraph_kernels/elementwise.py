@@ -80,7 +80,7 @@ def _absolute(x: Lanes) -> Lanes:
 
 
 def _sign(x: Lanes) -> Lanes:
-    return (x > 0).choose(1, (x < 0).choose(-1, x))
+    return (x > 0).choose(1, (x < 0).choose(-1, x.equals(0).choose(0, x)))
 
 
 def _uniform(z: Lanes, dtype: str) -> Lanes:
