@@ -14,11 +14,11 @@ DRAFT_PREFIX = ".draft-"
 
 
 @contextlib.contextmanager
-def atomic_write(path: PathLike) -> Iterator[str]:
+def atomic_write(path: PathLike, sync: bool = True) -> Iterator[str]:
     """Yield the name of a draft, which replaces `path` if the block ends without an error.
 
-    The draft lies in the same folder and has the same suffix. It reaches the disk before it is
-    renamed, so a crash or a full disk leaves the previous file whole.
+    The draft lies in the same folder and has the same suffix. A killed process or a full disk
+    leaves the previous file whole; with `sync`, which waits for the disk, so does a power cut.
     """
     target = os.path.realpath(path)  # A symbolic link stays one.
     if os.path.exists(target) and not os.path.isfile(target):
@@ -30,8 +30,9 @@ def atomic_write(path: PathLike) -> Iterator[str]:
     draft = os.path.join(folder, f"{DRAFT_PREFIX}{os.urandom(4).hex()}-{name[-48:]}")
     try:
         yield draft
-        with open(draft, "rb") as written:
-            os.fsync(written.fileno())
+        if sync:
+            with open(draft, "rb") as written:
+                os.fsync(written.fileno())
         if os.path.exists(target):
             shutil.copymode(target, draft)
         os.replace(draft, target)
@@ -41,6 +42,6 @@ def atomic_write(path: PathLike) -> Iterator[str]:
 
 
 def write_text(path: PathLike, text: str) -> None:
-    """Replace a file with UTF-8 text."""
-    with atomic_write(path) as draft, open(draft, "w", encoding="utf-8") as file:
+    """Replace a file with UTF-8 text. Logs are rewritten often, so this does not sync."""
+    with atomic_write(path, sync=False) as draft, open(draft, "w", encoding="utf-8") as file:
         file.write(text)

@@ -1,0 +1,62 @@
+"""What the datasets that read files have in common."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from staticgraph.files import PathLike
+from staticgraph.ir.errors import explained
+
+
+class SharedFile:
+    """An open file that threads take turns at, and that each worker process opens anew."""
+
+    def __init__(self, opener: Callable[[], Any]) -> None:
+        self._opener = opener
+        self._by_process: dict[int, tuple[threading.Lock, Any]] = {}
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[Any]:
+        process = os.getpid()
+        if process not in self._by_process:
+            self._by_process[process] = threading.Lock(), self._opener()
+        lock, file = self._by_process[process]
+        with lock:
+            yield file
+
+    def close(self) -> None:
+        if opened := self._by_process.pop(os.getpid(), None):
+            opened[1].close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedFile, (self._opener,)
+
+
+def text_encoding(encoding: str | None) -> str:
+    """UTF-8 unless told otherwise, and with or without a byte order mark."""
+    return "utf-8-sig" if encoding is None or codecs.lookup(encoding).name == "utf-8" else encoding
+
+
+@contextlib.contextmanager
+def decoding(path: Any) -> Iterator[None]:
+    """Name the file in an error about its encoding."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        summary = f"{path} is not {error.encoding} text."
+        cause = f"it has the byte {error.object[error.start]:#04x} where that cannot be."
+        raise ValueError(explained(summary, cause, fix="save the file as UTF-8.")) from error
+
+
+def numbered_lines(path: PathLike) -> list[tuple[int, str]]:
+    """Return the stripped lines that are not blank, with their line numbers."""
+    with decoding(path), open(path, encoding=text_encoding(None)) as file:
+        return [(number, line.strip()) for number, line in enumerate(file, 1) if line.strip()]
