@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
@@ -9,7 +10,13 @@ from typing import Any, Self
 import numpy as np
 
 from staticgraph.core.link import Link
-from staticgraph.core.update_rule import Hyperparameter, HyperparameterProxy, Stepping, UpdateRule
+from staticgraph.core.update_rule import (
+    BuiltInRule,
+    Hyperparameter,
+    HyperparameterProxy,
+    Stepping,
+    UpdateRule,
+)
 
 __all__ = ["GradientMethod", "Hyperparameter", "HyperparameterProxy", "Optimizer", "UpdateRule"]
 
@@ -82,6 +89,7 @@ class Optimizer(Stepping):
         self.epoch = serializer("epoch", self.epoch)
         for path, param in self.target.namedparams():
             if param.update_rule is not None:
+                _check_stored_state(param, serializer[path[1:]])
                 param.update_rule.serialize(serializer[path[1:]])
 
     def loss_scaling(self, interval: int = 1000, scale: float | None = None) -> None:
@@ -117,6 +125,17 @@ class Optimizer(Stepping):
             growth = self._loss_scale_growth if self._ever_overflowed else 2.0
             scale = self._loss_scale * (0.5 if self._overflowed else growth)
             self._loss_scale = min(max(scale, 1), 65504)
+
+
+def _check_stored_state(param: Any, serializer: Any) -> None:
+    """While a load is rehearsed, try it on a copy of a rule that has no state to compare with."""
+    loader = getattr(serializer, "rehearsed", None)
+    if loader is not None and param.update_rule._state is None:
+        trial = copy.copy(param.update_rule)
+        trial.serialize(loader)
+        if isinstance(trial, BuiltInRule) and param.array is not None:
+            for name in trial._state or ():
+                serializer(name, param.array)
 
 
 class GradientMethod(Optimizer):

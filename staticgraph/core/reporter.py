@@ -119,6 +119,9 @@ class Summary:
         self._n: Any = 0
 
     def add(self, value: Any, weight: Any = 1) -> None:
+        # Python's floats sum in double precision, and ten times faster than NumPy's scalars.
+        if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0):
+            value = value.item()
         self._x = self._x + weight * value
         self._x2 = self._x2 + weight * value * value
         self._n = self._n + weight
@@ -151,9 +154,12 @@ class DictSummary:
     def add(self, d: Mapping[str, Any]) -> None:
         """Add scalars, or `(scalar, weight)` pairs."""
         for key, entry in d.items():
-            value, weight = map(as_array, entry if isinstance(entry, tuple) else (entry, 1))
-            if not _is_scalar(weight):
-                raise ValueError(f"the weight of {key!r} is not a scalar")
+            if isinstance(entry, tuple):
+                value, weight = map(as_array, entry)
+                if not _is_scalar(weight):
+                    raise ValueError(f"the weight of {key!r} is not a scalar")
+            else:
+                value, weight = as_array(entry), 1
             if _is_scalar(value):
                 self._summaries[key].add(value, weight)
 
@@ -179,4 +185,4 @@ class DictSummary:
 
 
 def _is_scalar(value: Any) -> bool:
-    return isinstance(value, int | float) or getattr(value, "ndim", None) == 0
+    return getattr(value, "ndim", None) == 0 or isinstance(value, int | float)

@@ -1,6 +1,18 @@
 """Optimizers. Every built-in rule compiles, and its hyperparameters may change at any step."""
 
 from staticgraph.optimizers.adam import AdaBound, Adam, AdamW, AMSBound, AMSGrad
-from staticgraph.optimizers.sgd import SGD, MomentumSGD
+from staticgraph.optimizers.adaptive import (
+    MSVAG,
+    SMORMS3,
+    AdaDelta,
+    AdaGrad,
+    RMSprop,
+    RMSpropGraves,
+)
+from staticgraph.optimizers.sgd import SGD, CorrectedMomentumSGD, MomentumSGD, NesterovAG
 
-__all__ = ["AMSBound", "AMSGrad", "AdaBound", "Adam", "AdamW", "MomentumSGD", "SGD"]
+__all__ = [
+    "AMSBound", "AMSGrad", "AdaBound", "AdaDelta", "AdaGrad", "Adam", "AdamW",
+    "CorrectedMomentumSGD", "MSVAG", "MomentumSGD", "NesterovAG", "RMSprop", "RMSpropGraves", "SGD",
+    "SMORMS3",
+]  # fmt: skip

@@ -50,3 +50,34 @@ class MomentumSGD(GradientMethod):
 
     def create_update_rule(self) -> MomentumSGDRule:
         return MomentumSGDRule(self.hyperparam)
+
+
+class NesterovAGRule(MomentumSGDRule):
+    def _step(self, data: Array, grad: Array) -> None:
+        number, v = self.hyperparam.operand, self.state["v"]
+        momentum, descent = number("momentum"), number("lr") * grad
+        v *= momentum
+        v -= descent
+        data += momentum * momentum * v - (1 + momentum) * descent
+
+
+class NesterovAG(MomentumSGD):
+    """`v = momentum * v - lr * g; p += momentum**2 * v - (1 + momentum) * lr * g`."""
+
+    def create_update_rule(self) -> NesterovAGRule:
+        return NesterovAGRule(self.hyperparam)
+
+
+class CorrectedMomentumSGDRule(MomentumSGDRule):
+    def _step(self, data: Array, grad: Array) -> None:
+        number, v = self.hyperparam.operand, self.state["v"]
+        v *= number("momentum")
+        v -= grad
+        data += number("lr") * v
+
+
+class CorrectedMomentumSGD(MomentumSGD):
+    """`v = momentum * v - g; p += lr * v`, so a new `lr` applies to old velocity too."""
+
+    def create_update_rule(self) -> CorrectedMomentumSGDRule:
+        return CorrectedMomentumSGDRule(self.hyperparam)

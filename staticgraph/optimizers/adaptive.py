@@ -1,0 +1,200 @@
+"""Optimizers that scale each element's step by the history of its gradient."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from staticgraph.core.optimizer import GradientMethod
+from staticgraph.core.update_rule import BuiltInRule, HyperparameterProxy
+from staticgraph.core.variable import Variable
+from staticgraph.ir.spec import Array
+
+
+def _blend(average: Array, value: Array, kept: Array) -> Array:
+    """Move a running average, in place."""
+    average *= kept
+    average += (1 - kept) * value
+    return average
+
+
+class AdaGradRule(BuiltInRule):
+    defaults = {"lr": 0.001, "eps": 1e-8}
+    state_names = ("h",)
+
+    def _step(self, data: Array, grad: Array) -> None:
+        number, h = self.hyperparam.operand, self.state["h"]
+        h += grad * grad
+        data -= number("lr") * grad / (np.sqrt(h) + number("eps"))
+
+
+class AdaGrad(GradientMethod):
+    """Divides by the root of the sum of all squared gradients so far."""
+
+    lr = HyperparameterProxy("lr")
+    eps = HyperparameterProxy("eps")
+
+    def __init__(self, lr: float = 0.001, eps: float = 1e-8) -> None:
+        super().__init__()
+        self._configure(lr=lr, eps=eps)
+
+    def create_update_rule(self) -> AdaGradRule:
+        return AdaGradRule(self.hyperparam)
+
+
+class AdaDeltaRule(BuiltInRule):
+    defaults = {"rho": 0.95, "eps": 1e-6}
+    state_names = ("msg", "msdx")
+
+    def _step(self, data: Array, grad: Array) -> None:
+        state, rho, eps = self.state, self.hyperparam.operand("rho"), self.hyperparam.operand("eps")
+        square = _blend(state["msg"], grad * grad, rho)
+        change = np.sqrt((state["msdx"] + eps) / (square + eps)) * grad
+        _blend(state["msdx"], change * change, rho)
+        data -= change
+
+
+class AdaDelta(GradientMethod):
+    """Scales by the ratio of recent steps to recent gradients, so it has no learning rate."""
+
+    rho = HyperparameterProxy("rho")
+    eps = HyperparameterProxy("eps")
+
+    def __init__(self, rho: float = 0.95, eps: float = 1e-6) -> None:
+        super().__init__()
+        self._configure(rho=rho, eps=eps)
+
+    def create_update_rule(self) -> AdaDeltaRule:
+        return AdaDeltaRule(self.hyperparam)
+
+
+class RMSpropRule(BuiltInRule):
+    defaults = {"lr": 0.01, "alpha": 0.99, "eps": 1e-8, "eps_inside_sqrt": False}
+    state_names = ("ms",)
+
+    def _step(self, data: Array, grad: Array) -> None:
+        number = self.hyperparam.operand
+        square, eps = _blend(self.state["ms"], grad * grad, number("alpha")), number("eps")
+        root = np.sqrt(square + eps) if self.hyperparam.eps_inside_sqrt else np.sqrt(square) + eps
+        data -= number("lr") * grad / root
+
+
+class RMSprop(GradientMethod):
+    """Divides by the root of a running mean of squared gradients."""
+
+    lr = HyperparameterProxy("lr")
+    alpha = HyperparameterProxy("alpha")
+    eps = HyperparameterProxy("eps")
+    eps_inside_sqrt = HyperparameterProxy("eps_inside_sqrt")
+
+    def __init__(
+        self,
+        lr: float = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        eps_inside_sqrt: bool = False,
+    ) -> None:
+        super().__init__()
+        self._configure(lr=lr, alpha=alpha, eps=eps, eps_inside_sqrt=eps_inside_sqrt)
+
+    def create_update_rule(self) -> RMSpropRule:
+        return RMSpropRule(self.hyperparam)
+
+
+class RMSpropGravesRule(BuiltInRule):
+    defaults = {"lr": 1e-4, "alpha": 0.95, "momentum": 0.9, "eps": 1e-4}
+    state_names = ("n", "g", "delta")
+
+    def _step(self, data: Array, grad: Array) -> None:
+        number, state = self.hyperparam.operand, self.state
+        square = _blend(state["n"], grad * grad, number("alpha"))
+        mean, delta = _blend(state["g"], grad, number("alpha")), state["delta"]
+        delta *= number("momentum")
+        delta -= number("lr") * grad / np.sqrt(square - mean * mean + number("eps"))
+        data += delta
+
+
+class RMSpropGraves(GradientMethod):
+    """RMSprop that divides by the gradient's running deviation, with momentum."""
+
+    lr = HyperparameterProxy("lr")
+    alpha = HyperparameterProxy("alpha")
+    momentum = HyperparameterProxy("momentum")
+    eps = HyperparameterProxy("eps")
+
+    def __init__(
+        self, lr: float = 1e-4, alpha: float = 0.95, momentum: float = 0.9, eps: float = 1e-4
+    ) -> None:
+        super().__init__()
+        self._configure(lr=lr, alpha=alpha, momentum=momentum, eps=eps)
+
+    def create_update_rule(self) -> RMSpropGravesRule:
+        return RMSpropGravesRule(self.hyperparam)
+
+
+class SMORMS3Rule(BuiltInRule):
+    defaults = {"lr": 0.001, "eps": 1e-16}
+    state_names = ("mem", "g", "g2")
+
+    def init_state(self, param: Variable) -> None:
+        super().init_state(param)
+        self.state["mem"] += 1
+
+    def _step(self, data: Array, grad: Array) -> None:
+        number, state = self.hyperparam.operand, self.state
+        memory, eps = state["mem"], number("eps")
+        kept = memory / (memory + 1)
+        mean, square = _blend(state["g"], grad, kept), _blend(state["g2"], grad * grad, kept)
+        agreement = mean * mean / (square + eps)
+        data -= grad * np.minimum(agreement, number("lr")) / (np.sqrt(square) + eps)
+        memory *= 1 - agreement
+        memory += 1
+
+
+class SMORMS3(GradientMethod):
+    """RMSprop whose memory lengthens, and whose step shrinks, where gradients disagree."""
+
+    lr = HyperparameterProxy("lr")
+    eps = HyperparameterProxy("eps")
+
+    def __init__(self, lr: float = 0.001, eps: float = 1e-16) -> None:
+        super().__init__()
+        self._configure(lr=lr, eps=eps)
+
+    def create_update_rule(self) -> SMORMS3Rule:
+        return SMORMS3Rule(self.hyperparam)
+
+
+class MSVAGRule(BuiltInRule):
+    defaults = {"lr": 0.1, "beta": 0.9, "eta": 1.0, "weight_decay_rate": 0}
+    state_names = ("m", "v")
+
+    def _step(self, data: Array, grad: Array) -> None:
+        number, state = self.hyperparam.operand, self.state
+        beta = number("beta")
+        power = beta ** self._steps.operand()
+        mean = _blend(state["m"], grad, beta) / (1 - power)
+        square = _blend(state["v"], grad * grad, beta) / (1 - power)
+        # The share of one gradient's variance that is left in the running mean.
+        rho = np.minimum((1 - beta) * (1 + power) / ((1 + beta) * (1 - power)), 0.9999)
+        signal = mean * mean
+        total = signal + (square - signal) * (rho / (1 - rho)).astype(grad.dtype)
+        trust = np.minimum(signal / np.where(total > 0, total, np.inf), 1)
+        data -= number("eta") * (number("lr") * mean * trust + number("weight_decay_rate") * data)
+
+
+class MSVAG(GradientMethod):
+    """Momentum, with each element's step shortened by its estimated relative variance."""
+
+    lr = HyperparameterProxy("lr")
+    beta = HyperparameterProxy("beta")
+    eta = HyperparameterProxy("eta")
+    weight_decay_rate = HyperparameterProxy("weight_decay_rate")
+
+    def __init__(
+        self, lr: float = 0.1, beta: float = 0.9, eta: float = 1.0, weight_decay_rate: float = 0
+    ) -> None:
+        super().__init__()
+        self._configure(lr=lr, beta=beta, eta=eta, weight_decay_rate=weight_decay_rate)
+
+    def create_update_rule(self) -> MSVAGRule:
+        return MSVAGRule(self.hyperparam)
