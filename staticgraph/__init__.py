@@ -52,6 +52,7 @@ _LAZY_MODULES = {
     "optimizers",
     "serializers",
     "testing",
+    "training",
 }
 
 

@@ -108,7 +108,7 @@ def get_cifar100(
 
 
 def _read_svhn(origin: Origin, part: str) -> dict[str, Array]:
-    matlab = require("scipy.io", "scipy").loadmat(origin.file(f"{part}_32x32.mat"))
+    matlab = require("scipy.io", "special").loadmat(origin.file(f"{part}_32x32.mat"))
     return {"x": matlab["X"], "y": matlab["y"]}
 
 

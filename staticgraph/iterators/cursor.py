@@ -37,7 +37,7 @@ class Cursor:
         parts = [self._span(start, size)]
         missing = start + count - size if repeat else 0
         self.epoch += 1
-        if repeat and self.order is not None:
+        if self.order is not None:
             self.order = self.upcoming[0] if self.upcoming else draw(self.order, start)
             self.upcoming = self.upcoming[1:]
         # A batch longer than the dataset goes round the new order several times.

@@ -200,6 +200,11 @@ class _Rehearsal(_Group, Serializer):
         self._loader = loader
         self._changing: list[str] = []
 
+    @property
+    def rehearsed(self) -> TableDeserializer:
+        """The real deserializer of this group, for an object to try on a copy of itself."""
+        return self._loader[self.path.removeprefix(self._loader.path)]
+
     def __call__(self, key: str, value: Any) -> Any:
         key = self.path + key.lstrip("/")
         self.backup[key] = copy.copy(to_stored(key, value))

@@ -1,0 +1,106 @@
+"""Validation."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from staticgraph.core.configuration import no_backprop_mode, using_config
+from staticgraph.core.device import get_device
+from staticgraph.core.reporter import DictSummary, Reporter, report, report_scope
+from staticgraph.dataset.convert import concat_examples
+from staticgraph.iterators.serial_iterator import next_converted
+from staticgraph.training.extension import PRIORITY_WRITER, Extension
+from staticgraph.training.steps import by_name, call_with, compiled
+
+
+class Evaluator(Extension):
+    """Runs `target` or `eval_func` over one pass in test mode, and reports the mean of its reports.
+
+    Batches count equally, a short last one too. With `static`, each batch runs compiled.
+    """
+
+    trigger = 1, "epoch"
+    default_name = "validation"  # type: ignore[assignment]
+    priority = PRIORITY_WRITER
+
+    def __init__(
+        self,
+        iterator: Any,
+        target: Any,
+        converter: Callable[..., Any] = concat_examples,
+        device: Any = None,
+        eval_hook: Callable[[Any], Any] | None = None,
+        eval_func: Callable[..., Any] | None = None,
+        *,
+        progress_bar: bool = False,
+        static: bool = False,
+    ) -> None:
+        self._iterators, self._targets = by_name(iterator), by_name(target)
+        self.converter, self.eval_hook, self.eval_func = converter, eval_hook, eval_func
+        self.device = None if device is None else get_device(device)
+        self._progress_bar = progress_bar
+        self._call = compiled(_call, static)
+
+    def get_iterator(self, name: str) -> Any:
+        return self._iterators[name]
+
+    def get_all_iterators(self) -> dict[str, Any]:
+        return dict(self._iterators)
+
+    def get_target(self, name: str) -> Any:
+        return self._targets[name]
+
+    def get_all_targets(self) -> dict[str, Any]:
+        return dict(self._targets)
+
+    def __call__(self, trainer: Any = None) -> dict[str, Any]:
+        reporter, prefix = Reporter(), "" if self.name is None else f"{self.name}/"
+        for name, target in self._targets.items():
+            reporter.add_observer(prefix + name, target)
+            reporter.add_observers(prefix + name, target.namedlinks(skipself=True))
+        with reporter, using_config("train", False):
+            result = self.evaluate()
+        report(result)
+        return result
+
+    def evaluate(self) -> dict[str, Any]:
+        """Return the means over one pass. This is the method to override."""
+        function = self._targets["main"] if self.eval_func is None else self.eval_func
+        if self.eval_hook is not None:
+            self.eval_hook(self)
+        summary, batches = DictSummary(), self._batches()
+        if self._progress_bar:
+            batches = tqdm(batches, self.name, leave=False, unit="batch", disable=None)
+        with no_backprop_mode():
+            for arrays in batches:
+                with report_scope(observation := {}):  # type: ignore[var-annotated]
+                    self._call(function, arrays)
+                summary.add(observation)
+        return summary.compute_mean()
+
+    def _batches(self) -> Iterator[Any]:
+        iterator = self._iterators["main"]
+        if getattr(iterator, "repeat", False) is True:
+            raise ValueError("this Evaluator would never finish; give its iterator repeat=False")
+        if hasattr(iterator, "reset"):
+            iterator.reset()
+        else:
+            iterator = iter(copy.copy(iterator))
+        while True:
+            try:
+                yield next_converted(iterator, self.converter, self.device)
+            except StopIteration:
+                return
+
+    def finalize(self) -> None:
+        for iterator in self._iterators.values():
+            if hasattr(iterator, "finalize"):
+                iterator.finalize()
+
+
+def _call(function: Callable[..., Any], arrays: Any) -> None:
+    call_with(function, arrays)

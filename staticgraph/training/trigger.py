@@ -1,0 +1,106 @@
+"""Triggers are functions of the trainer that say whether something is due."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from staticgraph.core.reporter import DictSummary
+from staticgraph.core.serializer import Deserializer, optional
+
+__all__ = ["IntervalTrigger", "get_trigger"]
+
+_UNKNOWN = -1
+
+
+class ProgressTrigger:
+    """A trigger that looks at how far training has come since it was last asked."""
+
+    def __init__(self, unit: str) -> None:
+        if unit not in ("epoch", "iteration"):
+            raise ValueError(f"a trigger's unit is 'epoch' or 'iteration', not {unit!r}")
+        self.unit = unit
+        self._previous_iteration = 0
+        self._previous_epoch_detail = 0.0
+
+    def _stretch(self, updater: Any) -> tuple[float, float]:
+        """Return the progress at the last look and now, in this trigger's unit."""
+        iteration, epoch = self._previous_iteration, self._previous_epoch_detail
+        self._previous_iteration = now = updater.iteration
+        if self.unit == "iteration":
+            # An updater with no notion of epochs can still count iterations.
+            self._previous_epoch_detail = getattr(updater, "epoch_detail", epoch)
+            return now - 1 if iteration == _UNKNOWN else iteration, now
+        self._previous_epoch_detail = now = updater.epoch_detail
+        return (updater.previous_epoch_detail or 0.0) if epoch == _UNKNOWN else epoch, now
+
+    def serialize(self, serializer: Any) -> None:
+        if isinstance(serializer, Deserializer):  # The snapshot may be older than this trigger.
+            self._previous_iteration = self._previous_epoch_detail = _UNKNOWN
+        iteration, epoch = self._previous_iteration, float(self._previous_epoch_detail)
+        self._previous_iteration = optional(serializer, "previous_iteration", iteration)
+        self._previous_epoch_detail = optional(serializer, "previous_epoch_detail", epoch)
+
+
+class IntervalTrigger(ProgressTrigger):
+    """Fires each time that a multiple of `period` epochs or iterations has been passed."""
+
+    def __init__(self, period: float, unit: str) -> None:
+        super().__init__(unit)
+        if not period > 0:
+            raise ValueError(f"a trigger's period must be positive, not {period!r}")
+        self.period = period
+
+    def __call__(self, trainer: Any) -> bool:
+        before, now = self._stretch(trainer.updater)
+        return before // self.period != now // self.period
+
+    def get_training_length(self) -> tuple[float, str]:
+        return self.period, self.unit
+
+
+def _never(trainer: Any) -> bool:
+    return False
+
+
+def get_trigger(trigger: Any) -> Callable[[Any], bool]:
+    """Return a callable as it is, `(period, unit)` as an interval, and None as never."""
+    if trigger is None or callable(trigger):
+        return _never if trigger is None else trigger
+    if not isinstance(trigger, tuple | list) or len(trigger) != 2:
+        raise TypeError(f"a trigger is a callable or a pair such as (1, 'epoch'), not {trigger!r}")
+    return IntervalTrigger(*trigger)
+
+
+def serialize_if_able(obj: Any, serializer: Any, name: str) -> None:
+    if hasattr(obj, "serialize"):
+        obj.serialize(serializer[name])
+
+
+class Averaging:
+    """A mixin that averages observations over the windows that a trigger marks off."""
+
+    def _average_over(self, trigger: Any, keys: Iterable[str] | None = None) -> None:
+        self._trigger = get_trigger(trigger)
+        self._keys = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+        self._init_summary()
+
+    def _init_summary(self) -> None:
+        self._summary = DictSummary()
+
+    def _observe(self, trainer: Any, values: Mapping[str, Any]) -> dict[str, float] | None:
+        """Add `values`, and return the means if this ends a window."""
+        keys = self._keys
+        self._summary.add(values if keys is None else {k: values[k] for k in keys if k in values})
+        return self._close_window() if self._trigger(trainer) else None
+
+    def _close_window(self) -> dict[str, float]:
+        means = {key: float(mean) for key, mean in self._summary.compute_mean().items()}
+        self._init_summary()
+        return means
+
+    def _serialize_window(
+        self, serializer: Any, trigger: str = "_trigger", summary: str = "_summary"
+    ) -> None:
+        serialize_if_able(self._trigger, serializer, trigger)
+        self._summary.serialize(serializer[summary])
