@@ -14,14 +14,6 @@ from staticgraph.ir.graph import Node
 from staticgraph.ir.movement import Assemble, Transpose, inverse_axes
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Reduction
-from staticgraph.ir.sources import Input
-
-
-def _follows_an_input(node: Node, depth: int = 3) -> bool:
-    """Tell whether a value is an argument or close to one, and so bound to its layout."""
-    if node.op.kind is Kind.ELEMENTWISE and depth:
-        return any(x.shape == node.shape and _follows_an_input(x, depth - 1) for x in node.inputs)
-    return isinstance(node.op, Input)
 
 
 def _untransposed(node: Node, axes: tuple[int, ...]) -> Node:
@@ -32,10 +24,17 @@ def _untransposed(node: Node, axes: tuple[int, ...]) -> Node:
 
 
 def transpose_after_elementwise(node: Node) -> Node | None:
+    """Move a transpose that the full-sized operands share, or that the others can follow."""
     full = [x for x in node.inputs if x.shape == node.shape]
-    turn = next((x.op for x in full if isinstance(x.op, Transpose)), None)
-    if turn is None or isinstance(node.op, Contiguous) or any(map(_follows_an_input, full)):
+    turned = [x for x in full if isinstance(x.op, Transpose)]
+    if len({x.op for x in turned}) != 1 or isinstance(node.op, Contiguous):
         return None
+    # Views may follow a computed value and never the reverse, or this could go on for ever.
+    leads = turned[0].inputs[0].op.kind is not Kind.VIEW
+    if not all(x in turned or (leads and x.op.kind is Kind.VIEW) for x in full):
+        return None
+    turn = turned[0].op
+    assert isinstance(turn, Transpose)
     return turn(Node(node.op, [_untransposed(x, turn.axes) for x in node.inputs]))
 
 

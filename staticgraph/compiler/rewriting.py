@@ -54,6 +54,7 @@ def rewrite(graph: Graph, rules: Rules, replacements: Mapping[Node, Node] | None
         stack = [(root, root)]
         while stack:
             node, origin = stack[-1]
+            assert len(stack) < 4 * len(own) + 100_000, f"rules undo each other at {origin!r}"
             waiting = () if node in final else settle(node, origin)
             if not waiting:
                 stack.pop()
