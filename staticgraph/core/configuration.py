@@ -28,6 +28,7 @@ class LocalConfig(_Settings, threading.local):
     dtype: Any = np.dtype(np.float32)
     enable_backprop: bool = True
     function_hooks: tuple[Any, ...] = ()
+    in_recomputing: bool = False
     keep_graph_on_report: bool = False
     link_hooks: tuple[Any, ...] = ()
     train: bool = True

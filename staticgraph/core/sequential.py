@@ -15,25 +15,14 @@ class Sequential(ChainList):
     """A list of layers, each a link or any other callable. A tuple result is unpacked.
 
     Indexing and `len` count every layer. Only the links are children, so the parameters of
-    `Sequential(L.Linear(3), F.relu, L.Linear(2))` are under `/0` and `/1`. If the first layer is a
-    link, the other links are numbered from the end, as they are in Chainer's checkpoints.
+    `Sequential(L.Linear(3), F.relu, L.Linear(2))` are under `/0` and `/1`. With more links the
+    numbers are not in the layers' order: they are those of Chainer's checkpoints.
     """
 
     def __init__(self, *layers: Layer) -> None:
         super().__init__()
         self._layers: list[Layer] = []
-        self._set_layers(layers)
-
-    def _set_layers(self, layers: Iterable[Layer]) -> None:
-        layers = list(layers)
-        for layer in layers:
-            if not callable(layer):
-                raise ValueError(f"a layer must be callable, and {layer!r} is not")
-        self._layers = layers
-        self._children = [layer for layer in layers if isinstance(layer, Link)]
-        if layers and isinstance(layers[0], Link):
-            self._children[1:] = self._children[:0:-1]
-        self._renumber()
+        self.extend(layers)
 
     def forward(self, *x: Any) -> Any:
         """Give the arguments to the first layer, and each result to the next."""
@@ -53,15 +42,18 @@ class Sequential(ChainList):
     def __getitem__(self, i: Any) -> Any:
         return self._layers[i]
 
-    def __setitem__(self, i: Any, layer: Any) -> None:
-        layers = list(self._layers)
-        layers[i] = layer
-        self._set_layers(layers)
+    def __setitem__(self, i: int, layer: Layer) -> None:
+        _require_callable(layer)
+        i = range(len(self))[i]
+        if self._layers[i] is not layer:
+            del self[i]
+            self.insert(i, layer)
 
-    def __delitem__(self, i: Any) -> None:
-        layers = list(self._layers)
-        del layers[i]
-        self._set_layers(layers)
+    def __delitem__(self, i: int) -> None:
+        layer = self._layers.pop(i)
+        if isinstance(layer, Link):
+            self._children.remove(layer)
+            self._renumber()
 
     def __add__(self, other: Sequential) -> Sequential:
         if not isinstance(other, Sequential):
@@ -69,17 +61,25 @@ class Sequential(ChainList):
         return Sequential(*self, *other)
 
     def __iadd__(self, other: Sequential) -> Self:
-        self._set_layers(self + other)
+        self.extend(other)
         return self
 
     def insert(self, i: int, layer: Layer) -> None:
-        self._set_layers([*self._layers[:i], layer, *self._layers[i:]])
+        _require_callable(layer)
+        before = self._layers[:i]
+        self._layers.insert(i, layer)
+        if isinstance(layer, Link):
+            # Chainer numbers a new link by the position of the first link, not of the last one
+            # before it. Any other rule would load its checkpoints into the wrong layers.
+            first = next((j for j, other in enumerate(before) if isinstance(other, Link)), 0)
+            super().insert(first + 1 if before else 0, layer)
 
     def append(self, layer: Layer) -> None:
-        self.extend([layer])
+        self.insert(len(self), layer)
 
     def extend(self, sequential: Iterable[Layer]) -> None:
-        self._set_layers([*self._layers, *sequential])
+        for layer in list(sequential):
+            self.append(layer)
 
     def pop(self, i: int = -1) -> Layer:
         return super().pop(i)
@@ -101,7 +101,8 @@ class Sequential(ChainList):
 
     def remove_by_layer_type(self, type_name: str) -> None:
         """Remove the links of a class, or the functions of a name."""
-        self._set_layers(layer for layer in self._layers if _type_name(layer) != type_name)
+        for layer in [layer for layer in self._layers if _type_name(layer) == type_name]:
+            self.remove(layer)
 
     def flatten(self) -> Sequential:
         """Return the same layers with every nested `Sequential` spliced in."""
@@ -111,7 +112,15 @@ class Sequential(ChainList):
         return Sequential(*layers)
 
     def _share_children(self) -> None:
-        self._set_layers(x.copy() if isinstance(x, Link) else x for x in self._layers)
+        originals = list(map(id, self._children))
+        super()._share_children()
+        copies = dict(zip(originals, self._children, strict=True))
+        self._layers = [copies.get(id(layer), layer) for layer in self._layers]
+
+
+def _require_callable(layer: Layer) -> None:
+    if not callable(layer):
+        raise ValueError(f"a layer must be callable, and {layer!r} is not")
 
 
 def _type_name(layer: Layer) -> str:

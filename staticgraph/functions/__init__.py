@@ -23,6 +23,7 @@ from staticgraph.functions.normalization import *
 from staticgraph.functions.padding import *
 from staticgraph.functions.pooling import *
 from staticgraph.functions.products import *
+from staticgraph.functions.recomputation import *
 from staticgraph.functions.recurrent import *
 from staticgraph.functions.reduction import *
 from staticgraph.functions.regions import *

@@ -18,9 +18,9 @@ __all__ = [
 ]  # fmt: skip
 
 
-def absolute(x: VariableLike) -> Variable:
-    """Return `|x|`. The slope at 0 is 0."""
-    return abs(as_variable(x))
+def absolute(self: VariableLike) -> Variable:  # Chainer names the argument so.
+    """Return the magnitude. The slope at 0 is 0."""
+    return abs(as_variable(self))
 
 
 def add(*xs: VariableLike) -> Variable:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.configuration import config
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
 from staticgraph.ir import (
     Array,
@@ -171,6 +172,8 @@ def batch_axes(x: Value, axis: Axes, *parameters: Value) -> tuple[int, ...]:
 
 def move_average(average: Array, value: Value, decay: float, weight: float = 1.0) -> None:
     """Move a running average towards `weight * value`, in place."""
+    if config.in_recomputing:
+        return
     value, decay = ops.reshape(as_array(value), average.shape), float(decay)
     moved = ops.cast(lift(average), value.dtype) * decay + value * ((1 - decay) * weight)
     assign(average, ops.cast(moved, average.dtype))

@@ -35,7 +35,8 @@ class _Averaging(Link):
     def _next_decay(self, finetune: bool) -> float:
         if not finetune:
             return self.decay
-        self.N += 1
+        if not config.in_recomputing:
+            self.N += 1
         return 1 - 1 / self.N
 
 

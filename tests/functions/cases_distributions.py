@@ -66,6 +66,7 @@ def multivariate_normal(loc, scale):
 
 LOC, SCALE, UNIT = normal(3), positive(3), uniform(0.1, 0.9, 3)
 BITS = constant(fixed([[0.0, 1.0, 1.0], [1.0, 0.0, 1.0]]))
+SHARES = fixed([0.25, 0.125, 0.625])
 COUNTS = integers(1, 5, 3)
 
 CASES = [
@@ -95,7 +96,7 @@ CASES = [
     *family("Gamma", D.Gamma, lambda k, t: stats.gamma(k, 0, t), [SCALE, SCALE], SCALE, MOMENTS),
     *family("Chisquare", D.Chisquare, stats.chi2, [SCALE], SCALE, MOMENTS, compares=False),
     *family("Beta", D.Beta, stats.beta, [SCALE, SCALE], UNIT, MOMENTS),
-    *family("Dirichlet", D.Dirichlet, stats.dirichlet, [SCALE], fixed([0.25, 0.125, 0.625]), MOMENTS),
+    *family("Dirichlet", D.Dirichlet, stats.dirichlet, [SCALE], SHARES, MOMENTS),
     *family("Bernoulli", D.Bernoulli, stats.bernoulli, [UNIT], BITS, MOMENTS),
     *family(
         "Bernoulli-logit", lambda y: D.Bernoulli(logit=y),

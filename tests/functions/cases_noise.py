@@ -11,7 +11,21 @@ def dropconnect(x, W, b, mask):
     return (2 * W * mask @ x[..., None])[..., 0] + b
 
 
+def tanh_and_argument(a, b):
+    return F.tanh(a * b), b
+
+
 CASES = [
+    Case(
+        F.forget,
+        tanh_and_argument,
+        X,
+        X,
+        expect=lambda _, a, b: (np.tanh(a * b), b),
+        gradients=1,
+        chainer="value",
+        replays=False,
+    ),
     Case(F.gumbel_softmax, X, tau=0.7, **RANDOM),
     Case(F.rrelu, X, **RANDOM),
     Case(
