@@ -9,6 +9,9 @@ from staticgraph.links.elementwise import *
 from staticgraph.links.gru import *
 from staticgraph.links.losses import *
 from staticgraph.links.lstm import *
+from staticgraph.links.model.vision.googlenet import GoogLeNet
+from staticgraph.links.model.vision.resnet import ResNet50Layers, ResNet101Layers, ResNet152Layers
+from staticgraph.links.model.vision.vgg import VGG16Layers, VGG19Layers
 from staticgraph.links.n_step import *
 from staticgraph.links.normalization import *
 

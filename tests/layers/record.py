@@ -16,7 +16,7 @@ from tests.functions.record import stand_in_for_staticgraph
 
 def main():
     stand_in_for_staticgraph()
-    for topic in ("single", "training"):
+    for topic in ("single", "training", "vision"):
         programs = importlib.import_module(f"tests.layers.programs_{topic}").PROGRAMS
         arrays = {}
         for name, program in programs.items():

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from tests.layers import programs_single, programs_training
+from tests.layers import programs_single, programs_training, programs_vision
 
 PROGRAMS = {"single": programs_single.PROGRAMS, "training": programs_training.PROGRAMS}
 EVERY = [(topic, name) for topic, programs in PROGRAMS.items() for name in programs]
+PROGRAMS["vision"] = programs_vision.PROGRAMS
 
 
 def assert_is_chainers(topic, name, decorate):
@@ -28,6 +29,13 @@ def assert_is_chainers(topic, name, decorate):
 @pytest.mark.parametrize(("topic", "name"), EVERY)
 def test_eager_is_chainer(topic, name):
     assert_is_chainers(topic, name, lambda function: function)
+
+
+@pytest.mark.parametrize("name", PROGRAMS["vision"])
+def test_vision_model_is_chainers(name, monkeypatch):
+    # VGG's dense layers take 500 MB, are drawn last, and are not run here.
+    monkeypatch.setattr(sg.links.model.vision.vgg, "Linear", lambda *args, **kwargs: sg.Link())
+    assert_is_chainers("vision", name, None)
 
 
 @pytest.mark.skipif(not hasattr(sg, "static_graph"), reason="needs static_graph")

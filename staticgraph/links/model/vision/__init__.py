@@ -1,0 +1,1 @@
+"""ImageNet classifiers, with the parameter names of their published Chainer weights."""
