@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.configuration import config
+from staticgraph.core.serializer import Deserializer
 from staticgraph.core.variable import Variable, as_array, wrap
 from staticgraph.ir.op import keep_python, slot
 
@@ -139,7 +140,7 @@ class Summary:
             self._x = serializer("_x", self._x)
             self._x2 = serializer("_x2", self._x2)
             # A count may have become fractional through weights, which an int would drop.
-            count = serializer("_n", float(self._n))
+            count = serializer("_n", 0.0 if isinstance(serializer, Deserializer) else self._n)
             self._n = int(count) if float(count).is_integer() else count
         except KeyError:
             warnings.warn("this snapshot holds no summary, so it starts empty", stacklevel=2)

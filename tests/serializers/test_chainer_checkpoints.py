@@ -60,7 +60,8 @@ def test_resumed_training(tmp_path):
 def test_our_snapshot_has_every_key_of_chainers(tmp_path):
     recipe.make_trainer(sg, recipe.make_model(sg), tmp_path)[0].run()
     ours, theirs = arrays_in(tmp_path / recipe.SNAPSHOT), arrays_in(FOLDER / recipe.SNAPSHOT)
-    assert {key: ours[key].shape for key in theirs} == {k: v.shape for k, v in theirs.items()}
+    for key, array in theirs.items():
+        assert (ours[key].shape, ours[key].dtype.kind) == (array.shape, array.dtype.kind), key
 
 
 @pytest.mark.parametrize("fault", ["shape", "key"])
