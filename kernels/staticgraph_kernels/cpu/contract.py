@@ -9,16 +9,14 @@ from __future__ import annotations
 
 import math
 
-from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.cpu.body import BodyEmitter, Point, only_if
-from staticgraph_kernels.cpu.frame import ATTRIBUTES, Frame, Source
+from staticgraph_kernels.cpu.frame import Frame, Source
 from staticgraph_kernels.cpu.host import Target
 from staticgraph_kernels.cpu.packing import Packer
+from staticgraph_kernels.cpu.tile import LINE, Stream, Tile
 from staticgraph_kernels.cpu.tiling import ceil_div, choose_tiling
 from staticgraph_kernels.description import Access, Contract, itemsize, operand_count
-from staticgraph_kernels.llvm import Function, Index, Vector, constant, module_text, vector_type
-
-_UNROLLED_STEPS = 3
+from staticgraph_kernels.llvm import Index, module_text
 
 
 def emit_contract(kernel: Contract, target: Target) -> Source:
@@ -47,7 +45,7 @@ class _Contraction:
         self.scratch_bytes = ceil_div(size * itemsize(self.dtype), 64) * 64
         self.packed = frame.advance(scratch, "u1", frame.affine([(frame.part, self.scratch_bytes)]))
         self.sums = frame.advance(self.packed, self.dtype, packed_size)
-        self.tile_functions: dict[int, Function] = {}
+        self.tiles: list[Tile] = []
 
     def emit(self) -> Source:
         frame, tiling = self.frame, self.tiling
@@ -68,13 +66,13 @@ class _Contraction:
             with frame.loop(0, math.prod(self.slabs)) as slab:
                 self._slab(point, slab, tiles, panels)
         frame.do("ret i32 0")
-        text = module_text(frame, *self.tile_functions.values())
+        text = module_text(frame, *self.tiles)
         return Source(text, tiling.parts, self.scratch_bytes)
 
     def _address(self, access: Access, indices: dict[int, Index]) -> str:
         moves = [(index, access.strides[axis]) for axis, index in indices.items()]
         offset = self.frame.affine(moves, access.offset)
-        return self.frame.advance(self.pointers[access.operand], self.dtype, offset)
+        return self.frame.advance(self.pointers[access.operand], access.dtype, offset)
 
     def _slab(
         self, point: Point, slab: Index, tiles: tuple[Index, Index], panels: tuple[Index, Index]
@@ -110,17 +108,19 @@ class _Contraction:
                 if height % tiling.rows
                 else first_new
             )
-            a = self._address(kernel.a, origin | band | {tiling.row_axis: top})
+            corner = point.indices | band | {tiling.row_axis: top}
+            a = self._address(kernel.a, origin | corner)
             strip = tiling.rows * self.pitch * self.resumes
             sums = frame.advance(
                 self.sums, self.dtype, frame.affine([(tile, strip), (tiles[0], -strip)])
             )
-            self._strip(a, b, sums, panels, is_last, f"i64 {length}", f"i1 {resumed}")
+            self._strip(corner, a, b, sums, panels, is_last, f"i64 {length}", f"i1 {resumed}")
             with only_if(frame, finished):
                 self._epilogue(point.at(band), sums, top, first_new, vectors, is_last)
 
     def _strip(
         self,
+        corner: dict[int, Index],
         a: str,
         b: str,
         sums: str,
@@ -133,11 +133,15 @@ class _Contraction:
         panel_size = self.packer.panel_size if tiling.packs else self.width
 
         def call(panel: Index, vectors: int) -> None:
-            if vectors not in self.tile_functions:
-                self.tile_functions[vectors] = self._tile(vectors)
+            column = frame.affine([(panel, self.width), (panels[0], self.width)])
+            streams = self._streams(corner | {self.rank - 1: column}, a, vectors)
+            shapes = list(streams.values())
+            tile = Tile(self.kernel, tiling, vectors, self.pitch, self.resumes, shapes)
+            self.tiles.append(tile)
             columns = frame.advance(b, self.dtype, frame.affine([(panel, panel_size)]))
             into = frame.advance(sums, self.dtype, frame.affine([(panel, self.width)]))
-            frame.call("void", f"tile{vectors}", f"ptr {a}", f"ptr {columns}", f"ptr {into}", *rest)
+            pointers = [f"ptr {pointer}" for pointer in (a, columns, into, *streams)]
+            frame.call("void", tile.name, *pointers[:3], *rest, *pointers[3:])
 
         count = frame.affine([(frame.smaller(panels[1], whole), 1), (panels[0], -1)])
         with frame.loop(0, count) as panel:
@@ -145,6 +149,22 @@ class _Contraction:
         if narrow:
             with only_if(frame, is_last):
                 call(count, narrow)
+
+    def _streams(self, corner: dict[int, Index], a: str, vectors: int) -> dict[str, Stream]:
+        """Return what a tile should prefetch: its own epilogue's arrays, and the next rows of `a`."""
+        kernel, tiling, streams = self.kernel, self.tiling, {}
+        if not tiling.prefetches:
+            return {}
+        for access in dict.fromkeys(kernel.body.accesses()):
+            size, pitch = itemsize(access.dtype), access.strides[tiling.row_axis]
+            if access.operand >= 0 and access.strides[-1] == 1 and pitch:
+                length = vectors * tiling.lanes * size
+                streams[self._address(access, corner)] = Stream(pitch * size, length)
+        pitch, size = kernel.a.strides[tiling.row_axis], itemsize(self.dtype)
+        if kernel.a.strides[-1] == 1 and len(kernel.depth) == 1 and tiling.slab * size <= 8 * LINE:
+            following = self.frame.advance(a, self.dtype, tiling.rows * pitch)
+            streams[following] = Stream(pitch * size, tiling.slab * size)
+        return streams
 
     def _epilogue(
         self,
@@ -174,61 +194,3 @@ class _Contraction:
             else:
                 size = self.kernel.shape[-1]
                 self.emitter.along_vectors(point, size, tiling.lanes, finish, vectors, is_last)
-
-    def _tile(self, vectors: int) -> Function:
-        """Emit the innermost loops: `sums (+)= a @ b` for one tile and one slab."""
-        kernel, tiling, dtype, lanes = self.kernel, self.tiling, self.dtype, self.tiling.lanes
-        arguments = "ptr %a, ptr %b, ptr noalias %sums, i64 %length, i1 %resumed"
-        tile = Function(f"internal void @tile{vectors}({arguments}) noinline {ATTRIBUTES}")
-        cells = [(row, vector) for row in range(tiling.rows) for vector in range(vectors)]
-        totals = {cell: tile.variable(vector_type(dtype, lanes)) for cell in cells}
-
-        def home(row: int, vector: int) -> str:
-            return tile.advance("%sums", dtype, row * self.pitch + vector * lanes)
-
-        for total in totals.values():
-            tile.store(total, constant(0, dtype, lanes))
-        if self.resumes:
-            with tile.when("%resumed"):
-                for cell, total in totals.items():
-                    tile.store(total, tile.load(home(*cell), dtype, lanes))
-
-        def step(a: str, b: str) -> None:
-            columns = [
-                tile.load(tile.advance(b, dtype, v * lanes), dtype, lanes) for v in range(vectors)
-            ]
-            for row in range(tiling.rows):
-                at = tile.advance(a, dtype, row * kernel.a.strides[tiling.row_axis])
-                factor = Lanes(tile, tile.splat(tile.load(at, dtype, 1), lanes))
-                for vector, column in enumerate(columns):
-                    tile.store(totals[row, vector], _added(factor, column, totals[row, vector]))
-
-        sizes, first = self.packer.sizes, self.rank + tiling.depth_axis
-        packed_strides = [math.prod(sizes[i + 1 :]) * self.width for i in range(len(sizes))]
-        strides = kernel.a.strides[first:], packed_strides if tiling.packs else self.packer.strides
-
-        def nest(level: int, a: str, b: str) -> None:
-            def inner(index: Index) -> None:
-                a_move, b_move = (tile.affine([(index, s[level])]) for s in strides)
-                nest(level + 1, tile.advance(a, dtype, a_move), tile.advance(b, dtype, b_move))
-
-            if level == len(sizes):
-                step(a, b)
-            elif 0 < level == len(sizes) - 1 and sizes[level] <= _UNROLLED_STEPS:
-                for unrolled in range(sizes[level]):
-                    inner(unrolled)
-            else:
-                with tile.loop(0, sizes[level] if level else "%length") as index:
-                    inner(index)
-
-        nest(0, "%a", "%b")
-        for cell, total in totals.items():
-            tile.store(home(*cell), tile.load(total, dtype, lanes))
-        tile.do("ret void")
-        return tile
-
-
-def _added(factor: Lanes, column: Vector, total: str) -> Vector:
-    function = factor.function
-    so_far = function.load(total, column.dtype, column.lanes)
-    return factor.fma(Lanes(function, column), Lanes(function, so_far)).vector

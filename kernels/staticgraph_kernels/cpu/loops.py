@@ -43,7 +43,9 @@ class _LoopNest:
         cycles = cycles_per_vector(self.body)
         self.lanes = self._choose_lanes(native, width, cycles)
         vectors = math.prod(self.shape[:-1]) * -(-width // native)
-        self.parts = parts_for(vectors * cycles, target)
+        # A sparse kernel, such as a border's fill, should write where each thread will go on.
+        spread = max(len(range(*at.span(self.shape))) for at, _ in self.body.stores) / native
+        self.parts = parts_for(max(vectors * cycles, spread), target)
 
     def _choose_lanes(self, native: int, width: int, cycles: float) -> int:
         """Vectors wider than the hardware's are how loops are unrolled: LLVM splits them."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from staticgraph_kernels.cpu.body import cycles_per_vector
 from staticgraph_kernels.cpu.frame import parts_for
 from staticgraph_kernels.cpu.host import Target
-from staticgraph_kernels.description import Contract, itemsize
+from staticgraph_kernels.description import Contract, itemsize, reaches
 
 _FMAS_IN_FLIGHT = 8
 _L1_WAY_BYTES = 4096
@@ -33,6 +33,7 @@ class Tiling(NamedTuple):
     depth_axis: int  # The summed axis that is cut into slabs; earlier ones go one at a time.
     slab: int
     packs: bool
+    prefetches: bool
     parts: int
 
 
@@ -123,7 +124,9 @@ def choose_tiling(kernel: Contract, target: Target) -> Tiling:
         fewest = min(tiles, max(1, ceil_div(waiting, 2 * target.l2_bytes)))
         cuts += [(bands, blocks) for bands in range(fewest, min(tiles, fewest + parts) + 1)]
     bands, blocks = min(cuts, key=makespan)
+    # Small operands are in the cache already, from the kernels that made them.
+    prefetches = sum(end - first for _, first, end in reaches(kernel)) > target.l2_bytes
     return Tiling(
         lanes, rows, vectors, row_axis, band_axes, batch_axes, tiles, panels, bands, blocks,
-        depth_axis, slab, packs, min(parts, batches * bands * blocks),
+        depth_axis, slab, packs, prefetches, min(parts, batches * bands * blocks),
     )  # fmt: skip

@@ -1,0 +1,123 @@
+"""The innermost loops of a contraction: `sums (+)= a @ b` for one tile and one slab."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from staticgraph_kernels.arithmetic import Lanes
+from staticgraph_kernels.cpu.frame import ATTRIBUTES
+from staticgraph_kernels.cpu.tiling import Tiling, ceil_div
+from staticgraph_kernels.description import Contract, itemsize
+from staticgraph_kernels.llvm import Function, Index, constant, vector_type
+
+LINE = 64
+_UNROLLED_STEPS = 3
+
+
+class Stream(NamedTuple):
+    """Memory that is needed soon: one short run of bytes for each row of the tile."""
+
+    pitch: int
+    length: int
+
+
+def prefetch(function: Function, pointer: str, offset: Index) -> None:
+    """Ask for a cache line. Any address will do: a prefetch reads nothing and cannot fault."""
+    line = function.advance(pointer, "u1", offset)
+    function.call("void", "llvm.prefetch.p0", f"ptr {line}", "i32 0", "i32 3", "i32 1")
+
+
+class Tile(Function):
+    """`tile(a, b, sums, length, resumed, *streams)`. `length` counts the slab's first axis.
+
+    The streams are prefetched a row at a time between the steps, so that the epilogue's
+    waits for memory are hidden behind the multiplying.
+    """
+
+    def __init__(
+        self,
+        kernel: Contract,
+        tiling: Tiling,
+        vectors: int,
+        pitch: int,
+        resumes: bool,
+        streams: list[Stream],
+    ) -> None:
+        self.name = f"tile{vectors}"
+        pointers = "".join(f", ptr %stream{number}" for number in range(len(streams)))
+        arguments = f"ptr %a, ptr %b, ptr noalias %sums, i64 %length, i1 %resumed{pointers}"
+        super().__init__(f"internal void @{self.name}({arguments}) noinline {ATTRIBUTES}")
+        self.tiling, self.vectors, self.dtype = tiling, vectors, kernel.a.dtype
+        self.row_stride = kernel.a.strides[tiling.row_axis]
+        self.sizes = [tiling.slab, *kernel.depth[tiling.depth_axis + 1 :]]
+        first = len(kernel.shape) + tiling.depth_axis
+        width = tiling.vectors * tiling.lanes
+        packed = tuple(math.prod(self.sizes[i + 1 :]) * width for i in range(len(self.sizes)))
+        self.strides = (
+            kernel.a.strides[first:],
+            packed if tiling.packs else kernel.b.strides[first:],
+        )
+        self.runs_ahead = tiling.prefetches and self.row_stride == 1
+
+        dtype, lanes = self.dtype, tiling.lanes
+        cells = [(row, vector) for row in range(tiling.rows) for vector in range(vectors)]
+        self.totals = {cell: self.variable(vector_type(dtype, lanes)) for cell in cells}
+        homes = [
+            self.advance("%sums", dtype, row * pitch + vector * lanes) for row, vector in cells
+        ]
+        for total in self.totals.values():
+            self.store(total, constant(0, dtype, lanes))
+        if resumes:
+            with self.when("%resumed"):
+                for home, total in zip(homes, self.totals.values(), strict=True):
+                    self.store(total, self.load(home, dtype, lanes))
+        stages = tiling.rows if streams else 1
+        with self.loop(0, stages) as row:
+            for number, stream in enumerate(streams):
+                for line in range(ceil_div(stream.length, LINE)):
+                    offset = self.affine([(row, stream.pitch)], line * LINE)
+                    prefetch(self, f"%stream{number}", offset)
+            start, end = self._stage(row, stages)
+            with self.loop(start, end) as index:
+                self._steps(0, index, "%a", "%b")
+        for home, total in zip(homes, self.totals.values(), strict=True):
+            self.store(home, self.load(total, dtype, lanes))
+        self.do("ret void")
+
+    def _stage(self, stage: Index, stages: int) -> tuple[Index, Index]:
+        if stages == 1:
+            return 0, "%length"
+        each = ceil_div(self.tiling.slab, stages)
+        return self.affine([(stage, each)]), self.smaller(
+            self.affine([(stage, each)], each), "%length"
+        )
+
+    def _steps(self, level: int, index: Index, a: str, b: str) -> None:
+        a_move, b_move = (self.affine([(index, strides[level])]) for strides in self.strides)
+        a, b = self.advance(a, self.dtype, a_move), self.advance(b, self.dtype, b_move)
+        inner = self.sizes[level + 1 :]
+        if not inner:
+            self._multiply(a, b)
+        elif len(inner) == 1 and inner[0] <= _UNROLLED_STEPS:
+            for unrolled in range(inner[0]):
+                self._steps(level + 1, unrolled, a, b)
+        else:
+            with self.loop(0, inner[0]) as index:
+                self._steps(level + 1, index, a, b)
+
+    def _multiply(self, a: str, b: str) -> None:
+        dtype, lanes = self.dtype, self.tiling.lanes
+        if self.runs_ahead:  # Each step is on a line of its own, where hardware sees no stream.
+            prefetch(self, a, self.tiling.rows * itemsize(dtype) + LINE - 1)
+        columns = [
+            Lanes(self, self.load(self.advance(b, dtype, vector * lanes), dtype, lanes))
+            for vector in range(self.vectors)
+        ]
+        for row in range(self.tiling.rows):
+            number = self.load(self.advance(a, dtype, row * self.row_stride), dtype, 1)
+            factor = Lanes(self, self.splat(number, lanes))
+            for vector, column in enumerate(columns):
+                total = self.totals[row, vector]
+                so_far = Lanes(self, self.load(total, dtype, lanes))
+                self.store(total, factor.fma(column, so_far).vector)
