@@ -12,7 +12,8 @@ def compile_graph(graph: Graph) -> Executable:
     from staticgraph.compiler.cpu import CpuExecutable
     from staticgraph.compiler.roles import has_kernel_dtypes
     from staticgraph.compiler.scheduling import make_schedule
+    from staticgraph_kernels.cpu.host import current_target
 
     if not has_kernel_dtypes(graph):
         return Interpreted(graph)
-    return CpuExecutable(make_schedule(graph))
+    return CpuExecutable(make_schedule(graph, current_target().threads))

@@ -6,6 +6,10 @@ import numpy as np
 
 from staticgraph.ir.memory import CACHE_LINE
 from staticgraph.ir.schedule import Buffer, Step
+from staticgraph.ir.spec import Array
+
+_LARGE = 16 << 10
+_MOST_WASTE = 1.15
 
 
 def lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
@@ -19,27 +23,66 @@ def lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
 
 
 def plan_arena(
-    spans: dict[Buffer, tuple[int, int]], margin: int = 0, reuse: bool = True
+    spans: dict[Buffer, tuple[int, int]], margin: int = 0, reuse: bool = True, shared: bool = False
 ) -> tuple[int, int]:
     """Set each buffer's offset, with `margin` free bytes on both sides.
 
-    The largest go first, each into the lowest gap that is free for its whole life. Returns the
-    arena's size, and the most bytes that are live at once.
+    Returns the arena's size, and the most bytes that are live at once. `shared` says that threads
+    will share the work.
     """
     buffers = sorted(spans, key=lambda buffer: -buffer.spec.nbytes)
     if not buffers:
         return 0, 0
     sizes = np.array([-(-b.spec.nbytes // CACHE_LINE) * CACHE_LINE + margin for b in buffers])
     firsts, lasts = np.array([spans[buffer] for buffer in buffers]).T
+    if not reuse:
+        firsts[:] = 0
+        lasts[:] = lasts.max()
+    changes = np.zeros(lasts.max() + 2, np.int64)
+    np.add.at(changes, firsts, sizes)
+    np.add.at(changes, lasts + 1, -sizes)
+    live = int(changes.cumsum().max())
+
+    large = [int((sizes >= max(sizes[0] // ratio, _LARGE)).sum()) for ratio in (16, 5, 2)]
+    for centred in dict.fromkeys([*large * shared, 0]):
+        offsets = _fill_gaps(sizes, firsts, lasts, _centred(sizes[:centred], firsts, lasts))
+        if (offsets + sizes).max() <= live * _MOST_WASTE:
+            break
+    for buffer, offset in zip(buffers, offsets.tolist(), strict=True):
+        buffer.offset = offset + margin
+    return int((offsets + sizes).max()) + margin, live
+
+
+def _centred(sizes: Array, firsts: Array, lasts: Array) -> list[int]:
+    """Give large buffers slots that they use one at a time, all about the slot's middle.
+
+    Threads share out a buffer in order, so the early threads keep the lower half of a slot. Memory
+    that changes hands between chiplets or sockets is several times slower to write.
+    """
+    slots = np.zeros(len(sizes), np.int64)
+    centres: list[int] = []
+    top, offsets = 0, []
+    for i, size in enumerate(sizes.tolist()):
+        taken = np.zeros(len(centres), np.bool_)
+        taken[slots[:i][(firsts[:i] <= lasts[i]) & (lasts[:i] >= firsts[i])]] = True
+        if taken.all():
+            slots[i] = len(centres)
+            centres.append(top + size // 2)
+            top += size
+        else:
+            slots[i] = np.flatnonzero(~taken)[-1]  # The smallest that is free.
+        offsets.append((centres[slots[i]] - size // 2) // CACHE_LINE * CACHE_LINE)
+    return offsets
+
+
+def _fill_gaps(sizes: Array, firsts: Array, lasts: Array, fixed: list[int]) -> Array:
+    """Put each remaining buffer, largest first, in the lowest gap that is free all its life."""
     offsets = np.zeros_like(sizes)
-    for i, buffer in enumerate(buffers):
-        rivals = np.flatnonzero((firsts[:i] <= lasts[i]) & (lasts[:i] >= firsts[i]) | (not reuse))
+    offsets[: len(fixed)] = fixed
+    for i in range(len(fixed), len(sizes)):
+        rivals = np.flatnonzero((firsts[:i] <= lasts[i]) & (lasts[:i] >= firsts[i]))
         rivals = rivals[np.argsort(offsets[rivals])]
         free_from = np.maximum.accumulate(np.append(0, offsets[rivals] + sizes[rivals]))
         roomy = np.append(offsets[rivals] - free_from[:-1] >= sizes[i], True)
         offsets[i] = free_from[roomy.argmax()]
-        buffer.offset = int(offsets[i]) + margin
-    changes = np.zeros(lasts.max() + 2, np.int64)
-    np.add.at(changes, firsts, sizes)
-    np.add.at(changes, lasts + 1, -sizes)
-    return int((offsets + sizes).max()) + margin, int(changes.cumsum().max())
+    return offsets

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from staticgraph.compiler import batching, shaping
+from staticgraph.compiler import batching, shaping, winograd
 from staticgraph.compiler.layouts import LAYOUTS
 from staticgraph.compiler.rewriting import Rules, rewrite
 from staticgraph.compiler.simplify import SIMPLIFY
@@ -33,25 +33,31 @@ def _replacing(find: Callable[[Graph], dict[Node, Node]], rules: Rules) -> Pass:
 _TIDY = _joined(SIMPLIFY, LAYOUTS)
 _FINAL = _joined(SIMPLIFY, LAYOUTS, shaping.KERNEL_FORMS)
 
-OPTIONAL_PASSES: dict[str, Pass] = {
-    "merge-sums": _replacing(batching.merge_sums, _TIDY),
-    "batch-early": _replacing(batching.batch_early_products, _TIDY),
-    "batch-late": _replacing(batching.batch_late_products, _TIDY),
-}
-PASSES: dict[str, Pass] = {
-    "simplify": lambda graph: rewrite(graph, _TIDY),
-    "guard-checks": shaping.guard_checks,
-    **OPTIONAL_PASSES,
-    "kernel-forms": lambda graph: rewrite(graph, _FINAL),
-    "share-transposes": _replacing(shaping.share_transposed_operands, _FINAL),
-}
+_REQUIRED = ("simplify", "guard-checks", "kernel-forms")
 
 
-def optimize(graph: Graph) -> Graph:
-    """Return an equal graph of primitives, ready for fusion."""
-    skipped = OPTIONAL_PASSES.keys() & os.environ.get("STATICGRAPH_SKIP_PASSES", "").split(",")
-    for name, run in PASSES.items():
-        if name in skipped:
+def _passes(threads: int) -> dict[str, Pass]:
+    for_cpu = {
+        "winograd": _replacing(winograd.transform_convolutions, _TIDY),
+        "split-sums": _replacing(lambda graph: shaping.split_long_sums(graph, threads), _TIDY),
+    }
+    return {
+        "simplify": lambda graph: rewrite(graph, _TIDY),
+        "guard-checks": shaping.guard_checks,
+        "merge-sums": _replacing(batching.merge_sums, _TIDY),
+        "batch-early": _replacing(batching.batch_early_products, _TIDY),
+        "batch-late": _replacing(batching.batch_late_products, _TIDY),
+        **(for_cpu if threads else {}),
+        "kernel-forms": lambda graph: rewrite(graph, _FINAL),
+        "share-transposes": _replacing(shaping.share_transposed_operands, _FINAL),
+    }
+
+
+def optimize(graph: Graph, threads: int = 0) -> Graph:
+    """Return an equal graph of primitives, ready for fusion. `threads` is 0 except on a CPU."""
+    skipped = os.environ.get("STATICGRAPH_SKIP_PASSES", "").split(",")
+    for name, run in _passes(threads).items():
+        if name in skipped and name not in _REQUIRED:
             continue
         graph = run(graph)
         if debugging("passes"):

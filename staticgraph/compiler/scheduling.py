@@ -19,12 +19,13 @@ from staticgraph.settings import debugging
 from staticgraph_kernels.description import reaches
 
 
-def make_schedule(graph: Graph) -> Schedule:
-    """Optimise, fuse and plan a graph. The result suits any backend."""
-    statements = Statements(_with_staged_writes(optimize(graph)))
+def make_schedule(graph: Graph, threads: int = 0) -> Schedule:
+    """Optimise, fuse and plan a graph: for any backend, or for a CPU with this many `threads`."""
+    statements = Statements(_with_staged_writes(optimize(graph, threads)))
     steps = lower(statements, fuse(statements))
     spans = lifetimes(steps)
-    arena_bytes, live_bytes = plan_arena(spans, guard_margin(), reuse=not debugging("no-reuse"))
+    reuse = not debugging("no-reuse")
+    arena_bytes, live_bytes = plan_arena(spans, guard_margin(), reuse, shared=threads > 1)
     for number, buffer in enumerate(spans):
         buffer.name = f"h{number}"
     labels = [getattr(node.op, "label", "") or f"in{i}" for i, node in enumerate(graph.inputs)]

@@ -18,6 +18,7 @@ from staticgraph.ir.reductions import Contract, Reduction
 
 _CHUNK_ELEMENTS = 8192
 _SHARED_USES = 4
+_WORK_PER_PIECE = 100_000
 
 
 def guard_checks(graph: Graph) -> Graph:
@@ -103,6 +104,52 @@ def share_transposed_operands(graph: Graph) -> dict[Node, Node]:
             letters[side], inputs[side] = "".join(letters[side][i] for i in order), turned
             replacements[node] = Node(Contract(letters[0], letters[1], op.result), inputs)
     return replacements
+
+
+def split_long_sums(graph: Graph, threads: int) -> dict[Node, Node]:
+    """Give each thread its own examples in a weight gradient, and add up their results.
+
+    A thread then reads only the rows that it wrote, and a small result keeps any team busy.
+    """
+    replacements = {}
+    for node in graph.nodes:
+        if not isinstance(node.op, Contract) or node.dtype.kind != "f":
+            continue
+        op, sizes = _letters(node)
+        summed = [axis for axis in op.left if axis not in op.result and sizes[axis] > 1]
+        # Only where the examples lead in both operands, batch axes aside.
+        lead, other = (
+            next(
+                (
+                    axis
+                    for axis in own
+                    if sizes[axis] > 1 and not (axis in rest and axis in op.result)
+                ),
+                "",
+            )
+            for own, rest in ((op.left, op.right), (op.right, op.left))
+        )
+        if lead != other or lead not in summed:
+            continue
+        pieces = min(threads, sizes[lead], min(x.size for x in node.inputs) // node.size + 1)
+        work = node.size * math.prod(sizes[axis] for axis in summed)
+        if pieces > 1 and work >= _WORK_PER_PIECE * pieces and work >= 256 * node.size:
+            replacements[node] = _in_pieces(node, lead, pieces)
+    return replacements
+
+
+def _in_pieces(node: Node, axis: str, pieces: int) -> Node:
+    op, sizes = _letters(node)
+    piece, even = chr(max(map(ord, sizes)) + 1), sizes[axis] - sizes[axis] % pieces
+    heads, tails = [], []
+    for x, letters in zip(node.inputs, (op.left, op.right), strict=True):
+        at = letters.index(axis)
+        split = (*x.shape[:at], pieces, even // pieces, *x.shape[at + 1 :])
+        heads.append(ops.reshape(ops.slice_axis(x, at, 0, even), split))
+        tails.append(ops.slice_axis(x, at, even, None))
+    left, right = (letters.replace(axis, piece + axis) for letters in (op.left, op.right))
+    total = ops.sum(Node(Contract(left, right, piece + op.result), heads), 0)
+    return total if even == sizes[axis] else total + Node(op, tails)
 
 
 def reduce_in_chunks(node: Node) -> Node | None:

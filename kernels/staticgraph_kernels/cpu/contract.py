@@ -151,7 +151,7 @@ class _Contraction:
                 call(count, narrow)
 
     def _streams(self, corner: dict[int, Index], a: str, vectors: int) -> dict[str, Stream]:
-        """Return what a tile should prefetch: its own epilogue's arrays, and the next rows of `a`."""
+        """Return what a tile should prefetch: its epilogue's arrays, and the next rows of `a`."""
         kernel, tiling, streams = self.kernel, self.tiling, {}
         if not tiling.prefetches:
             return {}

@@ -1,0 +1,183 @@
+"""Halves the multiplications of a convolution with three taps, by Winograd's F(4, 3).
+
+Along one spatial axis, six products yield four outputs where twelve would. The transforms are
+ordinary elementwise work, and the six products one batched contraction.
+
+A result carries the rounding of its three neighbours, so what would be exactly zero may not be.
+The pass therefore leaves alone any convolution whose values a comparison or the user might see
+as they are.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from staticgraph.compiler.internal_ops import Contiguous
+from staticgraph.ir import ops
+from staticgraph.ir.elementwise import Add, Multiply, Negative, Subtract, Where
+from staticgraph.ir.graph import Graph, Node
+from staticgraph.ir.movement import Assemble, Transpose, Window
+from staticgraph.ir.op import Kind
+from staticgraph.ir.reductions import Contract, Sum
+
+_TILE, _TAPS, _POINTS = 4, 3, 6
+# Fewer channels or positions than this, and the transforms cost more than they save.
+_FEWEST_CHANNELS, _FEWEST_POSITIONS = 32, 512
+
+
+# The three transforms, for the points 0, 1, -1, 2, -2 and infinity, and two of them transposed.
+
+
+def _data(d: Sequence[Node]) -> list[Node]:
+    even, odd = d[4] - d[2] * 4, d[3] - d[1] * 4
+    far_even, far_odd = d[4] - d[2], (d[3] - d[1]) * 2
+    first, last = far_even - (d[2] - d[0]) * 4, (d[5] - d[3]) - far_odd * 2
+    return [first, even + odd, even - odd, far_even + far_odd, far_even - far_odd, last]
+
+
+def _taps(g: Sequence[Node]) -> list[Node]:
+    near, far = (g[0] + g[2]) * (-1 / 6), g[0] * (1 / 24) + g[2] * (1 / 6)
+    step, far_step = g[1] * (-1 / 6), g[1] * (1 / 12)
+    return [g[0] * 0.25, near + step, near - step, far + far_step, far - far_step, g[2]]
+
+
+def _outputs(m: Sequence[Node]) -> list[Node]:
+    even, odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + even + far_even,
+        odd + far_odd * 2,
+        even + far_even * 4,
+        odd + far_odd * 8 + m[5],
+    ]
+
+
+def _outputs_transposed(y: Sequence[Node]) -> list[Node]:
+    even, odd, far_even, far_odd = y[0] + y[2], y[1] + y[3], y[0] + y[2] * 4, y[1] * 2 + y[3] * 8
+    return [y[0], even + odd, even - odd, far_even + far_odd, far_even - far_odd, y[3]]
+
+
+def _taps_transposed(m: Sequence[Node]) -> list[Node]:
+    even, far_even = (m[1] + m[2]) * (-1 / 6), m[3] + m[4]
+    middle = (m[1] - m[2]) * (-1 / 6) + (m[3] - m[4]) * (1 / 12)
+    return [m[0] * 0.25 + even + far_even * (1 / 24), middle, even + far_even * (1 / 6) + m[5]]
+
+
+def _rows(x: Node, axis: int, count: int, tiles: int, step: int = _TILE) -> list[Node]:
+    """Return each tile's first row, each tile's second row, and so on; zeros past the end."""
+    missing = (tiles - 1) * step + count - x.shape[axis]
+    x = ops.pad(x, [(0, missing * (i == axis)) for i in range(x.ndim)])
+    return [
+        ops.slice_axis(x, axis, row, row + (tiles - 1) * step + 1, step) for row in range(count)
+    ]
+
+
+def _woven(rows: Sequence[Node], axis: int) -> Node:
+    shape = list(rows[0].shape)
+    shape[axis] *= len(rows)
+    whole = [range(size) for size in shape]
+    boxes = [
+        (*whole[:axis], whole[axis][i :: len(rows)], *whole[axis + 1 :]) for i in range(len(rows))
+    ]
+    return Assemble(tuple(shape), tuple(boxes))(*rows)
+
+
+def _by_point(rows: Sequence[Node], axis: int) -> Node:
+    """Stack the six points on a new axis after `axis`, whose tiles threads can then share."""
+    before, after = rows[0].shape[: axis + 1], rows[0].shape[axis + 1 :]
+    return ops.reshape(_woven(rows, axis), (*before, _POINTS, *after))
+
+
+def _points(x: Node, axis: int) -> list[Node]:
+    shape = x.shape[:axis] + x.shape[axis + 1 :]
+    return [ops.reshape(ops.slice_axis(x, axis, i, i + 1), shape) for i in range(_POINTS)]
+
+
+def _in_memory_order(x: Node, letters: str) -> tuple[Node, str]:
+    if isinstance(x.op, Transpose):
+        return x.inputs[0], "".join(letters[x.op.axes.index(axis)] for axis in range(x.ndim))
+    return x, letters
+
+
+def _transformed(node: Node, op: Contract, window: Window) -> Node | None:
+    """Rewrite `contract(windows(x), other)` along the first of two window axes."""
+    windows, other = node.inputs
+    *lead, position, column, tap, column_tap = list(op.left)
+    sizes = dict(zip(op.left + op.right, windows.shape + other.shape, strict=True))
+    own = [axis for axis in op.right if axis not in op.left]
+    x, letters = _in_memory_order(windows.inputs[0], "".join(lead) + position + column)
+    if len(lead) != 2 or len(own) != 1 or letters != lead[0] + position + column + lead[1]:
+        return None
+    tiles, examples = math.ceil(sizes[position] / _TILE), sizes[lead[0]] * sizes[column]
+    if (
+        min(sizes[lead[1]], sizes[own[0]]) < _FEWEST_CHANNELS
+        or tiles * _TILE > 1.2 * sizes[position]
+    ):
+        return None
+    if examples * sizes[position] < max(_FEWEST_POSITIONS, 4 * sizes[own[0]]):
+        return None
+
+    # The tap's letter now counts the points, and the position's letter the tiles.
+    data = ops.transpose(_by_point(_data(_rows(x, 1, _POINTS, tiles)), 1), (0, 4, 1, 2, 3))
+    data = ops.windows(data, window.window[1:], window.strides[1:], window.dilations[1:])
+    left = "".join(lead) + position + tap + column + column_tap
+    if position in op.result and tap in op.right and tap not in op.result:
+        axis = op.result.index(position)
+        order = tap + column_tap + lead[1] + own[0]
+        if sorted(order) != sorted(op.right) or position in op.right:
+            return None
+        weights = Contiguous()(ops.transpose(other, map(op.right.index, order)))
+        weights = ops.concat(_taps(_rows(weights, 0, _TAPS, 1)), 0)
+        result = op.result.replace(position, position + tap)
+        products = Contract(left, order, result)(data, weights)
+        return ops.slice_axis(
+            _woven(_outputs(_points(products, axis + 1)), axis), axis, 0, sizes[position]
+        )
+    if position not in op.result and tap not in op.right:
+        other, right = _in_memory_order(other, op.right)
+        axis = right.index(position)
+        spread = _by_point(_outputs_transposed(_rows(other, axis, _TILE, tiles)), axis)
+        products = Contract(left, right.replace(position, position + tap), op.result)(data, spread)
+        axis = op.result.index(tap)
+        return ops.concat(_taps_transposed(_rows(products, axis, _POINTS, 1)), axis)
+    return None
+
+
+def _hides_its_rounding(node: Node, graph: Graph) -> bool:
+    """Tell whether a result is only scaled, masked and added, until it is summed or centred."""
+    roots, stack, seen = set(graph.roots), [node], {node}
+    while stack:
+        value = stack.pop()
+        if value in roots:
+            return False
+        users = graph.users[value]
+        has_mean = any(isinstance(user.op, Sum) for user in users)
+        for user in users:
+            centres = (
+                has_mean and isinstance(user.op, Subtract) and user.inputs[1].size < value.size
+            )
+            if centres or user in seen or isinstance(user.op, Sum | Contract):
+                continue
+            moves = user.op.kind in (Kind.VIEW, Kind.ASSEMBLY)
+            if not (moves or isinstance(user.op, Add | Subtract | Multiply | Negative | Where)):
+                return False
+            seen.add(user)
+            stack.append(user)
+    return True
+
+
+def transform_convolutions(graph: Graph) -> dict[Node, Node]:
+    replacements = {}
+    for node in graph.nodes:
+        match node:
+            case Node(Contract() as op, [Node(Window((3, _), (1, _), (1, _)) as window), _]):
+                is_weight_gradient = op.left[-4] not in op.result
+                if node.dtype != np.float32 or not (
+                    is_weight_gradient or _hides_its_rounding(node, graph)
+                ):
+                    continue
+                if (better := _transformed(node, op, window)) is not None:
+                    replacements[node] = better
+    return replacements
