@@ -99,6 +99,7 @@ class Roles:
     def _store_terms(self, graph: Graph) -> None:
         users: dict[Node, set[object]] = defaultdict(set)
         repeated: set[Node] = set()
+        written = {self.base[root] for root in graph.roots}  # These reach memory in any case.
         for number, root in enumerate(graph.roots):
             users[self.base[root]].add(number)
             if root.size > self.base[root].size:
@@ -107,6 +108,8 @@ class Roles:
             for position, source in enumerate(node.inputs * (self.of[node] is not Role.AXIS_VIEW)):
                 base = self.base[source]
                 users[base].add(node)
+                if self.of[node] is Role.ASSEMBLY:
+                    written.add(base)
                 if self.needs_memory(node, position) and self.of[base] in (Role.TERM, Role.FORMULA):
                     self.stored.add(base)
                 if (node.size if self.of[node] is Role.TERM else source.size) > base.size:
@@ -119,11 +122,12 @@ class Roles:
             cost = self._cost(node, costs)
             # Reading two arrays again costs more than writing one and reading it.
             dear = cost.costly or len(cost.arrays) > 1 or cost.operations > 12
+            spares_one = node in written and any(len(users[x]) == 1 for x in cost.arrays)
             if (
                 isinstance(node.op, Contiguous)
                 or cost.operations > _MOST_OPERATIONS
                 or len(cost.arrays) > _MOST_ARRAYS
-                or (dear and len(users[node]) > 1)
+                or ((dear or spares_one) and len(users[node]) > 1)
                 or (node in repeated and (cost.costly or (node.size > 1 and cost.operations > 2)))
             ):
                 self.stored.add(node)
