@@ -40,6 +40,10 @@ __version__ = "0.1.0"
 
 # Imported on first use, to keep `import staticgraph` quick.
 _LAZY_MODULES = {
+    "backend",
+    "backends",
+    "cuda",
+    "x",
     "distributions",
     "computational_graph",
     "function_hooks",
@@ -54,6 +58,14 @@ _LAZY_MODULES = {
     "testing",
     "training",
 }
+
+
+def print_runtime_info(out: Any = None) -> None:
+    """Print versions, the processor, the GPUs and the settings that are in force."""
+    from staticgraph.runtime_info import facts
+
+    for label, value in facts():
+        print(f"{label}: {value}", file=out, flush=True)
 
 
 def __getattr__(name: str) -> Any:

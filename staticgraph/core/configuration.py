@@ -25,6 +25,7 @@ class LocalConfig(_Settings, threading.local):
     """This thread's settings. The global ones are class attributes, so a read is one lookup."""
 
     debug: bool = os.environ.get("CHAINER_DEBUG", "0") != "0"
+    default_device: str = "native:0"  # Where `staticgraph.x` makes arrays.
     dtype: Any = np.dtype(np.float32)
     enable_backprop: bool = True
     function_hooks: tuple[Any, ...] = ()

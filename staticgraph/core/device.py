@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from staticgraph.core.configuration import config, using_config
 from staticgraph.ir.errors import explained
 from staticgraph.ir.op import concrete
 from staticgraph.ir.spec import Array, describe
@@ -55,7 +56,7 @@ def require_gpu(index: int = 0) -> Any:
 class Device:
     """A place for arrays."""
 
-    name: str
+    name = ""
 
     @property
     def xp(self) -> Any:
@@ -172,9 +173,12 @@ class ChainerxDevice(Device):
 
     def use(self) -> None:
         self.fallback_device.use()
+        config.default_device = self.name
 
-    def create_context(self) -> contextlib.AbstractContextManager[Any]:
-        return self.fallback_device.create_context()
+    @contextlib.contextmanager
+    def create_context(self) -> Iterator[None]:
+        with self.fallback_device.create_context(), using_config("default_device", self.name):
+            yield
 
 
 CPU = CpuDevice()

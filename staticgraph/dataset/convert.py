@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import CPU, Device, device_of, get_device, is_array
+from staticgraph.core.device import Device, device_of, get_device, is_array
 from staticgraph.dataset.gather import Batch
 from staticgraph.ir.errors import explained
 from staticgraph.ir.spec import Array
@@ -44,7 +44,7 @@ def call_converter(converter: Any, batch: Any, device: Device | None) -> Any:
     """Call a converter with the device in the form that it expects."""
     if device is None or isinstance(converter, Converter):
         return converter(batch, device)
-    return converter(batch, -1 if device == CPU else int(device.name.rpartition(":")[2]))
+    return converter(batch, -1 if device.xp is np else int(device.name.rpartition(":")[2]))
 
 
 def to_device(device: Any, x: Array) -> Array:

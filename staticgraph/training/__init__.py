@@ -12,9 +12,10 @@ from staticgraph.training.session import Session, TrainingConfig, TrainingListen
 from staticgraph.training.trainer import Trainer
 from staticgraph.training.trigger import IntervalTrigger, get_trigger
 from staticgraph.training.updater import StandardUpdater, Updater
+from staticgraph.training.updaters import ParallelUpdater
 
 __all__ = [
     "PRIORITY_EDITOR", "PRIORITY_READER", "PRIORITY_WRITER", "Extension", "IntervalTrigger",
-    "Session", "StandardUpdater", "Trainer", "TrainingConfig", "TrainingListener", "Updater",
-    "get_trigger", "make_extension",
+    "ParallelUpdater", "Session", "StandardUpdater", "Trainer", "TrainingConfig",
+    "TrainingListener", "Updater", "get_trigger", "make_extension",
 ]  # fmt: skip

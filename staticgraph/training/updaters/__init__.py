@@ -1,5 +1,6 @@
 """Updaters, each of which defines one iteration of training."""
 
 from staticgraph.training.updater import StandardUpdater
+from staticgraph.training.updaters.parallel import MultiprocessParallelUpdater, ParallelUpdater
 
-__all__ = ["StandardUpdater"]
+__all__ = ["MultiprocessParallelUpdater", "ParallelUpdater", "StandardUpdater"]

@@ -1,0 +1,56 @@
+"""What staticgraph runs on, for bug reports."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+import staticgraph
+from staticgraph.core.device import find_gpus
+
+
+def _version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def facts() -> Iterator[tuple[str, str]]:
+    from staticgraph_kernels.cpu import host
+
+    yield "Platform", platform.platform()
+    yield "Python", platform.python_version()
+    yield "staticgraph", staticgraph.__version__
+    yield "NumPy", np.__version__
+    yield "llvmlite", _version("llvmlite")
+    yield "mpi4py", _version("mpi4py")
+    target = host.current_target()
+    yield "CPU", f"{host.cpu()[0]}, {8 * target.vector_bytes}-bit vectors"
+    yield "Threads", str(target.threads)
+    yield from _gpu_facts()
+    if os.environ.get("STATICGRAPH_BACKEND") == "cuda-host":
+        yield "Backend", "cuda-host (CUDA kernels compiled for the CPU; slow, and for testing)"
+    for name in sorted(os.environ):
+        if name.startswith("STATICGRAPH_"):
+            yield name, os.environ[name]
+
+
+def _gpu_facts() -> Iterator[tuple[str, str]]:
+    count, obstacle = find_gpus()
+    if not count:
+        yield "GPU", f"none ({obstacle})"
+        return
+    cupy = sys.modules["cupy"]
+    yield "CuPy", cupy.__version__
+    driver = cupy.cuda.runtime.driverGetVersion()
+    yield "CUDA driver", f"{driver // 1000}.{driver % 1000 // 10}"
+    for index in range(count):
+        gpu = cupy.cuda.runtime.getDeviceProperties(index)
+        memory = f"{gpu['totalGlobalMem'] / 2**30:.0f} GiB"
+        yield f"GPU {index}", f"{gpu['name'].decode()}, sm_{gpu['major']}{gpu['minor']}, {memory}"
