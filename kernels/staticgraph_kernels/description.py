@@ -70,6 +70,14 @@ class Body(NamedTuple):
         yield from (term.access for term in self.terms if term.access is not None)
         yield from (store.access for store in self.stores)
 
+    def sweeps(self) -> list[int]:
+        """Return how many sweeps over the reduced axes must end before each term is known."""
+        counts: list[int] = []
+        for term in self.terms:
+            earlier = max((counts[arg] for arg in term.args), default=0)
+            counts.append(earlier + (term.op == "reduce"))
+        return counts
+
     def with_accesses(self, change: Callable[[Access], Access]) -> Body:
         terms = (t if t.access is None else t._replace(access=change(t.access)) for t in self.terms)
         return Body(tuple(terms), tuple(Store(change(at), term) for at, term in self.stores))

@@ -1,13 +1,20 @@
 """From a graph to something that runs: passes, fusion, a memory plan and a backend."""
 
+from collections.abc import Sequence
+
 from staticgraph.compiler.executable import Executable, Interpreted, Rejected
 from staticgraph.ir.graph import Graph
+from staticgraph.ir.spec import Array, array_module
+from staticgraph.settings import emulates_cuda
 
 __all__ = ["Executable", "Interpreted", "Rejected", "compile_graph"]
 
 
-def compile_graph(graph: Graph) -> Executable:
-    """Compile `graph` for the host. A graph with a dtype that kernels lack is interpreted."""
+def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
+    """Compile `graph` for where its `inputs` lie, or for the host if none are given.
+
+    A graph with a dtype that kernels lack is interpreted.
+    """
     # LLVM takes a while to load, and eager programs never need it.
     from staticgraph.compiler.cpu import CpuExecutable
     from staticgraph.compiler.roles import has_kernel_dtypes
@@ -16,4 +23,8 @@ def compile_graph(graph: Graph) -> Executable:
 
     if not has_kernel_dtypes(graph):
         return Interpreted(graph)
+    if array_module(*inputs).__name__ == "cupy" or emulates_cuda():
+        from staticgraph.compiler.cuda import compile_for_cuda
+
+        return compile_for_cuda(graph, inputs)
     return CpuExecutable(make_schedule(graph, current_target().threads))

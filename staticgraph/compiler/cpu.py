@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from staticgraph.compiler.executable import Executable, Rejected
+from staticgraph.compiler.executable import Executable, Rejected, run_reference
 from staticgraph.compiler.scheduling import guard_margin
-from staticgraph.ir.op import slot
 from staticgraph.ir.schedule import Buffer, Layout, Reference, Schedule, Step
 from staticgraph.ir.spec import Array, Spec
 from staticgraph.settings import debugging
@@ -172,14 +171,7 @@ def _view(layout: Layout, bases: list[Array]) -> Array:
 
 
 def _run_reference(step: Reference, bases: list[Array]) -> float:
-    """Return the seconds taken. References run before any write, so a failure is a refusal."""
+    """Return the seconds taken."""
     start = time.perf_counter()
-    recorder, slot.recorder = slot.recorder, None
-    try:
-        result = step.op.reference(*(_view(layout, bases) for layout in step.inputs))
-    except Exception as error:
-        raise Rejected(f"{step.op.name} failed: {error}") from error
-    finally:
-        slot.recorder = recorder
-    _view(step.output, bases)[...] = result
+    run_reference(step, lambda layout: _view(layout, bases))
     return time.perf_counter() - start

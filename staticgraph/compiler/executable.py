@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.memory import aligned_empty
+from staticgraph.ir.op import slot
+from staticgraph.ir.schedule import Layout, Reference
 from staticgraph.ir.spec import Array
 
 
@@ -16,6 +18,18 @@ class Rejected(Exception):
     An index check failed, an array does not have the type that was compiled for, or an input
     that is overwritten is read-only or shares memory with another.
     """
+
+
+def run_reference(step: Reference, view: Callable[[Layout], Array]) -> None:
+    """Run a step that has no kernel. These run before any write, so a failure is a refusal."""
+    recorder, slot.recorder = slot.recorder, None
+    try:
+        result = step.op.reference(*map(view, step.inputs))
+    except Exception as error:
+        raise Rejected(f"{step.op.name} failed: {error}") from error
+    finally:
+        slot.recorder = recorder
+    view(step.output)[...] = result
 
 
 class Executable:

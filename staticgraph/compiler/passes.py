@@ -41,6 +41,7 @@ def _passes(threads: int) -> dict[str, Pass]:
         "winograd": _replacing(winograd.transform_convolutions, _TIDY),
         "split-sums": _replacing(lambda graph: shaping.split_long_sums(graph, threads), _TIDY),
     }
+    sharing = _replacing(shaping.share_transposed_operands, _FINAL)
     return {
         "simplify": lambda graph: rewrite(graph, _TIDY),
         "guard-checks": shaping.guard_checks,
@@ -49,7 +50,7 @@ def _passes(threads: int) -> dict[str, Pass]:
         "batch-late": _replacing(batching.batch_late_products, _TIDY),
         **(for_cpu if threads else {}),
         "kernel-forms": lambda graph: rewrite(graph, _FINAL),
-        "share-transposes": _replacing(shaping.share_transposed_operands, _FINAL),
+        **({"share-transposes": sharing} if threads else {}),
     }
 
 

@@ -37,16 +37,18 @@ def source_of(kernel: Kernel, target: Target) -> Source:
     return emit_loops(kernel, target)
 
 
-def _new_machine() -> Any:
+def new_machine(optimization: int = 2) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name, features = cpu()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     relocation = "static" if is_x86() else "default"
-    return target.create_target_machine(name, features, 2, relocation, "jitdefault", jit=True)
+    return target.create_target_machine(
+        name, features, optimization, relocation, "jitdefault", jit=True
+    )
 
 
-_machine = functools.cache(_new_machine)
+_machine = functools.cache(new_machine)
 
 
 def optimized(text: str) -> Any:
@@ -86,7 +88,7 @@ class Library:
     """Object code in executable memory, which is freed with this object."""
 
     def __init__(self, objects: Iterable[Compiled]) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine())
         for piece in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(piece.code))
         self._engine.finalize_object()

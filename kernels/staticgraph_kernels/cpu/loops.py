@@ -32,10 +32,7 @@ class _LoopNest:
         pointers = [frame.operand(number) for number in range(operand_count(kernel))]
         self.emitter = BodyEmitter(frame, self.body, pointers, self.kept, len(self.shape))
         self.roots = [store.term for store in self.body.stores]
-        self.sweep_of: list[int] = []  # How many sweeps must end before each term is known.
-        for term in self.body.terms:
-            earlier = max((self.sweep_of[arg] for arg in term.args), default=0)
-            self.sweep_of.append(earlier + (term.op == "reduce"))
+        self.sweep_of = self.body.sweeps()
 
         wide = any(term.dtype == "f8" for term in self.body.terms if term.op == "load")
         native = target.lanes(8 if wide else 4)

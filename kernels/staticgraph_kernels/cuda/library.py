@@ -1,0 +1,112 @@
+"""The kernels that are neither map, reduce nor contract."""
+
+from __future__ import annotations
+
+from staticgraph_kernels import elementwise
+from staticgraph_kernels.arithmetic import Lanes
+from staticgraph_kernels.cpu.body import only_if
+from staticgraph_kernels.cuda.thread import THREADS, WARP, Thread, ceil_div
+from staticgraph_kernels.description import ScatterAdd
+from staticgraph_kernels.llvm import Index, constant, element_type
+
+_MOST_SCANS = 1 << 25
+_LANES = 4
+_SCANS_AT_ONCE = 4
+
+
+def emit_guard(thread: Thread, pointers: list[str], stop: str, serial: str) -> None:
+    """Tell later kernels to stop, if need be, and the host that this run's verdict is in."""
+    flag, verdict = pointers
+    with thread.when(thread.compare("eq", thread.index, 0)):
+        failed = thread.let(f"icmp ne i8 {thread.let(f'load i8, ptr {flag}')}, 0")
+        with thread.when(failed):
+            thread.do(f"store i64 1, ptr {stop}, align 8")
+        number = thread.let(f"load i64, ptr {serial}, align 8")
+        reply = thread.affine([(number, 2), (thread.let(f"zext i1 {failed} to i64"), 1)])
+        thread.do(f"store volatile i64 {reply}, ptr {verdict}, align 8")
+
+
+def _lanes(kernel: ScatterAdd) -> int:
+    return _LANES if kernel.width > WARP else 1
+
+
+def _bands(kernel: ScatterAdd) -> int:
+    return ceil_div(kernel.width, WARP * _lanes(kernel))
+
+
+def scatters_in_order(kernel: ScatterAdd) -> bool:
+    """Tell whether each row can afford to scan every index. If not, the table must be zeroed."""
+    return kernel.rows * _bands(kernel) * ceil_div(kernel.updates, WARP) <= _MOST_SCANS
+
+
+def scatter_blocks(kernel: ScatterAdd) -> int:
+    if scatters_in_order(kernel):
+        return kernel.rows * _bands(kernel)
+    return ceil_div(kernel.updates * kernel.width, THREADS)
+
+
+def emit_scatter_add(thread: Thread, kernel: ScatterAdd, pointers: list[str]) -> None:
+    (_gather_rows if scatters_in_order(kernel) else _add_atomically)(thread, kernel, *pointers)
+
+
+def _row_of(thread: Thread, kernel: ScatterAdd, indices: str, number: Index) -> str:
+    dtype = kernel.index_dtype
+    index = Lanes(thread, thread.load(thread.advance(indices, dtype, number), dtype, 1))
+    return thread.lane(elementwise.cast(index, "i8").at_least(0).at_most(kernel.rows - 1).vector)
+
+
+def _gather_rows(
+    thread: Thread, kernel: ScatterAdd, table: str, updates: str, indices: str
+) -> None:
+    """A block owns a band of one row, and its warps share the indices, so the order is fixed."""
+    rows, width, count, dtype, _ = kernel
+    lanes, bands = _lanes(kernel), _bands(kernel)
+    row, band = thread.unflatten(thread.block, [rows, bands])
+    warp, member = thread.divide(thread.index, WARP)
+    starts = [thread.affine([(band, WARP * lanes), (member, 1)], i * WARP) for i in range(lanes)]
+    columns = [thread.clamp(start, width - 1, bands * lanes * WARP - 1) for start in starts]
+    total = thread.register(constant(0, dtype, lanes))
+    scans = min(_SCANS_AT_ONCE, ceil_div(count, THREADS))
+    with thread.loop(0, count, scans * THREADS) as first:
+        matches = []
+        for scan in range(scans):
+            number = thread.affine([(first, 1), (thread.index, 1)], scan * THREADS)
+            number, exists = thread.clamp(number, count - 1, count)
+            same = thread.compare("eq", _row_of(thread, kernel, indices, number), row)
+            matches.append(thread.both(exists, same) or same)
+        for scan, match in enumerate(matches):
+            waiting = thread.register(thread.from_scalar(thread.ballot(match), "u4"))
+            with thread.forever() as done:
+                bits = Lanes(thread, waiting.get())
+                thread.leave_if(thread.lane(bits.equals(0).vector), done)
+                waiting.set((bits & (bits - 1)).vector)
+                lowest = ((bits - 1) & (bits ^ -1)).intrinsic("ctpop")
+                moves = [
+                    (first, 1),
+                    (warp, WARP),
+                    (thread.lane(elementwise.cast(lowest, "i8").vector), 1),
+                ]
+                number = thread.affine(moves, scan * THREADS)
+                places = [thread.affine([(number, width), (at, 1)]) for at, _ in columns]
+                values = [
+                    thread.load(thread.advance(updates, dtype, at), dtype, 1) for at in places
+                ]
+                total.set(thread.fold("add", [total.get(), thread.join(values)]))
+    result = thread.combine("add", total.get(), WARP, THREADS // WARP)
+    for lane, (column, exists) in enumerate(columns):
+        with only_if(thread, thread.both(thread.compare("eq", warp, 0), exists)):
+            into = thread.advance(table, dtype, thread.affine([(row, width), (column, 1)]))
+            thread.store(into, thread.shuffle(result, None, [lane]))
+
+
+def _add_atomically(
+    thread: Thread, kernel: ScatterAdd, table: str, updates: str, indices: str
+) -> None:
+    _, width, count, dtype, _ = kernel
+    flat = thread.affine([(thread.block, THREADS), (thread.index, 1)])
+    with thread.when(thread.compare("slt", flat, count * width)):
+        number, column = thread.divide(flat, width)
+        place = thread.affine([(_row_of(thread, kernel, indices, number), width), (column, 1)])
+        value = thread.lane(thread.load(thread.advance(updates, dtype, flat), dtype, 1))
+        into, op = thread.advance(table, dtype, place), "fadd" if dtype[0] == "f" else "add"
+        thread.let(f"atomicrmw {op} ptr {into}, {element_type(dtype)} {value} monotonic")

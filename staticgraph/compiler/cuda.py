@@ -1,0 +1,174 @@
+"""Runs a graph on a GPU, or through the same kernels on the host."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.compiler.cpu import CpuExecutable
+from staticgraph.compiler.cuda_program import CudaProgram
+from staticgraph.compiler.cuda_split import split_graph
+from staticgraph.compiler.executable import Executable, Rejected
+from staticgraph.compiler.scheduling import make_schedule
+from staticgraph.ir.graph import Graph
+from staticgraph.ir.spec import Array
+from staticgraph_kernels.cuda.device import Device
+from staticgraph_kernels.cuda.thread import ALIGNMENT
+
+_MOST_REMEMBERED = 256
+_shape_of = operator.attrgetter("shape")
+
+
+def compile_for_cuda(graph: Graph, inputs: Sequence[Array]) -> Executable:
+    """Compile for the GPU that holds some `inputs`. If none does, emulate one."""
+    on_device = [not isinstance(array, np.ndarray | np.generic) for array in inputs]
+    if any(on_device):
+        from staticgraph_kernels.cuda.driver import driver_for
+
+        number = inputs[on_device.index(True)].device.id
+        return CudaExecutable(graph, on_device, driver_for(number))
+    from staticgraph_kernels.cuda.emulator import Emulator
+
+    # Hyperparameters and counters, which stay on the host, are the arrays with no axes.
+    return CudaExecutable(graph, [bool(node.shape) for node in graph.inputs], Emulator())
+
+
+def _picker(numbers: Sequence[int]) -> Callable[[Sequence[Array]], Sequence[Array]]:
+    if len(numbers) > 1:
+        return operator.itemgetter(*numbers)
+    return lambda arrays: [arrays[number] for number in numbers]
+
+
+def _nothing() -> None:
+    return None
+
+
+class CudaExecutable(Executable):
+    """A run is queued on the caller's CuPy stream. Runs share one arena, so they take turns."""
+
+    def __init__(self, graph: Graph, on_device: Sequence[bool], device: Device) -> None:
+        super().__init__(graph)
+        self.device, self._lock = device, threading.Lock()
+        self._split = split = split_graph(graph, on_device)
+        sent = len(split.device.inputs) - len(split.device_inputs)
+        self.program = program = CudaProgram(split.device, sent, device)
+        self._host = CpuExecutable(make_schedule(split.host, 1)) if split.host.inputs else None
+        self.arena_bytes, self.code_bytes = program.arena_bytes, program.code_bytes
+
+        self._nodes = nodes = (*graph.inputs, *graph.outputs)
+        self._bound = [*split.device_inputs, *split.device_outputs]
+        self._pick_bound, self._pick_host = _picker(self._bound), _picker(split.host_arguments)
+        self._shapes = [nodes[number].shape for number in self._bound]
+        targets = {target for target, _ in graph.writes}
+        self._written = [n >= len(graph.inputs) or nodes[n] in targets for n in self._bound]
+        self._sizes = [nodes[number].spec.nbytes for number in self._bound]
+        self._backups = [np.empty(*nodes[number].spec) for number in split.undone]
+        self._host_results = (*program.sent, *self._backups)
+        with device.current():
+            self._fetched = [device.xp.empty(*nodes[number].spec) for number in split.fetched]
+        for slot, array in enumerate(self._fetched, len(self._bound)):
+            program.addresses[slot] = device.address(array)
+        self._seen: list[Callable[[], Any]] = [_nothing] * len(self._bound)
+        self._apart: set[bytes] = set()  # Tables of addresses that are known not to overlap.
+        self._is_uploaded = False
+
+    def allocate(self, index: int) -> Array:
+        if len(self.graph.inputs) + index in self._split.host_arguments:
+            return super().allocate(index)
+        with self.device.current():
+            return self.device.xp.empty(*self.graph.outputs[index].spec)
+
+    def run(self, *arrays: Array) -> None:
+        if len(arrays) != len(self._nodes):
+            raise TypeError(f"the schedule takes {len(self._nodes)} arrays, not {len(arrays)}")
+        bound = self._pick_bound(arrays)
+        with self._lock:
+            if self._bind(bound):
+                self._start(arrays, bound)
+            else:
+                self._run_on_copies(arrays, bound)
+
+    def _bind(self, bound: Sequence[Array]) -> bool:
+        """Put the arrays' addresses in the call block. False: kernels cannot use some array."""
+        device, seen, addresses = self.device, self._seen, self.program.addresses
+        # An array's memory never moves, so only one that was not in the last run needs a look.
+        others = map(operator.is_not, map(operator.call, seen), bound)
+        for slot in list(itertools.compress(itertools.count(), others)):
+            array, self._is_uploaded = bound[slot], False
+            self._check(slot, array)
+            if not self._is_dense(array):
+                return False
+            addresses[slot], seen[slot] = device.address(array), weakref.ref(array)
+        if list(map(_shape_of, bound)) != self._shapes:
+            raise Rejected("an array does not have the shape that was compiled for")
+        if not self._is_uploaded and (table := addresses.tobytes()) not in self._apart:
+            ends = map(operator.add, addresses, self._sizes)
+            self._require_apart(list(zip(addresses, ends, self._written, strict=False)))
+            if len(self._apart) >= _MOST_REMEMBERED:
+                self._apart.clear()
+            self._apart.add(table)
+        return True
+
+    def _check(self, slot: int, array: Array) -> None:
+        number = self._bound[slot]
+        node = self._nodes[number]
+        if not self.device.holds(array) or (array.shape, array.dtype) != (node.shape, node.dtype):
+            raise Rejected(f"argument {number} is not an array of {node.spec} on this GPU")
+        if self._written[slot] and isinstance(array, np.ndarray) and not array.flags.writeable:
+            raise Rejected(f"argument {number} is read-only")
+
+    def _is_dense(self, array: Array) -> bool:
+        return array.flags.c_contiguous and not self.device.address(array) % ALIGNMENT
+
+    def _require_apart(self, extents: list[tuple[int, int, bool]]) -> None:
+        end_of_any = end_of_written = 0
+        for start, end, written in sorted(extents):
+            if start == end:
+                continue
+            if start < (end_of_any if written else end_of_written):
+                raise Rejected("two arguments share memory, and one is written")
+            end_of_any, end_of_written = max(end_of_any, end), max(end_of_written, end * written)
+
+    def _run_on_copies(self, arrays: Sequence[Array], bound: Sequence[Array]) -> None:
+        extents = []
+        for slot, array in enumerate(bound):
+            self._check(slot, array)
+            moves = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
+            start = self.device.address(array) + sum(min(move, 0) for move in moves)
+            length = sum(map(abs, moves)) + array.itemsize if array.size else 0
+            extents.append((start, start + length, self._written[slot]))
+        self._require_apart(extents)
+        with self.device.current():
+            dense = [array if self._is_dense(array) else array.copy("C") for array in bound]
+            if not self._bind(dense):
+                raise Rejected(f"the allocator does not align arrays to {ALIGNMENT} bytes")
+            self._start(arrays, dense)
+            for array, copy, written in zip(bound, dense, self._written, strict=True):
+                if written and copy is not array:
+                    array[...] = copy
+
+    def _start(self, arrays: Sequence[Array], bound: Sequence[Array]) -> None:
+        split, program = self._split, self.program
+        if self._fetched and not all(arrays[n].flags.writeable for n in split.fetched):
+            raise Rejected("a host array that is overwritten is read-only")
+        if self._host is not None:
+            self._host.run(*self._pick_host(arrays), *self._host_results)
+        try:
+            program.run(bound, not self._is_uploaded or bool(program.sent))
+        except Rejected:
+            for number, backup in zip(split.undone, self._backups, strict=True):
+                arrays[number][...] = backup
+            raise
+        self._is_uploaded = True
+        for number, array in zip(split.fetched, self._fetched, strict=True):
+            arrays[number][...] = self.device.to_host(array)
+
+    def __str__(self) -> str:
+        host = f"\nand on the host: {self._host}" if self._host else ""
+        return f"{self.program}{host}"

@@ -1,0 +1,133 @@
+"""Turns a schedule's steps into a GPU's: with tiles, split sums, and cuBLAS for the largest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from staticgraph.ir.schedule import Buffer, Step, contiguous_strides
+from staticgraph.ir.spec import Spec
+from staticgraph_kernels import normalize
+from staticgraph_kernels.cuda.blas import Gemm, Matrix, as_matrix, suits_blas
+from staticgraph_kernels.cuda.library import scatters_in_order
+from staticgraph_kernels.cuda.thread import Gpu
+from staticgraph_kernels.cuda.tiling import Matrices, Side, Tile, as_matrices, choose_tile
+from staticgraph_kernels.description import (
+    Access,
+    Body,
+    Contract,
+    Map,
+    ScatterAdd,
+    Store,
+    Term,
+    itemsize,
+)
+
+
+class Task(NamedTuple):
+    """A step, whose work may also be a `Gemm`."""
+
+    step: Step
+    tile: Tile | None = None
+
+    def __str__(self) -> str:
+        if self.tile is None:
+            return str(self.step)
+        splits = f", {self.tile.splits} splits" * (self.tile.splits > 1)
+        return f"{self.step} in {self.tile.rows}x{self.tile.columns}x{self.tile.depth}{splits}"
+
+
+def tasks_for(step: Step, gpu: Gpu, tf32: bool) -> Iterator[Task]:
+    kernel = step.work
+    if isinstance(kernel, ScatterAdd) and not scatters_in_order(kernel):
+        zero = Term("constant", kernel.dtype, detail=bytes(itemsize(kernel.dtype)))
+        fill = Body((zero,), (Store(Access(0, kernel.dtype, (1,)), 0),))
+        work = Map((kernel.rows * kernel.width,), fill)
+        yield Task(Step(work, step.operands[:1], step.results, "fill 0", step.site))
+    if not isinstance(kernel, Contract):
+        yield Task(step)
+    elif suits_blas(kernel, matrices := as_matrices(kernel), tf32):
+        yield from map(Task, _through_blas(step, matrices, tf32))
+    elif (tile := choose_tile(kernel, gpu)).splits == 1:
+        yield Task(step, tile)
+    else:
+        yield from _in_splits(step, matrices.dtype, tile)
+
+
+def _scratch(shape: tuple[int, ...], dtype: str, name: str) -> Buffer:
+    return Buffer(Spec(shape, np.dtype(dtype)), name=name)
+
+
+def _with_product(body: Body, source: list[Term]) -> Body:
+    """Return an epilogue that takes its product from the last of some terms."""
+    shift = len(source)
+    terms = [
+        Term("cast", term.dtype, (shift - 1,))
+        if term.op == "product"
+        else term._replace(args=tuple(arg + shift for arg in term.args))
+        for term in body.terms
+    ]
+    return Body((*source, *terms), tuple(Store(at, term + shift) for at, term in body.stores))
+
+
+def _in_splits(step: Step, dtype: str, tile: Tile) -> Iterator[Task]:
+    """Blocks leave partial sums, and a reduction adds them in a fixed order."""
+    kernel, number = step.work, len(step.operands)
+    shape = (tile.splits, *kernel.shape)
+    sums, strides = _scratch(shape, dtype, "sums"), contiguous_strides(shape)
+    operands = (*step.operands, (sums, 0))
+    partial = Body((Term("product", dtype),), (Store(Access(number, dtype, strides[1:]), 0),))
+    head, _, tail = step.summary.partition(" | ")
+    yield Task(Step(kernel._replace(body=partial), operands, (sums,), head, step.site), tile)
+    load = Term("load", dtype, access=Access(number, dtype, strides))
+    epilogue = kernel.body.with_accesses(lambda at: at._replace(strides=(0, *at.strides)))
+    body = _with_product(epilogue, [load, Term("reduce", dtype, (0,), detail="add")])
+    summary = " | ".join(filter(None, ["add splits", tail]))
+    yield Task(Step(normalize.loops(shape, (0,), body), operands, step.results, summary, step.site))
+
+
+def _through_blas(step: Step, matrices: Matrices, tf32: bool) -> Iterator[Step]:
+    """cuBLAS is recorded with fixed addresses, so it works in the arena alone."""
+    kernel, rows, columns = step.work, matrices.rows, matrices.columns
+    sizes, dtype = (matrices.batch, rows.extent, columns.extent), matrices.dtype
+    product = _scratch(sizes, dtype, "product")
+    operands, layouts = [(product, 0)], []
+    for side in (columns, rows):  # A result in C order is its own transpose in column-major.
+        buffer, offset = step.operands[side.access.operand]
+        offset += side.access.offset * itemsize(dtype)
+        layout = as_matrix(matrices, side, side is columns)
+        if layout is None or buffer.argument is not None:
+            copy, layout = _packed(step, matrices, side)
+            buffer, offset = copy.operands[1]
+            yield copy
+        operands.append((buffer, offset))
+        layouts.append(layout)
+    a, b = layouts
+    gemm = Gemm(matrices.batch, columns.extent, rows.extent, matrices.depth, a, b, dtype, tf32)
+    head, _, tail = step.summary.partition(" | ")
+    yield Step(gemm, tuple(operands), (product,), f"{head} by cuBLAS", step.site)
+
+    axes = (*matrices.batch_axes, *rows.axes, *columns.axes)
+    on_axis = dict(zip(axes[::-1], contiguous_strides(sizes)[::-1], strict=False))
+    access = Access(len(step.operands), dtype, tuple(on_axis[axis] for axis in sorted(axes)))
+    body = _with_product(kernel.body, [Term("load", dtype, access=access)])
+    epilogue = normalize.loops(kernel.shape, (), body)
+    yield Step(epilogue, (*step.operands, (product, 0)), step.results, tail or "copy", step.site)
+
+
+def _packed(step: Step, matrices: Matrices, side: Side) -> tuple[Step, Matrix]:
+    kernel, access = step.work, side.access
+    grid, pair = kernel.shape + kernel.depth, [side.axes[0], len(kernel.shape)]
+    axes = [*matrices.batch_axes, *(pair if side.along_depth else pair[::-1])]
+    shape = tuple(grid[axis] for axis in axes)
+    source = access._replace(operand=0, strides=tuple(access.strides[axis] for axis in axes))
+    target = Access(1, access.dtype, contiguous_strides(shape))
+    body = Body((Term("load", access.dtype, access=source),), (Store(target, 0),))
+    packed = _scratch(shape, access.dtype, "packed")
+    operands = (step.operands[access.operand], (packed, 0))
+    copy = Step(normalize.loops(shape, (), body), operands, (packed,), "copy", step.site)
+    transposed = side.along_depth == (side is matrices.columns)
+    return copy, Matrix(transposed, shape[-1], math.prod(shape[-2:]))

@@ -1,0 +1,170 @@
+"""A graph's device part, compiled: its waves, its call block and its recordings."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.compiler.cuda_forms import Task, tasks_for
+from staticgraph.compiler.cuda_waves import Wave, gather_waves, plan_memory, writes_argument
+from staticgraph.compiler.executable import Rejected, run_reference
+from staticgraph.compiler.scheduling import make_schedule
+from staticgraph.ir.graph import Graph
+from staticgraph.ir.memory import CACHE_LINE
+from staticgraph.ir.schedule import Buffer, Layout, Reference, format_bytes
+from staticgraph.ir.spec import Array
+from staticgraph.settings import allows_tf32, debugging
+from staticgraph_kernels.cuda import launch
+from staticgraph_kernels.cuda.blas import Gemm, GemmCall
+from staticgraph_kernels.cuda.device import Command, Device
+from staticgraph_kernels.cuda.ptx import ptx_of
+from staticgraph_kernels.cuda.thread import ALIGNMENT, ceil_div
+from staticgraph_kernels.description import Guard
+
+_SPINS = 2000
+_BLOCK_ALIGNMENT = 256
+
+
+class CudaProgram:
+    """The graph's last `sent` inputs lie in the call block. Its other arguments are `bound`."""
+
+    def __init__(self, graph: Graph, sent: int, device: Device) -> None:
+        self.device, gpu, tf32 = device, device.gpu, allows_tf32()
+        steps = make_schedule(graph).steps
+        self.waves = gather_waves([t for step in steps for t in tasks_for(step, gpu, tf32)], gpu)
+        self._block_start = ceil_div(plan_memory(self.waves), _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT
+        tasks = [task for wave in self.waves for task in wave]
+        self.guards = sum(isinstance(task.step.work, Guard) for task in tasks)
+        self.has_references = any(isinstance(task.step.work, Reference) for task in tasks)
+
+        nodes = (*graph.inputs, *graph.outputs)
+        in_block = range(len(graph.inputs) - sent, len(graph.inputs))
+        bound = [number for number in range(len(nodes)) if number not in in_block]
+        self._slots = {number: slot for slot, number in enumerate(bound)}
+        table_end = size = 8 * (launch.ADDRESSES + len(bound))
+        self._offsets: dict[int, int] = {}
+        for number in in_block:
+            nbytes = nodes[number].spec.nbytes
+            alignment = CACHE_LINE if nodes[number].size > 1 else nodes[number].dtype.itemsize
+            self._offsets[number] = size = ceil_div(size, alignment) * alignment
+            size += nbytes
+        block = np.zeros(size, np.uint8)
+        self._words = block[:table_end].view(np.int64).data
+        self.addresses = self._words[launch.ADDRESSES :]
+        """Of the bound arguments, for the caller to set."""
+        self.sent = [
+            np.ndarray(nodes[number].shape, nodes[number].dtype, block, offset)
+            for number, offset in self._offsets.items()
+        ]
+        self._queue = queue = device.queue(self._block_start, block, self.guards)
+        self._verdicts, self._serial = queue.verdicts.data, 0
+        self._stretches = self._record()
+        self.arena_bytes, self.code_bytes = self._block_start + size, queue.code_bytes
+
+    def _record(self) -> list[tuple[Any, range]]:
+        """Return references, and recordings with the guards that they hold."""
+        self._guards_placed = 0
+        stretches: list[tuple[Any, range]] = []
+        runs = itertools.groupby(self.waves, lambda wave: isinstance(wave[0].step.work, Reference))
+        for are_references, waves in runs:
+            first = self._guards_placed
+            if are_references:
+                stretches += [(wave[0].step.work, range(0)) for wave in waves]
+            else:
+                recording = self._queue.record(list(map(self._command, waves)))
+                stretches.append((recording, range(first, self._guards_placed)))
+        # A reference may read the call block, which only a submission sends.
+        if self.has_references and isinstance(stretches[0][0], Reference):
+            stretches.insert(0, (self._queue.record([]), range(0)))
+        return stretches
+
+    def _in_arena(self, buffer: Buffer) -> int | None:
+        if buffer.argument is None:
+            return buffer.offset
+        offset = self._offsets.get(buffer.argument)
+        return None if offset is None else self._block_start + offset
+
+    def _word(self, buffer: Buffer, offset: int) -> tuple[launch.Operand, int]:
+        start = self._in_arena(buffer)
+        if start is None:
+            word = launch.argument_word(self._slots[buffer.argument], offset)  # type: ignore[index]
+        else:
+            word = self.device.address(self._queue.arena) + start + offset
+        # Few distinct alignments keep kernels that differ only in an offset equal.
+        aligned = buffer.spec.size > 1 and math.gcd(word, ALIGNMENT) == ALIGNMENT
+        alignment = ALIGNMENT if aligned else buffer.spec.dtype.itemsize
+        return launch.Operand(start is None, alignment), word
+
+    def _part(self, task: Task, words: list[int]) -> launch.Part:
+        pairs = list(itertools.starmap(self._word, task.step.operands))
+        if isinstance(task.step.work, Guard):
+            verdict = self._queue.verdict_address + 8 * self._guards_placed
+            pairs.append((launch.Operand(False, 8), verdict))
+            self._guards_placed += 1
+        words += [word for _, word in pairs]
+        gated = bool(self.guards) and writes_argument(task.step)
+        return launch.Part(task.step.work, tuple(o for o, _ in pairs), task.tile, gated)
+
+    def _command(self, wave: Wave) -> Command:
+        words = [self._queue.call_address]
+        parts = tuple([self._part(task, words) for task in wave])
+        if isinstance(gemm := wave[0].step.work, Gemm):
+            return GemmCall(gemm, tuple(words[1:]))
+        if debugging("source"):
+            print(ptx_of(parts, self.device.gpu).decode(), file=sys.stderr)
+        return launch.Launch(parts, tuple(words))
+
+    def run(self, bound: Sequence[Array], upload: bool) -> None:
+        """Start the schedule, and wait only until its guards have passed."""
+        if self.guards:
+            self._words[launch.SERIAL] = self._serial = self._serial + 1
+            upload = True
+        for work, guards in self._stretches:
+            if type(work) is Reference:
+                with self.device.current():
+                    run_reference(work, functools.partial(self._view, bound))
+                continue
+            self._queue.submit(work, upload)
+            upload = False
+            for guard in guards:
+                if self._verdict(guard):
+                    raise Rejected("an index is out of range")
+
+    def _verdict(self, guard: int) -> int:
+        verdicts, serial = self._verdicts, self._serial
+        while True:
+            for _ in range(_SPINS):
+                if verdicts[guard] >> 1 == serial:
+                    return verdicts[guard] & 1
+            if self._queue.is_idle() and verdicts[guard] >> 1 != serial:
+                raise RuntimeError(
+                    "a schedule's kernels did not run; is its stream being captured?"
+                )
+            time.sleep(0)
+
+    def _view(self, bound: Sequence[Array], layout: Layout) -> Array:
+        if 0 in layout.shape:
+            return self.device.xp.empty(layout.shape, layout.dtype)
+        size, start = layout.dtype.itemsize, self._in_arena(layout.buffer)
+        memory = self._queue.arena
+        if start is None:
+            memory, start = bound[self._slots[layout.buffer.argument]], 0  # type: ignore[index]
+        strides = [stride * size for stride in layout.strides]
+        offset = start + layout.offset * size
+        return self.device.view(memory, layout.dtype, layout.shape, strides, offset)
+
+    def __str__(self) -> str:
+        count, arena = sum(map(len, self.waves)), format_bytes(self.arena_bytes)
+        lines = [f"{count} kernels in {len(self.waves)} launches, arena {arena}"]
+        for number, wave in enumerate(self.waves, 1):
+            for task in wave:
+                label = number if task is wave[0] else ""
+                lines.append(f"  {label:>3} {task}    {task.step.site or ''}".rstrip())
+        return "\n".join(lines)

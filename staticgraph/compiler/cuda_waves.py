@@ -1,0 +1,139 @@
+"""Gathers steps that do not depend on each other into waves, each of which is one launch.
+
+A small step takes a GPU less time than the gap between two launches, so a schedule costs about
+as much as it has waves. They also keep the CUDA graph a straight line, the quickest to start.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from staticgraph.compiler.cuda_forms import Task
+from staticgraph.compiler.memory import plan_arena
+from staticgraph.ir.schedule import Buffer, Reference, Step
+from staticgraph.settings import debugging
+from staticgraph_kernels.cuda.blas import Gemm
+from staticgraph_kernels.cuda.launch import MAX_WORDS, block_count
+from staticgraph_kernels.cuda.thread import Gpu
+from staticgraph_kernels.description import Contract, Guard, Map, Reduce, itemsize, reaches
+
+Wave = list[Task]
+
+_MOST_TERMS = 1500
+_MOST_BLOCKS_PER_PROCESSOR = 32
+
+
+class _Touch(NamedTuple):
+    buffer: Buffer
+    first: int
+    end: int
+    writes: bool
+
+
+def _touches(step: Step) -> Iterator[_Touch]:
+    kernel = step.work
+    if not isinstance(kernel, Map | Reduce | Contract):
+        for number, (buffer, _) in enumerate(step.operands):
+            yield _Touch(buffer, 0, buffer.spec.nbytes, number == 0 and bool(step.results))
+        return
+    for operand, first, end in reaches(kernel._replace(body=kernel.body._replace(stores=()))):
+        buffer, offset = step.operands[operand]
+        yield _Touch(buffer, offset + first, offset + end, False)
+    for access, _ in kernel.body.stores:
+        buffer, offset = step.operands[access.operand]
+        first, end = (offset + n * itemsize(access.dtype) for n in access.span(kernel.shape))
+        yield _Touch(buffer, first, end, True)
+
+
+def _fill_of(step: Step) -> Any:
+    """Return what a step fills memory with, if that is all that it does."""
+    kernel = step.work
+    is_fill = isinstance(kernel, Map) and all(t.op == "constant" for t in kernel.body.terms)
+    return kernel.body.terms if is_fill else None
+
+
+def writes_argument(step: Step) -> bool:
+    return any(buffer.argument is not None for buffer in step.results)
+
+
+def _prerequisites(steps: list[Step]) -> list[set[int]]:
+    """Only a fill is ever written over, and only an argument is written after it was read."""
+    writers: dict[Buffer, list[tuple[int, int, int]]] = defaultdict(list)
+    readers: dict[Buffer, list[tuple[int, int, int]]] = defaultdict(list)
+    stoppers: set[int] = set()
+    fills, found = list(map(_fill_of, steps)), []
+    for number, step in enumerate(steps):
+        needs = set(stoppers) if writes_argument(step) else set()
+        touches = set(_touches(step))
+        for buffer, first, end, writes in touches:
+            earlier = writers[buffer]
+            if writes:
+                earlier = [w for w in earlier if fills[w[0]] not in (None, fills[number])]
+                earlier += readers[buffer]
+            needs.update(other for other, low, high in earlier if low < end and first < high)
+        for buffer, first, end, writes in touches:
+            if writes or buffer.argument is not None:
+                (writers if writes else readers)[buffer].append((number, first, end))
+        if isinstance(step.work, Guard | Reference):
+            # A reference runs between launches, once the host has seen every earlier guard pass.
+            needs |= stoppers if isinstance(step.work, Reference) else set()
+            stoppers.add(number)
+        found.append(needs)
+    return found
+
+
+def _levels(steps: list[Step]) -> list[int]:
+    """Run each step as early as it can, except fills, whose memory should not wait."""
+    prerequisites, levels = _prerequisites(steps), [0] * len(steps)
+    for number, needs in enumerate(prerequisites):
+        levels[number] = max([levels[other] + 1 for other in needs], default=0)
+    latest: dict[int, int] = {}
+    for number in reversed(range(len(steps))):
+        if number in latest and _fill_of(steps[number]):
+            levels[number] = latest[number]
+        for other in prerequisites[number]:
+            latest[other] = min(latest.get(other, levels[number]), levels[number] - 1)
+    return levels
+
+
+def _weight(task: Task) -> int:
+    body = getattr(task.step.work, "body", None)
+    return 100 * (task.tile is not None) + (len(body.terms) if body else 20)
+
+
+def _runs_alone(task: Task, gpu: Gpu) -> bool:
+    """A large kernel fills the GPU anyway, and should not have to share its registers."""
+    work = task.step.work
+    if isinstance(work, Gemm | Reference):
+        return True
+    return block_count(work, task.tile, gpu) > _MOST_BLOCKS_PER_PROCESSOR * gpu.processors
+
+
+def gather_waves(tasks: list[Task], gpu: Gpu) -> list[Wave]:
+    by_level: dict[int, list[Task]] = defaultdict(list)
+    for task, level in zip(tasks, _levels([task.step for task in tasks]), strict=True):
+        by_level[level].append(task)
+    waves: list[Wave] = []
+    for _, members in sorted(by_level.items()):
+        words = terms = MAX_WORDS
+        # The slowest blocks start first.
+        for task in sorted(members, key=lambda task: (_runs_alone(task, gpu), task.tile is None)):
+            own_words = len(task.step.operands) + 1
+            words, terms = words + own_words, terms + _weight(task)
+            if words >= MAX_WORDS or terms > _MOST_TERMS or _runs_alone(task, gpu):
+                waves.append([])
+                words, terms = own_words, _weight(task)
+            waves[-1].append(task)
+    return waves
+
+
+def plan_memory(waves: list[Wave]) -> int:
+    """Place the buffers again, now that a wave's are all in use at once. Return the total."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for number, wave in enumerate(waves):
+        for touch in (touch for task in wave for touch in _touches(task.step)):
+            if touch.buffer.argument is None:
+                spans[touch.buffer] = spans.get(touch.buffer, (number,))[0], number
+    return plan_arena(spans, reuse=not debugging("no-reuse"))[0]
