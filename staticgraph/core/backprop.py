@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.configuration import using_config
-from staticgraph.core.tape import VariableNode, backpropagate, nodes_between
+from staticgraph.core.tape import VariableNode, backpropagate, nodes_between, walking_tape
 from staticgraph.core.variable import Variable, as_variable, wrap
 from staticgraph.ir import ops
 from staticgraph.ir.errors import explained
-from staticgraph.ir.op import lift
+from staticgraph.ir.op import Operand, lift, slot
 from staticgraph.ir.spec import Array, Value, describe
 
 
@@ -20,7 +20,9 @@ def _flowing(gradient: Any, taped: bool) -> Value:
     """Return a gradient in the form that the tape carries."""
     if taped:
         return gradient if isinstance(gradient, Variable) else Variable(gradient)
-    return lift(gradient._data if isinstance(gradient, Variable) else gradient)
+    if isinstance(gradient, Variable):
+        return gradient.array
+    return lift(gradient)
 
 
 def _ones(like: Variable, scale: float | None) -> Array:
@@ -29,6 +31,8 @@ def _ones(like: Variable, scale: float | None) -> Array:
 
 def _kept(gradient: Value, handed_out: set[int]) -> Value:
     """Return a gradient that its owner may change in place without changing another's."""
+    if isinstance(gradient, Operand):
+        return gradient if isinstance(gradient, Variable) else slot.recorder.copy(gradient)
     if isinstance(gradient, np.generic):
         return np.asarray(gradient)
     if type(gradient) is np.ndarray:
@@ -43,34 +47,37 @@ def _accumulate(
     seeds: dict[VariableNode, Value], taped: bool, retain_grad: bool, loss_scale: float | None
 ) -> None:
     handed_out: set[int] = set()
+    recorder = slot.recorder
 
     def finished(node: VariableNode, gradient: Value) -> None:
+        if recorder is not None and not taped and node.creator_node is not None:
+            recorder.spend(node.creator_node)
         variable = node.get_variable_or_none()
         if variable is None:
             return
         if node.creator_node is not None:
             variable._set_grad(_kept(gradient, handed_out) if retain_grad else None)
             return
-        if variable._grad is not None:
-            gradient = _flowing(variable.grad_var if taped else variable._grad, taped) + gradient
+        if (earlier := variable.grad_var if taped else variable.grad) is not None:
+            gradient = earlier + gradient
         variable._set_grad(_kept(gradient, handed_out))
         variable._loss_scale = loss_scale
 
     with using_config("enable_backprop", taped):
-        backpropagate(seeds, taped, finished)
+        backpropagate(seeds, taped, finished, None, taped or retain_grad or recorder is not None)
 
 
 def backward_from(
     output: Variable, retain_grad: bool, taped: bool, loss_scale: float | None
 ) -> None:
     """Do the work of `Variable.backward`."""
-    if output.creator_node is None:
+    walking_tape()
+    if output.node.creator_node is None:
         return
-    if output._grad is not None:
-        seed = output.grad_var if taped else output._grad
-    elif output.size == 1:
+    seed = output.grad_var if taped else output.grad
+    if seed is None and output.size == 1:
         seed = _ones(output, loss_scale)
-    else:
+    elif seed is None:
         raise ValueError(
             explained(
                 "backward has no gradient to start from.",
@@ -150,7 +157,9 @@ def grad(
 
     with using_config("enable_backprop", taped):
         seeds = _seeds(outputs, starts, taped)
-        backpropagate(seeds, taped, finished, nodes_between(list(seeds), list(found)))
+        stepwise = taped or retain_grad or slot.recorder is not None
+        relevant = nodes_between(list(seeds), list(found), stepwise)
+        backpropagate(seeds, taped, finished, relevant, stepwise)
         results = [found[x.node] for x in inputs]
         for index, extra in enumerate(grad_inputs or ()):
             if extra is not None:

@@ -43,8 +43,11 @@ class Counter:
     def read(self) -> int:
         """Return the count itself. A recorded call then keeps running its Python."""
         if slot.recorder is not None:
-            slot.recorder.concrete(self.array)
+            slot.recorder.read(self.array, "it reads a count of updates")
         return int(self.array)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Counter, (self.read(),)
 
     def operand(self) -> Any:
         """Return the count as an int for NumPy arithmetic, or a stand-in that acts as one."""

@@ -14,6 +14,7 @@ from staticgraph.core.device import CPU, Device, get_device, get_gpu, is_array
 from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
 from staticgraph.initializers import as_initializer
+from staticgraph.ir.op import slot
 
 
 class Link(Hookable):
@@ -32,6 +33,8 @@ class Link(Hookable):
             self.add_param(name, *(spec if has_dtype else (spec,)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if slot.recorder is not None:
+            slot.recorder.enter_link(self)
         if self._local_hooks or config.link_hooks:
             return call_link(self, args, kwargs)
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
@@ -116,7 +119,7 @@ class Link(Hookable):
     def namedparams(self, include_uninit: bool = True) -> Iterator[tuple[str, Parameter]]:
         """Yield paths and parameters: this link's own by name, then its children's."""
         for name in sorted(self._params):
-            param = vars(self)[name]
+            param = getattr(self, name)
             if include_uninit or param._data is not None:
                 yield f"/{name}", param
         for name, child in self._named_children():
@@ -125,7 +128,7 @@ class Link(Hookable):
 
     def params(self, include_uninit: bool = True) -> Iterator[Parameter]:
         for name in sorted(self._params):
-            param = vars(self)[name]
+            param = getattr(self, name)
             if include_uninit or param._data is not None:
                 yield param
         for child in self.children():
@@ -147,7 +150,7 @@ class Link(Hookable):
     def addgrads(self, link: Link) -> None:
         """Add the gradients of a link with the same structure."""
         for name in self._params:
-            vars(self)[name].addgrad(vars(link)[name])
+            getattr(self, name).addgrad(getattr(link, name))
         theirs = dict(link._named_children())
         for name, child in self._named_children():
             child.addgrads(theirs[name])
@@ -155,7 +158,7 @@ class Link(Hookable):
     def copyparams(self, link: Link, copy_persistent: bool = True) -> None:
         """Copy the values of a link with the same structure into this one's arrays."""
         for name in self._params:
-            vars(self)[name].copydata(vars(link)[name])
+            getattr(self, name).copydata(getattr(link, name))
         for name in self._persistent if copy_persistent else ():
             mine, value = getattr(self, name), getattr(link, name)
             if is_array(mine) and is_array(value):
@@ -238,7 +241,7 @@ class Link(Hookable):
     def serialize(self, serializer: Any) -> None:
         """Save or load parameters, persistent values and children."""
         for name in sorted(self._params):
-            param = vars(self)[name]
+            param = getattr(self, name)
             stored = serializer(name, param.array)
             if param._data is None and stored is not None:
                 param.initialize(stored.shape)
@@ -281,7 +284,7 @@ class Chain(Link):
             setattr(self, name, link)
 
     def _named_children(self) -> list[tuple[str, Link]]:
-        return [(name, vars(self)[name]) for name in sorted(self._children)]
+        return [(name, getattr(self, name)) for name in sorted(self._children)]
 
     def _share_children(self) -> None:
         self._children = set(self._children)

@@ -15,7 +15,7 @@ import numpy as np
 
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import GOLDEN_GAMMA, Uniform, add
-from staticgraph.ir.op import assign
+from staticgraph.ir.op import assign, keep_python, slot
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import Shape, Value
 
@@ -31,15 +31,20 @@ class Generator:
 
     def start(self, entropy: bytes) -> None:
         digest = hashlib.blake2b(entropy, digest_size=8).digest()
-        assign(self.counter, np.array(int.from_bytes(digest, "little"), _COUNTER))
-        self.started = True
+        first = np.array(int.from_bytes(digest, "little"), _COUNTER)
+        if self.started:
+            assign(self.position(), first)
+        else:  # Nothing has been drawn, so no recorded operation is waiting for the old value.
+            keep_python("it starts the random numbers")
+            self.counter[...] = first
+            self.started = True
 
     def position(self) -> Any:
         """Return the counter. Unseeded, it starts from NumPy's state without advancing that."""
         if not self.started:
             state: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
             self.start(repr({key: np.asarray(v).tolist() for key, v in state.items()}).encode())
-        return self.counter
+        return self.counter if slot.recorder is None else slot.recorder.private(self.counter)
 
 
 generator = Generator()

@@ -85,6 +85,16 @@ class Reporter:
             slot.recorder.containers.append(self.observation)
 
 
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Within this block, no reporter is current."""
+    outer, _active.reporters = _active.reporters, []
+    try:
+        yield
+    finally:
+        _active.reporters = outer
+
+
 def get_current_reporter() -> Reporter:
     keep_python("it uses the current reporter")
     if not _active.reporters:

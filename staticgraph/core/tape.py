@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from staticgraph.core.configuration import config
 from staticgraph.core.hooks import gradients_observed
 from staticgraph.ir import ops
-from staticgraph.ir.op import Op, lift
+from staticgraph.ir.op import Op, lift, slot
 from staticgraph.ir.spec import Array, Shape, Spec, Value
 
 if TYPE_CHECKING:
@@ -31,10 +31,20 @@ class VariableNode:
         self.creator_node: Creator | None = None
         self.data: Array = None
         self.rank = 0
-        self.name = variable.name
+        self.name = variable._name
         self.requires_grad = variable._requires_grad
         self.shape: Shape = None if array is None else array.shape  # type: ignore[assignment]
         self.dtype: Any = None if array is None else array.dtype
+
+    @classmethod
+    def bare(cls, spec: Spec, requires_grad: bool) -> VariableNode:
+        """Return a node whose Variable is already gone."""
+        node = cls.__new__(cls)
+        node._variable = _no_variable  # type: ignore[assignment]
+        node.creator_node = node.data = node.name = None
+        node.rank, node.requires_grad = 0, requires_grad
+        node.shape, node.dtype = spec
+        return node
 
     @property
     def creator(self) -> Any:
@@ -59,7 +69,13 @@ class VariableNode:
         self.rank = creator.rank + 1
 
     def unchain(self) -> None:
+        if self.creator_node is not None and self.creator_node.hides_outputs:
+            self.creator_node.expand()
         self.creator_node = None
+
+
+def _no_variable() -> None:
+    return None
 
 
 class Creator:
@@ -70,6 +86,24 @@ class Creator:
     outputs: tuple[Callable[[], VariableNode | None], ...]
     rank: int
     _local_hooks: Any = None  # Only a FunctionNode has any.
+    bundled = False
+    """Whether this stands for several steps, which `expand` puts in its place."""
+    opaque = False
+    """Whether a bundle has to be expanded for any backward pass."""
+
+    @property
+    def hides_outputs(self) -> bool:
+        """Whether gradients may pass through one output on their way from another."""
+        return self.bundled and len(self.outputs) > 1
+
+    def expand(self) -> None:
+        raise NotImplementedError
+
+    def cut_behind(self, node: VariableNode) -> Sequence[VariableNode]:
+        """Unchain what leads to the output `node`, and return the nodes to go on from."""
+        inputs = self.inputs
+        self.unchain()
+        return inputs
 
     @property
     def label(self) -> str:
@@ -87,8 +121,8 @@ class Creator:
     def unchain(self) -> None:
         """Cut this step out of the tape."""
         for reference in self.outputs:
-            if (output := reference()) is not None:
-                output.unchain()
+            if (output := reference()) is not None and output.creator_node is self:
+                output.creator_node = None
         self.inputs = ()  # type: ignore[misc]
 
 
@@ -141,23 +175,52 @@ class Application(Creator):
         return gradients
 
 
+def walking_tape() -> None:
+    """Tell a recorded call that what it does depends on how its Variables were made."""
+    if slot.recorder is not None:
+        slot.recorder.walked_tape = True
+
+
+def unchain_behind(start: VariableNode) -> None:
+    """Cut every step that leads to `start`."""
+    # The latest first, so that a bundle is met at the output that has most of it behind.
+    arrivals = itertools.count()
+    queue = [(0, next(arrivals), start)]
+    while queue:
+        node = heapq.heappop(queue)[2]
+        if node.creator_node is not None:
+            for source in node.creator_node.cut_behind(node):
+                if source.creator_node is not None:
+                    heapq.heappush(queue, (-source.rank, next(arrivals), source))
+
+
+def _creator_to_enter(node: VariableNode, stepwise: bool) -> Creator | None:
+    creator = node.creator_node
+    if creator is not None and creator.bundled and (stepwise or creator.opaque or config.function_hooks):
+        creator.expand()
+    return node.creator_node
+
+
 def backpropagate(
     gradients: dict[VariableNode, Value],
     taped: bool,
     finished: Callable[[VariableNode, Value], None],
     relevant: set[VariableNode] | None = None,
+    stepwise: bool = False,
 ) -> None:
     """Carry `gradients` back to the leaves, calling `finished` once for each node reached.
 
     If `relevant` is given, only those nodes receive gradients. `gradients` is used up.
+    With `stepwise`, bundles are expanded.
     """
     queue: list[tuple[int, int, Creator]] = []
     queued: set[Creator] = set()
     arrivals = itertools.count()
     hooked = config.function_hooks
+    walking_tape()
 
     def enqueue(node: VariableNode) -> None:
-        creator = node.creator_node
+        creator = _creator_to_enter(node, stepwise)
         if creator is not None and creator not in queued:
             queued.add(creator)
             heapq.heappush(queue, (-creator.rank, next(arrivals), creator))
@@ -198,18 +261,26 @@ def backpropagate(
 
 
 def nodes_between(
-    outputs: Sequence[VariableNode], inputs: Sequence[VariableNode]
+    outputs: Sequence[VariableNode], inputs: Sequence[VariableNode], stepwise: bool
 ) -> set[VariableNode]:
-    """Return the inputs, and every node through which an output depends on one of them."""
+    """Return the inputs, and every node through which an output depends on one of them.
+
+    Bundles are expanded where `backpropagate` would, since that makes new nodes.
+    """
+    for node in inputs:
+        if node.creator_node is not None and node.creator_node.hides_outputs:
+            node.creator_node.expand()
     creators: set[Creator] = set()
     stack = list(outputs)
     while stack:
-        creator = stack.pop().creator_node
+        node = stack.pop()
+        creator = _creator_to_enter(node, stepwise)
         if creator is not None and creator not in creators:
             creators.add(creator)
             stack += creator.inputs
     between = set(inputs)
     for creator in sorted(creators, key=lambda creator: creator.rank):
+        results = creator.outputs  # Raises for a creator that has forgotten its inputs.
         if not between.isdisjoint(creator.inputs):
-            between.update(filter(None, (reference() for reference in creator.outputs)))
+            between.update(filter(None, (reference() for reference in results)))
     return between

@@ -186,8 +186,8 @@ class UpdateRule(Stepping):
         if self._state is None:
             self._state = {}
             self.init_state(param)
-        for name, value in self._state.items():
-            if type(value) is not type(param._data) and slot.recorder is None and is_array(value):
+        for name, value in self._state.items() if slot.recorder is None else ():
+            if type(value) is not type(param._data) and is_array(value):
                 self._state[name] = param.device.send(value)
 
     def _zeros(self, param: Variable, dtype: Any = None) -> Any:

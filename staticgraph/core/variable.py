@@ -20,11 +20,11 @@ from staticgraph.core.device import (
     require_one_device,
 )
 from staticgraph.core.hooks import evaluate_observed
-from staticgraph.core.tape import Application, Creator, VariableNode
+from staticgraph.core.tape import Application, Creator, VariableNode, unchain_behind, walking_tape
 from staticgraph.ir import indexing, ops
 from staticgraph.ir.composite import Composite
 from staticgraph.ir.errors import explained
-from staticgraph.ir.op import Op, Operand, concrete, evaluate, lift
+from staticgraph.ir.op import Op, Operand, concrete, evaluate, keep_python, slot
 from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.spec import SCALAR_TYPES, Array, Shape, Value, describe
 
@@ -43,6 +43,7 @@ class Variable(Operand, Arithmetic):
     _grad_var: Variable | None = None
     _loss_scale: float | None = None
     _name: str | None = None
+    _call = 0  # The recorded call that made this Variable, if one did.
     __array_ufunc__ = None  # Makes `array + variable` reach `__radd__`.
     __array_priority__ = 200
 
@@ -64,6 +65,8 @@ class Variable(Operand, Arithmetic):
             )
         self._data = data
         self._requires_grad = requires_grad
+        if slot.recorder is not None:
+            slot.recorder.adopt(self)
         if name is not None:
             self._name = name
         if grad is not None:
@@ -71,10 +74,12 @@ class Variable(Operand, Arithmetic):
 
     @property
     def array(self) -> Array:
-        return None if self._data is None else lift(self._data)
+        return self._data if slot.recorder is None else slot.recorder.data_of(self)
 
     @array.setter
     def array(self, array: Array) -> None:
+        if slot.recorder is not None:
+            slot.recorder.setting_data(self, array)
         self._data = array
         node = self._node
         if node is not None and array is not None:
@@ -86,8 +91,9 @@ class Variable(Operand, Arithmetic):
 
     @property
     def grad(self) -> Array:
-        gradient = self._grad if self._grad_var is None else self._grad_var._data
-        return None if gradient is None else lift(gradient)
+        if slot.recorder is not None:
+            return slot.recorder.grad_of(self)
+        return self._grad if self._grad_var is None else self._grad_var._data
 
     @grad.setter
     def grad(self, gradient: Array) -> None:
@@ -97,8 +103,9 @@ class Variable(Operand, Arithmetic):
     @property
     def grad_var(self) -> Variable | None:
         """The gradient as a Variable, which has a creator after a double-backprop pass."""
-        if self._grad_var is None and self._grad is not None:
-            self._grad_var = wrap(self._grad, True)
+        gradient = self.grad
+        if self._grad_var is None and gradient is not None:
+            self._set_grad(wrap(gradient, True))
         return self._grad_var
 
     @grad_var.setter
@@ -107,6 +114,8 @@ class Variable(Operand, Arithmetic):
         self._set_grad(gradient)
 
     def _set_grad(self, gradient: Value) -> None:
+        if slot.recorder is not None:
+            slot.recorder.use_of(self).grad_set = True
         if isinstance(gradient, Variable):
             self._grad, self._grad_var = gradient._data, gradient
         else:
@@ -128,6 +137,8 @@ class Variable(Operand, Arithmetic):
 
     @property
     def node(self) -> VariableNode:
+        if slot.recorder is not None:
+            slot.recorder.use_of(self)
         node = self._node
         if node is None:
             node = self._node = VariableNode(self, self._data)
@@ -235,9 +246,9 @@ class Variable(Operand, Arithmetic):
 
     def addgrad(self, var: Variable) -> None:
         """Add another Variable's gradient, from any device, to this one's."""
-        if var._grad is not None:
+        if var.grad is not None:
             theirs = self.device.send(var.grad)
-            total = theirs.copy() if self._grad is None else self.grad + theirs
+            total = theirs.copy() if self.grad is None else self.grad + theirs
             self.grad = np.asarray(total) if isinstance(total, np.generic) else total
 
     def copydata(self, var: Variable) -> None:
@@ -245,21 +256,18 @@ class Variable(Operand, Arithmetic):
         self.array[...] = self.device.send(var.array)
 
     def retain_data(self) -> None:
+        keep_python("it keeps an array on the tape")
         self.node.data = self._data
 
     def unchain(self) -> None:
         """Forget the creator, so that backpropagation stops here."""
-        if self._node is not None:
-            self._node.unchain()
+        walking_tape()
+        self.node.unchain()
 
     def unchain_backward(self) -> None:
         """Cut every link of the tape behind this Variable, as truncated backprop needs."""
-        stack = [self.creator_node]
-        while stack:
-            creator = stack.pop()
-            if creator is not None:
-                stack += [node.creator_node for node in creator.inputs]
-                creator.unchain()
+        walking_tape()
+        unchain_behind(self.node)
 
     def item(self) -> Any:
         return concrete(self._data).item()
@@ -302,6 +310,8 @@ class Variable(Operand, Arithmetic):
         if isinstance(other, Variable):
             return other
         dtype = self._data.dtype
+        if isinstance(other, Operand):  # A stand-in, which may pass for a scalar.
+            return ops.cast(other, dtype)
         if type(other) in SCALAR_TYPES or isinstance(other, np.generic):
             return float(other) if dtype.kind == "f" else dtype.type(other).item()
         if is_array(other):
@@ -319,8 +329,11 @@ class Variable(Operand, Arithmetic):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle has the array and the gradient, and no history."""
-        state = {key: value for key, value in vars(self).items() if key != "_node"}
-        state.pop("_grad_var", None)
+        keep_python("it copies a Variable")
+        left_out = ("_node", "_grad_var", "_call")
+        state = {key: value for key, value in vars(self).items() if key not in left_out}
+        if slot.recorder is not None:
+            state["_data"], state["_grad"] = concrete(self.array), concrete(self.grad)
         return state
 
     def __repr__(self) -> str:
@@ -340,6 +353,8 @@ def wrap(array: Array, requires_grad: bool) -> Variable:
     variable = object.__new__(Variable)
     variable._data = array
     variable._requires_grad = requires_grad
+    if slot.recorder is not None:
+        slot.recorder.adopt(variable)
     return variable
 
 
@@ -355,21 +370,29 @@ def as_array(obj: VariableLike) -> Array:
 
 def apply(op: Op, operands: Sequence[Value]) -> Variable:
     """Run `op` on Variables, arrays and scalars, and put it on the tape."""
-    arrays = [x._data if isinstance(x, Variable) else x for x in operands]
-    try:
-        op.infer(*arrays)
-    except AttributeError:
-        _reject_non_arrays(op, arrays)
-        raise
+    recorder = slot.recorder
+    taped = op.differentiable and config.enable_backprop
+    expands = taped and type(op).vjp is Op.vjp and isinstance(op, Composite)
+    if recorder is None:
+        arrays = [x._data if isinstance(x, Variable) else x for x in operands]
+    else:
+        arrays = [recorder.data_of(x) if isinstance(x, Variable) else x for x in operands]
     if "cupy" in sys.modules:  # Users' data comes as Variables; a bare array is a host table.
         require_one_device(op.name, [x._data for x in operands if isinstance(x, Variable)])
     run = evaluate_observed if config.function_hooks else evaluate
-    if not (op.differentiable and config.enable_backprop):
-        return wrap(run(op, arrays), op.differentiable and _any_needs_grad(operands))
+    try:
+        if recorder is None or expands:  # A recorder checks each combination of types only once.
+            op.infer(*arrays)
+        array = None if expands else run(op, arrays)
+    except AttributeError:
+        _reject_non_arrays(op, arrays)
+        raise
+    if not taped:
+        return wrap(array, op.differentiable and _any_needs_grad(operands))
     operands = [x if type(x) in SCALAR_TYPES else as_variable(x) for x in operands]
-    if type(op).vjp is Op.vjp and isinstance(op, Composite):
-        return op.expand(*operands)
-    result = wrap(run(op, arrays), _any_needs_grad(operands))
+    if expands:
+        return op.expand(*operands)  # type: ignore[attr-defined]
+    result = wrap(array, _any_needs_grad(operands))
     saves = op.saves._value_
     recorded, inputs = [], []
     for x in operands:
@@ -383,7 +406,9 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     step = Application(op, recorded, inputs, output)
     output.set_creator_node(step)
     if saves & 2:
-        step.result = result._data
+        step.result = array
+    if recorder is not None:
+        recorder.note_step(step, array)
     return result
 
 

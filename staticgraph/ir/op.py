@@ -106,7 +106,13 @@ class Operand:
 
 
 class Recorder(Protocol):
-    """Receives array operations in place of NumPy while a decorated call runs."""
+    """Receives array operations in place of NumPy while a decorated call runs.
+
+    This is what the IR asks of one. `core` also tells it about Variables, links and reports.
+    """
+
+    def keep_python(self, reason: str) -> None:
+        """Note that the call does something which a replay would leave out."""
 
     def record(self, op: Op, arrays: Sequence[Array]) -> Array:
         """Note an operation, and return a stand-in for its result."""

@@ -1,0 +1,128 @@
+"""`static_graph`, and what can be asked about a decorated function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TextIO
+
+from staticgraph.capture.source import MISS
+from staticgraph.capture.static import Options, StaticFunction, Stats
+from staticgraph.core.link import Link
+from staticgraph.ir.errors import explained
+from staticgraph.ir.op import keep_python
+
+
+def static_graph(
+    *args: Callable[..., Any],
+    force_test_define_by_run: bool = False,
+    minimize_cache_size: bool = False,
+    verbosity_level: int = 0,
+    enable_double_backprop: bool = False,
+    keep_graph: bool = False,
+    strict: bool = False,
+) -> Any:
+    """Compile a chain's `forward`, or any function, such as a whole training step.
+
+    A decorated call gives what the undecorated call gives. Use it as `@static_graph` or as
+    `@static_graph(...)`, with these options:
+
+    - `strict`: raise `StaticGraphError` if calls fall back or keep running their Python.
+    - `keep_graph`: keep what a later `backward` needs even if `backward` ran inside the call.
+    - `force_test_define_by_run`: run undecorated while `config.train` is false.
+    - `minimize_cache_size`: keep only the two latest schedules.
+    - `verbosity_level`: if not 0, print the cause of each recompile.
+    - `enable_double_backprop`: accepted; double backprop always works.
+    """
+    options = Options(force_test_define_by_run, minimize_cache_size, verbosity_level, keep_graph, strict)
+    return _applied(functools.partial(decorate, options=options), args)
+
+
+def decorate(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    static = StaticFunction(function, options)
+
+    @functools.wraps(function, updated=())
+    def decorated(*args: Any, **kwargs: Any) -> Any:
+        result = static.likeliest(args, kwargs)
+        return static.call(args, kwargs) if result is MISS else result
+
+    decorated._static = static  # type: ignore[attr-defined]
+    return decorated
+
+
+def static_code(*args: Callable[..., Any]) -> Any:
+    """Mark a function that has to run on every call of the decorated function that calls it."""
+
+    def mark(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def marked(*args: Any, **kwargs: Any) -> Any:
+            keep_python("it calls static_code")
+            return function(*args, **kwargs)
+
+        return marked
+
+    return _applied(mark, args)
+
+
+def _applied(decorator: Callable[[Any], Any], args: tuple[Any, ...]) -> Any:
+    if len(args) > 1 or not all(map(callable, args)):
+        raise TypeError("this decorator takes one function, and its options by keyword")
+    return decorator(*args) if args else decorator
+
+
+def _of_function(function: Any) -> list[StaticFunction]:
+    function = function.__func__ if isinstance(function, MethodType) else function
+    static = getattr(function, "__dict__", {}).get("_static")
+    return [static] if isinstance(static, StaticFunction) else []
+
+
+def static_functions(target: Any) -> list[StaticFunction]:
+    """Return the state of a decorated function, or of the decorated methods in a link tree."""
+    if not isinstance(target, Link):
+        return _of_function(target)
+    holders = dict.fromkeys(cls for link in target.links() for cls in type(link).__mro__)
+    members = [member for holder in [*holders, *target.links()] for member in vars(holder).values()]
+    functions = [member for member in members if callable(member) and not isinstance(member, Link)]
+    return list(dict.fromkeys(static for f in functions for static in _of_function(f)))
+
+
+def is_decorated(target: Any) -> bool:
+    """Tell whether `target` is a decorated function, or a link tree with a decorated method."""
+    return bool(static_functions(target))
+
+
+def _required(target: Any) -> list[StaticFunction]:
+    if found := static_functions(target):
+        return found
+    raise TypeError(
+        explained(
+            "this takes a decorated function, or a chain with a decorated method.",
+            cause=f"it received a {type(target).__name__} without @static_graph.",
+            fix="pass the function that static_graph returned.",
+        )
+    )
+
+
+def stats(target: Any) -> Stats:
+    """Count the calls of a decorated function. A method's counts cover all its instances."""
+    counts = [vars(static.stats).values() for static in _required(target)]
+    return Stats(*map(sum, zip(*counts, strict=True)))
+
+
+def explain(target: Any, file: TextIO | None = None) -> None:
+    """Print a decorated function's schedules, its recompiles and what keeps its Python running."""
+    for static in _required(target):
+        counts = static.stats
+        parts = [
+            f"{static.name}: {counts.traces} traces, {counts.replays} replays "
+            f"({counts.followed} followed), {counts.fallbacks} fallbacks"
+        ]
+        parts += [str(x.schedule.executable) for x in static.families.values() if x.schedule]
+        for tape in static.tapes.values():
+            parts += [f"backward: {schedule.executable}" for schedule, _ in tape.backwards.values()]
+        parts += [f"recompiled: {cause}" for cause in static.recompiles]
+        parts += [f"fell back: {cause}" for cause in sorted(static.fallback_reasons)]
+        if static.prover.obstacle is not None:
+            parts.append(static.why_followed())
+        print(*parts, sep="\n", file=file)

@@ -1,0 +1,162 @@
+"""Captures what a callable computes as a pure graph, for exporters and saved models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from staticgraph.capture.duck import Duck
+from staticgraph.capture.recording import Recording, Use
+from staticgraph.capture.trace import Program
+from staticgraph.core import reporter
+from staticgraph.core.device import is_array
+from staticgraph.core.link import Link
+from staticgraph.core.variable import Variable
+from staticgraph.ir.errors import explained
+from staticgraph.ir.graph import Graph, ancestry
+from staticgraph.ir.op import slot
+from staticgraph.ir.spec import Array
+
+
+class CaptureError(ValueError):
+    """What a callable computes cannot be written as one graph."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    """A graph whose inputs are the arguments' arrays, in order, and then `arrays`."""
+
+    graph: Graph
+    arrays: list[Array]
+    """Parameters, persistent values and constants. They are the model's own, not copies."""
+    labels: list[str]
+    """For each of `arrays`, its path in the model, such as `l1/W`, or "" if it has none."""
+    structure: Any
+    """The result, with each array or Variable replaced by its index among the outputs."""
+
+
+class _DryRun(Recording):
+    """Runs nothing, and can undo what the call did to links and Variables."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.locating = True
+        self.before: list[tuple[Any, dict[str, Any]]] = []
+
+    def settle(self, duck: Duck, reason: str, keeps: bool) -> None:
+        if not self.closed:
+            self._refuse(reason)
+
+    def flush(self, cut: str | None) -> list[Duck]:
+        if not self.closed and self.overflowed:
+            self._refuse(str(cut))
+        return []  # Only a write to a shared array gets here, and no write is carried out.
+
+    def _write_through(self, duck: Duck, value: Array) -> None:
+        if id(duck._real) not in self.fresh or duck._entry is not None or type(value) is Duck:
+            self._refuse("it writes to part of an array")
+        duck._real[...] = value
+
+    def _refuse(self, reason: str) -> None:
+        raise CaptureError(
+            explained(
+                "this cannot be captured as one graph.",
+                cause=f"{reason}, so other inputs could take it another way.",
+                fix="compute with staticgraph's functions, choosing with F.where if need be.",
+            )
+        )
+
+    def enter_link(self, link: Link) -> None:
+        if id(link) not in self.links:
+            self.before.append((link, vars(link).copy()))
+        super().enter_link(link)
+
+    def use_of(self, variable: Variable) -> Use:
+        if variable._call != self.serial and id(variable) not in self.uses:
+            self.before.append((variable, vars(variable).copy()))
+        return super().use_of(variable)
+
+    def undo(self) -> None:
+        """Restore attributes, except that what was uninitialized stays initialized."""
+        for holder, before in reversed(self.before):
+            state = vars(holder)
+            lazy = ("_data",) if isinstance(holder, Variable) else holder._persistent
+            made = {key: state.get(key) for key in lazy if before.get(key, 0) is None}
+            state.clear()
+            state.update(before)
+            state.update({key: x._real if type(x) is Duck else x for key, x in made.items()})
+            if isinstance(holder, Variable) and holder._node and holder._node.data is not None:
+                holder._node.data = holder._data
+        for container in self.containers:
+            for key in list(container) if isinstance(container, dict) else range(len(container)):
+                if type(container[key]) is Duck:
+                    container[key] = container[key]._real
+        vars(self).clear()
+        self.closed = True
+
+
+def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Captured:
+    """Record `function(*args, **kwargs)` under the current configuration, changing nothing.
+
+    Each array or Variable in the arguments, through lists, tuples and dictionaries, becomes an
+    input. Updates of state are left out, and composites stay whole.
+    """
+    recording = _DryRun()
+    owner = getattr(function, "__self__", function)
+    given: list[Duck] = []
+
+    def as_input(value: Any) -> Any:
+        # A copy, so that an array which is given twice still makes two inputs.
+        array = value._data if isinstance(value, Variable) else value
+        given.append(recording.private(array.copy()))
+        recording.index_of(given[-1])
+        if not isinstance(value, Variable):
+            return given[-1]
+        return Variable(given[-1], name=value.name, requires_grad=value.requires_grad)
+
+    def as_output(value: Any) -> int:
+        outputs.append(recording.index_of(value.array if isinstance(value, Variable) else value))
+        return len(outputs) - 1
+
+    outputs: list[int] = []
+    outer, slot.recorder = slot.recorder, recording
+    try:
+        with reporter.silenced():
+            if isinstance(owner, Link):
+                for link in owner.links():
+                    recording.enter_link(link)
+            args, kwargs = _mapped((args, kwargs), as_input)
+            structure = _mapped(function(*args, **kwargs), as_output)
+        return _captured(recording, len(given), outputs, structure)
+    finally:
+        slot.recorder = outer
+        recording.undo()
+
+
+def _captured(recording: _DryRun, count: int, outputs: list[int], structure: Any) -> Captured:
+    labels = recording.labels()
+    program = Program(tuple(recording.entries), tuple(outputs), ())
+    whole = program.graph(recording.scalars, (), labels, recording.sites)
+    used = set(ancestry(whole.outputs))
+    # A check stays if its result is used, or if what it checks is.
+    effects = tuple([node for node in whole.effects if node in used or used.issuperset(node.inputs)])
+    kept = [index for index, node in enumerate(whole.inputs) if index >= count and node in used]
+    inputs = (*whole.inputs[:count], *[whole.inputs[index] for index in kept])
+    return Captured(
+        Graph(inputs, whole.outputs, (), effects),
+        [recording.sources[index].array() for index in kept],
+        [labels[index] for index in kept],
+        structure,
+    )
+
+
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    if type(value) is Duck or isinstance(value, Variable) or is_array(value):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: _mapped(item, function) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_mapped(item, function) for item in value]
+        return items if isinstance(value, list) else tuple.__new__(type(value), items)
+    return value

@@ -1,0 +1,111 @@
+"""Decides which calls to watch, and makes a replay from one that proves pure.
+
+The walk has to see the state before the call, and needs to know which lines will run. So it goes
+by the lines that earlier calls ran, and the proof holds if this call runs no others.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from staticgraph.capture.coverage import Coverage, Watcher
+from staticgraph.capture.purity import Impure
+from staticgraph.capture.recording import Recording
+from staticgraph.capture.replay import Replay, Run, Writer
+from staticgraph.capture.segment import Segment
+from staticgraph.capture.walk import Walk
+from staticgraph.ir.errors import Site
+
+_FREE_ATTEMPTS = 8
+_LONGEST_WAIT = 512
+
+_watching = threading.Lock()  # A watcher shadows names in modules, which all threads share.
+
+
+class Proof:
+    """One attempt."""
+
+    def __init__(self, recording: Recording, walk: Walk | None) -> None:
+        self.recording, self.walk = recording, walk
+        self.watcher = Watcher(recording, walk.mentions.coverage if walk else Coverage())
+
+
+class Prover:
+    """Watches calls of one function, ever more rarely while that leads to nothing."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self.obstacle: tuple[str, Site | None] | None = None
+        self._guesses: list[Coverage] = []
+        self._untested: Replay | None = None
+        self._failures = self._wait = 0
+
+    def _is_due(self) -> bool:
+        if sys.gettrace() is not None:
+            self.obstacle = ("a debugger or a coverage tool is tracing it", None)
+            return False
+        if self._untested is not None and self._untested.hits[0]:
+            self._untested, self._failures, self._wait = None, 0, 0
+        self._wait -= 1
+        return self._wait < 0
+
+    @contextlib.contextmanager
+    def attempt(
+        self, recording: Recording, arguments: dict[str, Any], kwargs: dict[str, Any]
+    ) -> Iterator[Proof | None]:
+        """Give a proof to carry out during the block, if one is due."""
+        if not self._is_due() or not _watching.acquire(blocking=False):
+            yield None
+            return
+        try:
+            self._failures += 1
+            excess = self._failures - _FREE_ATTEMPTS
+            self._wait = min(2 ** min(excess, 20), _LONGEST_WAIT) if excess > 0 else 0
+            proof = Proof(recording, self._walk(arguments, kwargs))
+            if proof.walk is not None:
+                recording.trusted = proof.walk.unaliased()
+            recording.locating = True
+            yield proof
+            latest = proof.watcher.coverage
+            self._guesses = [proof.watcher.expected | latest, latest] if proof.walk else [latest]
+        finally:
+            _watching.release()
+
+    def _walk(self, arguments: dict[str, Any], kwargs: dict[str, Any]) -> Walk | None:
+        for guess in self._guesses:
+            try:
+                walk = Walk(guess)
+                walk.start(self.function, arguments, kwargs)
+            except Impure as impure:
+                self.obstacle = (str(impure), impure.site)
+            else:
+                return walk
+        return None
+
+    def conclude(
+        self, proof: Proof, run: Run, segment: Segment | None, result: Any, needs_training: bool
+    ) -> Replay | None:
+        """Return the replay of a call that has ended, if it was pure."""
+        if proof.walk is None or proof.watcher.surprised or proof.recording.obstacle:
+            return None
+        try:
+            writer = Writer(proof.walk, proof.recording, run, segment)
+            replay = writer.write(proof.watcher.coverage, result, needs_training)
+        except Impure as impure:
+            self.obstacle = (str(impure), impure.site)
+            return None
+        self.obstacle = None
+        if self._untested is not None:
+            self.obstacle = self._change_since(self._untested, replay, proof.walk)
+        self._untested = replay
+        return replay
+
+    def _change_since(self, old: Replay, new: Replay, walk: Walk) -> tuple[str, Site | None] | None:
+        for path, fact in new.facts.items():
+            if old.facts.get(path, fact) != fact:
+                return f"{path} keeps changing ({old.facts[path]}, then {fact})", walk.site_of(path)
+        return None

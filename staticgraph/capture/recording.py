@@ -1,0 +1,242 @@
+"""What a recorded call does besides arithmetic: to Variables, links, reports and the tape."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture.duck import Duck, array_of, read, real_of
+from staticgraph.capture.recorder import Recorder
+from staticgraph.capture.trace import Signature
+from staticgraph.core.cell import Cell
+from staticgraph.core.device import is_array
+from staticgraph.core.link import Link
+from staticgraph.core.tape import Application, Creator
+from staticgraph.core.variable import Variable
+from staticgraph.ir.spec import Array
+
+MAX_ITEMS = 1024
+"""Arrays inside an argument that has more items than this are not lifted."""
+
+_serials = itertools.count(1)
+
+
+class Use:
+    """What the call has done with a Variable that existed before it."""
+
+    data_set = grad_set = grad_read = False
+
+    def __init__(self, variable: Variable) -> None:
+        self.variable = variable
+        self.was_leaf = variable._node is None or variable._node.creator_node is None
+
+
+class Recording(Recorder):
+    """A recorder with the hooks that `core` calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.serial = next(_serials)
+        self.made: list[weakref.ref[Variable]] = []
+        self.uses: dict[int, Use] = {}
+        self._unnoted = Use(Variable.__new__(Variable))
+        self.steps: list[tuple[weakref.ref[Application], Signature]] = []
+        self.spent: weakref.WeakSet[Creator] = weakref.WeakSet()
+        self.steps_before_read = 0
+        self.walked_tape = False
+        self.links: dict[int, Link] = {}
+        self.pinned: list[Cell] = []
+        self.reports: list[tuple[dict[str, Any], Any]] = []
+        self.containers: list[Any] = []  # Lists and dictionaries that ducks were put into.
+        self.arguments: dict[int, str] = {}  # Labels, by the id of the array.
+
+    def adopt(self, variable: Variable) -> None:
+        variable._call = self.serial
+        self.made.append(weakref.ref(variable))
+
+    def use_of(self, variable: Variable) -> Use:
+        if variable._call == self.serial:
+            return self._unnoted
+        use = self.uses.get(id(variable))
+        if use is None:
+            use = self.uses[id(variable)] = Use(variable)
+        return use
+
+    def data_of(self, variable: Variable) -> Array:
+        if variable._call != self.serial:
+            self.use_of(variable)
+        elif type(variable._data) is Duck and variable._data._recorder is self:
+            return variable._data
+        duck = self.lifted.get(id(variable._data))
+        if duck is not None or variable._data is None:
+            return duck
+        node, state = variable._node, vars(variable)
+        benign = (node is not None and node.data is state["_data"]) + (
+            state.get("initializer") is state["_data"]
+        )
+        return self._lift_item(state, "_data", benign)
+
+    def setting_data(self, variable: Variable, array: Array) -> None:
+        self.use_of(variable).data_set = True
+        if variable._data is None:
+            self.fresh.add(id(array))
+
+    def grad_of(self, variable: Variable) -> Array:
+        use = self.use_of(variable)
+        if not use.grad_set:
+            use.grad_read = True
+        if variable._grad_var is not None:
+            return self.data_of(variable._grad_var)
+        return None if variable._grad is None else self._lift_item(vars(variable), "_grad")
+
+    def _lift_item(self, holder: dict[str, Any], key: str, benign: int = 0) -> Duck:
+        """Lift `holder[key]`, as shared if it has more than `benign` other holders."""
+        if type(holder[key]) is Duck:
+            return self.lift(holder[key])
+        # The holder and the argument of getrefcount make two.
+        shared = sys.getrefcount(holder[key]) > 2 + benign or _base_is_shared(holder[key])
+        return self.lift(holder[key], shared)
+
+    def lift_entries(self, holder: dict[str, Any], keys: Iterable[str]) -> None:
+        """Put ducks in place of the state arrays in a dictionary, until the call ends."""
+        swapped = False
+        for key in keys:
+            if _is_liftable(holder.get(key)):
+                holder[key] = self._lift_item(holder, key)
+                swapped = True
+        if swapped:
+            self.containers.append(holder)
+
+    def enter_link(self, link: Link) -> None:
+        if id(link) not in self.links:
+            self.links[id(link)] = link
+            self.lift_entries(vars(link), vars(link).get("_persistent", ()))
+
+    def lift_argument(self, value: Any, label: str, depth: int = 4) -> Any:
+        """Return an argument with ducks for its arrays. Lists and dictionaries keep their identity."""
+        if type(value) is Duck and value._recorder is not self:
+            value = read(value)
+        if _is_liftable(value):
+            self.arguments.setdefault(id(value), label)
+            return self.lift(value)
+        if isinstance(value, Variable):
+            self.arguments.setdefault(id(value._data), label)
+        elif isinstance(value, Link):
+            self.links.setdefault(~id(value), value)  # Under another key, as it is not entered yet.
+        elif not depth or not _is_container(value) or len(value) > MAX_ITEMS:
+            pass
+        elif isinstance(value, tuple):
+            items = [self.lift_argument(x, f"{label}[{i}]", depth - 1) for i, x in enumerate(value)]
+            return _rebuilt(value, items)
+        else:
+            self.containers.append(value)
+            for key in list(value) if type(value) is dict else range(len(value)):
+                value[key] = self.lift_argument(value[key], f"{label}[{key!r}]", depth - 1)
+        return value
+
+    def note_step(self, step: Application, result: Duck) -> None:
+        self.steps.append((weakref.ref(step), result._signature))
+
+    def spend(self, creator: Creator) -> None:
+        if type(creator) is Application:
+            self.spent.add(creator)
+
+    def concrete(self, array: Array) -> Array:
+        self.steps_before_read = len(self.steps)
+        return super().concrete(array)
+
+    def labels(self) -> list[str]:
+        """Name the trace's inputs, as far as the links and arguments tell."""
+        names = dict(self.arguments)
+        for root in self.links.values():
+            for path, link in root.namedlinks():
+                prefix = path[1:] + "/" if path != "/" else ""
+                for name in link._persistent:
+                    names.setdefault(id(_behind(vars(link).get(name))), prefix + name)
+            for path, param in root.namedparams():
+                names.setdefault(id(_behind(param._data)), path[1:])
+                names.setdefault(id(_behind(param._grad)), f"{path[1:]}.grad")
+                for key, value in (getattr(param.update_rule, "_state", None) or {}).items():
+                    names.setdefault(id(_behind(value)), f"{path[1:]}.{key}")
+        return [names.get(id(source.duck._real), "") for source in self.sources]
+
+    def close(self, result: Any) -> Any:
+        """Put real arrays in place of the ducks that the call left behind, and return its result."""
+        self.closed = True
+        variables = [use.variable for use in self.uses.values()]
+        variables += [variable for made in self.made if (variable := made()) is not None]
+        for variable in variables:
+            if type(variable._data) is Duck:
+                variable._data = array_of(variable._data)
+            if type(variable._grad) is Duck:
+                variable._grad = array_of(variable._grad)
+            if variable._node is not None and type(variable._node.data) is Duck:
+                variable._node.data = array_of(variable._node.data)
+        for reference, _ in self.steps:
+            if (step := reference()) is not None:
+                step.result = real_of(step.result)
+                for node in step.inputs:
+                    node.data = real_of(node.data)
+        for container in [*self.containers, *map(vars, self.links.values())]:
+            _without_ducks(container, 3)
+        result = _without_ducks(result, 8)
+        # A duck that survives elsewhere refers to this object, which should then hold nothing.
+        vars(self).clear()
+        self.closed = True
+        return result
+
+
+def _behind(value: Any) -> Any:
+    return value._real if type(value) is Duck else value
+
+
+def _is_liftable(value: Any) -> bool:
+    if type(value) is not np.ndarray and (isinstance(value, np.ndarray) or not is_array(value)):
+        return False
+    return type(value) is not Duck and value.dtype.kind in "fiub" and value.dtype.isnative
+
+
+def _base_is_shared(array: Array) -> bool:
+    """Tell whether the memory may be reached through the array that this one is a view of."""
+    if array.base is None:
+        return False
+    return not is_array(array.base) and not hasattr(array.base, "raw") or (
+        sys.getrefcount(array.base) > 2
+    )
+
+
+def is_record(value: Any) -> bool:
+    """Tell whether `value` is a tuple or a named tuple, which can be rebuilt from its items."""
+    return type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make"))
+
+
+def _is_container(value: Any) -> bool:
+    return type(value) in (list, dict) or is_record(value)
+
+
+def _rebuilt(original: Any, items: list[Any]) -> Any:
+    if all(new is old for new, old in zip(items, original, strict=True)):
+        return original
+    return tuple.__new__(type(original), items)
+
+
+def _without_ducks(value: Any, depth: int) -> Any:
+    if type(value) is Duck:
+        return real_of(value) if value._recorder.closed else value
+    if not depth or not isinstance(value, list | dict | tuple):
+        return value
+    if is_record(value):
+        return _rebuilt(value, [_without_ducks(item, depth - 1) for item in value])
+    if not isinstance(value, tuple):
+        # What a call adds to a long history is at its end.
+        keys = reversed(value) if isinstance(value, dict) else reversed(range(len(value)))
+        for key in list(itertools.islice(keys, MAX_ITEMS)):
+            item = value[key]
+            if (real := _without_ducks(item, depth - 1)) is not item:
+                value[key] = real
+    return value

@@ -1,0 +1,513 @@
+"""The walk over all the state that a call's code can name, made just before the call.
+
+It refuses what could have an effect, writes a guard for all that could be read, and remembers
+enough to tell afterwards what the call changed. Guards follow paths from the arguments and check
+types, so they keep no model alive, and serve every model of the same build.
+"""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import functools
+import re
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from staticgraph.capture.coverage import PROBES, Coverage, Mentions, Reference
+from staticgraph.capture.duck import Duck
+from staticgraph.capture.purity import (
+    Impure,
+    Origin,
+    is_constant,
+    is_plain,
+    is_pure,
+    origin_of_class,
+    origin_of_file,
+    origin_of_module,
+)
+from staticgraph.capture.source import Source
+from staticgraph.core import random
+from staticgraph.core.cell import Cell, Counter
+from staticgraph.core.configuration import GlobalConfig, LocalConfig, config
+from staticgraph.core.device import Device, is_array
+from staticgraph.core.link import Link
+from staticgraph.core.tape import Creator, VariableNode
+from staticgraph.core.update_rule import UpdateRule
+from staticgraph.core.variable import Variable
+from staticgraph.ir.errors import Site
+from staticgraph.ir.op import Op, slot
+from staticgraph.ir.spec import Array, describe
+
+MAX_VALUES = 50_000
+MAX_DEPTH = 50
+MAX_COMPARED_BYTES = 1 << 22
+"""Arrays that code can read unseen are compared on every call, up to this size in all."""
+
+VARIABLE_INTERNALS = frozenset({"_data", "_grad", "_grad_var", "_node", "_call"})
+_ABSENT = object()
+
+
+class Snapshot(NamedTuple):
+    """A mutable object's contents before the call."""
+
+    path: str
+    read: Callable[[], Any]  # Returns a list or a dictionary.
+    before: Any
+    instance: Any = None  # Set if these are its attributes.
+
+
+class Walk:
+    def __init__(self, coverage: Coverage) -> None:
+        self.mentions = Mentions(coverage)
+        self.source = Source()
+        self.reached: dict[int, tuple[Any, str]] = {}  # By id: the object, and its expression.
+        self.instances: dict[type, list[str]] = defaultdict(list)
+        self.containers: dict[type, list[str]] = defaultdict(list)
+        self.variables: dict[int, dict[str, Any]] = {}  # By id: the attributes before the call.
+        self.unchecked: dict[int, Array] = {}  # Arrays whose shape and dtype have no guard yet.
+        self.state: dict[int, Array] = {}  # Arrays that are seen only through the recorder.
+        self.compared: dict[int, Array] = {}  # Arrays that are guarded by their contents.
+        self.snapshots: list[Snapshot] = []
+        self.explored_code: set[int] = set()
+        self.facts: dict[str, str] = {}  # For telling the user what has changed.
+        self._explored: set[Any] = set()
+        self._probes: dict[type, set[str]] = defaultdict(set)
+        self._depth = self._count = self._compared_bytes = 0
+        for kind, name in coverage.probes:
+            self._probes[kind].add(name)
+
+    def start(self, function: Any, arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
+        """Walk from a function and its arguments, which come first as they change most."""
+        source, mentions = self.source, self.mentions
+        roots = [self._resolve(reference) for reference in mentions.references]
+        mentions.attributes |= {"_name"} if "name" in mentions.attributes else set()
+        names = source.unpack("args", len(arguments))
+        for (path, value), name in zip(arguments.items(), names, strict=True):
+            self.visit(value, name, path)
+        if kwargs:
+            self.visit(kwargs, "kwargs", "kwargs")
+        else:
+            source.miss_if("kwargs")
+        self.visit(function, source.constant(function), getattr(function, "__name__", "function"))
+        for root in filter(None, roots):
+            root()
+        used = {name for reference in mentions.references for name in reference.names}
+        settings = ["enable_backprop", "function_hooks", *["dtype"] * ("get_dtype" in used | mentions.attributes)]
+        for name in settings:
+            self.visit(getattr(config, name), f"{source.constant(config)}.{name}", f"config.{name}")
+        if not {"xp", "get_array_module"}.isdisjoint(used | mentions.users_attributes):
+            self.visit(np, source.constant(np), "xp")
+        counter = random.generator.counter
+        self.reached[id(counter)] = (counter, source.constant(counter))
+
+    def site_of(self, path: str) -> Site | None:
+        sites = self.mentions.sites
+        names = [name for name in re.findall(r"\w+", path) if name in sites]
+        return sites[names[-1]] if names else None
+
+    def refuse(self, path: str, problem: str) -> NoReturn:
+        raise Impure(f"{path} {problem}", self.site_of(path))
+
+    def _resolve(self, reference: Reference) -> Callable[[], None] | None:
+        """Follow a global through modules. Return what visits it, once all names are known."""
+        ran, (name, *rest), site = reference
+        source, namespace = self.source, ran.globals
+        if name not in namespace:
+            if name not in PROBES and not is_pure(getattr(builtins, name, None)):
+                raise Impure(f"it uses {name}, which may have an effect", site)
+            self.mentions.add_attributes(tuple(rest), ran.is_users, site)
+            shadowed = f"{source.constant(name)} in {source.constant(namespace)}"
+            return (lambda: self._once(shadowed)) if ran.is_users else None
+        value, path = namespace[name], name
+        expression = f"{source.constant(namespace)}[{source.constant(name)}]"
+        modules = []
+        while rest and isinstance(value, ModuleType):
+            modules.append(f"{expression} is not {source.constant(value)}")
+            name, module = rest.pop(0), value
+            value, path = getattr(module, name, _ABSENT), f"{path}.{name}"
+            if value is _ABSENT:
+                raise Impure(f"{path} does not exist", site)
+            expression = source.attribute(source.constant(module), name)
+            if origin_of_module(module.__name__) is Origin.LIBRARY and callable(value):
+                expression = source.constant(value)
+        self.mentions.add_attributes(tuple(rest), ran.is_users, site)
+        if not ran.is_users:
+            if name.isupper() or _is_framework_fixture(value):
+                return None
+            modules.clear()
+            if callable(value):
+                expression = source.constant(value)
+
+        def visit() -> None:
+            for condition in modules:
+                self._once(condition)
+            if expression not in self._explored:
+                self._explored.add(expression)
+                self.visit(value, expression, path)
+
+        return visit
+
+    def _once(self, condition: str) -> None:
+        if condition not in self._explored:
+            self._explored.add(condition)
+            self.source.miss_if(condition)
+
+    def visit(self, value: Any, expression: str, path: str, is_state: bool = False) -> None:
+        """Guard `expression`, whose value is `value`. Arrays in it are state if `is_state`."""
+        self._count += 1
+        self._depth += 1
+        if self._count > MAX_VALUES or self._depth > MAX_DEPTH:
+            self.refuse(path, "leads to more state than can be checked on each call")
+        if is_constant(value):
+            self.source.require_value(expression, value)
+            self.facts[path] = repr(value)
+        elif type(value) is Duck or is_array(value):
+            self._visit_array(value, expression, path, is_state)
+        elif _keeps_its_identity(value):
+            self._visit_fixed(value, self.source.require_identity(expression, value), path)
+        elif id(value) in self.reached:
+            self.source.miss_if(f"{expression} is not {self.reached[id(value)][1]}")
+        elif type(value) in (Cell, Counter):
+            self.reached[id(value)] = (value, expression)
+            self.reached[id(value.array)] = (value.array, f"{expression}.array")
+        else:
+            name = self.source.local(expression)
+            self.reached[id(value)] = (value, name)
+            self.source.require_identity(f"type({name})", type(value))
+            self.facts[path] = f"a {type(value).__name__}"
+            self._visit_object(value, name, path, is_state)
+        self._depth -= 1
+
+    def _visit_array(self, value: Any, expression: str, path: str, is_state: bool) -> None:
+        source, is_argument = self.source, type(value) is Duck
+        if is_argument and (value._recorder.closed or value._real is None):
+            self.refuse(path, "stands for an array of another call")
+        array = value._real if is_argument else value
+        if array.dtype.hasobject or (isinstance(array, np.ndarray) and type(array) is not np.ndarray):
+            self.refuse(path, "is a special kind of array")
+        if id(array) in self.reached:
+            source.miss_if(f"{expression} is not {self.reached[id(array)][1]}")
+        else:
+            name = source.local(expression)
+            self.reached[id(array)] = (array, name)
+            self.unchecked[id(array)] = array
+            source.require_identity(f"type({name})", type(array))
+            if is_argument:  # The schedule checks this too, but a miss here is quicker.
+                source.miss_if(f"{name}.shape != {source.constant(array.shape)}")
+                self.containers[type(array)].append(name)
+        self.facts[path] = describe(array)
+        if is_state or is_argument:
+            self.state[id(array)] = array
+        elif id(array) not in self.compared:
+            self._compared_bytes += array.nbytes
+            if self._compared_bytes > MAX_COMPARED_BYTES:
+                self.refuse(path, "is too large to compare on each call; pass it as an argument")
+            self.compared[id(array)] = array
+            content = array.tobytes()
+            source.miss_if(f"{self.reached[id(array)][1]}.tobytes() != {source.constant(content)}")
+            self.facts[path] += f" with contents {hash(content) & 0xFFFF:04x}"
+            self.remember(path, lambda: [array.shape, array.tobytes()])
+
+    def remember(self, path: str, read: Callable[[], Any], instance: Any = None) -> None:
+        self.snapshots.append(Snapshot(path, read, read(), instance))
+
+    def _visit_fixed(self, value: Any, name: str, path: str) -> None:
+        """Explore a module, class, function or other object that is guarded by identity."""
+        self.facts[path] = getattr(value, "__name__", type(value).__name__)
+        if id(value) in self.reached:
+            return
+        self.reached[id(value)] = (value, name)
+        if isinstance(value, ModuleType):
+            self._visit_module(value, name, path)
+        elif isinstance(value, type) and origin_of_class(value) is not Origin.LIBRARY:
+            self._visit_class(value, path, is_named=True)
+            self._visit_class(type(value), path)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value, name, path)
+        elif isinstance(value, GlobalConfig):
+            self._visit_class(LocalConfig, path, is_named=True)
+        elif not isinstance(value, Op | Device | enum.Enum) and not is_pure(value):
+            self.refuse(path, "may have an effect")
+
+    def _names_on(self, holder: Any, names: set[str]) -> list[str]:
+        return sorted(names | self._probes[type(holder)])
+
+    def _visit_module(self, module: ModuleType, name: str, path: str) -> None:
+        members = vars(module)
+        if origin_of_module(module.__name__) is Origin.USER:
+            self.remember(path, members.copy)
+        for member in self._names_on(module, self.mentions.users_attributes):
+            if member in members:
+                self.visit(members[member], self.source.attribute(name, member), f"{path}.{member}")
+            elif member in self._probes[type(module)]:
+                self._once(f"{self.source.constant(member)} in {self.source.constant(members)}")
+
+    def _ran(self, function: Any) -> bool:
+        while isinstance(function, FunctionType):
+            if id(function.__code__) in self.mentions.coverage.functions:
+                return True
+            function = vars(function).get("__wrapped__")
+        return False
+
+    def _visit_function(self, function: FunctionType, name: str, path: str) -> None:
+        source, code = self.source, function.__code__
+        origin, wrapped = origin_of_file(code.co_filename), vars(function).get("__wrapped__")
+        if origin is Origin.LIBRARY and not code.co_filename.endswith("contextlib.py"):
+            if not is_pure(function):
+                self.refuse(path, "may have an effect")
+            return
+        if origin is Origin.USER or function.__closure__:
+            source.require_identity(f"{name}.__code__", code)
+        if origin in (Origin.LIBRARY, Origin.RUNTIME):
+            if wrapped is not None:
+                self.visit(wrapped, f"{name}.__wrapped__", path)
+                self._visit_attributes(function, name, path)
+            return
+        if origin is Origin.USER:
+            self._visit_attributes(function, name, path)
+        if id(code) not in self.mentions.coverage.functions:
+            return
+        self.explored_code.update(map(id, _nested(code)))
+        for defaults in ("__defaults__", "__kwdefaults__") if origin is Origin.USER else ():
+            if getattr(function, defaults) is not None:
+                self.visit(getattr(function, defaults), f"{name}.{defaults}", f"{path}.{defaults}")
+        if function.__closure__ and origin is Origin.USER and not _is_constant_name(name):
+            source.require_identity(f"{name}.__globals__", function.__globals__)
+        for index, cell in enumerate(function.__closure__ or ()):
+            if code.co_freevars[index] in self.mentions.cells:
+                holder = source.constant(cell) if _is_constant_name(name) else None
+                self._visit_cell(cell, holder or f"{name}.__closure__[{index}]", code.co_freevars[index])
+
+    def _visit_cell(self, cell: Any, expression: str, path: str) -> None:
+        def read() -> list[Any]:
+            try:
+                return [cell.cell_contents]
+            except ValueError:
+                return []
+
+        if not read():
+            self.refuse(path, "has no value yet")
+        self.remember(path, read)
+        self.visit(cell.cell_contents, f"{expression}.cell_contents", path)
+
+    def _visit_class(self, cls: type, path: str, is_named: bool = False) -> None:
+        """Explore a class. Unless it `is_named`, its data is reached through instances."""
+        if (cls, is_named) in self._explored:
+            return
+        self._explored.add((cls, is_named))
+        source, defined = self.source, set()
+        names = self.mentions.attributes | self._probes[cls] | self._probes[type(cls)]
+        for base in cls.__mro__:
+            origin = origin_of_class(base)
+            is_users = origin is Origin.USER
+            if is_users or (is_named and origin is Origin.FRAMEWORK):
+                self.remember(base.__name__, vars(base).copy)
+            for name, member in vars(base).items() if origin is not Origin.LIBRARY else ():
+                holder = source.constant(base if name in defined else cls)
+                defined.add(name)
+                expression, label = source.attribute(holder, name), f"{base.__name__}.{name}"
+                functions = _functions_of(member)
+                if any(map(self._ran, functions)) or (functions and is_users and name in names):
+                    self._visit_method(member, expression, label)
+                elif functions or name not in names or _is_plumbing(member):
+                    continue
+                elif hasattr(type(member), "__get__"):
+                    entry = f"{source.constant(base)}.__dict__[{source.constant(name)}]"
+                    self.visit(member, entry, label)
+                elif is_users or is_named:
+                    self.visit(member, expression, label)
+        for name in sorted(self._probes[type(cls)]) if is_named else ():
+            if not hasattr(cls, name):
+                self._once(f"hasattr({source.constant(cls)}, {source.constant(name)})")
+
+    def _visit_method(self, member: Any, expression: str, path: str) -> None:
+        source = self.source
+        if isinstance(member, classmethod):
+            expression += ".__func__"
+        found = member.__func__ if isinstance(member, classmethod | staticmethod) else member
+        self._once(f"{expression} is not {source.constant(found)}")
+        for function in _functions_of(member):
+            self.visit(function, source.constant(function), path)
+
+    def _visit_object(self, value: Any, name: str, path: str, is_state: bool) -> None:
+        kind = type(value)
+        if kind is FunctionType:
+            self._visit_function(value, name, path)
+        elif kind in _PARTS:
+            for part in _PARTS[kind]:
+                self.visit(getattr(value, part), f"{name}.{part}", f"{path}.{part}")
+        elif kind in (set, frozenset) and is_constant(frozenset(value)):
+            self.source.miss_if(f"{name} != {self.source.constant(frozenset(value))}")
+            self.remember(path, lambda: [frozenset(value)])
+        elif not is_plain(kind) or isinstance(value, VariableNode | Creator):
+            self.refuse(path, f"is a {kind.__name__}, whose state cannot be checked")
+        else:
+            if isinstance(value, dict | list | tuple):
+                self.containers[kind].append(name)
+                self._visit_items(value, name, path, is_state)
+            if kind not in (dict, list, tuple):
+                self.instances[kind].append(name)
+                self._visit_class(kind, path)
+                self._visit_attributes(value, name, path)
+            if isinstance(value, Variable):
+                self._visit_variable(value, name, path)
+
+    def _visit_items(self, value: Any, name: str, path: str, is_state: bool) -> None:
+        source = self.source
+        base: Any = next(b for b in (OrderedDict, dict, list, tuple) if isinstance(value, b))
+        exact, of_base = type(value) is base, source.constant(base)
+        keys = list(base.keys(value)) if issubclass(base, dict) else None
+        if keys is None:
+            self.remember(path, lambda: list(base.__iter__(value)))
+            items = list(base.__iter__(value))
+            names = source.unpack(name if exact else f"{of_base}.__iter__({name})", len(items))
+        else:
+            self.remember(path, lambda: [*base.keys(value), *base.values(value)])
+            items = list(base.values(value))
+            if exact and all(type(key) is str for key in keys):
+                source.miss_if(f"[*{name}] != {source.constant(keys)}" if keys else name)
+                names = [f"{name}[{source.constant(key)}]" for key in keys]
+            else:
+                self.mentions.compares_objects |= not all(map(is_constant, keys))
+                found = source.unpack(f"{of_base}.keys({name})", len(keys))
+                for key, expression in zip(keys, found, strict=True):
+                    self.visit(key, expression, f"a key of {path}")
+                names = source.unpack(f"{of_base}.values({name})", len(items))
+        self.facts[path] = f"{len(items)} items"
+        for index, (item, expression) in enumerate(zip(items, names, strict=True)):
+            key = keys[index] if keys and is_constant(keys[index]) else index
+            self.visit(item, expression, f"{path}[{key!r}]", is_state)
+
+    def _visit_attributes(self, value: Any, name: str, path: str) -> None:
+        source, kind = self.source, type(value)
+        own = vars(value) if kind.__dictoffset__ or isinstance(value, LocalConfig) else None
+        members = {key: item for base in kind.__mro__[::-1] for key, item in vars(base).items()}
+        falls_back = "__getattr__" in members
+        if own is not None:
+            self.remember(path, own.copy, None if kind is FunctionType else value)
+            if falls_back:
+                source.miss_if(f"{name}.__dict__.keys() != {source.constant(set(own))}")
+        for key in self._names_on(value, self.mentions.attributes):
+            member, expression = members.get(key, _ABSENT), source.attribute(name, key)
+            label, is_computed = f"{path}.{key}", hasattr(type(member), "__get__")
+            if key in VARIABLE_INTERNALS and isinstance(value, Variable):
+                continue
+            if isinstance(member, MemberDescriptorType) and kind is not FunctionType:
+                self._visit_slot(member, value, expression, label)
+            elif own is not None and key in own:
+                if is_computed or falls_back:
+                    expression = f"{name}.__dict__[{source.constant(key)}]"
+                self.visit(own[key], expression, label, self._holds_state(value, key))
+            elif member is _ABSENT:
+                if key in self._probes[kind] and not falls_back:
+                    source.miss_if(f"hasattr({name}, {source.constant(key)})")
+            elif not is_computed:
+                self.visit(member, expression, label)
+            elif own is not None and self._could_be_shadowed(key, member):
+                source.miss_if(f"{source.constant(key)} in {name}.__dict__")
+
+    def _could_be_shadowed(self, key: str, member: Any) -> bool:
+        if hasattr(type(member), "__set__") or key.startswith("__"):
+            return False
+        is_private = key.startswith("_") and key not in self.mentions.users_attributes
+        return not is_private and any(map(self._ran, _functions_of(member)))
+
+    def _visit_slot(self, member: Any, holder: Any, expression: str, path: str) -> None:
+        def read() -> list[Any]:
+            try:
+                return [member.__get__(holder)]
+            except AttributeError:
+                return []
+
+        if not read():
+            self.refuse(path, "has no value yet")
+        self.remember(path, read)
+        self.visit(read()[0], expression, path)
+
+    def _holds_state(self, holder: Any, key: str) -> bool:
+        """Tell whether code gets this attribute's arrays only as ducks."""
+        if key in self.mentions.users_attributes or key in self._probes[type(holder)]:
+            return False
+        if isinstance(holder, Link):
+            return key in vars(holder).get("_persistent", ()) and is_array(vars(holder)[key])
+        return key == "_state" and isinstance(holder, UpdateRule)
+
+    def _visit_variable(self, variable: Variable, name: str, path: str) -> None:
+        self.variables[id(variable)] = vars(variable).copy()
+        self.visit(variable._data, f"{name}._data", path, is_state=True)
+        if "_requires_grad" not in self.mentions.attributes:
+            self.visit(variable._requires_grad, f"{name}._requires_grad", f"{path}.requires_grad")
+        if variable._grad is not None:
+            self.state[id(variable._grad)] = variable._grad
+
+    def unaliased(self) -> set[int]:
+        """Return the ids of the state arrays whose memory the call can reach in no other way."""
+        owners = defaultdict(list)
+        for array in [*self.state.values(), *self.compared.values()]:
+            owners[id(array if array.base is None else array.base)].append(array)
+            if array.base is not None and id(array.base) in self.reached:
+                owners[id(array.base)].append(array.base)
+        found = set(self.state) - set(self.compared)
+        for arrays in owners.values():
+            for index, a in enumerate(arrays):
+                for b in arrays[:index]:
+                    if a is not b and (not isinstance(a, np.ndarray) or np.may_share_memory(a, b)):
+                        found -= {id(a), id(b)}
+        # A view's base is the owner, unless something that is not an array stands between.
+        loose = [a for a in self.compared.values() if a.base is not None and not is_array(a.base)]
+        return {key for key in found if not any(np.may_share_memory(self.state[key], a) for a in loose)}
+
+
+_PARTS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+def _is_constant_name(name: str) -> bool:
+    return name.startswith("c")
+
+
+def _keeps_its_identity(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        return value.__closure__ is None  # A closure could hold a model.
+    if isinstance(value, ModuleType | type | Op | Device | enum.Enum | GlobalConfig):
+        return True
+    is_librarys = origin_of_class(type(value)) is Origin.LIBRARY
+    return is_librarys and callable(value) and type(value) not in _PARTS
+
+
+def _is_framework_fixture(value: Any) -> bool:
+    if value is slot or isinstance(value, Op) or value is np:
+        return True
+    if isinstance(value, ModuleType):
+        return origin_of_module(value.__name__) is Origin.FRAMEWORK
+    module = getattr(value, "__module__", None) if callable(value) else None
+    return origin_of_module(module) is Origin.FRAMEWORK or module in ("typing", "types")
+
+
+def _functions_of(member: Any) -> list[Any]:
+    if isinstance(member, classmethod | staticmethod):
+        return [member.__func__]
+    if isinstance(member, property):
+        return [function for function in (member.fget, member.fset, member.fdel) if function]
+    if isinstance(member, functools.cached_property):
+        return [member.func]
+    return [member] if isinstance(member, FunctionType) else []
+
+
+def _is_plumbing(member: Any) -> bool:
+    """Tell whether a class member only gives access to an instance's own slot or item."""
+    return type(member).__name__ in ("member_descriptor", "getset_descriptor", "_tuplegetter")
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
