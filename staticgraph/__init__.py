@@ -4,7 +4,14 @@ import importlib
 from typing import Any
 
 from staticgraph import functions, initializers, links, utils
-from staticgraph.capture import FallbackWarning, StaticGraphError, explain, static_code, static_graph, stats
+from staticgraph.capture import (
+    FallbackWarning,
+    StaticGraphError,
+    explain,
+    static_code,
+    static_graph,
+    stats,
+)
 from staticgraph.compiler.profiling import profile
 from staticgraph.core.backprop import backward, grad
 from staticgraph.core.configuration import (

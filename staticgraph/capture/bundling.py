@@ -35,7 +35,7 @@ class _Held(NamedTuple):
 
     views: tuple[Signature, ...]
     root: Any  # A weak reference while the value is pending, otherwise the duck.
-    index: int
+    entry: int
 
 
 def bundle(recording: Recording, keep_graph: bool) -> Bundle | None:
@@ -52,7 +52,8 @@ def bundle(recording: Recording, keep_graph: bool) -> Bundle | None:
             output.set_creator_node(LONE_SPENT)
             return None
     values = _Values(recording, piece, inputs)
-    steps, reads = [], set()
+    steps: list[Any] = []
+    reads: set[int] = set()
     for position, (signature, result, operands, _) in enumerate(piece.steps):
         if position not in usable:
             steps.append((None, result, tuple([i for i in operands if i >= 0])))
@@ -93,7 +94,9 @@ class _Piece:
                     self.boundary[places[node]] = node
                 operands.append(places[node])
             output: Any = step.outputs[0]()
-            places[output] = self._place(output, step.result if output.data is None else output.data)
+            places[output] = self._place(
+                output, step.result if output.data is None else output.data
+            )
             self.results[places[output]] = step.outputs[0]  # type: ignore[assignment]
             spent = step in recording.spent and not keep_graph
             self.steps.append((signature, places[output], operands, spent))
@@ -197,7 +200,7 @@ class _Values:
     def of_places(self, places: list[int]) -> dict[int, int]:
         held = {place: self.piece.held[place] for place in places if place not in self.positions}
         ducks = {place: h.root if type(h.root) is Duck else h.root() for place, h in held.items()}
-        for index in sorted({h.index for place, h in held.items() if ducks[place] is None}):
+        for index in sorted({h.entry for place, h in held.items() if ducks[place] is None}):
             self._of_entry[index] = self._private(index)
         found = {}
         for place in places:
@@ -208,7 +211,7 @@ class _Values:
             duck = ducks[place]
             if duck is not None and id(duck) not in self._of_duck:
                 self._of_duck[id(duck)] = self._save(duck)
-            value = self._of_entry[held[place].index] if duck is None else self._of_duck[id(duck)]
+            value = self._of_entry[held[place].entry] if duck is None else self._of_duck[id(duck)]
             for view in held[place].views:
                 value = self._add(view, value)
             found[place] = value
@@ -220,5 +223,7 @@ class _Values:
         cheap = signature.op.kind is Kind.ELEMENTWISE and not signature.op.costly
         if not cheap or not all(operand < 0 or operand in self._of_entry for operand in operands):
             return self._save(recording.pending_duck(index))
-        parts = [self._of_entry[i] if i >= 0 else self.scalar(recording.scalars[~i]) for i in operands]
+        parts = [
+            self._of_entry[i] if i >= 0 else self.scalar(recording.scalars[~i]) for i in operands
+        ]
         return self._add(signature, *parts)

@@ -78,11 +78,10 @@ class Watcher:
         code = frame.f_code
         origin = origin_of_file(code.co_filename)
         if origin is Origin.RUNTIME:
-            if code.co_name in _TAPE_PROPERTIES and frame.f_back is not None:
-                if origin_of_file(frame.f_back.f_code.co_filename) is Origin.USER:
-                    self.recorder.keep_python("it inspects the tape")
+            if code.co_name in _TAPE_PROPERTIES and _is_users(frame.f_back):
+                self.recorder.keep_python("it inspects the tape")
             return None
-        if origin is Origin.LIBRARY:
+        if origin is Origin.LIBRARY or (code.co_filename == "<string>" and _is_boilerplate(frame)):
             return None
         tracer = self._tracers.get(id(code))
         if tracer is None:
@@ -109,7 +108,8 @@ class Watcher:
                 if known is not None and frame.f_lineno not in known.lines:
                     self._surprise()
             elif event == "exception" and issubclass(argument[0], AttributeError | NameError):
-                if origin_of_file(code.co_filename) is Origin.USER and code.co_name != "__getattr__":
+                handles = _is_users(frame) and code.co_name != "__getattr__"
+                if handles:
                     self.recorder.keep_python(f"it handles {argument[0].__name__}")
 
         return trace
@@ -123,6 +123,15 @@ class Watcher:
             return builtin(holder, name, *rest)
 
         return spy
+
+
+def _is_users(frame: FrameType | None) -> bool:
+    return frame is not None and origin_of_file(frame.f_code.co_filename) is Origin.USER
+
+
+def _is_boilerplate(frame: FrameType) -> bool:
+    """Tell whether generated code belongs to a named tuple, or to one of our data classes."""
+    return str(frame.f_globals.get("__name__")).startswith(("namedtuple_", "staticgraph."))
 
 
 class Reference(NamedTuple):
@@ -219,7 +228,8 @@ def _uses(code: CodeType) -> list[tuple[int | None, str, tuple[str, ...]]]:
         elif operation in _EFFECTS:
             uses.append((line or None, _EFFECTS[operation], (name if type(name) is str else "",)))
         elif operation in _HASHING or (
-            (tests_equality or operation in ("IS_OP", "CONTAINS_OP")) and (joined or not after_constant)
+            (tests_equality or operation in ("IS_OP", "CONTAINS_OP"))
+            and (joined or not after_constant)
         ):
             uses.append((line or None, "comparison", ()))
         after_constant = operation == "LOAD_CONST"

@@ -35,7 +35,9 @@ def static_graph(
     - `verbosity_level`: if not 0, print the cause of each recompile.
     - `enable_double_backprop`: accepted; double backprop always works.
     """
-    options = Options(force_test_define_by_run, minimize_cache_size, verbosity_level, keep_graph, strict)
+    options = Options(
+        force_test_define_by_run, minimize_cache_size, verbosity_level, keep_graph, strict
+    )
     return _applied(functools.partial(decorate, options=options), args)
 
 

@@ -140,7 +140,9 @@ def _captured(recording: _DryRun, count: int, outputs: list[int], structure: Any
     whole = program.graph(recording.scalars, (), labels, recording.sites)
     used = set(ancestry(whole.outputs))
     # A check stays if its result is used, or if what it checks is.
-    effects = tuple([node for node in whole.effects if node in used or used.issuperset(node.inputs)])
+    effects = tuple(
+        [node for node in whole.effects if node in used or used.issuperset(node.inputs)]
+    )
     kept = [index for index, node in enumerate(whole.inputs) if index >= count and node in used]
     inputs = (*whole.inputs[:count], *[whole.inputs[index] for index in kept])
     return Captured(

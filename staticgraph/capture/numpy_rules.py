@@ -80,7 +80,9 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
 
     def rule(*args: Any, out: Any = None) -> Array:
         operands = [_operand(x) for x in args]
-        kinds = [x.__class__ if x.__class__ in SCALAR_TYPES else x.dtype for x in operands]
+        kinds: list[Any] = [
+            x.__class__ if x.__class__ in SCALAR_TYPES else x.dtype for x in operands
+        ]
         dtype = _loop_dtype(ufunc, *kinds)
         converted = [_converted(x, dtype) for x in operands]
         result = slot.recorder.record(function, converted) if single else function(*converted)
@@ -175,7 +177,9 @@ def _norm(x: Any, *, axis: int | None = None, keepdims: bool = False) -> Array:
 
 def _sequence(values: tuple[Any, ...]) -> Any:
     """Read `f(2, 3)` as `f((2, 3))`."""
-    return values[0] if len(values) == 1 and (values[0] is None or np.iterable(values[0])) else values
+    return (
+        values[0] if len(values) == 1 and (values[0] is None or np.iterable(values[0])) else values
+    )
 
 
 def _viewable(a: Any) -> Array:

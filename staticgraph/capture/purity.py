@@ -164,8 +164,9 @@ def is_plain(cls: type) -> bool:
     return True
 
 
-OPAQUE_NAMES = frozenset(
-    "__builtins__ __closure__ __code__ __dict__ __getattribute__ __globals__ __subclasses__ _data "
-    "_grad _grad_var _node ctypes dump setflags tofile".split()
-)
+OPAQUE_NAMES = frozenset({
+    "__builtins__", "__closure__", "__code__", "__dict__", "__getattribute__", "__globals__",
+    "__subclasses__", "_data", "_grad", "_grad_var", "_node", "ctypes", "dump", "setflags",
+    "tofile",
+})  # fmt: skip
 """Attributes through which user code could reach or change what is not guarded."""

@@ -189,7 +189,7 @@ class Recorder:
             arrays = ()
         key: list[Any] = [type(op), *op.__dict__.values()]
         entry: list[Any] = [None]
-        scalars = []
+        scalars: list[Any] = []
         for x in arrays:
             if type(x) in SCALAR_TYPES:
                 key.append(type(x))

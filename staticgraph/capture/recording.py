@@ -118,7 +118,7 @@ class Recording(Recorder):
             self.lift_entries(vars(link), vars(link).get("_persistent", ()))
 
     def lift_argument(self, value: Any, label: str, depth: int = 4) -> Any:
-        """Return an argument with ducks for its arrays. Lists and dictionaries keep their identity."""
+        """Return an argument with ducks for its arrays. Mutable containers change in place."""
         if type(value) is Duck and value._recorder is not self:
             value = read(value)
         if _is_liftable(value):
@@ -166,7 +166,7 @@ class Recording(Recorder):
         return [names.get(id(source.duck._real), "") for source in self.sources]
 
     def close(self, result: Any) -> Any:
-        """Put real arrays in place of the ducks that the call left behind, and return its result."""
+        """Put real arrays in place of the ducks that the call left, and return its result."""
         self.closed = True
         variables = [use.variable for use in self.uses.values()]
         variables += [variable for made in self.made if (variable := made()) is not None]
@@ -205,8 +205,10 @@ def _base_is_shared(array: Array) -> bool:
     """Tell whether the memory may be reached through the array that this one is a view of."""
     if array.base is None:
         return False
-    return not is_array(array.base) and not hasattr(array.base, "raw") or (
-        sys.getrefcount(array.base) > 2
+    return (
+        not is_array(array.base)
+        and not hasattr(array.base, "raw")
+        or (sys.getrefcount(array.base) > 2)
     )
 
 

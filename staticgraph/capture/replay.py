@@ -1,4 +1,4 @@
-"""Turns one watched call into a function that checks its guards, runs it and repeats its effects."""
+"""Turns a watched call into a function that checks guards, runs it and repeats its effects."""
 
 from __future__ import annotations
 
@@ -128,7 +128,9 @@ class Writer:
             if recording.walked_tape:
                 if not use.was_leaf:
                     raise Impure("it goes back through the history of an earlier call")
-                source.miss_if(f"{name}._node is not None and {name}._node.creator_node is not None")
+                source.miss_if(
+                    f"{name}._node is not None and {name}._node.creator_node is not None"
+                )
             if use.grad_read:
                 if before.get("_grad_var") is not None:
                     raise Impure("it reads a gradient that is held as a Variable")
@@ -147,8 +149,10 @@ class Writer:
     def _guard_distinctness(self, stored_on: set[type]) -> None:
         """Objects that were different must stay so, wherever the call could tell."""
         walk, recording = self.walk, self.recording
-        changes_variables = self.segment is not None or recording.walked_tape or any(
-            use.grad_set or use.data_set for use in recording.uses.values()
+        changes_variables = (
+            self.segment is not None
+            or recording.walked_tape
+            or any(use.grad_set or use.data_set for use in recording.uses.values())
         )
         groups = [
             names
@@ -188,7 +192,9 @@ class Writer:
         source.lines.append("interrupt = None")
         if schedule is None:
             return
-        source.namespace.update(run=schedule.executable.run, schedule=schedule, recent=schedule.recent)
+        source.namespace.update(
+            run=schedule.executable.run, schedule=schedule, recent=schedule.recent
+        )
         # The last gradient may be overwritten if only the Variable that is about to drop it has it.
         owners = {
             id(use.variable._grad): self._name_of(use.variable)
@@ -236,8 +242,12 @@ class Writer:
             source.lines.append(f"{inputs[position]}.data = {variable}._data")
         outputs = [self._node(reference()) for reference in segment.outputs]
         saved = [self.value(duck, is_private=True) for duck in segment.saved]
-        tape, scalars, varying = map(source.constant, (segment.tape, segment.scalars, segment.varying))
-        groups = ", ".join(f"({''.join(f'{x}, ' for x in group)})" for group in (inputs, outputs, saved))
+        tape, scalars, varying = map(
+            source.constant, (segment.tape, segment.scalars, segment.varying)
+        )
+        groups = ", ".join(
+            f"({''.join(f'{x}, ' for x in group)})" for group in (inputs, outputs, saved)
+        )
         source.lines.append(f"Segment({tape}, {groups}, {scalars}, {varying})")
 
     def _node(self, node: VariableNode | None) -> str:
@@ -265,10 +275,12 @@ class Writer:
         if type(value) is Duck:
             return self._duck(value, is_private)
         if is_array(value):
-            if any(np.may_share_memory(value, other) for other in self.walk.compared.values()):
-                if not is_private:
-                    raise Impure("it hands out a view of an array that it did not make")
-            if isinstance(value, np.ndarray) and (type(value) is not np.ndarray or value.dtype.hasobject):
+            others = () if is_private else self.walk.compared.values()
+            if any(np.may_share_memory(value, other) for other in others):
+                raise Impure("it hands out a view of an array that it did not make")
+            if isinstance(value, np.ndarray) and (
+                type(value) is not np.ndarray or value.dtype.hasobject
+            ):
                 raise Impure("it hands out a special kind of array")
             return constant(value.copy()) + ("" if is_private else ".copy()")
         if type(value) is Variable and value._call == self.recording.serial:
@@ -288,7 +300,9 @@ class Writer:
             view = self.source.constant(duck._signature.op.reference)
             return f"{view}({self.value(duck._base, is_private)})"
         array = self.outputs.get(id(duck)) or self.value(duck._real, is_private)
-        if is_private or not (duck._acts_as in (int, float) or issubclass(duck._acts_as, np.generic)):
+        if is_private or not (
+            duck._acts_as in (int, float) or issubclass(duck._acts_as, np.generic)
+        ):
             return array
         return f"{array}.item()" if duck._acts_as in (int, float) else f"{array}[()]"
 

@@ -126,7 +126,9 @@ class Tape:
             if isinstance(how, str):
                 values.append(stored(how, *parts))
             else:
-                values.append(bind(how.op, *[values[i] if i >= 0 else scalar(~i, how) for i in parts]))
+                values.append(
+                    bind(how.op, *[values[i] if i >= 0 else scalar(~i, how) for i in parts])
+                )
         nodes = {}
         for index, place in enumerate(layout.places):
             node = known.get(index) or VariableNode.bare(place.spec, place.requires_grad)
@@ -150,7 +152,7 @@ class Tape:
     def compile_backward(
         self, varying: tuple[int, ...], given: tuple[bool, ...], wanted: tuple[int, ...]
     ) -> tuple[Schedule, list[bool]]:
-        """Compile the pass from the `given` outputs to the `wanted` inputs; say which it reaches."""
+        """Compile the pass from `given` outputs to `wanted` inputs, and say which it reaches."""
         layout = self.layout
         arrays: dict[str, list[Node]] = {"saved": [], "input": []}
         numbers: dict[int, Node] = {}
@@ -225,7 +227,9 @@ class Segment(Creator):
         return [next(results) if is_reached else None for is_reached in reached]
 
     def _live_outputs(self) -> dict[int, VariableNode]:
-        nodes = zip(self.tape.layout.outputs, [reference() for reference in self.outputs], strict=True)
+        nodes = zip(
+            self.tape.layout.outputs, [reference() for reference in self.outputs], strict=True
+        )
         return {place: node for place, node in nodes if node and node.creator_node is self}
 
     def expand(self) -> None:

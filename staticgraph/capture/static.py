@@ -122,7 +122,10 @@ class StaticFunction:
         return result
 
     def _follow(self, recording: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        names = [*self._parameters, *[f"args[{i}]" for i in range(len(self._parameters), len(args))]]
+        names = [
+            *self._parameters,
+            *[f"args[{i}]" for i in range(len(self._parameters), len(args))],
+        ]
         arguments = {n: recording.lift_argument(x, n) for n, x in zip(names, args, strict=False)}
         kwargs = {name: recording.lift_argument(x, name) for name, x in kwargs.items()}
         with self.prover.attempt(recording, arguments, kwargs) as proof:
@@ -147,7 +150,9 @@ class StaticFunction:
         """Put a replay first, and drop those that are too many or have lost their schedule."""
         with self._lock:
             ranked = [*[first] * (first is not None), *[x for x in self.replays if x is not first]]
-            kept = [x for x in ranked if x and not (x.schedule and x.schedule.evicted)][:MAX_REPLAYS]
+            kept = [x for x in ranked if x and not (x.schedule and x.schedule.evicted)][
+                :MAX_REPLAYS
+            ]
             for replay in ranked:
                 if replay and not any(replay is x for x in kept):
                     self._counts.replays += replay.hits[0]
@@ -258,7 +263,7 @@ class _Call(Recording):
         super().__init__()
         self.owner = owner
         self.compiled = self.failing = False
-        # Once it is proved pure, such a call needs one schedule, so its pieces are not compiled yet.
+        # Set by a cut that a proof of purity would remove, so the pieces are not compiled yet.
         self.provisional = False
         self.fallback: str | None = None
         self.schedules_run = 0

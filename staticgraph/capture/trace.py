@@ -40,7 +40,7 @@ class Signature:
         self.type = type_token(self.shape, self.dtype)
         self.is_view = op.kind is Kind.VIEW
         has_scalars = any(type(x) in SCALAR_TYPES for x in operands)
-        self.scalar_dtype: Any = op.scalar_dtype(operands) if has_scalars else None
+        self.scalar_dtype = op.scalar_dtype(operands) if has_scalars else self.dtype
         specs = [
             Spec((), self.scalar_dtype) if type(x) in SCALAR_TYPES else Spec(x.shape, x.dtype)
             for x in operands
@@ -114,7 +114,9 @@ class Program(NamedTuple):
             nodes.append(Node(op, sources, sites[index] if sites else None, spec))
             if type(op) is Input:
                 inputs.append(nodes[-1])
-        effects = [node for node, entry in zip(nodes, self.entries, strict=True) if entry[0].is_effect]
+        effects = [
+            node for node, entry in zip(nodes, self.entries, strict=True) if entry[0].is_effect
+        ]
         return Graph(
             (*inputs, *numbers.values()),
             tuple([nodes[index] for index in self.outputs]),

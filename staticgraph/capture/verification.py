@@ -52,7 +52,8 @@ class Verified(compiler.Executable):
         node = root if node is None else node
         raise VerificationError(
             f"the schedule and the interpreter first differ at {node_names(graph)[node]}: "
-            f"{describe(node)} = {format_op(node.op)}, from {node.site or 'an unknown line'}\n{graph}"
+            f"{describe(node)} = {format_op(node.op)}, from {node.site or 'an unknown line'}"
+            f"\n{graph}"
         )
 
 

@@ -97,7 +97,11 @@ class Walk:
         for root in filter(None, roots):
             root()
         used = {name for reference in mentions.references for name in reference.names}
-        settings = ["enable_backprop", "function_hooks", *["dtype"] * ("get_dtype" in used | mentions.attributes)]
+        settings = [
+            "enable_backprop",
+            "function_hooks",
+            *["dtype"] * ("get_dtype" in used | mentions.attributes),
+        ]
         for name in settings:
             self.visit(getattr(config, name), f"{source.constant(config)}.{name}", f"config.{name}")
         if not {"xp", "get_array_module"}.isdisjoint(used | mentions.users_attributes):
@@ -188,7 +192,9 @@ class Walk:
         if is_argument and (value._recorder.closed or value._real is None):
             self.refuse(path, "stands for an array of another call")
         array = value._real if is_argument else value
-        if array.dtype.hasobject or (isinstance(array, np.ndarray) and type(array) is not np.ndarray):
+        if array.dtype.hasobject or (
+            isinstance(array, np.ndarray) and type(array) is not np.ndarray
+        ):
             self.refuse(path, "is a special kind of array")
         if id(array) in self.reached:
             source.miss_if(f"{expression} is not {self.reached[id(array)][1]}")
@@ -281,7 +287,9 @@ class Walk:
         for index, cell in enumerate(function.__closure__ or ()):
             if code.co_freevars[index] in self.mentions.cells:
                 holder = source.constant(cell) if _is_constant_name(name) else None
-                self._visit_cell(cell, holder or f"{name}.__closure__[{index}]", code.co_freevars[index])
+                self._visit_cell(
+                    cell, holder or f"{name}.__closure__[{index}]", code.co_freevars[index]
+                )
 
     def _visit_cell(self, cell: Any, expression: str, path: str) -> None:
         def read() -> list[Any]:
@@ -460,7 +468,9 @@ class Walk:
                         found -= {id(a), id(b)}
         # A view's base is the owner, unless something that is not an array stands between.
         loose = [a for a in self.compared.values() if a.base is not None and not is_array(a.base)]
-        return {key for key in found if not any(np.may_share_memory(self.state[key], a) for a in loose)}
+        return {
+            key for key in found if not any(np.may_share_memory(self.state[key], a) for a in loose)
+        }
 
 
 _PARTS: dict[type, tuple[str, ...]] = {

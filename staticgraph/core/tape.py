@@ -196,7 +196,11 @@ def unchain_behind(start: VariableNode) -> None:
 
 def _creator_to_enter(node: VariableNode, stepwise: bool) -> Creator | None:
     creator = node.creator_node
-    if creator is not None and creator.bundled and (stepwise or creator.opaque or config.function_hooks):
+    if (
+        creator is not None
+        and creator.bundled
+        and (stepwise or creator.opaque or config.function_hooks)
+    ):
         creator.expand()
     return node.creator_node
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import staticgraph
+from staticgraph.capture import is_decorated
 from staticgraph.core.link import Link
 
 
@@ -14,7 +15,7 @@ def compiled(function: Callable[..., Any], static: bool | None) -> Callable[...,
 
 
 def holds_decorated_chain(model: Link) -> bool:
-    return False
+    return is_decorated(model)
 
 
 def call_with(function: Callable[..., Any], arrays: Any) -> Any:
