@@ -27,7 +27,7 @@ class _Contraction:
     def __init__(self, kernel: Contract, target: Target) -> None:
         self.kernel, self.dtype, self.rank = kernel, kernel.a.dtype, len(kernel.shape)
         self.tiling = tiling = choose_tiling(kernel, target)
-        self.frame = frame = Frame()
+        self.frame = frame = Frame(kernel.body)
         *self.pointers, scratch = map(frame.operand, range(operand_count(kernel) + 1))
         self.emitter = BodyEmitter(frame, kernel.body, self.pointers, range(self.rank), self.rank)
         self.roots = [store.term for store in kernel.body.stores]
@@ -65,7 +65,7 @@ class _Contraction:
             panels = frame.share(block, tiling.blocks, tiling.panels)
             with frame.loop(0, math.prod(self.slabs)) as slab:
                 self._slab(point, slab, tiles, panels)
-        frame.do("ret i32 0")
+        frame.finish()
         text = module_text(frame, *self.tiles)
         return Source(text, tiling.parts, self.scratch_bytes)
 

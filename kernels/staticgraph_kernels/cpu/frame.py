@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.cpu.host import Target, is_x86
+from staticgraph_kernels.description import Body
 from staticgraph_kernels.llvm import Function, Index
 
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -13,6 +14,7 @@ SYMBOL = "@@kernel@@"
 
 # Handing a part to another core, and the data that moves with it, costs about this many cycles.
 _CYCLES_PER_PART = 6000
+_FLUSH_TO_ZERO = 0x8000
 
 
 class Source(NamedTuple):
@@ -31,8 +33,22 @@ class Frame(Function):
 
     part: Index = "%part"
 
-    def __init__(self) -> None:
+    def __init__(self, body: Body | None = None) -> None:
         super().__init__(f"i32 @{SYMBOL}(ptr %bases, ptr %references, i64 %part) {ATTRIBUTES}")
+        self._saved_mode = None
+        if body is not None and is_x86() and _updates_in_place(body):
+            self._saved_mode, flushing = self.variable("i32"), self.variable("i32")
+            self.call("void", "llvm.x86.sse.stmxcsr", f"ptr {self._saved_mode}")
+            mode = self.let(
+                f"or i32 {self.let(f'load i32, ptr {self._saved_mode}')}, {_FLUSH_TO_ZERO}"
+            )
+            self.do(f"store i32 {mode}, ptr {flushing}")
+            self.call("void", "llvm.x86.sse.ldmxcsr", f"ptr {flushing}")
+
+    def finish(self) -> None:
+        if self._saved_mode is not None:
+            self.call("void", "llvm.x86.sse.ldmxcsr", f"ptr {self._saved_mode}")
+        self.do("ret i32 0")
 
     def operand(self, number: int) -> str:
         base, offset = (
@@ -41,6 +57,16 @@ class Frame(Function):
         )
         start = self.let(f"load ptr, ptr {self.advance('%bases', 'i8', base)}")
         return self.advance(start, "u1", offset)
+
+
+def _updates_in_place(body: Body) -> bool:
+    """Such kernels round subnormal results to zero.
+
+    A moving average of zeros, like a dead unit's momentum, otherwise sticks at a subnormal
+    value for ever, and x86 cores take many times longer over each.
+    """
+    loaded = {term.access for term in body.terms if term.dtype in ("f4", "f8")}
+    return any(store.access in loaded for store in body.stores)
 
 
 def parts_for(cycles: float, target: Target) -> int:

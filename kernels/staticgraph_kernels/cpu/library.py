@@ -48,5 +48,5 @@ def emit_scatter_add(kernel: ScatterAdd, target: Target) -> Source:
                 add(column, lanes)
             if width % lanes:
                 add(width - width % lanes, width % lanes)
-    frame.do("ret i32 0")
+    frame.finish()
     return Source(module_text(frame), parts)

@@ -28,7 +28,7 @@ class _LoopNest:
         self.reduced = list(kernel.reduced) if isinstance(kernel, Reduce) else []
         self.kept = [axis for axis in range(len(self.shape)) if axis not in self.reduced]
         self.last = len(self.shape) - 1
-        self.frame = frame = Frame()
+        self.frame = frame = Frame(kernel.body)
         pointers = [frame.operand(number) for number in range(operand_count(kernel))]
         self.emitter = BodyEmitter(frame, self.body, pointers, self.kept, len(self.shape))
         self.roots = [store.term for store in self.body.stores]
@@ -76,7 +76,7 @@ class _LoopNest:
                 indices = frame.unflatten(task, [shape[axis] for axis in shared])
                 inner = point.at(dict(zip(shared, indices, strict=True)))
                 self._nest(inner, loops, self.roots, self._row)
-        frame.do("ret i32 0")
+        frame.finish()
         return Source(module_text(frame), self.parts)
 
     def _nest(
