@@ -169,6 +169,7 @@ def outcome(trainer):
     ("kind", "format_name", "options"),
     [
         ("SerialIterator", "npz", {}),
+        ("SerialIterator", "npz", {"static": True}),
         ("SerialIterator", "hdf5", {}),
         ("SerialIterator", "safetensors", {}),
         ("MultiprocessIterator", "npz", {}),
@@ -241,3 +242,23 @@ def test_failed_snapshot_raises_and_leaves_the_previous_one(trainer, tmp_path, w
     with pytest.raises(OSError, match="no space"):
         trainer.run()
     assert os.listdir(tmp_path) == ["model"] and (tmp_path / "model").read_text() == "previous"
+
+
+class Decorated(sg.Chain):
+    @sg.static_graph
+    def forward(self, x):
+        return self.layer(x)
+
+
+def test_decorated_chain_makes_the_whole_step_replay(trainer, tmp_path):
+    model = L.Classifier(Decorated(layer=L.Linear(2, 2)))
+    optimizer = sg.optimizers.Adam().setup(model)
+    updater = training.StandardUpdater(trainer.updater.get_iterator("main"), optimizer)
+    trainer, counts = training.Trainer(updater, (20, "iteration"), tmp_path), []
+    trainer.extend(E.ExponentialShift("alpha", 0.9))
+    trainer.extend(E.DumpGraph("main/loss"))
+    trainer.extend(lambda t: counts.append(sg.stats(updater.step)), trigger=(10, "iteration"))
+    trainer.run()
+    half, whole = counts
+    assert (whole.replays - half.replays, whole.followed, optimizer.t) == (10, half.followed, 20)
+    assert "Linear" in (tmp_path / "cg.dot").read_text()

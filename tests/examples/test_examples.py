@@ -1,0 +1,71 @@
+"""Each example runs on a small input, gives eager mode's numbers, and reaches replay."""
+
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+from tests.data_loading import samples
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# For each example: its options, the one that makes it run longer, and the figure to compare.
+RUNS = {
+    "mnist": ("--width 16", "--epochs {}", r"test accuracy (\S+)"),
+    "mnist_trainer": ("--data . --batch 1", "--epochs {}", r"\n2 +(\S+)"),
+    "cifar_resnet": ("--data . --batch 4", "--epochs {}", r"\n1 +(\S+)"),
+    "ptb_lstm": ("--data . --width 8 --batch 2 --length 3", "--epochs {}", r"validation (\S+)"),
+    "save_and_resume": ("", "--epochs {0} --out run{0}", r"\n2 +(\S+)"),
+    "session": ("", "--epochs {}", r"validate_loss ([\d.]+)"),
+    "transformer_lm": ("--width 8 --depth 1 --length 4", "--steps {}0", r"loss (\S+) bits"),
+}
+
+
+def run(name, options):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](options.split())
+
+
+@pytest.fixture(autouse=True)
+def small_inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = {**samples.mnist_files(), **samples.cifar_files()}
+    for part in "train", "valid", "test":
+        files[f"ptb.{part}.txt"] = b"the cat sat on the mat\n" * 6
+    for name, contents in files.items():
+        Path(name).write_bytes(contents)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_example(name, capsys):
+    options, length, pattern = RUNS[name]
+
+    def measure(epochs, extra=""):
+        sg.seed(0)
+        steps = run(name, f"{options} {length.format(epochs)} {extra}")
+        figure = float(re.search(pattern, capsys.readouterr().out)[1])
+        return figure, steps if isinstance(steps, tuple) else [steps]
+
+    eager, _ = measure(2, "--no-static" + " --out eager" * (name == "save_and_resume"))
+    (static, short), (_, long) = measure(2), measure(3)
+    assert static == pytest.approx(eager, rel=0.03)
+    before, after = ([sg.stats(step) for step in steps] for steps in (short, long))
+    assert sum(s.replays for s in after) > sum(s.replays for s in before)
+    assert [(s.traces, s.followed, 0) for s in before] == [
+        (s.traces, s.followed, s.fallbacks) for s in after
+    ]
+
+
+def test_demo_reaches_its_accuracy(capsys):
+    run("mnist", "")
+    accuracy, speed = capsys.readouterr().out.splitlines()[-2:]
+    assert float(accuracy.removeprefix("test accuracy ")) >= 0.92
+    assert speed.startswith("speed-up over eager")
+
+
+def test_resumed_example_ends_with_the_same_bits():
+    for options in "--epochs 2 --out whole", "--epochs 1 --out parts", "--epochs 2 --out parts":
+        run("save_and_resume", options)
+    with np.load("whole/network.npz") as whole, np.load("parts/network.npz") as parts:
+        np.testing.assert_equal(dict(parts), dict(whole))
