@@ -14,7 +14,7 @@ _VARIABLE_STYLE = {"shape": "octagon", "fillcolor": "#E0E0E0", "style": "filled"
 _FUNCTION_STYLE = {"shape": "box", "fillcolor": "#6495ED", "style": "filled"}
 
 
-def _quoted(text: Any) -> str:
+def quoted(text: Any) -> str:
     escaped = str(text).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
     return f'"{escaped}"'
 
@@ -66,7 +66,7 @@ class ComputationalGraph:
         for node, number in numbers.items():
             pairs = self._attributes(node).items()
             listed = ",".join(
-                f"{k if k.isidentifier() else _quoted(k)}={_quoted(v)}" for k, v in pairs
+                f"{k if k.isidentifier() else quoted(k)}={quoted(v)}" for k, v in pairs
             )
             lines.append(f"  {number} [{listed}];")
         for a, b in dict.fromkeys(edges):

@@ -45,3 +45,20 @@ def write_text(path: PathLike, text: str) -> None:
     """Replace a file with UTF-8 text. Logs are rewritten often, so this does not sync."""
     with atomic_write(path, sync=False) as draft, open(draft, "w", encoding="utf-8") as file:
         file.write(text)
+
+
+@contextlib.contextmanager
+def folder_for(path: PathLike) -> Iterator[None]:
+    """Make a folder and its parents. If the block fails, remove the new ones that are empty."""
+    new, folder = [], os.path.abspath(path)
+    while not os.path.exists(folder):
+        new.append(folder)
+        folder = os.path.dirname(folder)
+    os.makedirs(path, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        for folder in new:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+        raise

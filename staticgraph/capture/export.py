@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from staticgraph.capture.duck import Duck
+from staticgraph.capture.duck import Duck, root_of
 from staticgraph.capture.recording import Recording, Use
-from staticgraph.capture.trace import Program
 from staticgraph.core import reporter
 from staticgraph.core.device import is_array
 from staticgraph.core.link import Link
-from staticgraph.core.variable import Variable
+from staticgraph.core.variable import Variable, apply, as_array, wrap
 from staticgraph.ir.errors import explained
-from staticgraph.ir.graph import Graph, ancestry
-from staticgraph.ir.op import slot
-from staticgraph.ir.spec import Array
+from staticgraph.ir.graph import Graph, Node, ancestry
+from staticgraph.ir.op import Kind, Op, operation, slot
+from staticgraph.ir.spec import Array, Spec
 
 
 class CaptureError(ValueError):
@@ -36,17 +35,65 @@ class Captured:
     """The result, with each array or Variable replaced by its index among the outputs."""
 
 
-class _DryRun(Recording):
+@dataclass(eq=False)
+class Call:
+    """One call of a function that computes with real arrays, and what it gave for the example."""
+
+    name: str
+    function: Any
+    results: list[Array]
+
+
+@operation
+class Foreign(Op):
+    """One result of a `Call`. Only a translation that the user supplies can export it."""
+
+    call: Call
+    index: int
+    kind = Kind.OPAQUE
+
+    def infer(self, *operands: Any) -> Spec:
+        return Spec(self.reference().shape, self.reference().dtype)
+
+    def reference(self, *arrays: Any) -> Array:
+        return self.call.results[self.index]
+
+
+class DryRun(Recording):
     """Runs nothing, and can undo what the call did to links and Variables."""
 
     def __init__(self) -> None:
         super().__init__()
         self.locating = True
+        self.in_foreign_call = False
         self.before: list[tuple[Any, dict[str, Any]]] = []
 
     def settle(self, duck: Duck, reason: str, keeps: bool) -> None:
-        if not self.closed:
+        if not self.closed and not (self.in_foreign_call and root_of(duck)._real is not None):
             self._refuse(reason)
+
+    def foreign(
+        self, name: str, function: Any, operands: Sequence[Any], run: Callable[[list[Any]], Any]
+    ) -> Any:
+        """Record `run(operands)` as one step. It runs on the example, to give the result types."""
+        arrays = [self._peek(self.index_of(as_array(x))).copy() for x in operands]
+        pairs = zip(operands, arrays, strict=True)
+        with self._suspended():
+            self.in_foreign_call = True
+            try:
+                result = run([wrap(a, False) if isinstance(x, Variable) else a for x, a in pairs])
+            finally:
+                self.in_foreign_call = False
+            call = Call(name, function, [])
+            _mapped(result, lambda y: call.results.append(as_array(y)))
+        steps = (Foreign(call, index) for index in range(len(call.results)))
+
+        def recorded(y: Any) -> Any:
+            if isinstance(y, Variable):
+                return apply(next(steps), operands)
+            return self.record(next(steps), list(map(as_array, operands)))
+
+        return _mapped(result, recorded)
 
     def flush(self, cut: str | None) -> list[Duck]:
         if not self.closed and self.overflowed:
@@ -100,9 +147,10 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
     """Record `function(*args, **kwargs)` under the current configuration, changing nothing.
 
     Each array or Variable in the arguments, through lists, tuples and dictionaries, becomes an
-    input. Updates of state are left out, and composites stay whole.
+    input. Updates of state are left out unless the results depend on that state, and composites
+    stay whole.
     """
-    recording = _DryRun()
+    recording = DryRun()
     owner = getattr(function, "__self__", function)
     given: list[Duck] = []
 
@@ -134,11 +182,16 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
         recording.undo()
 
 
-def _captured(recording: _DryRun, count: int, outputs: list[int], structure: Any) -> Captured:
+def _captured(recording: DryRun, count: int, outputs: list[int], structure: Any) -> Captured:
     labels = recording.labels()
-    program = Program(tuple(recording.entries), tuple(outputs), ())
+    program = recording.program(())._replace(outputs=tuple(outputs))
     whole = program.graph(recording.scalars, (), labels, recording.sites)
-    used = set(ancestry(whole.outputs))
+    used, state = set(ancestry(whole.outputs)), set(whole.inputs[count:])
+    writes: dict[Node, Node] = {}
+    while more := {old: new for old, new in whole.writes if old in state and old in used}:
+        writes |= more
+        state -= more.keys()
+        used.update(ancestry(more.values()))
     # A check stays if its result is used, or if what it checks is.
     effects = tuple(
         [node for node in whole.effects if node in used or used.issuperset(node.inputs)]
@@ -146,15 +199,19 @@ def _captured(recording: _DryRun, count: int, outputs: list[int], structure: Any
     kept = [index for index, node in enumerate(whole.inputs) if index >= count and node in used]
     inputs = (*whole.inputs[:count], *[whole.inputs[index] for index in kept])
     return Captured(
-        Graph(inputs, whole.outputs, (), effects),
+        Graph(inputs, whole.outputs, tuple(writes.items()), effects),
         [recording.sources[index].array() for index in kept],
         [labels[index] for index in kept],
         structure,
     )
 
 
+def is_tensor(value: Any) -> bool:
+    return type(value) is Duck or isinstance(value, Variable) or is_array(value)
+
+
 def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    if type(value) is Duck or isinstance(value, Variable) or is_array(value):
+    if is_tensor(value):
         return function(value)
     if isinstance(value, dict):
         return {key: _mapped(item, function) for key, item in value.items()}

@@ -67,6 +67,9 @@ class FunctionNode(ArrayFunction, Hookable, Creator):
     def apply(self, inputs: Sequence[VariableLike]) -> tuple[Variable, ...]:
         """Run `forward`, and make this node the creator of the results."""
         xs = list(map(as_variable, inputs))
+        if hasattr(slot.recorder, "foreign"):  # An export, where the user may translate this node.
+            function = getattr(self, "function", self)
+            return slot.recorder.foreign(type(function).__name__, function, xs, self.apply)
         with on_real_arrays(self.label, [x._data for x in xs]) as (arrays,):
             if config.type_check:
                 type_check.run(self.check_type_forward, arrays, self.label)

@@ -3,6 +3,7 @@
 from staticgraph.serializers.hdf5 import HDF5Deserializer, HDF5Serializer, load_hdf5, save_hdf5
 from staticgraph.serializers.npz import NpzDeserializer, load_npz, save_npz
 from staticgraph.serializers.safetensors import load_safetensors, save_safetensors
+from staticgraph.serializers.schedule import load_schedule, save_schedule
 from staticgraph.serializers.table import DictionarySerializer
 
 __all__ = [
@@ -13,7 +14,9 @@ __all__ = [
     "load_hdf5",
     "load_npz",
     "load_safetensors",
+    "load_schedule",
     "save_hdf5",
     "save_npz",
     "save_safetensors",
+    "save_schedule",
 ]

@@ -1,0 +1,19 @@
+"""Export models to ONNX, with the arguments of onnx_chainer."""
+
+from staticgraph.exporters import ExportError
+from staticgraph.onnx import replace_func
+from staticgraph.onnx.exporting import (
+    MAXIMUM_OPSET_VERSION,
+    MINIMUM_OPSET_VERSION,
+    export,
+    export_testcase,
+)
+
+__all__ = [
+    "MAXIMUM_OPSET_VERSION",
+    "MINIMUM_OPSET_VERSION",
+    "ExportError",
+    "export",
+    "export_testcase",
+    "replace_func",
+]

@@ -1,0 +1,40 @@
+"""Runs exported models in ONNX Runtime, and models in eager mode."""
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import staticgraph as sg
+from staticgraph.exporters.frozen import leaves
+
+onnxruntime.disable_telemetry_events()
+
+
+def session_of(model):
+    """Take a ModelProto or a path, and check it in full."""
+    onnx.checker.check_model(model, full_check=True)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+
+
+def run(session, *arrays):
+    names = [port.name for port in session.get_inputs()]
+    return session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def eager(model, *args):
+    with sg.using_config("train", False), sg.using_config("use_static_graph", False):
+        return [sg.as_array(y) for y in leaves(model(*args))]
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    assert [(y.shape, y.dtype) for y in actual] == [(y.shape, y.dtype) for y in expected]
+    for ours, theirs in zip(actual, expected, strict=True):
+        scale = np.abs(theirs[np.isfinite(theirs)].astype(float)).max(initial=0.1)
+        np.testing.assert_allclose(ours, theirs, 0, tolerance * scale)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
