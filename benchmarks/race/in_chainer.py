@@ -15,7 +15,7 @@ def build(engine, w, weights, variant):
     return step, {package: getattr(framework, "__version__", "unknown")}
 
 
-def make_step(chainer, w, weights, mode):
+def make_step(chainer, w, weights, mode, device=-1):
     """mode: 'eager', 'chain' (forward decorated) or 'step' (whole step decorated)."""
     F = importlib.import_module(chainer.__name__ + ".functions")
     model = make_model(chainer, w, decorate=mode == "chain")
@@ -23,6 +23,7 @@ def make_step(chainer, w, weights, mode):
     assert params.keys() == weights.keys(), params.keys() ^ weights.keys()
     for name, p in params.items():
         p.array[...] = weights[name]
+    model.to_device(device)
 
     if w.family == "infer":
 
@@ -158,7 +159,7 @@ def make_model(chainer, w, decorate):
     class Block(chainer.Chain):
         def __init__(self):
             super().__init__()
-            self.mask = np.triu(np.full((w.length, w.length), -1e9, np.float32), 1)
+            self.add_persistent("mask", np.triu(np.full((w.length, w.length), -1e9, np.float32), 1))
             with self.init_scope():
                 self.norm1 = L.LayerNormalization(w.width, eps=wl.LN_EPS)
                 self.qkv = L.Linear(w.width, 3 * w.width)

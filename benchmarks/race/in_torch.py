@@ -39,10 +39,10 @@ def build(engine, w, weights, variant):
     return step, {"torch": torch.__version__}
 
 
-def convert(w, weights, flags):
+def convert(w, weights, flags, device="cpu"):
     params, stats = {}, {}
     for name, array in weights.items():
-        p = torch.tensor(array)
+        p = torch.tensor(array, device=device)
         if name.startswith("lstm/"):  # interleaved (g, i, f, o) to blocks (i, f, g, o)
             p = (
                 p.unflatten(0, (w.hidden, 4))[:, [1, 2, 0, 3]]
@@ -102,9 +102,9 @@ def make_loss(w, flags):
             p["lstm/upward/W"],
             p["lstm/lateral/W"],
             p["lstm/upward/b"],
-            torch.zeros(4 * w.hidden),
+            xs.new_zeros(4 * w.hidden),
         ]
-        h = c = torch.zeros(w.batch, w.hidden)
+        h = c = xs.new_zeros(w.batch, w.hidden)
         if "cell" in flags:
             outputs = []
             for x in xs.unbind(0):
@@ -146,7 +146,8 @@ def make_loss(w, flags):
     return lambda p, stats, x, t: F.cross_entropy(net(p, stats, x), t.long())
 
 
-def optimizer_step(w, params, stats, flags):
+def make_update(w, params, stats, loss_of, flags):
+    """Returns f(x, target) -> loss, which takes one step with torch.optim."""
     leaves = [p.requires_grad_() for p in params.values()]
     kind = {"foreach": True} if "foreach" in flags else {"fused": True}
     if w.family == "resnet":
@@ -155,22 +156,27 @@ def optimizer_step(w, params, stats, flags):
         )
     else:
         # Torch adds epsilon after the bias correction, Chainer before: losses differ by 4e-4.
-        optimizer = torch.optim.Adam(leaves, wl.ADAM_LR, **kind)
-    loss_of = make_loss(w, flags)
-    if "module" in flags:
-        loss_of = torch.compile(loss_of, dynamic=False, options={"cpp_wrapper": "cpp" in flags})
+        optimizer = torch.optim.Adam(leaves, wl.ADAM_LR, capturable="graph" in flags, **kind)
 
-    def step(x, t):
+    def update(x, t):
         for p in leaves:
             p.grad = None
-        loss = loss_of(params, stats, torch.from_numpy(x), torch.from_numpy(t))
+        loss = loss_of(params, stats, x, t)
         loss.backward(inputs=leaves)
         if w.clip:
             torch.nn.utils.clip_grad_norm_(leaves, w.clip, foreach=True)
         optimizer.step()
-        return loss.item()
+        return loss
 
-    return step
+    return update
+
+
+def optimizer_step(w, params, stats, flags):
+    loss_of = make_loss(w, flags)
+    if "module" in flags:
+        loss_of = torch.compile(loss_of, dynamic=False, options={"cpp_wrapper": "cpp" in flags})
+    update = make_update(w, params, stats, loss_of, flags)
+    return lambda x, t: update(torch.from_numpy(x), torch.from_numpy(t)).item()
 
 
 def inductor(function, args, flags):
@@ -182,14 +188,17 @@ def inductor(function, args, flags):
     return torch._inductor.compile(graph, list(args), options)
 
 
-def whole_step(w, params, stats, flags):
+def whole_function(w, params, stats, flags):
+    """Returns f(x, target, *state) -> (loss,), which updates the state, and that state."""
+    import torch._inductor.test_operators as _  # noqa: F401  (registers realize)
+
     loss_of, n = make_loss(w, flags), len(params)
     moments = [
         torch.zeros_like(p)
         for _ in range(1 if w.family == "resnet" else 2)
         for p in params.values()
     ]
-    state = [torch.zeros(()), *params.values(), *moments, *stats.values()]
+    state = [moments[0].new_zeros(()), *params.values(), *moments, *stats.values()]
 
     def train(x, t, count, *rest):
         values, slots, running = rest[:n], rest[n : n + len(moments)], rest[n + len(moments) :]
@@ -217,21 +226,25 @@ def whole_step(w, params, stats, flags):
                     p.sub_(rate * m / (v.sqrt() + 1e-8))
         return (loss.detach(),)
 
+    return train, state
+
+
+def whole_step(w, params, stats, flags):
+    train, state = whole_function(w, params, stats, flags)
     compiled = None
 
     def step(x, t):
         nonlocal compiled
         x, t = torch.from_numpy(x), torch.from_numpy(t)
         if compiled is None:
-            import torch._inductor.test_operators as _  # noqa: F401  (registers realize)
-
             compiled = inductor(train, [x, t, *state], flags)
         return compiled(x, t, *state)[0].item()
 
     return step
 
 
-def inference_step(w, params, flags):
+def inference_function(w, params):
+    """Returns f(x, *arrays) -> (y,), and those arrays."""
     act = ACTIVATIONS[w.act]
     arrays = [params[f"l{i}/{part}"] for i in range(len(w.dims) - 1) for part in "Wb"]
 
@@ -240,6 +253,11 @@ def inference_step(w, params, flags):
             x = act(F.linear(x, arrays[i], arrays[i + 1]))
         return (F.linear(x, arrays[-2], arrays[-1]),)
 
+    return net, arrays
+
+
+def inference_step(w, params, flags):
+    net, arrays = inference_function(w, params)
     torch.set_grad_enabled(False)
     if "module" in flags:
         net = torch.compile(net, dynamic=False, options={"cpp_wrapper": "cpp" in flags})

@@ -17,6 +17,18 @@ import workloads as wl
 from engines import CHECKED_STEPS, ENGINES
 
 
+def run_for(step, batches, duration, at_least):
+    """Returns the time of each step, and the last one's result."""
+    clock = time.perf_counter
+    times, end = [], clock() + duration
+    while len(times) < at_least or clock() < end:
+        batch = next(batches)
+        before = clock()
+        result = step(*batch)
+        times.append(clock() - before)
+    return times, result
+
+
 def time_steps(engine, name, size, variant, seconds):
     _, module, imports = ENGINES[engine]
     for package in imports:
@@ -33,20 +45,11 @@ def time_steps(engine, name, size, variant, seconds):
     first = clock() - built
     outputs += [np.array(step(*next(batches))) for _ in range(CHECKED_STEPS - 1)]
 
-    def run_for(duration, at_least):
-        times, end = [], clock() + duration
-        while len(times) < at_least or clock() < end:
-            batch = next(batches)
-            before = clock()
-            result = step(*batch)
-            times.append(clock() - before)
-        return times, result
-
-    run_for(seconds / 5, 1)
+    run_for(step, batches, seconds / 5, 1)
     peak_rss = (
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     )  # before the samples pile up
-    times, last = run_for(seconds, 5)
+    times, last = run_for(step, batches, seconds, 5)
     if not np.isfinite(last).all():
         raise FloatingPointError("the last result is not finite")
     return {

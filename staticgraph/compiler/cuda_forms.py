@@ -51,10 +51,8 @@ def tasks_for(step: Step, gpu: Gpu, tf32: bool) -> Iterator[Task]:
         yield Task(step)
     elif suits_blas(kernel, matrices := as_matrices(kernel), tf32):
         yield from map(Task, _through_blas(step, matrices, tf32))
-    elif (tile := choose_tile(kernel, gpu)).splits == 1:
-        yield Task(step, tile)
     else:
-        yield from _in_splits(step, matrices.dtype, tile)
+        yield from tiled(step, choose_tile(kernel, gpu))
 
 
 def _scratch(shape: tuple[int, ...], dtype: str, name: str) -> Buffer:
@@ -73,9 +71,12 @@ def _with_product(body: Body, source: list[Term]) -> Body:
     return Body((*source, *terms), tuple(Store(at, term + shift) for at, term in body.stores))
 
 
-def _in_splits(step: Step, dtype: str, tile: Tile) -> Iterator[Task]:
-    """Blocks leave partial sums, and a reduction adds them in a fixed order."""
-    kernel, number = step.work, len(step.operands)
+def tiled(step: Step, tile: Tile) -> Iterator[Task]:
+    """With splits, blocks leave partial sums, and a reduction adds them in a fixed order."""
+    if tile.splits == 1:
+        yield Task(step, tile)
+        return
+    kernel, number, dtype = step.work, len(step.operands), as_matrices(step.work).dtype
     shape = (tile.splits, *kernel.shape)
     sums, strides = _scratch(shape, dtype, "sums"), contiguous_strides(shape)
     operands = (*step.operands, (sums, 0))

@@ -1,0 +1,154 @@
+"""Race staticgraph against torch.compile and jax.jit on a GPU. See docs/cuda.md.
+
+Every contestant is a process. They compile side by side, and are then timed one at a time.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import in_chainer
+import on_gpu
+import workloads as wl
+from engines import CHECKED_STEPS, TOLERANCE
+from race import deviation
+from report import duration
+from worker import run_for
+
+PEERS = ("torch-compile", "jax-jit")
+
+
+def contest(engine, name, variant):
+    """Report the first losses, then a median for each number of seconds on standard input."""
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    w = wl.Workload(name, "public")
+    step, send = on_gpu.BUILDERS[engine](w, w.weights(), set(variant.split("+")))
+    batches = itertools.cycle([tuple(map(send, batch)) for batch in w.batches()])
+    (first,), output = run_for(step, batches, 0, 1)
+    outputs = [output, *(step(*next(batches)) for _ in range(CHECKED_STEPS - 1))]
+    print(json.dumps({"first_step_s": first, "losses": np.array(outputs).tolist()}), file=replies)
+    for seconds in map(float, sys.stdin):
+        run_for(step, batches, seconds / 4, 3)
+        print(statistics.median(run_for(step, batches, seconds, 5)[0]), file=replies)
+
+
+class Contestant:
+    def __init__(self, name, engine, variant):
+        self.result = {"workload": name, "engine": engine, "variant": variant, "times_s": []}
+        self.job, self.process = [engine, name, variant], None
+
+    def start(self, folder, timeout):
+        own = os.path.join(folder, "-".join(self.job))
+        caches = ("STATICGRAPH_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+        env = os.environ | {name: f"{own}-{name}" for name in caches}
+        env.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+        python = os.environ.get("RACE_PEERS_PYTHON") if self.job[0] != "staticgraph" else None
+        self.log, pipe = own + ".log", subprocess.PIPE
+        with open(self.log, "w") as log:
+            command = [python or sys.executable, __file__, "--contestant", *self.job]
+            self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=env)
+        self.result.update(self.reply(timeout) or {})
+
+    def reply(self, timeout):
+        alarm = threading.Timer(timeout, self.process.kill)
+        alarm.start()
+        line = self.process.stdout.readline()
+        alarm.cancel()
+        if line:
+            return json.loads(line)
+        with open(self.log) as log:
+            self.result["error"] = f"exit status {self.process.wait()}: {log.read()[-1500:]}"
+        return None
+
+    def time(self, seconds):
+        if "error" not in self.result:
+            self.process.stdin.write(f"{seconds}\n".encode())
+            self.process.stdin.flush()
+            self.result["times_s"] += filter(None, [self.reply(30 + 2 * seconds)])
+
+    def stop(self):
+        if self.process is not None:
+            self.process.kill()
+
+
+def reference_losses(name):
+    """The first losses in eager mode on the CPU."""
+    import staticgraph
+
+    w = wl.Workload(name, "public")
+    with staticgraph.using_config("train", True), staticgraph.using_config("enable_backprop", True):
+        step = in_chainer.make_step(staticgraph, w, w.weights(), "eager")
+        return [step(*batch) for batch in w.batches()[:CHECKED_STEPS]]
+
+
+def report(results):
+    for name, rows in itertools.groupby(results, lambda row: row["workload"]):
+        print(name)
+        best = {}
+        for row in rows:
+            label = f"  {row['engine']:<14}{row['variant']:<22}"
+            if "error" in row:
+                print(label, row["error"].strip().splitlines()[-1][:120])
+                continue
+            step = statistics.median(row["times_s"])
+            best[row["engine"]] = min(step, best.get(row["engine"], step))
+            first, gap = duration(row["first_step_s"]), row["deviation"]
+            print(f"{label}{duration(step):>9}   first step {first:>8}   loss diff {gap:.0e}")
+        for group in (PEERS, ("torch-graph",)):
+            if "staticgraph" in best and (times := [best[e] for e in group if e in best]):
+                print(f"  {min(times) / best['staticgraph']:.2f}x the speed of {' and '.join(group)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="*", choices=wl.NAMES, default=wl.NAMES)
+    parser.add_argument("--engines", nargs="*", choices=on_gpu.BUILDERS, default=on_gpu.BUILDERS)
+    parser.add_argument("--seconds", type=float, default=0.2, help="timed per round")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="compile so many at once")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds allowed to compile")
+    parser.add_argument("--json", metavar="FILE")
+    args = parser.parse_args()
+    field = [
+        Contestant(name, engine, variant)
+        for name, engine in itertools.product(args.workloads, args.engines)
+        for variant in on_gpu.variants(engine, wl.Workload(name, "public"))
+    ]
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.ExitStack() as stack:
+        for contestant in field:
+            stack.callback(contestant.stop)
+        with ThreadPoolExecutor(args.jobs) as pool:
+            # Inductor takes longest, so it starts first.
+            order = sorted(field, key=lambda c: not {"whole", "module"} & {*c.job[2].split("+")})
+            started = pool.map(lambda contestant: contestant.start(folder, args.timeout), order)
+            references = {name: reference_losses(name) for name in args.workloads}
+            list(started)
+        print(f"compiled in {time.monotonic() - began:.0f} s", file=sys.stderr)
+        for row in (c.result for c in field if "error" not in c.result):
+            row["deviation"] = gap = deviation(row.pop("losses"), references[row["workload"]])
+            if gap > TOLERANCE:
+                row["error"] = f"WRONG: losses differ by {gap:.1e}"
+        for _, contestant in itertools.product(range(args.rounds), field):
+            contestant.time(args.seconds)
+    results = [contestant.result for contestant in field]
+    if args.json:
+        with open(args.json, "w") as file:
+            json.dump(results, file, indent=1)
+    report(results)
+
+
+if __name__ == "__main__":
+    contest(*sys.argv[2:]) if sys.argv[1:2] == ["--contestant"] else main()

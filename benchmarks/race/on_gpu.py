@@ -1,0 +1,136 @@
+"""The workloads on a GPU, in float32 with TF32 off. Each `build` returns (step, send).
+
+Variants are '+'-joined flags, besides those of in_torch.py and in_jax.py:
+  module    torch.compile(mode="reduce-overhead") on the loss, with the fused optimizer
+  whole     the same on forward, backward and update, traced into one function
+  graph     the step captured by hand as one CUDA graph, which leaves torch no Python to run
+  commands  XLA's command buffers for every kind of call
+"""
+
+import functools
+import os
+
+
+def build_staticgraph(w, weights, flags):
+    import cupy
+
+    import in_chainer
+    import staticgraph
+
+    (mode,) = flags
+    step = in_chainer.make_step(staticgraph, w, weights, mode, device=0)
+    return (lambda x: step(x).get()) if w.family == "infer" else step, cupy.asarray
+
+
+def build_jax(w, weights, flags):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if "commands" in flags:
+        os.environ["XLA_FLAGS"] = (
+            "--xla_gpu_enable_command_buffer=FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL"
+            " --xla_gpu_graph_min_graph_size=1"
+        )
+    import jax
+
+    import in_jax
+
+    assert jax.default_backend() == "gpu"
+    jax.config.update("jax_default_matmul_precision", "highest")
+    return in_jax.build("jax-jit", w, weights, "+".join(flags))[0], jax.device_put
+
+
+def build_torch(w, weights, flags):
+    import torch
+    import torch._inductor
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    import in_torch
+
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    params, stats = in_torch.convert(w, weights, flags, "cuda")
+    for tensor in (*params.values(), *stats.values()):
+        torch._dynamo.mark_static_address(tensor)
+    reduce_overhead = functools.partial(torch.compile, mode="reduce-overhead", dynamic=False)
+
+    def prepare(*batch):
+        if w.family == "infer":
+            torch.set_grad_enabled(False)
+            function, state = in_torch.inference_function(w, params)
+        elif "whole" in flags:
+            function, state = in_torch.whole_function(w, params, stats, flags)
+            function = make_fx(function, tracing_mode="fake")(*batch, *state)
+        else:
+            loss_of = in_torch.make_loss(w, flags)
+            loss_of = reduce_overhead(loss_of) if "module" in flags else loss_of
+            update = in_torch.make_update(w, params, stats, loss_of, flags)
+            return lambda *batch: update(*batch).detach()
+        if "graph" not in flags:
+            for tensor in state:
+                torch._dynamo.mark_static_address(tensor)
+            function = reduce_overhead(function)
+        elif "whole" in flags:
+            traced = make_fx(function)(*batch, *state) if w.family == "infer" else function
+            function = torch._inductor.compile(traced, [*batch, *state])
+        return lambda *batch: function(*batch, *state)[0]
+
+    run = None
+
+    def step(*batch):
+        nonlocal run
+        if run is None:
+            run = captured(prepare(*batch)) if "graph" in flags else prepare(*batch)
+        result = run(*batch)
+        return result.cpu().numpy() if w.family == "infer" else result.item()
+
+    return step, lambda array: torch.from_numpy(array).cuda()
+
+
+def captured(function, warm_ups=3):
+    """Runs `function` a few times as it is, and from then on as a CUDA graph."""
+    import torch
+
+    stream, graph, calls, inputs, result = torch.cuda.Stream(), torch.cuda.CUDAGraph(), 0, [], None
+
+    def run(*batch):
+        nonlocal calls, result
+        calls += 1
+        if calls <= warm_ups:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                result = function(*batch)
+            torch.cuda.synchronize()
+            return result
+        if not inputs:
+            inputs.extend(tensor.clone() for tensor in batch)
+            with torch.cuda.graph(graph, stream=stream):
+                result = function(*inputs)
+        for fixed, tensor in zip(inputs, batch, strict=True):
+            fixed.copy_(tensor)
+        graph.replay()
+        return result
+
+    return run
+
+
+BUILDERS = {
+    "staticgraph": build_staticgraph,
+    "torch-compile": build_torch,
+    "torch-graph": build_torch,
+    "jax-jit": build_jax,
+}
+
+
+def variants(engine, w):
+    cell = "+cell" * (w.family == "lstm")
+    layouts = ["", "+nchw"] if w.family == "resnet" else [""]
+    if engine == "torch-compile":
+        # torch.compile cannot differentiate its own backward, so the PINN has only the traced form.
+        names = {"pinn": ["whole"], "infer": ["module"]}.get(w.family, ["whole" + cell, "module"])
+        return names + ["whole+nchw"] * (w.family == "resnet")
+    if engine == "torch-graph":
+        return [f"graph+whole{cell}", *(f"graph{layout}" for layout in layouts)]
+    if engine == "jax-jit":
+        extra = {"lstm": "+unroll"}.get(w.family, "")
+        names = [f"tree{extra}", f"tree{extra}+commands"]
+        return names + [f"flat{extra}+commands"] * (w.family != "infer")
+    return ["step"]
