@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
+CUDA ?= cuda13
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto
+
+test-gpu: $(VENV)/installed-test $(VENV)/installed-$(CUDA)
+	STATICGRAPH_TEST_GPU=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 12 -m gpu
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

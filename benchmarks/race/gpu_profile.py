@@ -98,7 +98,9 @@ def try_tiles(job, turn):
     matrices, memory, rows = tiling.as_matrices(step.work), {}, []
     queue = device.queue(0, np.zeros(256, np.uint8), 0)
     tiles = tiling.possible_tiles(matrices, device.gpu)
-    for tile in sorted(tiles, key=lambda t: tiling.estimated_cycles(matrices, t, device.gpu))[:count]:
+    for tile in sorted(tiles, key=lambda t: tiling.estimated_cycles(matrices, t, device.gpu))[
+        :count
+    ]:
         commands = []
         for task in cuda_forms.tiled(step, tile):
             for buffer, _ in task.step.operands:

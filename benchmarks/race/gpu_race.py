@@ -108,7 +108,9 @@ def report(results):
             print(f"{label}{duration(step):>9}   first step {first:>8}   loss diff {gap:.0e}")
         for group in (PEERS, ("torch-graph",)):
             if "staticgraph" in best and (times := [best[e] for e in group if e in best]):
-                print(f"  {min(times) / best['staticgraph']:.2f}x the speed of {' and '.join(group)}")
+                print(
+                    f"  {min(times) / best['staticgraph']:.2f}x the speed of {' and '.join(group)}"
+                )
 
 
 def main():
@@ -127,7 +129,10 @@ def main():
         for variant in on_gpu.variants(engine, wl.Workload(name, "public"))
     ]
     began = time.monotonic()
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.ExitStack() as stack:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        contextlib.ExitStack() as stack,
+    ):
         for contestant in field:
             stack.callback(contestant.stop)
         with ThreadPoolExecutor(args.jobs) as pool:

@@ -190,7 +190,7 @@ def inductor(function, args, flags):
 
 def whole_function(w, params, stats, flags):
     """Returns f(x, target, *state) -> (loss,), which updates the state, and that state."""
-    import torch._inductor.test_operators as _  # noqa: F401  (registers realize)
+    import torch._inductor.test_operators  # noqa: F401  (registers realize)
 
     loss_of, n = make_loss(w, flags), len(params)
     moments = [

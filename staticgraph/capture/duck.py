@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture import numpy_rules
+from staticgraph.core.device import is_gpu_array
 from staticgraph.core.variable import Variable, apply
 from staticgraph.ir.op import Op, Operand, evaluate, slot
 from staticgraph.ir.spec import Array, Shape, Value
@@ -63,6 +64,20 @@ class Duck(Operand):
     @property
     def T(self) -> Array:
         return np.transpose(self)
+
+    @property
+    def device(self) -> Any:
+        if not is_gpu_array(self):
+            return "cpu"
+        root = root_of(self)
+        return (self._recorder.on_gpu[root._index] if root._real is None else root._real).device
+
+    @property
+    def __cupy_get_ndarray__(self) -> Callable[[], Array]:
+        """How CuPy's functions get at the array."""
+        if not is_gpu_array(self):
+            raise AttributeError("__cupy_get_ndarray__")
+        return lambda: read(self)
 
     def __len__(self) -> int:
         if not self.shape:

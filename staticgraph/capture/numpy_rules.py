@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import is_array
+from staticgraph.core.device import is_array, is_gpu_array
 from staticgraph.ir import elementwise, indexing, ops
 from staticgraph.ir.errors import InvalidType
 from staticgraph.ir.op import Op, lift, slot
@@ -88,7 +88,7 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
         result = slot.recorder.record(function, converted) if single else function(*converted)
         if out is not None:
             return _store(result, *out)
-        if result.shape:
+        if result.shape or is_gpu_array(result):
             return result
         if is_operator and result.dtype.kind != "b" and all(map(_is_number, operands)):
             result._acts_as = float if result.dtype.kind == "f" else int

@@ -21,10 +21,11 @@ from staticgraph.capture.trace import (
     type_token,
     used_inputs,
 )
+from staticgraph.core.device import is_gpu_array
 from staticgraph.ir.errors import Site, explained, user_site
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.op import Kind, Op, evaluate, slot
-from staticgraph.ir.spec import SCALAR_TYPES, Array
+from staticgraph.ir.spec import SCALAR_TYPES, Array, array_module
 
 MAX_NODES = 200_000
 """A call that records more operations than this is not compiled."""
@@ -74,7 +75,7 @@ class Source:
         if not self.changed:
             return real
         kept = np.frombuffer(self.content, real.dtype).reshape(real.shape).copy()
-        return kept if isinstance(real, np.ndarray) else real.__array_namespace__().asarray(kept)
+        return array_module(real).asarray(kept)
 
 
 class Recorder:
@@ -99,6 +100,7 @@ class Recorder:
         self.written: dict[int, Duck] = {}
         self.peeked: dict[int, Array] = {}
         self.has_effects = False
+        self.on_gpu: dict[int, Array] = {}  # For entries whose values are: an array on that GPU.
 
     def _run(self, program: Program, inputs: list[Array], cut: str | None) -> list[Array]:
         """Compute the outputs and apply the writes. `cut` is why, if the call has not ended."""
@@ -147,17 +149,22 @@ class Recorder:
         duck = Duck()
         duck.shape, duck.dtype, duck._type = signature.shape, signature.dtype, signature.type
         duck._recorder, duck._signature, duck._index = self, signature, index
+        if index in self.on_gpu:
+            duck._acts_as = type(self.on_gpu[index])
         self.pending.append(weakref.ref(duck))
         return duck
 
     def copy(self, array: Array, acts_as: type | None = None) -> Duck:
         """Return a copy, which costs nothing until both are needed."""
         duck = self.pending_duck(self.index_of(array))
-        if acts_as is not None:
+        if acts_as is not None and duck._index not in self.on_gpu:
             duck._acts_as = acts_as
         return duck
 
     def _append(self, entry: Entry) -> int:
+        for operand in entry[1:] if self.on_gpu else ():
+            if operand in self.on_gpu:
+                self.on_gpu[len(self.entries)] = self.on_gpu[operand]
         self.entries.append(entry)
         if self.locating:
             self.sites.append(user_site())
@@ -177,6 +184,8 @@ class Recorder:
             duck._slot = self._append(input_entry(duck.shape, duck.dtype, duck._type))
             duck._entry = Source(duck, duck._slot)
             self.sources.append(duck._entry)
+            if not isinstance(duck._real, np.ndarray):
+                self.on_gpu[duck._slot] = duck._real
             if not duck._shared:
                 duck._index = duck._slot
         return duck._slot
@@ -186,6 +195,9 @@ class Recorder:
             self.overflowed = True
             self.flush(f"it records more than {MAX_NODES} operations")
         if op.kind is Kind.SOURCE:
+            if arrays and is_gpu_array(arrays[0]):  # As an input, it takes the schedule there.
+                like = self.index_of(arrays[0])
+                self.on_gpu[len(self.entries)] = self.on_gpu[like]
             arrays = ()
         key: list[Any] = [type(op), *op.__dict__.values()]
         entry: list[Any] = [None]
@@ -211,6 +223,8 @@ class Recorder:
             return self.pending_duck(index)
         view = self._duck(signature.shape, signature.dtype, signature.type)
         view._signature, view._base, view._slot = signature, self.lift(arrays[0]), index
+        if index in self.on_gpu:
+            view._acts_as = type(self.on_gpu[index])
         return view
 
     def _check(self, signature: Signature, operands: list[int]) -> None:

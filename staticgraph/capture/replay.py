@@ -276,7 +276,7 @@ class Writer:
             return self._duck(value, is_private)
         if is_array(value):
             others = () if is_private else self.walk.compared.values()
-            if any(np.may_share_memory(value, other) for other in others):
+            if any(type(value) is type(x) and np.may_share_memory(value, x) for x in others):
                 raise Impure("it hands out a view of an array that it did not make")
             if isinstance(value, np.ndarray) and (
                 type(value) is not np.ndarray or value.dtype.hasobject

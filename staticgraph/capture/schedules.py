@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from staticgraph import compiler
 from staticgraph.capture.trace import Scalars
 from staticgraph.capture.verification import Verified
+from staticgraph.core.device import is_gpu_array
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.spec import Array
@@ -25,12 +26,21 @@ _SPARES = 2  # The caller often still holds the last result while the next is co
 T = TypeVar("T")
 
 
+def whereabouts(arrays: Sequence[Array]) -> tuple[tuple[int, int], ...]:
+    """Return the position and the GPU of each array that is on one."""
+    if "cupy" not in sys.modules:
+        return ()
+    return tuple([(i, x.device.id) for i, x in enumerate(arrays) if is_gpu_array(x)])
+
+
 class Schedule:
     """A compiled graph, and output arrays that are used again once nobody else holds them."""
 
-    def __init__(self, graph: Graph, varying: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, graph: Graph, varying: tuple[int, ...] = (), inputs: Sequence[Array] = ()
+    ) -> None:
         self.graph, self.varying = graph, varying
-        self.executable = compiler.compile_graph(graph)
+        self.executable = compiler.compile_graph(graph, inputs)
         if debugging("verify"):
             self.executable = Verified(self.executable)
         self.recent: list[Array] = [None] * len(graph.outputs)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from staticgraph.capture.schedules import Schedule
+from staticgraph.capture.schedules import Schedule, whereabouts
 from staticgraph.capture.trace import Scalars, Signature, scalar_arrays
 from staticgraph.core.tape import Application, Creator, VariableNode, backpropagate
 from staticgraph.ir.errors import explained
@@ -150,7 +150,11 @@ class Tape:
         return nodes
 
     def compile_backward(
-        self, varying: tuple[int, ...], given: tuple[bool, ...], wanted: tuple[int, ...]
+        self,
+        varying: tuple[int, ...],
+        given: tuple[bool, ...],
+        wanted: tuple[int, ...],
+        like: list[Array],
     ) -> tuple[Schedule, list[bool]]:
         """Compile the pass from `given` outputs to `wanted` inputs, and say which it reaches."""
         layout = self.layout
@@ -180,7 +184,7 @@ class Tape:
         backpropagate(seeds, False, found.__setitem__)
         results = [found.get(nodes[layout.inputs[position]]) for position in wanted]
         graph = Graph(inputs, tuple([node for node in results if node is not None]))  # type: ignore[arg-type]
-        return Schedule(graph, varying), [node is not None for node in results]
+        return Schedule(graph, varying, like), [node is not None for node in results]
 
 
 class Segment(Creator):
@@ -212,15 +216,20 @@ class Segment(Creator):
 
     def _gradients(self, wanted: list[int], gys: list[Value], taped: bool) -> list[Value | None]:
         tape = self.tape
-        key = (self.varying, tuple([gy is not None for gy in gys]), tuple(wanted))
+        arrays = [*self.saved, *[self.inputs[position].data for position in tape.read_inputs]]
+        arrays += [gy[...] if not gy.shape else gy for gy in gys if gy is not None]
+        key = (
+            self.varying,
+            tuple([gy is not None for gy in gys]),
+            tuple(wanted),
+            whereabouts(arrays),
+        )
         compiled = tape.backwards.get(key)
         if compiled is None:
             if len(tape.backwards) >= MAX_BACKWARDS:
                 tape.release()
-            compiled = tape.backwards[key] = tape.compile_backward(*key)
+            compiled = tape.backwards[key] = tape.compile_backward(*key[:-1], arrays)
         schedule, reached = compiled
-        arrays = [*self.saved, *[self.inputs[position].data for position in tape.read_inputs]]
-        arrays += [gy[...] if not gy.shape else gy for gy in gys if gy is not None]
         if self.varying:
             arrays += scalar_arrays(schedule.graph, self.scalars, self.varying)
         results = iter(schedule(arrays))

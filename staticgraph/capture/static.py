@@ -207,10 +207,12 @@ class StaticFunction:
             warnings.warn_explicit(message, FallbackWarning, file, line)
         self.fallback_reasons.add(reason)
 
-    def schedule_for(self, call: _Call, program: Program) -> Schedule | None:
+    def schedule_for(self, call: _Call, program: Program, inputs: list[Array]) -> Schedule | None:
         """Return the schedule for a trace, compiling it if that is likely to pay."""
         with self._lock:
-            family = self.families.get(program, lambda: Family(call.scalars))
+            family = self.families.get(
+                (program, schedules.whereabouts(inputs)), lambda: Family(call.scalars)
+            )
             family.sightings += 1
             varying = family.scalars.observe(call.scalars)
             if family.schedule is not None and family.schedule.varying == varying:
@@ -226,12 +228,17 @@ class StaticFunction:
             elif family.failure is None:
                 call.compiled = True
                 graph = program.graph(call.scalars, varying, call.labels(), call.sites)
-                return self._compile(call, family, graph, varying)
+                return self._compile(call, family, graph, varying, inputs)
             call.fallback = family.failure or call.fallback
             return None
 
     def _compile(
-        self, call: _Call, family: Family, graph: Graph, varying: tuple[int, ...]
+        self,
+        call: _Call,
+        family: Family,
+        graph: Graph,
+        varying: tuple[int, ...],
+        inputs: list[Array],
     ) -> Schedule | None:
         earlier = [other.schedule.graph for other in self.families.values() if other.schedule]
         if earlier and not call.schedules_run:
@@ -240,7 +247,7 @@ class StaticFunction:
             if self.options.verbosity_level or debugging("retrace"):
                 print(f"{self.name} recompiles: {self.recompiles[-1]}", file=sys.stderr)
         try:
-            schedule = Schedule(graph, varying)
+            schedule = Schedule(graph, varying, inputs)
         except Exception as error:
             if debugging("verify"):
                 raise
@@ -278,7 +285,7 @@ class _Call(Recording):
             sys.settrace(None)
         try:
             interprets = self.overflowed or self.failing
-            schedule = None if interprets else self.owner.schedule_for(self, program)
+            schedule = None if interprets else self.owner.schedule_for(self, program, inputs)
             self.schedules_run += 1
             if schedule is None:
                 return interpret(program.graph(self.scalars), inputs)

@@ -48,7 +48,7 @@ class Verified(compiler.Executable):
         # With every node an output, the first to differ shows, unless the fault needs fusion.
         computed = tuple([node for node in graph.nodes if node.op.kind is not Kind.SOURCE])
         probe = Graph(graph.inputs, computed)
-        node = _first_difference(probe, before, compiler.compile_graph(probe)(before))
+        node = _first_difference(probe, before, compiler.compile_graph(probe, before)(before))
         node = root if node is None else node
         raise VerificationError(
             f"the schedule and the interpreter first differ at {node_names(graph)[node]}: "

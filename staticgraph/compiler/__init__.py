@@ -11,7 +11,7 @@ __all__ = ["Executable", "Interpreted", "Rejected", "compile_graph"]
 
 
 def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
-    """Compile `graph` for where its `inputs` lie, or for the host if none are given.
+    """Compile `graph` for where its `inputs` lie. Those that are left out are on the host.
 
     A graph with a dtype that kernels lack is interpreted.
     """

@@ -28,6 +28,7 @@ _shape_of = operator.attrgetter("shape")
 def compile_for_cuda(graph: Graph, inputs: Sequence[Array]) -> Executable:
     """Compile for the GPU that holds some `inputs`. If none does, emulate one."""
     on_device = [not isinstance(array, np.ndarray | np.generic) for array in inputs]
+    on_device += [False] * (len(graph.inputs) - len(inputs))
     if any(on_device):
         from staticgraph_kernels.cuda.driver import driver_for
 

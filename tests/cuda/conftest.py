@@ -8,7 +8,9 @@ from tests.cuda.backends import Backend
 
 # `make test-gpu` sets this, so that a missing GPU fails instead of skipping.
 _ABSENT = not (find_gpus()[0] or os.environ.get("STATICGRAPH_TEST_GPU"))
-_GPU = pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.skipif(_ABSENT, reason="needs a GPU")])
+_GPU = pytest.param(
+    "gpu", marks=[pytest.mark.gpu, pytest.mark.skipif(_ABSENT, reason="needs a GPU")]
+)
 
 
 def _backend(name, monkeypatch):

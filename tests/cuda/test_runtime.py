@@ -145,7 +145,11 @@ def test_threads_run_one_schedule_at_once(backend):
 def test_runs_are_ordered_with_the_callers_stream(gpu):
     cupy, x = gpu.xp, gpu.xp.zeros((2000, 2000), "f")
     executable = compile_graph(trace(lambda x: ops.sum(ops.max(x, 1) + 1), x), [x])
-    for stream in (cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream.ptds, cupy.cuda.Stream.null):
+    for stream in (
+        cupy.cuda.Stream(non_blocking=True),
+        cupy.cuda.Stream.ptds,
+        cupy.cuda.Stream.null,
+    ):
         with stream:
             x, outputs = cupy.zeros_like(x), []
             for _ in range(30):
