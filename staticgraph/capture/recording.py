@@ -161,7 +161,8 @@ class Recording(Recorder):
             for path, param in root.namedparams():
                 names.setdefault(id(_behind(param._data)), path[1:])
                 names.setdefault(id(_behind(param._grad)), f"{path[1:]}.grad")
-                for key, value in (getattr(param.update_rule, "_state", None) or {}).items():
+                rule = getattr(param, "update_rule", None)  # A plain Variable may stand in for it.
+                for key, value in (getattr(rule, "_state", None) or {}).items():
                     names.setdefault(id(_behind(value)), f"{path[1:]}.{key}")
         return [names.get(id(source.duck._real), "") for source in self.sources]
 

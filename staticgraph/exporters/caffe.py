@@ -201,9 +201,8 @@ class _Net:
         return self.add("Scale", [y], factor, scale_param={"axis": 1, "bias_term": False})
 
     def reshape(self, x: list[str], source: Node, node: Node) -> str:
-        sizes = list(node.shape)
-        if source.shape[:1] == node.shape[:1]:
-            sizes[0] = 0  # Copied from the input, so that the batch size may change.
+        # The first size is copied or inferred, so that the batch size may change.
+        sizes = [0 if source.shape[:1] == node.shape[:1] else -1, *node.shape[1:]]
         return self.add("Reshape", x, reshape_param={"shape": {"dim": sizes}})
 
     def geometry(self, node: Any) -> Message:

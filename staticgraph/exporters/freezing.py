@@ -13,13 +13,12 @@ from staticgraph.capture import CaptureError, capture_graph
 from staticgraph.capture.export import is_tensor
 from staticgraph.core.backprop import grad
 from staticgraph.core.configuration import force_backprop_mode, using_config
-from staticgraph.core.device import CPU
+from staticgraph.core.device import CPU, device_of
 from staticgraph.core.link import Link
 from staticgraph.core.random import generator
 from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.exporters.frozen import ExportError, Frozen, label_of, leaves, refusal, with_leaves
 from staticgraph.ir import Array, Graph, Kind, Node, describe, interpret
-from staticgraph.ir.sources import Input
 
 
 def _indices(tree: Any) -> Any:
@@ -100,10 +99,10 @@ class Example:
         if not isinstance(self.model, Link):
             raise TypeError("gradients are written for a link's parameters, so give a link")
         self.record()  # It initializes what is uninitialized, for the model and its copy alike.
-        model, random_state = copy.deepcopy(self.model), copy.deepcopy(vars(generator))
+        model, counter, started = copy.deepcopy(self.model), int(generator.counter), generator.started
         with force_backprop_mode(), using_config("use_static_graph", False):
             ys = [as_variable(y) for y in leaves(self._call(model, self.args)) if is_tensor(y)]
-            generator.counter[...], generator.started = random_state.values()
+            generator.counter[...], generator.started = counter, started
             parameters = dict(model.namedparams(include_uninit=False))
             gradients = grad(ys, list(parameters.values()), seeds)
         return {
@@ -113,9 +112,12 @@ class Example:
 
 
 def _like(example: Any, arrays: Any) -> Any:
+    if not is_tensor(example):
+        return example
+    array = device_of(as_array(example)).send(next(arrays))
     if isinstance(example, Variable):
-        return Variable(example.device.send(next(arrays)), requires_grad=example.requires_grad)
-    return next(arrays) if is_tensor(example) else example
+        return Variable(array, requires_grad=example.requires_grad)
+    return array
 
 
 def _require_same(first: Frozen, second: Frozen) -> None:
@@ -139,9 +141,8 @@ def require_stateless(model: Frozen, target: str) -> None:
     """Refuse a model that overwrites an array, apart from the counter behind random numbers."""
     for array, value in model.graph.writes:
         if array.spec != ((), np.uint64):
-            assert isinstance(array.op, Input)
             raise refusal(
-                f"the model overwrites {array.op.label or describe(array)} on each call.",
+                f"the model overwrites {label_of(array) or describe(array)} on each call.",
                 cause=f"a model in {target} keeps no state from one call to the next.",
                 fix="take the state as an argument, and return its new value.",
                 site=value.site,

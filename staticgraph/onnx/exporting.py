@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ from staticgraph.onnx.protos import Model, Port, tensor
 MINIMUM_OPSET_VERSION = 17
 MAXIMUM_OPSET_VERSION = 23
 _DEFAULT_OPSET_VERSION = 21
+_DATA_FILE = re.compile(r"(input|output|gradient)_\d+\.pb")
 
 
 def export(
@@ -144,8 +146,12 @@ def export_testcase(
         path = os.path.join(out_dir, "model.onnx")
         _, inputs, outputs = export(model, args, path, return_named_inout=True, **kwargs)
         groups |= {"input": inputs, "output": outputs}
+        stale = set(filter(_DATA_FILE.fullmatch, os.listdir(data)))
         for kind, named in groups.items():
             for index, (name, array) in enumerate(named.items()):
+                stale.discard(f"{kind}_{index}.pb")
                 draft = drafts.enter_context(atomic_write(os.path.join(data, f"{kind}_{index}.pb")))
                 with open(draft, "wb") as file:
                     file.write(tensor(as_array(array), name).SerializeToString())
+    for name in stale:  # A reader would take an earlier case's files for part of this one.
+        os.remove(os.path.join(data, name))

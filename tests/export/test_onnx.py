@@ -318,3 +318,5 @@ def test_testcase_holds_inputs_outputs_and_gradients(seed, tmp_path):
     gy = np.ones((4, 2), "f") if seed is True else seed
     (y,) = run(session_of(tmp_path / "model.onnx"), x)
     assert_same([numpy_helper.to_array(stored[key]) for key in names], [x, y, gy.T @ x, gy.sum(0)])
+    export_testcase(link, x, tmp_path)
+    assert sorted(path.stem for path in tmp_path.glob("*/*")) == ["input_0", "output_0"]
