@@ -99,7 +99,11 @@ class Example:
         if not isinstance(self.model, Link):
             raise TypeError("gradients are written for a link's parameters, so give a link")
         self.record()  # It initializes what is uninitialized, for the model and its copy alike.
-        model, counter, started = copy.deepcopy(self.model), int(generator.counter), generator.started
+        model, counter, started = (
+            copy.deepcopy(self.model),
+            int(generator.counter),
+            generator.started,
+        )
         with force_backprop_mode(), using_config("use_static_graph", False):
             ys = [as_variable(y) for y in leaves(self._call(model, self.args)) if is_tensor(y)]
             generator.counter[...], generator.started = counter, started

@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import field
 from typing import Any, Self, TypeAlias, TypeVar
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
@@ -70,6 +71,8 @@ class Sliding(Composite):
     strides: Shape
     dilations: Shape
     pads: tuple[tuple[int, int], ...]
+    # Already counted in `pads`. It tells an export for other image sizes how to pad those.
+    cover_all: bool = field(default=False, kw_only=True)
 
     @classmethod
     def over(
@@ -105,7 +108,9 @@ class Sliding(Composite):
                     else "pad or enlarge the input.",
                 )
             pads.append((p, max(p, (count - 1) * s + (k - 1) * d + 1 - n - p)))
-        return cls(size, window, strides, dilations, tuple(pads), **settings)
+        return cls(
+            size, window, strides, dilations, tuple(pads), cover_all=bool(cover_all), **settings
+        )
 
     @classmethod
     def reaching(
@@ -136,7 +141,8 @@ class Sliding(Composite):
 
     def sibling(self, other: type[Other]) -> Other:
         """Return another operation on the same windows."""
-        return other(*[getattr(self, name) for name in other.__match_args__])
+        settings = [getattr(self, name) for name in other.__match_args__]
+        return other(*settings, cover_all=self.cover_all)
 
     @property
     def padded_size(self) -> Shape:

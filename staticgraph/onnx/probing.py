@@ -69,7 +69,6 @@ def _runs(
 ) -> Iterator[tuple[Sizes, list[Array], Frozen]]:
     example = symbols_of(ports, arrays)
     tried, worked, failure = [example], [example], None
-    # More runs tell more, and an image's size has to show its remainder at every stride.
     wanted = 6 + 3 * len(example)
     for sizes in _other_sizes(example):
         if sizes in tried or len(worked) >= wanted:

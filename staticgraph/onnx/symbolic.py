@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from staticgraph.exporters.frozen import ExportError, Frozen, refusal
-from staticgraph.functions.sliding import Sliding
 from staticgraph.ir import Array, Node, Site
 from staticgraph.onnx.builder import Builder, Step
 
@@ -36,29 +35,18 @@ def depends_on_size(cause: str, site: Site | None) -> ExportError:
 
 
 def general_pads(models: Sequence[Frozen]) -> dict[Node, list[tuple[int, int]]]:
-    """Return padding that suits every size, for the windows that move along a symbolic axis.
-
-    An operation keeps its padding and not `cover_all`, which shows only where windows overhang.
-    """
-    slides = [[n for n in model.graph.nodes if isinstance(n.op, Sliding)] for model in models]
+    """Return padding that suits every size, for `cover_all` along a symbolic axis."""
+    covering = [
+        [node for node in model.graph.nodes if getattr(node.op, "cover_all", False)]
+        for model in models
+    ]
     pads: dict[Node, list[tuple[int, int]]] = {}
-    for nodes in zip(*slides, strict=False):
+    for nodes in zip(*covering, strict=False):
         ops: list[Any] = [node.op for node in nodes]
-        if len({(type(op), op.window, op.strides, op.dilations) for op in ops}) > 1:
-            break
-        if nodes[0].inputs[0].shape[2:] != ops[0].size:  # It enlarges the image.
-            continue
-        for axis, stride in enumerate(ops[0].strides):
-            if stride == 1 or len({op.size[axis] for op in ops}) == 1:
-                continue
-            span = (ops[0].window[axis] - 1) * ops[0].dilations[axis] + 1
-            if not any((op.size[axis] + 2 * op.pads[axis][0] - span) % stride for op in ops):
-                cause = "the model ran at no size that shows whether its last window overhangs."
-                raise depends_on_size(cause, nodes[0].site)
-            if any(op.pads[axis][0] != op.pads[axis][1] for op in ops):
-                for node, op in zip(nodes, ops, strict=True):
-                    before = op.pads[axis][0]
-                    pads.setdefault(node, list(op.pads))[axis] = (before, before + stride - 1)
+        for axis, sizes in enumerate(zip(*[op.size for op in ops], strict=False)):
+            for node, op in zip(nodes, ops, strict=True) if len(set(sizes)) > 1 else ():
+                before = op.pads[axis][0]
+                pads.setdefault(node, list(op.pads))[axis] = (before, before + op.strides[axis] - 1)
     return pads
 
 

@@ -85,6 +85,16 @@ def test_image_sizes_are_symbolic_whatever_their_remainders():
         assert_same(run(session, x), eager(model.features, x))
 
 
+def test_a_model_that_needs_round_sizes_is_symbolic_in_those():
+    def model(x):
+        coarse = F.unpooling_2d(F.max_pooling_2d(x, 8), 8, cover_all=False)
+        return F.max_pooling_2d(F.concat([x, coarse]), 16)
+
+    session = session_of(export(model, normal(1, 1, 32, 32), input_shapes=("n", 1, "h", "w")))
+    for x in (normal(2, 1, 24, 40), normal(1, 1, 16, 200)):
+        assert_same(run(session, x), eager(model, x))
+
+
 SIZED = {
     "two axes merged": lambda x: F.reshape(x, (-1, 4)),
     "two axes kept": lambda x: F.reshape(x, (*x.shape[:2], 2, 2)),
