@@ -128,7 +128,7 @@ class Roles:
                 or cost.operations > _MOST_OPERATIONS
                 or len(cost.arrays) > _MOST_ARRAYS
                 or ((dear or spares_one) and len(users[node]) > 1)
-                or (node in repeated and (cost.costly or (node.size > 1 and cost.operations > 2)))
+                or (node in repeated and (cost.costly or node.size > 1))
             ):
                 self.stored.add(node)
             else:

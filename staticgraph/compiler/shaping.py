@@ -19,6 +19,7 @@ from staticgraph.ir.reductions import Contract, Reduction
 _CHUNK_ELEMENTS = 8192
 _SHARED_USES = 4
 _WORK_PER_PIECE = 100_000
+_LARGE_WEIGHT = 1 << 18
 
 
 def guard_checks(graph: Graph) -> Graph:
@@ -70,10 +71,13 @@ def multiply_thin_products(node: Node) -> Node | None:
 
 
 def end_on_a_column(node: Node) -> Node | None:
-    """Kernels vectorise along the last axis, where one operand must be constant."""
+    """Kernels vectorise along the last axis: one operand is constant there, and it is not tiny."""
     op, sizes = _letters(node)
     wide = [axis for axis in op.result if sizes[axis] > 1]
-    last = [axis for axis in wide if axis not in op.left or axis not in op.right][-1]
+    free = [axis for axis in wide if axis not in op.left or axis not in op.right]
+    last, longest = free[-1], max(free, key=sizes.__getitem__)
+    if sizes[last] <= 4 and sizes[longest] >= 16 and len(free) == 2:
+        last = longest
     if last == wide[-1]:
         return None
     result = op.result.replace(last, "") + last
@@ -107,33 +111,35 @@ def share_transposed_operands(graph: Graph) -> dict[Node, Node]:
 
 
 def split_long_sums(graph: Graph, threads: int) -> dict[Node, Node]:
-    """Give each thread its own examples in a weight gradient, and add up their results.
+    """Give each thread its own stretch of a contraction's sum, and add up their results.
 
-    A thread then reads only the rows that it wrote, and a small result keeps any team busy.
+    A thread then reads only the rows that it writes, and a small result keeps any team busy.
     """
     replacements = {}
     for node in graph.nodes:
         if not isinstance(node.op, Contract) or node.dtype.kind != "f":
             continue
         op, sizes = _letters(node)
-        summed = [axis for axis in op.left if axis not in op.result and sizes[axis] > 1]
-        # Only where the examples lead in both operands, batch axes aside.
-        lead, other = (
-            next(
-                (
-                    axis
-                    for axis in own
-                    if sizes[axis] > 1 and not (axis in rest and axis in op.result)
-                ),
-                "",
-            )
-            for own, rest in ((op.left, op.right), (op.right, op.left))
+        depth = math.prod(size for axis, size in sizes.items() if axis not in op.result)
+        batch = set(op.left) & set(op.right) & set(op.result)
+        operands = sorted(
+            zip(node.inputs, (op.left, op.right), strict=True), key=lambda p: p[0].size
         )
-        if lead != other or lead not in summed:
+        other, lead = (
+            next((axis for axis in letters if sizes[axis] > 1 and axis not in batch), "")
+            for _, letters in operands
+        )
+        smaller, larger = (x.size for x, _ in operands)
+        if not lead or lead in op.result or depth < 256:
             continue
-        pieces = min(threads, sizes[lead], min(x.size for x in node.inputs) // node.size + 1)
-        work = node.size * math.prod(sizes[axis] for axis in summed)
-        if pieces > 1 and work >= _WORK_PER_PIECE * pieces and work >= 256 * node.size:
+        # Either examples lead in both operands, or the sum runs down the rows of a large weight.
+        if lead == other:
+            room = smaller // node.size + 1
+        else:
+            room = larger // (4 * node.size) if larger >= _LARGE_WEIGHT else 1
+        pieces = min(threads, sizes[lead], room, node.size * depth // _WORK_PER_PIECE)
+        # Fewer pieces than threads would have to be cut another way too.
+        if pieces > 1 and (lead == other or pieces == threads):
             replacements[node] = _in_pieces(node, lead, pieces)
     return replacements
 

@@ -64,10 +64,27 @@ class _Contraction:
             tiles = frame.share(band, tiling.bands, tiling.tiles)
             panels = frame.share(block, tiling.blocks, tiling.panels)
             with frame.loop(0, math.prod(self.slabs)) as slab:
-                self._slab(point, slab, tiles, panels)
+                self._slab(point, slab, tiles, panels, self._next_block(task, slab, grid))
         frame.finish()
         text = module_text(frame, *self.tiles)
         return Source(text, tiling.parts, self.scratch_bytes)
+
+    def _next_block(self, task: Index, slab: Index, grid: list[int]) -> str | None:
+        """Return where the block of `b` that is packed after this one starts, if that is far."""
+        frame, tiling, slabs = self.frame, self.tiling, math.prod(self.slabs)
+        if not tiling.looks_ahead:
+            return None
+        following = frame.affine([(task, slabs), (slab, 1)], 1)
+        (
+            *batch,
+            _,
+            block,
+        ) = (indices := frame.unflatten(following, grid + self.slabs))[: len(grid)]
+        *steps, piece = indices[len(grid) :]
+        column = frame.affine([(frame.share(block, tiling.blocks, tiling.panels)[0], self.width)])
+        origin = dict(zip(tiling.batch_axes, batch, strict=True)) | {self.rank - 1: column}
+        steps.append(frame.affine([(piece, tiling.slab)]))
+        return self._address(self.kernel.b, origin | dict(enumerate(steps, self.rank)))
 
     def _address(self, access: Access, indices: dict[int, Index]) -> str:
         moves = [(index, access.strides[axis]) for axis, index in indices.items()]
@@ -75,7 +92,12 @@ class _Contraction:
         return self.frame.advance(self.pointers[access.operand], access.dtype, offset)
 
     def _slab(
-        self, point: Point, slab: Index, tiles: tuple[Index, Index], panels: tuple[Index, Index]
+        self,
+        point: Point,
+        slab: Index,
+        tiles: tuple[Index, Index],
+        panels: tuple[Index, Index],
+        next_block: str | None,
     ) -> None:
         frame, tiling, kernel = self.frame, self.tiling, self.kernel
         *steps, piece = frame.unflatten(slab, self.slabs)
@@ -114,13 +136,21 @@ class _Contraction:
             sums = frame.advance(
                 self.sums, self.dtype, frame.affine([(tile, strip), (tiles[0], -strip)])
             )
-            self._strip(corner, a, b, sums, panels, is_last, f"i64 {length}", f"i1 {resumed}")
+            ahead = (
+                None
+                if next_block is None
+                else (next_block, frame.affine([(tile, 1), (tiles[0], -1)]))
+            )
+            self._strip(
+                corner, ahead, a, b, sums, panels, is_last, f"i64 {length}", f"i1 {resumed}"
+            )
             with only_if(frame, finished):
                 self._epilogue(point.at(band), sums, top, first_new, vectors, is_last)
 
     def _strip(
         self,
         corner: dict[int, Index],
+        ahead: tuple[str, Index] | None,
         a: str,
         b: str,
         sums: str,
@@ -136,11 +166,20 @@ class _Contraction:
             column = frame.affine([(panel, self.width), (panels[0], self.width)])
             streams = self._streams(corner | {self.rank - 1: column}, a, vectors)
             shapes = list(streams.values())
-            tile = Tile(self.kernel, tiling, vectors, self.pitch, self.resumes, shapes)
+            runs, run = self.packer.runs(self.pitch)
+            tile = Tile(self.kernel, tiling, vectors, self.pitch, self.resumes, shapes, run)
+            next_runs = b
+            if ahead is not None:
+                # Each call takes a tile's height of runs, until none are left.
+                number = frame.affine([(ahead[1], self.pitch // self.width), (panel, 1)])
+                first = frame.smaller(
+                    frame.affine([(number, tiling.rows)]), max(runs - tiling.rows, 0)
+                )
+                next_runs = frame.advance(ahead[0], "u1", frame.affine([(first, run.pitch)]))
             self.tiles.append(tile)
             columns = frame.advance(b, self.dtype, frame.affine([(panel, panel_size)]))
             into = frame.advance(sums, self.dtype, frame.affine([(panel, self.width)]))
-            pointers = [f"ptr {pointer}" for pointer in (a, columns, into, *streams)]
+            pointers = [f"ptr {pointer}" for pointer in (a, columns, into, next_runs, *streams)]
             frame.call("void", tile.name, *pointers[:3], *rest, *pointers[3:])
 
         count = frame.affine([(frame.smaller(panels[1], whole), 1), (panels[0], -1)])
@@ -159,7 +198,8 @@ class _Contraction:
             size, pitch = itemsize(access.dtype), access.strides[tiling.row_axis]
             if access.operand >= 0 and access.strides[-1] == 1 and pitch:
                 length = vectors * tiling.lanes * size
-                streams[self._address(access, corner)] = Stream(pitch * size, length)
+                written = any(store.access == access for store in kernel.body.stores)
+                streams[self._address(access, corner)] = Stream(pitch * size, length, written)
         pitch, size = kernel.a.strides[tiling.row_axis], itemsize(self.dtype)
         if kernel.a.strides[-1] == 1 and len(kernel.depth) == 1 and tiling.slab * size <= 8 * LINE:
             following = self.frame.advance(a, self.dtype, tiling.rows * pitch)

@@ -35,21 +35,24 @@ class _LoopNest:
         self.sweep_of = self.body.sweeps()
 
         wide = any(term.dtype == "f8" for term in self.body.terms if term.op == "load")
-        native = target.lanes(8 if wide else 4)
+        native = self.native = target.lanes(8 if wide else 4)
         width = self.shape[-1] if self.shape else 1
         cycles = cycles_per_vector(self.body)
-        self.lanes = self._choose_lanes(native, width, cycles)
+        self.lanes = self._choose_lanes(width, cycles, target.registers)
         vectors = math.prod(self.shape[:-1]) * -(-width // native)
         # A sparse kernel, such as a border's fill, should write where each thread will go on.
         spread = max(len(range(*at.span(self.shape))) for at, _ in self.body.stores) / native
         self.parts = parts_for(max(vectors * cycles, spread), target)
 
-    def _choose_lanes(self, native: int, width: int, cycles: float) -> int:
+    def _choose_lanes(self, width: int, cycles: float, registers: int) -> int:
         """Vectors wider than the hardware's are how loops are unrolled: LLVM splits them."""
+        native = self.native
         if not self.reduced:
             return width if width <= 2 * native and cycles < 40 else native
-        if self.last in self.reduced and width <= 4 * native:
-            return width  # The row stays in registers from sweep to sweep.
+        if self.last in self.reduced and width <= native * (
+            4 if cycles > 10 else registers * 5 // 8
+        ):
+            return width  # The row, or what every row shares, stays in registers.
         return min(width, native * (4 if cycles < 24 else 2 if cycles < 48 else 1))
 
     def emit(self) -> Source:
@@ -119,13 +122,22 @@ class _LoopNest:
         frame, terms = self.frame, self.body.terms
         across = self.last in self.reduced
         lanes = self.lanes if across else row.lanes
-        totals = {}
-        for number, term in enumerate(terms):
-            if term.op == "reduce" and self.sweep_of[number] == sweep + 1:
-                totals[number] = frame.variable(vector_type(term.dtype, lanes))
-                start = elementwise.identity(term.detail, term.dtype)
-                frame.do(f"store {constant(start, term.dtype, lanes)}, ptr {totals[number]}")
+        due = [
+            n
+            for n, term in enumerate(terms)
+            if term.op == "reduce" and self.sweep_of[n] == sweep + 1
+        ]
         loops = [axis for axis in self.reduced if axis not in row.indices]
+        if not loops:
+            for number in due:
+                value = frame.splat(self.emitter.value(row, terms[number].args[0]), lanes)
+                row.values[number] = self._fold(value, terms[number].detail)
+            self.emitter.store(row, stores)
+            return
+        totals = {number: frame.variable(vector_type(terms[number].dtype, lanes)) for number in due}
+        for number, total in totals.items():
+            start = elementwise.identity(terms[number].detail, terms[number].dtype)
+            frame.do(f"store {constant(start, terms[number].dtype, lanes)}, ptr {total}")
         earlier = dict(kept_rows)
 
         def visit(point: Point) -> None:
@@ -171,10 +183,17 @@ class _LoopNest:
         return elementwise.apply(frame, term.detail, term.dtype, [total, value])
 
     def _fold(self, value: Vector, op: str) -> Vector:
-        """Combine a vector's lanes by halves."""
-        lanes = 1 << (value.lanes - 1).bit_length()
-        value = self.frame.widen(value, lanes, elementwise.identity(op, value.dtype))
-        while (lanes := lanes // 2) > 0:
-            halves = [self.frame.shuffle(value, None, range(i, i + lanes)) for i in (0, lanes)]
-            value = elementwise.apply(self.frame, op, value.dtype, halves)
-        return value
+        """Combine a vector's lanes: register by register, and then by halves."""
+        frame, lanes = self.frame, min(self.native, 1 << (value.lanes - 1).bit_length())
+        value = frame.widen(
+            value, -(-value.lanes // lanes) * lanes, elementwise.identity(op, value.dtype)
+        )
+        pieces = [
+            frame.shuffle(value, None, range(i, i + lanes)) for i in range(0, value.lanes, lanes)
+        ]
+        while len(pieces) > 1 or lanes > 1:
+            if len(pieces) == 1:
+                lanes //= 2
+                pieces = [frame.shuffle(pieces[0], None, range(i, i + lanes)) for i in (0, lanes)]
+            pieces = [*pieces[2:], elementwise.apply(frame, op, value.dtype, pieces[:2])]
+        return pieces[0]

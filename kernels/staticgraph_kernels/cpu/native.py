@@ -17,7 +17,8 @@ from staticgraph_kernels.llvm import Function, Index, module_text
 
 
 class Header:
-    ARGUMENTS, DESCRIPTIONS, STEP_COUNT, STEPS, ARENA_BYTES, SHARED, WORDS = range(7)
+    ARGUMENTS, DESCRIPTIONS, STEP_COUNT, STEPS, ARENA_BYTES, SHARED, THREADED = range(7)
+    ALONE, CALLS, USUAL_TIME, TRIAL_TIME, WORDS = range(7, 12)
 
 
 class Argument:
@@ -63,6 +64,8 @@ class ArrayFields(NamedTuple):
         return cls(*(object.__basicsize__ + field for field in (-8, 0, 8, 16, 40, 48, 8, 10, 24)))
 
 
+_PERIOD, _TRIAL_CALLS = 256, 4
+_LONG_STEP_NANOSECONDS = 40_000
 _IDLE, _POSTED, _RUNNING = range(3)
 _CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
 _SPINS_BEFORE_YIELDING, _SPINS_BEFORE_SLEEPING = 1 << 11, 1 << 15
@@ -92,13 +95,17 @@ class _Routine(Function):
     def publish(self, pointer: str, value: int) -> None:
         self.do(f"store atomic i64 {value}, ptr {pointer} release, align 8")
 
-    def claim(self, pointer: str, old: int, new: int) -> str:
+    def claim(self, pointer: str, old: Index, new: int) -> str:
         pair = self.let(f"cmpxchg ptr {pointer}, i64 {old}, i64 {new} acq_rel acquire")
         return self.let(f"extractvalue {{i64, i1}} {pair}, 1")
 
     def run_part(self, step: str, bases: str, part: Index) -> str:
         kernel, references = (self.word(step, w, "ptr") for w in (Step.FUNCTION, Step.REFERENCES))
         return self.let(f"call i32 {kernel}(ptr {bases}, ptr {references}, i64 {part})")
+
+    def read_clock(self, shared: str, timespec: str) -> None:
+        clock = self.let(f"trunc i64 {self.word(shared, Shared.CLOCK)} to i32")
+        self.call("i32", "clock_gettime", f"i32 {clock}", f"ptr {timespec}")
 
     def spin(self, counter: str) -> str:
         """Wait a moment, now and then offering the core to others. Return the count so far."""
@@ -163,17 +170,17 @@ def _share() -> Function:
 
 def _walk() -> Function:
     """Run steps [first, end). If `times` is given, it receives a timespec at each boundary."""
-    arguments = "ptr %header, ptr %bases, i64 %first, i64 %end, ptr %times"
+    arguments = "ptr %header, ptr %bases, i64 %first, i64 %end, ptr %times, i1 %alone"
     f = _Routine(f"i32 @staticgraph_walk({arguments}) nounwind")
     shared, steps = (f.word("%header", word, "ptr") for word in (Header.SHARED, Header.STEPS))
-    has_team = f.claim(shared, 0, 1)
+    # A lone caller compares with a value that is never there, and so claims nothing.
+    has_team = f.claim(shared, f.let("select i1 %alone, i64 -1, i64 0"), 1)
     status = f.variable("i32")
     f.set_word(status, 0, "i32 0")
 
     def note_time(boundary: Index) -> None:
         with f.when(f.let("icmp ne ptr %times, null")):
-            clock = f.let(f"trunc i64 {f.word(shared, Shared.CLOCK)} to i32")
-            f.call("i32", "clock_gettime", f"i32 {clock}", f"ptr {f.row('%times', boundary, 2)}")
+            f.read_clock(shared, f.row("%times", boundary, 2))
 
     with f.forever() as done:
         with f.loop("%first", "%end") as number:
@@ -193,6 +200,56 @@ def _walk() -> Function:
     with f.when(has_team):
         f.publish(shared, 0)
     f.do(f"ret i32 {f.word(status, 0, 'i32')}")
+    return f
+
+
+def _run() -> Function:
+    """Walk all the steps, with the team or alone, whichever has lately been quicker.
+
+    Whether short kernels gain from a team depends on where the system has put its threads and on
+    what else is running, and both change. So every period ends with a few calls made the other
+    way. The parts are the same either way, and so are the results. Threads that run one program
+    at once may garble these counts, which affects only the choice.
+    """
+    f = _Routine("internal i32 @run(ptr %header, ptr %bases) nounwind")
+    steps = ["ptr %header", "ptr %bases", "i64 0", f"i64 {f.word('%header', Header.STEP_COUNT)}"]
+
+    def walk(alone: str) -> str:
+        return f.call("i32", "staticgraph_walk", *steps, "ptr null", f"i1 {alone}")
+
+    with f.when(f.compare("eq", f.word("%header", Header.THREADED), 0)):
+        f.return_if("true", f"i32 {walk('true')}")
+    stamp, shared = f.variable("[2 x i64]"), f.word("%header", Header.SHARED, "ptr")
+
+    def now() -> Index:
+        f.read_clock(shared, stamp)
+        return f.affine([(f.word(stamp, 0), 10**9), (f.word(stamp, 1), 1)])
+
+    calls = f.affine([(f.word("%header", Header.CALLS), 1)], 1)
+    f.set_word("%header", Header.CALLS, f"i64 {calls}")
+    on_trial = f.compare("sgt", calls, _PERIOD - _TRIAL_CALLS)
+    usually_alone = f.compare("ne", f.word("%header", Header.ALONE), 0)
+    alone = f.let(f"xor i1 {usually_alone}, {on_trial}")
+    start, status = now(), walk(alone)
+    elapsed = f.affine([(now(), 1), (start, -1)])
+    # Each way is judged by the best of as many recent calls.
+    word = f.let(f"select i1 {on_trial}, i64 {Header.TRIAL_TIME}, i64 {Header.USUAL_TIME}")
+    first = f.compare("eq", f.divide(calls, _TRIAL_CALLS)[1], 1)
+    best = f.let(
+        f"select i1 {first}, i64 {elapsed}, i64 {f.smaller(f.word('%header', word), elapsed)}"
+    )
+    f.set_word("%header", word, f"i64 {best}")
+    # Long kernels always gain, and a trial would cost them as many times as there are threads.
+    step_count = f.word("%header", Header.STEP_COUNT)
+    is_long = f.compare("sgt", elapsed, f.affine([(step_count, _LONG_STEP_NANOSECONDS)]))
+    with f.when(is_long), f.when(f.let(f"xor i1 {alone}, true")):
+        f.set_word("%header", Header.CALLS, "i64 0")
+    with f.when(f.compare("sge", calls, _PERIOD)):
+        f.set_word("%header", Header.CALLS, "i64 0")
+        with f.when(f.compare("slt", best, f.word("%header", Header.USUAL_TIME))):
+            switched = f.let(f"select i1 {usually_alone}, i64 0, i64 1")
+            f.set_word("%header", Header.ALONE, f"i64 {switched}")
+    f.do(f"ret i32 {status}")
     return f
 
 
@@ -274,8 +331,7 @@ def _entry(fields: ArrayFields) -> Function:
             with f.when(fits), f.when(f.claim(arena, 0, 1)):
                 f.set_word(bases, 0, f"i64 {f.word(arena, Arena.ADDRESS)}")
                 thread = f.call("ptr", "PyEval_SaveThread")
-                steps = ["i64 0", f"i64 {f.word(header, Header.STEP_COUNT)}", "ptr null"]
-                status = f.call("i32", "staticgraph_walk", f"ptr {header}", f"ptr {bases}", *steps)
+                status = f.call("i32", "run", f"ptr {header}", f"ptr {bases}")
                 f.call("void", "PyEval_RestoreThread", f"ptr {thread}")
                 f.publish(arena, 0)
                 f.leave_if(f.let(f"icmp ne i32 {status}, 0"), refused)
@@ -295,4 +351,6 @@ PYTHON_SYMBOLS = (
 
 
 def emit_runtime(fields: ArrayFields) -> Source:
-    return Source(module_text(_worker(), _share(), _walk(), _accept(fields), _entry(fields)))
+    return Source(
+        module_text(_worker(), _share(), _walk(), _run(), _accept(fields), _entry(fields))
+    )

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 
 from staticgraph_kernels.cpu.body import load_strided, only_if
+from staticgraph_kernels.cpu.tile import Stream
 from staticgraph_kernels.cpu.tiling import Tiling
-from staticgraph_kernels.description import Contract
+from staticgraph_kernels.description import Contract, itemsize
 from staticgraph_kernels.llvm import Function, Index, Vector, constant
 
 
@@ -23,6 +24,13 @@ class Packer:
         self.strides = list(kernel.b.strides[rank + tiling.depth_axis :])
         self.width = tiling.vectors * tiling.lanes
         self.panel_size = math.prod(self.sizes) * self.width
+
+    def runs(self, columns: int) -> tuple[int, Stream]:
+        """Return a block's source, roughly, as a number of runs of adjacent bytes."""
+        size = itemsize(self.dtype)
+        if self.column_stride == 1:
+            return self.sizes[0], Stream(self.strides[0] * size, columns * size)
+        return columns, Stream(self.column_stride * size, math.prod(self.sizes) * size)
 
     def pack(
         self, source: str, packed: str, length: Index, whole: Index, has_rest: str | None

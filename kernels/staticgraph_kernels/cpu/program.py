@@ -75,6 +75,7 @@ class Program:
         header[Header.ARGUMENTS], header[Header.STEP_COUNT] = len(parameters), len(launches)
         header[Header.DESCRIPTIONS] = self._arguments.ctypes.data
         header[Header.STEPS] = self._steps.ctypes.data
+        header[Header.THREADED] = max(self.parts, default=1) > 1
         header[Header.ARENA_BYTES] = self.arena_bytes
         header[Header.SHARED] = self.runtime.shared.ctypes.data
         self.runtime.needs[self] = self.arena_bytes
@@ -96,5 +97,5 @@ class Program:
         table = np.array([base.ctypes.data for base in bases], np.uint64)
         stamps = None if times is None else times.ctypes.data
         return not self.runtime.walk(
-            self._header.ctypes.data, table.ctypes.data, first, end, stamps
+            self._header.ctypes.data, table.ctypes.data, first, end, stamps, False
         )

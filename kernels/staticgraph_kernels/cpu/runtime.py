@@ -76,7 +76,9 @@ class Runtime:
         fields = _checked_array_fields()
         code = compiled(fields, lambda: emit_runtime(fields), DiskCache())
         self._library = _immortal(Library([code]))
-        signature = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER, _WORD, _WORD, _POINTER)
+        signature = ctypes.CFUNCTYPE(
+            ctypes.c_int, _POINTER, _POINTER, _WORD, _WORD, _POINTER, ctypes.c_bool
+        )
         self.walk = signature(self._library.address("staticgraph_walk"))
         self._name = _immortal(ctypes.create_string_buffer(b"run"))
         self._method = _words(4)

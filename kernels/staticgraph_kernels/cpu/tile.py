@@ -20,19 +20,24 @@ class Stream(NamedTuple):
 
     pitch: int
     length: int
+    written: bool = False
 
 
-def prefetch(function: Function, pointer: str, offset: Index) -> None:
+def prefetch(
+    function: Function, pointer: str, offset: Index, to_write: bool = False, level: int = 1
+) -> None:
     """Ask for a cache line. Any address will do: a prefetch reads nothing and cannot fault."""
     line = function.advance(pointer, "u1", offset)
-    function.call("void", "llvm.prefetch.p0", f"ptr {line}", "i32 0", "i32 3", "i32 1")
+    function.call(
+        "void", "llvm.prefetch.p0", f"ptr {line}", f"i32 {to_write:d}", f"i32 {4 - level}", "i32 1"
+    )
 
 
 class Tile(Function):
-    """`tile(a, b, sums, length, resumed, *streams)`. `length` counts the slab's first axis.
+    """`tile(a, b, sums, length, resumed, next, *streams)`. `length` counts the slab's first axis.
 
     The streams are prefetched a row at a time between the steps, so that the epilogue's
-    waits for memory are hidden behind the multiplying.
+    waits for memory are hidden behind the multiplying. So is a share of the next block of `b`.
     """
 
     def __init__(
@@ -43,10 +48,13 @@ class Tile(Function):
         pitch: int,
         resumes: bool,
         streams: list[Stream],
+        next_runs: Stream,
     ) -> None:
         self.name = f"tile{vectors}"
         pointers = "".join(f", ptr %stream{number}" for number in range(len(streams)))
-        arguments = f"ptr %a, ptr %b, ptr noalias %sums, i64 %length, i1 %resumed{pointers}"
+        arguments = (
+            f"ptr %a, ptr %b, ptr noalias %sums, i64 %length, i1 %resumed, ptr %next{pointers}"
+        )
         super().__init__(f"internal void @{self.name}({arguments}) noinline {ATTRIBUTES}")
         self.tiling, self.vectors, self.dtype = tiling, vectors, kernel.a.dtype
         self.row_stride = kernel.a.strides[tiling.row_axis]
@@ -72,14 +80,19 @@ class Tile(Function):
             with self.when("%resumed"):
                 for home, total in zip(homes, self.totals.values(), strict=True):
                     self.store(total, self.load(home, dtype, lanes))
-        stages = tiling.rows if streams else 1
+        stages = tiling.rows if streams or tiling.looks_ahead else 1
         with self.loop(0, stages) as row:
             for number, stream in enumerate(streams):
                 for line in range(ceil_div(stream.length, LINE)):
                     offset = self.affine([(row, stream.pitch)], line * LINE)
-                    prefetch(self, f"%stream{number}", offset)
+                    prefetch(self, f"%stream{number}", offset, stream.written)
             start, end = self._stage(row, stages)
             with self.loop(start, end) as index:
+                if tiling.looks_ahead:
+                    pace = ceil_div(next_runs.length, ceil_div(tiling.slab, stages))
+                    for line in range(0, min(pace, 2 * LINE * math.prod(self.sizes[1:])), LINE):
+                        moves = [(row, next_runs.pitch), (index, pace), (start, -pace)]
+                        prefetch(self, "%next", self.affine(moves, line), level=2)
                 self._steps(0, index, "%a", "%b")
         for home, total in zip(homes, self.totals.values(), strict=True):
             self.store(home, self.load(total, dtype, lanes))

@@ -34,6 +34,7 @@ class Tiling(NamedTuple):
     slab: int
     packs: bool
     prefetches: bool
+    looks_ahead: bool  # Whether tiles prefetch the next block of `b`.
     parts: int
 
 
@@ -44,7 +45,9 @@ def ceil_div(a: int, b: int) -> int:
 def _step_cycles(rows: int, vectors: int) -> float:
     """Estimate one step along the depth: the slowest of multiplying, loading and latency."""
     loads = rows + vectors
-    return max(rows * vectors, loads, _FMAS_IN_FLIGHT, 3 * vectors) + 0.5 + 0.15 * loads
+    return (
+        max(rows * vectors, loads, _FMAS_IN_FLIGHT, 3 * vectors) + 0.5 + 0.1 * rows + 0.5 * vectors
+    )
 
 
 def _choose_tile(kernel: Contract, row_axes: list[int], target: Target) -> tuple[int, int, int]:
@@ -74,7 +77,7 @@ def _choose_slab(kernel: Contract, row_axis: int, panel_bytes: int, budget: int)
         longest = min(longest, 256)
     if math.prod(kernel.depth) <= longest:
         return 0, kernel.depth[0]
-    longest = min(longest, max(256, (64 << 10) // panel_bytes))
+    longest = min(longest, 384)
     axis = next(i for i in range(len(kernel.depth)) if math.prod(kernel.depth[i + 1 :]) <= longest)
     size, most = kernel.depth[axis], longest // math.prod(kernel.depth[axis + 1 :])
     slab = ceil_div(size, ceil_div(size, most))
@@ -83,7 +86,7 @@ def _choose_slab(kernel: Contract, row_axis: int, panel_bytes: int, budget: int)
 
 def choose_tiling(kernel: Contract, target: Target) -> Tiling:
     shape, b, size = kernel.shape, kernel.b, itemsize(kernel.a.dtype)
-    lanes, budget = target.lanes(size), target.l2_bytes * 5 // 16
+    lanes, budget = target.lanes(size), target.l2_bytes * 3 // 8
     outer = range(len(shape) - 1)
     row_axes = [axis for axis in outer if not b.strides[axis]]
     batch_axes = [axis for axis in outer if b.strides[axis]]
@@ -100,8 +103,9 @@ def choose_tiling(kernel: Contract, target: Target) -> Tiling:
     compact = abs(b.strides[-1]) * size <= 2 * panel_bytes
     packs = not dense or not (compact or tiles <= 4)
 
+    is_far = len(range(*b.span(shape + kernel.depth))) * size > target.l2_bytes
     tile_cycles = rows * vectors * (depth + cycles_per_vector(kernel.body))
-    pack_cycles = depth * vectors * (1 if not packs else 4 if dense else 8)
+    pack_cycles = depth * vectors * ((1 if not packs else 4 if dense else 8) + 12 * is_far)
     parts = parts_for(batches * panels * (tiles * tile_cycles + pack_cycles), target)
     fewest_blocks = ceil_div(panels, max(1, budget // (steps * panel_bytes)))
 
@@ -126,7 +130,8 @@ def choose_tiling(kernel: Contract, target: Target) -> Tiling:
     bands, blocks = min(cuts, key=makespan)
     # Small operands are in the cache already, from the kernels that made them.
     prefetches = sum(end - first for _, first, end in reaches(kernel)) > target.l2_bytes
+    looks_ahead = packs and is_far
     return Tiling(
         lanes, rows, vectors, row_axis, band_axes, batch_axes, tiles, panels, bands, blocks,
-        depth_axis, slab, packs, prefetches, min(parts, batches * bands * blocks),
+        depth_axis, slab, packs, prefetches, looks_ahead, min(parts, batches * bands * blocks),
     )  # fmt: skip
