@@ -64,20 +64,19 @@ class _Reparameterization(LinkHook):
         stand_in: Any = self._transformed(link, weight)
         stand_in.is_initialized = True
         self._originals.append(weight)
-        vars(link)[self.weight_name] = stand_in
+        setattr(link, self.weight_name, stand_in)
 
     def forward_postprocess(self, args: Any) -> None:
         self._forward_failed(args.link)
 
     def _forward_failed(self, link: Any) -> None:
-        vars(link)[self.weight_name] = self._originals.pop()
+        setattr(link, self.weight_name, self._originals.pop())
 
 
 class WeightStandardization(_Reparameterization):
     """Gives the weights of each output channel mean 0 and variance 1."""
 
     name = "WeightStandardization"
-    _replayable = True
 
     def __init__(
         self, *, eps: float = 1e-5, weight_name: str = "W", name: str | None = None
@@ -97,7 +96,6 @@ class SpectralNormalization(_Reparameterization):
     """
 
     name = "SpectralNormalization"
-    _replayable = True
 
     def __init__(
         self,
@@ -138,13 +136,17 @@ class SpectralNormalization(_Reparameterization):
             link.gamma.initialize(())
             link.gamma.array[...] = largest
 
+    def _vector(self, link: Any) -> Any:
+        # A decorated call cannot replay an update of state that it reaches by a computed name.
+        return link.W_u if self.vector_name == "W_u" else getattr(link, self.vector_name)
+
     def _unit(self, vector: Value) -> Value:
         return vector / (ops.sqrt(ops.sum(vector * vector)) + float(self.eps))
 
     def _transformed(self, link: Any, weight: Variable) -> Variable:
-        if getattr(link, self.vector_name) is None:
+        if self._vector(link) is None:
             self._initialize(link, weight)
-        stored = getattr(link, self.vector_name)
+        stored = self._vector(link)
         matrix, u = _as_matrix(link, weight), lift(stored)
         for _ in range(self.n_power_iteration):
             v = self._unit(ops.matmul(u, matrix.array))

@@ -110,6 +110,7 @@ class FunctionAdapter(FunctionNode):
 
     def backward(self, target_input_indexes: tuple[int, ...], grad_outputs: Any) -> Any:
         self.function._applied = weakref.ref(self)
+        self._restore_inputs()
         kept = [
             node.data if i in self._input_indexes_to_retain else None
             for i, node in enumerate(self.inputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,7 @@ class FunctionNode(ArrayFunction, Hookable, Creator):
     _hook_type = FunctionHook
     _input_indexes_to_retain: Sequence[int] = ()
     _output_indexes_to_retain: Sequence[int] = ()
+    _retained_input_data: Mapping[int, Array] = {}
     _retained_output_data: tuple[Array, ...] = ()
 
     def apply(self, inputs: Sequence[VariableLike]) -> tuple[Variable, ...]:
@@ -70,7 +71,7 @@ class FunctionNode(ArrayFunction, Hookable, Creator):
         if hasattr(slot.recorder, "foreign"):  # An export, where the user may translate this node.
             function = getattr(self, "function", self)
             return slot.recorder.foreign(type(function).__name__, function, xs, self.apply)
-        with on_real_arrays(self.label, [x._data for x in xs]) as (arrays,):
+        with on_real_arrays(self.label, [x.array for x in xs]) as (arrays,):
             if config.type_check:
                 type_check.run(self.check_type_forward, arrays, self.label)
             with observed(self._active_hooks(), "forward", self, arrays):
@@ -86,6 +87,7 @@ class FunctionNode(ArrayFunction, Hookable, Creator):
                 y.creator_node = self
             for index in self._input_indexes_to_retain:
                 xs[index].retain_data()
+            self._retained_input_data = {i: arrays[i] for i in self._input_indexes_to_retain}
             self._retained_output_data = tuple([results[i] for i in self._output_indexes_to_retain])
         return ys
 
@@ -140,7 +142,18 @@ class FunctionNode(ArrayFunction, Hookable, Creator):
         """From `forward`, keep these outputs for `get_retained_outputs`."""
         self._output_indexes_to_retain = tuple(indexes)
 
+    def _restore_inputs(self) -> None:
+        """Give the retained inputs their arrays again: a decorated call strips its own nodes."""
+        for index, array in self._retained_input_data.items():
+            if self.inputs[index].data is None:
+                self.inputs[index].data = array
+
+    def unchain(self) -> None:
+        super().unchain()
+        self._retained_input_data = {}
+
     def get_retained_inputs(self) -> tuple[Variable | None, ...]:
+        self._restore_inputs()
         nodes = [self.inputs[index] for index in self._input_indexes_to_retain if self.inputs]
         return tuple([None if node.data is None else node.get_variable() for node in nodes])
 

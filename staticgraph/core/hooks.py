@@ -76,7 +76,6 @@ class LinkHook(Hook):
 
     name = "LinkHook"
     _setting = "link_hooks"
-    _replayable = False  # True if all that it does is on the record.
 
     def added(self, link: Any) -> None:
         """Called on `add_hook`, or with None on entering a block."""
@@ -136,7 +135,7 @@ class LinkCall:
 def call_link(link: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run `link.forward` between its hooks."""
     hooks, call = link._active_hooks(), LinkCall(link, "forward", args, kwargs)
-    if not all(vars(type(hook)).get("_replayable") for hook in hooks):
+    if config.link_hooks:  # A link's own hooks are state, and are examined like the rest of it.
         keep_python("it runs a link hook")
     with contextlib.ExitStack() as undo:
         for hook in hooks:

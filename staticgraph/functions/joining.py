@@ -73,6 +73,8 @@ def split_axis(
 
 
 def _listed(positions: Any) -> Any:
+    if type(positions) is np.ndarray:  # As from np.cumsum of lengths: nothing pending to wait for.
+        return positions.tolist()
     return concrete(as_array(positions)).tolist() if hasattr(positions, "shape") else positions
 
 

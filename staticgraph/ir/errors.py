@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import sys
@@ -31,7 +32,7 @@ def user_site() -> Site | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith((PACKAGE_FOLDER, "<staticgraph")):
+        if not file.startswith((PACKAGE_FOLDER, "<staticgraph", contextlib.__file__)):
             return Site(file, frame.f_lineno)
         frame = frame.f_back
     return None

@@ -91,10 +91,10 @@ class BatchNormalization(_Averaging):
         return Parameter(initializer)
 
     def _initialize_params(self, shape: Any) -> None:
-        for name in ("avg_mean", "avg_var"):
-            average = np.empty(shape, self._dtype)
-            as_initializer(getattr(self, f"_initial_{name}"))(average)
-            setattr(self, name, self.device.send(average))
+        mean, var = np.empty(shape, self._dtype), np.empty(shape, self._dtype)
+        as_initializer(self._initial_avg_mean)(mean)
+        as_initializer(self._initial_avg_var)(var)
+        self.avg_mean, self.avg_var = self.device.send((mean, var))
         for parameter in (self.gamma, self.beta):
             if parameter is not None and not parameter.is_initialized:
                 parameter.initialize(shape)

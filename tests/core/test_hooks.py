@@ -13,7 +13,6 @@ from staticgraph import function_hooks, link_hooks
 from tests.core.test_user_functions import SinCos
 
 X = np.array([[0.5, -1.0, 2.0]], np.float32)
-needs_capture = pytest.mark.skipif(not hasattr(sg, "static_graph"), reason="needs static_graph")
 
 
 class FunctionLog(sg.FunctionHook):
@@ -77,7 +76,6 @@ def test_link_hooks_come_and_go():
     assert log.events == ["added", called, called, "added", called, ("Sequential", (1, 2))]
 
 
-@needs_capture
 def test_hooks_run_at_every_decorated_call_even_after_it_replays():
     link = L.Linear(3, 2)
     call = sg.static_graph(lambda x: link(x))

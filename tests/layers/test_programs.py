@@ -38,7 +38,6 @@ def test_vision_model_is_chainers(name, monkeypatch):
     assert_is_chainers("vision", name, None)
 
 
-@pytest.mark.skipif(not hasattr(sg, "static_graph"), reason="needs static_graph")
 @pytest.mark.parametrize(("topic", "name"), EVERY)
 def test_decorated_is_chainer(topic, name):
     decorated = []
