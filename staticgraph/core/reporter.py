@@ -131,7 +131,7 @@ class Summary:
 
     def add(self, value: Any, weight: Any = 1) -> None:
         # Python's floats sum in double precision, and ten times faster than NumPy's scalars.
-        if isinstance(value, np.generic) or (type(value) is np.ndarray and value.ndim == 0):
+        if (type(value) is np.ndarray and value.ndim == 0) or isinstance(value, np.generic):
             value = value.item()
         self._x = self._x + weight * value
         self._x2 = self._x2 + weight * value * value

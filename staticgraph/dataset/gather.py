@@ -12,9 +12,9 @@ from staticgraph.ir.spec import Array
 
 def gather_rows(column: Any, indices: Array) -> Array:
     """Return a new array with the given rows, or None if `column` is no plain NumPy array."""
-    if type(column) is np.memmap:
-        column = np.asarray(column)
-    if type(column) is not np.ndarray or column.dtype.kind not in "biufc":
+    if type(column) is not np.ndarray:
+        return gather_rows(np.asarray(column), indices) if type(column) is np.memmap else None
+    if column.dtype.kind not in "biufc":
         return None
     if column.flags.c_contiguous:
         return column.take(indices, 0)

@@ -87,7 +87,8 @@ class CursorIterator(Iterator):
     def epoch_detail(self) -> float:
         """The number of epochs done, with its fraction."""
         cursor = self._cursor
-        return cursor.epoch + cursor.position / (self._epoch_size() or 1)
+        size = len(self.dataset if cursor.order is None else cursor.order)
+        return cursor.epoch + cursor.position / (size or 1)
 
     @property
     def previous_epoch_detail(self) -> float | None:

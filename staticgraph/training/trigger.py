@@ -21,15 +21,14 @@ class ProgressTrigger:
             raise ValueError(f"a trigger's unit is 'epoch' or 'iteration', not {unit!r}")
         self.unit = unit
         self._previous_iteration = 0
-        self._previous_epoch_detail = 0.0
+        # A trigger that counts iterations spares itself the cost of following the epochs.
+        self._previous_epoch_detail = 0.0 if unit == "epoch" else _UNKNOWN
 
     def _stretch(self, updater: Any) -> tuple[float, float]:
         """Return the progress at the last look and now, in this trigger's unit."""
         iteration, epoch = self._previous_iteration, self._previous_epoch_detail
         self._previous_iteration = now = updater.iteration
         if self.unit == "iteration":
-            # An updater with no notion of epochs can still count iterations.
-            self._previous_epoch_detail = getattr(updater, "epoch_detail", epoch)
             return now - 1 if iteration == _UNKNOWN else iteration, now
         self._previous_epoch_detail = now = updater.epoch_detail
         return (updater.previous_epoch_detail or 0.0) if epoch == _UNKNOWN else epoch, now
