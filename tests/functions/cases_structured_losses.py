@@ -152,7 +152,10 @@ CASES = [
         expect=logistic_against_drawn,
     ),
     Case(F.black_out, X, integers(0, 6, 5), normal(6, 3), integers(0, 6, 5, 2), expect=black_out),
-    Case(hierarchical_softmax, X, integers(0, 5, 5), normal(4, 3), expect=walk_down_the_tree),
+    Case(
+        hierarchical_softmax, X, integers(0, 5, 5), normal(4, 3), expect=walk_down_the_tree,
+        replays=False,  # It makes a new link at each call.
+    ),
     Case(F.crf1d, normal(3, 3), STEPS, STEP_LABELS, "no", expect=crf1d),
     Case(F.argmax_crf1d, normal(3, 3), STEPS, expect=argmax_crf1d),
     Case(CTC, FRAMES, fixed([[1, 1], [2, 1]]), 0, expect=ctc),

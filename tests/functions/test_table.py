@@ -52,7 +52,6 @@ def test_eager_is_chainer(case):
     assert_close(ours, theirs, case.tolerance)
 
 
-@pytest.mark.skipif(not hasattr(sg, "static_graph"), reason="needs static_graph")
 @rows(lambda case: True)
 def test_compiled_is_eager(case):
     def step(arrays, weights):
@@ -70,7 +69,7 @@ def test_compiled_is_eager(case):
         assert_close(actual, expected, case.tolerance)
     stats = sg.stats(compiled)
     assert stats.fallbacks == 0
-    assert stats.replays > 0 or not case.replays
+    assert stats.replays > stats.followed or not case.replays
 
 
 def derivative(case, order, arrays):

@@ -33,7 +33,10 @@ def _is_label(x: Value, t: Value) -> Value:
 
 
 def _label_index(t: Array) -> tuple[Array, ...]:
-    samples, *positions = array_module(t).indices(t.shape, sparse=True)
+    xp = array_module(t)
+    if t.ndim == 1:  # The usual case, without the microseconds that `ix_` costs.
+        return xp.arange(len(t)), t
+    samples, *positions = xp.ix_(*map(xp.arange, t.shape))
     return (samples, t, *positions)
 
 
