@@ -49,6 +49,11 @@ _STANDARD_FOLDER = os.path.dirname(functools.__file__) + os.sep
 _NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
 
 
+def _cupy_folders() -> list[str]:
+    modules = map(sys.modules.get, ("cupy", "cupyx", "cupy_backends", "cuda.pathfinder"))
+    return [folder + os.sep for module in modules for folder in getattr(module, "__path__", ())]
+
+
 @functools.lru_cache(maxsize=4096)
 def origin_of_file(file: str) -> Origin:
     if file.startswith((*_RUNTIME, "<staticgraph")):
@@ -56,7 +61,7 @@ def origin_of_file(file: str) -> Origin:
     if file.startswith(PACKAGE_FOLDER):
         return Origin.FRAMEWORK
     standard = file.startswith(_STANDARD_FOLDER) and "-packages" not in file
-    if standard or file.startswith((_NUMPY_FOLDER, "<frozen")):
+    if standard or file.startswith((_NUMPY_FOLDER, "<frozen", *_cupy_folders())):
         return Origin.LIBRARY
     return Origin.USER
 
@@ -133,11 +138,14 @@ _ARRAY_FUNCTIONS_WITH_EFFECTS = (
 
 def is_pure(function: Any) -> bool:
     """Tell whether a library's callable depends on its arguments alone, and changes only them."""
+    name = getattr(function, "__name__", "")
+    if name in vars(np) and getattr(sys.modules.get("cupy"), name, None) is function:
+        function = vars(np)[name]  # CuPy's do as NumPy's do, but come from private modules.
     if id(function) in _PURE_IDS or isinstance(function, np.ufunc):
         return True
     if isinstance(function, type) and issubclass(function, BaseException):
         return True
-    module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
+    module = getattr(function, "__module__", None)
     if module == "_operator":
         return not isinstance(function, type)  # attrgetter and methodcaller hide names.
     package, _, submodule = str(module).partition(".")

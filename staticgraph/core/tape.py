@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from staticgraph.core.configuration import config
 from staticgraph.core.hooks import gradients_observed
 from staticgraph.ir import ops
 from staticgraph.ir.op import Op, lift, slot
-from staticgraph.ir.spec import Array, Shape, Spec, Value
+from staticgraph.ir.spec import Array, Shape, Spec, Value, array_module
 
 if TYPE_CHECKING:
     from staticgraph.core.variable import Variable
@@ -167,6 +170,9 @@ class Application(Creator):
             y = output.get_variable()
         else:
             y = lift(self.result)
+        if "cupy" in sys.modules and (xp := array_module(gys[0])) is not np:
+            # The forward pass took host tables and numbers, which CuPy's operators refuse.
+            operands = [xp.asarray(x) if type(x) is np.ndarray else x for x in operands]
         gradients = []
         for index in wanted:
             gx = op.vjp(positions[index], gys[0], y, *operands)

@@ -46,7 +46,9 @@ def test_a_step_replays_with_dropout_and_a_changing_rate(backend):
     actual = losses(optimizer, step, backend.device)
     np.testing.assert_allclose(actual, losses(*trainer(-1, lambda f: f)[1:], -1), 1e-4)
     stats = sg.stats(step)
-    assert stats.replays - stats.followed >= 8 and optimizer.t == 12
+    sg.explain(step)
+    assert stats.replays - stats.followed >= 8
+    assert optimizer.t == 12
 
 
 def test_a_bad_label_raises_as_in_eager_mode(backend):

@@ -42,20 +42,23 @@ def check_row(backend, case, decorate):
     step, send = gradient_step(case), sg.get_device(backend.device).send
     decorated = decorate(step)
     weights = case.weights(case.run(*case.variables(case.draw())))
+    kinds = [type(x) for x in step(send(case.draw()), send(weights))]
     for seed in range(3):
         sg.seed(seed)
         expected = step(case.draw(seed), weights)
         sg.seed(seed)
         actual = decorated(send(case.draw(seed)), send(weights))
         assert [x.dtype for x in actual] == [x.dtype for x in expected]
-        assert all(isinstance(x, backend.xp.ndarray) for x in actual if x.shape)
+        assert [type(x) for x in actual] == kinds
         assert_close(list(map(to_host, actual)), expected, case.tolerance)
     return decorated
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_compiled_row_is_eager(backend, case):
-    assert sg.stats(check_row(backend, case, sg.static_graph)).fallbacks == 0
+    stats = sg.stats(check_row(backend, case, sg.static_graph))
+    assert stats.fallbacks == 0
+    assert stats.replays > 0 or not case.replays
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -15,12 +15,14 @@ def layer(label, build, *args, method="__call__", **kwargs):
 
     def link(*args, **kwargs):
         dtype = next((x.dtype for x in leaves(args) if x.dtype.kind == "f"), np.dtype("f"))
+        device = sg.backend.get_device_from_array(*map(sg.as_array, leaves(args)))
         with sg.using_config("dtype", dtype):
-            if dtype not in links:
+            if (dtype, device.name) not in links:
                 np.random.seed(0)
-                links[dtype] = build()
-            outputs = getattr(links[dtype], method)(*args, **kwargs)
-        return outputs, [param * 1 for _, param in sorted(links[dtype].namedparams())]
+                links[dtype, device.name] = build().to_device(device)
+            chosen = links[dtype, device.name]
+            outputs = getattr(chosen, method)(*args, **kwargs)
+        return outputs, [param * 1 for _, param in sorted(chosen.namedparams())]
 
     return Case(link, *args, **kwargs, expect=None, label=label)
 
