@@ -6,7 +6,7 @@ import enum
 import sys
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeVar, dataclass_transform
 
 import numpy as np
@@ -82,7 +82,7 @@ OPS: dict[str, type[Op]] = {}
 OpType = TypeVar("OpType", bound=type[Op])
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def operation(cls: OpType) -> OpType:
     """Declare an operation. Its annotated fields are its settings."""
     cls.name = vars(cls).get("name") or "".join(
