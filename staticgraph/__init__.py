@@ -52,6 +52,7 @@ _LAZY_MODULES = {
     "backends",
     "cuda",
     "x",
+    "distributed",
     "distributions",
     "computational_graph",
     "exporters",

@@ -135,13 +135,32 @@ class Guard(NamedTuple):
     dtype: str = "b1"
 
 
+MPI_HANDLES = ("MPI_Iallreduce", "MPI_Wait", "MPI_Abort", "comm", "sum", "f4", "f8", "i4", "i8")
+
+
+class Allreduce(NamedTuple):
+    """Starts a sum over all ranks, or `waits` for it. Only the CPU has it.
+
+    Operands: the result, this rank's part, a word for each of `MPI_HANDLES`, and the request.
+    """
+
+    elements: int
+    dtype: str
+    waits: bool
+
+
 Kernel = Map | Reduce | Contract | ScatterAdd | Guard
+"""What every backend takes."""
 
 
-def reaches(kernel: Kernel) -> Iterator[tuple[int, int, int]]:
+def reaches(kernel: Kernel | Allreduce) -> Iterator[tuple[int, int, int]]:
     """Yield (operand, first byte, end byte) for everything that a kernel may touch."""
     if isinstance(kernel, Guard):
         yield 0, 0, 1
+        return
+    if isinstance(kernel, Allreduce):
+        sizes = [kernel.elements * itemsize(kernel.dtype)] * 2 + [8 * len(MPI_HANDLES), 8]
+        yield from ((operand, 0, size) for operand, size in enumerate(sizes))
         return
     if isinstance(kernel, ScatterAdd):
         yield 0, 0, kernel.rows * kernel.width * itemsize(kernel.dtype)

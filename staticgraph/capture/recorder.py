@@ -231,7 +231,10 @@ class Recorder:
         """Check indices now, so that an error rises where it would in eager mode."""
         if signature.checks is None:
             return
-        pairs = zip(operands, used_inputs(signature.checks), strict=True)
+        pairs = list(zip(operands, used_inputs(signature.checks), strict=True))
+        behind = needed_by(self.entries, [operand for operand, used in pairs if used], self.peeked)
+        if any([self.entries[index][0].op.kind is Kind.COLLECTIVE for index in behind]):
+            return  # A collective must run only once, so the check is left to the schedule.
         arrays = [self._peek(operand) if used else np.empty(0) for operand, used in pairs]
         try:
             with self._suspended():

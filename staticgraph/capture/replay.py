@@ -11,7 +11,7 @@ import numpy as np
 from staticgraph.capture import recorder
 from staticgraph.capture.coverage import Coverage
 from staticgraph.capture.duck import Duck
-from staticgraph.capture.purity import Impure, differs, is_constant
+from staticgraph.capture.purity import Impure, Origin, differs, is_constant, origin_of_class
 from staticgraph.capture.recording import Recording, is_record
 from staticgraph.capture.schedules import Schedule
 from staticgraph.capture.segment import LONE_SPENT, Segment
@@ -283,7 +283,8 @@ class Writer:
             ):
                 raise Impure("it hands out a special kind of array")
             return constant(value.copy()) + ("" if is_private else ".copy()")
-        if type(value) is Variable and value._call == self.recording.serial:
+        is_ours = isinstance(value, Variable) and origin_of_class(type(value)) is Origin.FRAMEWORK
+        if is_ours and value._call == self.recording.serial:
             return self._variable(value)
         if type(value) is dict:
             pairs = [f"{self.value(key)}: {self.value(item)}" for key, item in value.items()]
@@ -307,7 +308,10 @@ class Writer:
         return f"{array}.item()" if duck._acts_as in (int, float) else f"{array}[()]"
 
     def _variable(self, variable: Variable) -> str:
-        lines, name = self.source.lines, self.source.local("new(Variable)")
+        lines, name = (
+            self.source.lines,
+            self.source.local(f"new({self.source.constant(type(variable))})"),
+        )
         self.built[id(variable)] = name
         for key, value in vars(variable).items():
             if key not in ("_node", "_call"):

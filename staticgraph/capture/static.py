@@ -28,7 +28,7 @@ from staticgraph.core.configuration import config
 from staticgraph.ir.errors import Site, explained, user_site
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
-from staticgraph.ir.op import slot
+from staticgraph.ir.op import Kind, slot
 from staticgraph.ir.spec import Array
 from staticgraph.settings import debugging
 
@@ -273,10 +273,13 @@ class _Call(Recording):
         # Set by a cut that a proof of purity would remove, so the pieces are not compiled yet.
         self.provisional = False
         self.fallback: str | None = None
+        self.final_error: BaseException | None = None  # Of a run that must not be tried again.
         self.schedules_run = 0
         self.run = Run(None, (), (), set())
 
     def _run(self, program: Program, inputs: list[Array], cut: str | None) -> list[Array]:
+        if self.final_error is not None:
+            raise self.final_error
         self.provisional |= cut is SHARED_WRITE
         if self.overflowed:
             self.fallback = self.fallback or cut
@@ -293,6 +296,10 @@ class _Call(Recording):
             written = {id(duck._real) for duck in self.written.values()}
             self.run = Run(schedule, self.sources, scalars, written)
             return schedule(inputs + scalars)
+        except BaseException as error:
+            if any([entry[0].op.kind is Kind.COLLECTIVE for entry in program.entries]):
+                self.final_error = error
+            raise
         finally:
             if tracer:
                 sys.settrace(tracer)

@@ -46,7 +46,7 @@ class Signature:
             for x in operands
         ]
         self.checks = _checks(op, specs)
-        self.is_effect = self.checks is not None or op.kind is Kind.OPAQUE
+        self.is_effect = self.checks is not None or op.kind in (Kind.OPAQUE, Kind.COLLECTIVE)
 
 
 def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:

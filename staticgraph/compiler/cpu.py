@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from staticgraph.compiler.collectives import final_error, may_stop_after_communicating
 from staticgraph.compiler.executable import Executable, Rejected, run_reference
 from staticgraph.compiler.scheduling import guard_margin
 from staticgraph.ir.schedule import Buffer, Layout, Reference, Schedule, Step
@@ -50,6 +51,7 @@ class CpuExecutable(Executable):
         # Nothing below refers back to this object, so dropping it frees the code at once.
         self._checked = _CheckedRun(schedule, parameters, program, bool(guard_margin()))
         is_native = len(kernels) == len(schedule.steps) and not guard_margin()
+        is_native &= self._checked.can_repeat
         self.run = program.builtin(self._checked) if is_native else self._checked  # type: ignore[method-assign,assignment]
 
     def __str__(self) -> str:
@@ -64,11 +66,20 @@ class _CheckedRun:
     ) -> None:
         self.schedule, self.parameters, self.program = schedule, parameters, program
         self.watches = watches
+        self.can_repeat = not may_stop_after_communicating(schedule.steps)
         runs = itertools.groupby(schedule.steps, lambda step: isinstance(step.work, Reference))
         self.stretches = [list(steps) for _, steps in runs]
 
     def __call__(self, *arrays: Array) -> None:
         self._check(arrays)
+        try:
+            self._run_on_dense(arrays)
+        except Rejected as refusal:
+            if self.can_repeat:
+                raise
+            raise final_error(refusal) from None
+
+    def _run_on_dense(self, arrays: Sequence[Array]) -> None:
         dense = [np.require(np.asarray(array), requirements=["C", "A"]) for array in arrays]
         with self.program.runtime.arena(self.program.arena_bytes) as arena:
             if self.watches:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.compiler.collectives import final_error
 from staticgraph.compiler.cpu import CpuExecutable
 from staticgraph.compiler.cuda_program import CudaProgram
 from staticgraph.compiler.cuda_split import split_graph
@@ -162,10 +163,12 @@ class CudaExecutable(Executable):
             self._host.run(*self._pick_host(arrays), *self._host_results)
         try:
             program.run(bound, not self._is_uploaded or bool(program.sent))
-        except Rejected:
+        except Rejected as refusal:
             for number, backup in zip(split.undone, self._backups, strict=True):
                 arrays[number][...] = backup
-            raise
+            if program.can_repeat:
+                raise
+            raise final_error(refusal) from None
         self._is_uploaded = True
         for number, array in zip(split.fetched, self._fetched, strict=True):
             arrays[number][...] = self.device.to_host(array)

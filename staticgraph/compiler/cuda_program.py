@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.compiler.collectives import may_stop_after_communicating
 from staticgraph.compiler.cuda_forms import Task, tasks_for
 from staticgraph.compiler.cuda_waves import Wave, gather_waves, plan_memory, writes_argument
 from staticgraph.compiler.executable import Rejected, run_reference
@@ -38,6 +39,7 @@ class CudaProgram:
     def __init__(self, graph: Graph, sent: int, device: Device) -> None:
         self.device, gpu, tf32 = device, device.gpu, allows_tf32()
         steps = make_schedule(graph).steps
+        self.can_repeat = not may_stop_after_communicating(steps)
         self.waves = gather_waves([t for step in steps for t in tasks_for(step, gpu, tf32)], gpu)
         self._block_start = ceil_div(plan_memory(self.waves), _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT
         tasks = [task for wave in self.waves for task in wave]

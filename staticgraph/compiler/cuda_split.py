@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from staticgraph.compiler.collectives import chain_collectives
 from staticgraph.compiler.rewriting import rewrite
 from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.op import Kind
@@ -29,7 +30,7 @@ class Split(NamedTuple):
 
 def split_graph(graph: Graph, on_device: Sequence[bool]) -> Split:
     """Leave on the host what it can compute alone, unless that would make more to send."""
-    graph = rewrite(graph, {})  # Each parameter's rule derives the same numbers.
+    graph = rewrite(chain_collectives(graph), {})  # Each parameter's rule derives the same numbers.
     numbers = {node: number for number, node in enumerate(graph.inputs)}
     resident: set[Node] = set()  # What eager mode would leave on the host.
     fed: set[Node] = set()  # What depends on an input.

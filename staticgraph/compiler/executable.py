@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.memory import aligned_empty
-from staticgraph.ir.op import slot
+from staticgraph.ir.op import Kind, slot
 from staticgraph.ir.schedule import Layout, Reference
 from staticgraph.ir.spec import Array
 
@@ -73,6 +73,8 @@ class Interpreted(Executable):
         try:
             results = interpret(self.graph, inputs)
         except IndexError as error:
+            if any(node.op.kind is Kind.COLLECTIVE for node in self.graph.nodes):
+                raise  # Repeating the run would put this rank out of step.
             raise Rejected(str(error)) from error
         for output, result in zip(outputs, results, strict=True):
             output[...] = result

@@ -25,7 +25,7 @@ from staticgraph_kernels.description import Access, Body, Store, Term
 _NO_OPERAND = -1
 
 
-def lower(statements: Statements, groups: list[Group]) -> list[Step]:
+def lower(statements: Statements, groups: list[Group], on_cpu: bool = False) -> list[Step]:
     gaps = dict(statements.placement.gaps)
     # A value that only its own kernel reads never reaches memory.
     needed: set[Statement] = set()
@@ -44,6 +44,8 @@ def lower(statements: Statements, groups: list[Group]) -> list[Step]:
                 steps += (_fill(*gap) for gap in gaps.pop(statement.target.buffer, ()))
         if group.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION):
             steps += _FusedKernel(statements, group, needed).steps()
+        elif group.kind is Kind.COLLECTIVE:
+            steps += _collective_step(statements, next(iter(group.members)), on_cpu)
         else:
             steps += _lone_step(statements, *group.members)
     return steps
@@ -78,6 +80,22 @@ def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
         work, summary = Reference(node.op, inputs, target), " by its reference, with no kernel"
     operands = tuple(map(_pointer, (target, *inputs)))
     yield Step(work, operands, (target.buffer,), node.op.name + summary, node.site)
+
+
+def _collective_step(statements: Statements, statement: Statement, on_cpu: bool) -> Iterator[Step]:
+    """On a CPU, a start and a wait. Elsewhere the reference does both at the start."""
+    node, target, waits = statement.value, statement.target, statement.defines
+    assert node is not None and target is not None
+    inputs = statements.operand_layout(node, 0), statements.operand_layout(node, 1)
+    operands = tuple(map(_pointer, (target, *inputs)))
+    if on_cpu:
+        work = description.Allreduce(node.size, code(node.dtype), waits)
+        operands += ((statements.requests[node], 0),)
+        summary = f"{'wait for' if waits else 'start'} {node.op.name}"
+        yield Step(work, operands, (target.buffer,), summary, node.site)
+    elif not waits:
+        whole = Reference(node.op, inputs, target)
+        yield Step(whole, operands, (target.buffer,), node.op.name, node.site)
 
 
 class _FusedKernel:

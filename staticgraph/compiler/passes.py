@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 
 from staticgraph.compiler import batching, shaping, winograd
+from staticgraph.compiler.collectives import chain_collectives
 from staticgraph.compiler.layouts import LAYOUTS
 from staticgraph.compiler.rewriting import Rules, rewrite
 from staticgraph.compiler.simplify import SIMPLIFY
@@ -33,7 +34,7 @@ def _replacing(find: Callable[[Graph], dict[Node, Node]], rules: Rules) -> Pass:
 _TIDY = _joined(SIMPLIFY, LAYOUTS)
 _FINAL = _joined(SIMPLIFY, LAYOUTS, shaping.KERNEL_FORMS)
 
-_REQUIRED = ("simplify", "guard-checks", "kernel-forms")
+_REQUIRED = ("chain-collectives", "simplify", "guard-checks", "kernel-forms")
 
 
 def _passes(threads: int) -> dict[str, Pass]:
@@ -43,6 +44,7 @@ def _passes(threads: int) -> dict[str, Pass]:
     }
     sharing = _replacing(shaping.share_transposed_operands, _FINAL)
     return {
+        "chain-collectives": chain_collectives,
         "simplify": lambda graph: rewrite(graph, _TIDY),
         "guard-checks": shaping.guard_checks,
         "merge-sums": _replacing(batching.merge_sums, _TIDY),

@@ -60,7 +60,7 @@ class Placement:
             return False
         if node in self._early and layout.buffer.argument is not None:
             return False
-        if isinstance(node.op, Contiguous) or node.op.kind is Kind.INDEXED:
+        if isinstance(node.op, Contiguous) or node.op.kind in (Kind.INDEXED, Kind.COLLECTIVE):
             fits = strides.is_contiguous(source)
         else:
             widest = _WIDEST_INTERLEAVE if self.roles.of[node] is Role.TERM else 1

@@ -60,7 +60,8 @@ def rewrite(graph: Graph, rules: Rules, replacements: Mapping[Node, Node] | None
                 stack.pop()
             stack += [(n, n if n in own else origin) for n in waiting if n is not node]
     result = graph.with_roots(final.__getitem__)
-    effects = [node for node in result.effects if node.op.kind in (Kind.CHECK, Kind.OPAQUE)]
+    lasting = (Kind.CHECK, Kind.COLLECTIVE, Kind.OPAQUE)
+    effects = [node for node in result.effects if node.op.kind in lasting]
     return Graph(
         result.inputs, result.outputs, result.writes, tuple(dict.fromkeys(effects + checks))
     )

@@ -22,7 +22,7 @@ from staticgraph_kernels.description import reaches
 def make_schedule(graph: Graph, threads: int = 0) -> Schedule:
     """Optimise, fuse and plan a graph: for any backend, or for a CPU with this many `threads`."""
     statements = Statements(_with_staged_writes(optimize(graph, threads)))
-    steps = lower(statements, fuse(statements))
+    steps = lower(statements, fuse(statements), on_cpu=threads > 0)
     spans = lifetimes(steps)
     reuse = not debugging("no-reuse")
     arena_bytes, live_bytes = plan_arena(spans, guard_margin(), reuse, shared=threads > 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from staticgraph.compiler import strides
+from staticgraph.compiler.collectives import with_early_collectives
 from staticgraph.compiler.placement import Placement
 from staticgraph.compiler.roles import Role, Roles
 from staticgraph.ir.graph import Graph, Node, ancestry
@@ -15,7 +16,7 @@ from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
 from staticgraph.ir.op import Kind
 from staticgraph.ir.schedule import Buffer, Layout
-from staticgraph.ir.spec import Shape
+from staticgraph.ir.spec import INDEX, Shape, Spec
 
 Axes = tuple[int | None, ...]
 """For each axis of a value, the axis of a kernel's grid along which it runs; None for size 1."""
@@ -75,13 +76,18 @@ class Statements:
         self.producers: dict[Node, list[Statement]] = {}
         self._readers: dict[Buffer, list[Statement]] = {b: [] for b in placement.arguments}
         self._dense: dict[tuple[Node, int], Layout] = {}
+        self.requests: dict[Node, Buffer] = {}
+        """For each collective, where the library keeps track of it."""
+        self._starts: dict[Node, Statement] = {}
+        self._waits: list[Statement] = []  # Each is put off until something needs its result.
+        self._gate: Statement | None = None
 
         for node in early:
             self._produce(node)
         stoppers = [statement for node in may_stop for statement in self.producers[node]]
         self._gate = Statement(None, kind=Kind.OPAQUE, after=stoppers)
-        self.ordered.append(self._gate)
-        for node in graph.nodes:
+        self._append(self._gate)
+        for node in with_early_collectives(graph):
             if node not in self.producers:
                 self._produce(node)
         for value, target in placement.output_copies:
@@ -92,6 +98,8 @@ class Statements:
             write = self._add(value, target)
             write.overwrites = True
             write.after += readers
+            self._append(self.ordered.pop())
+        self.ordered += self._waits
 
     def operand_layout(self, node: Node, position: int) -> Layout:
         return self._dense.get((node, position)) or self.placement.layouts[node.inputs[position]]
@@ -106,7 +114,9 @@ class Statements:
         role, layouts = self.roles.of[node], self.placement.layouts
         copies = self.placement.copies.get(node, ())
         made = [self._add(value, target) for value, target in copies]
-        if node in self.roles.stored and role is not Role.ASSEMBLY:
+        if node.op.kind is Kind.COLLECTIVE:
+            made = [self._communicate(node)]
+        elif node in self.roles.stored and role is not Role.ASSEMBLY:
             made = [self._add(node, layouts[node], True)] if node.size or node.inputs else []
         elif role is Role.ASSEMBLY or (node.op.kind is Kind.VIEW and not made):
             made += [s for source in node.inputs for s in self.producers[source]]
@@ -129,10 +139,37 @@ class Statements:
         for read in statement.reads:
             statement.after += self.producers[read.node]
             self._readers.get(self.placement.layouts[read.node].buffer, []).append(statement)
-        if target.buffer.argument is not None:
+        if target.buffer.argument is not None and self._gate is not None:
             statement.after.append(self._gate)
-        self.ordered.append(statement)
+        self._append(statement)
         return statement
+
+    def _append(self, statement: Statement) -> None:
+        for wait in [wait for wait in self._waits if wait in statement.after]:
+            self._waits.remove(wait)
+            self.ordered.append(wait)
+        self.ordered.append(statement)
+
+    def _communicate(self, node: Node) -> Statement:
+        """Start a collective, and return the statement that waits for it."""
+        target, operands = self.placement.layouts[node], node.inputs[:2]
+        start, wait = (
+            Statement(node, target, ends, kind=Kind.COLLECTIVE, shape=node.shape)
+            for ends in (False, True)
+        )
+        start.after += self._make_dense(node)
+        start.after += [self._starts[earlier] for earlier in node.inputs[2:]]
+        # A run that a guard stops is repeated, so it must not have communicated.
+        start.after += [] if self._gate is None else [self._gate]
+        for source in operands:
+            start.reads.append(Read(source, None))
+            start.after += self.producers[source]
+            self._readers.get(self.placement.layouts[source].buffer, []).append(wait)
+        wait.after.append(start)
+        self._append(start)
+        self._starts[node], self.requests[node] = start, Buffer(Spec((1,), INDEX))
+        self._waits.append(wait)
+        return wait
 
     def _make_dense(self, node: Node) -> Iterator[Statement]:
         """Copy the operands of a library kernel that are not in C order."""

@@ -27,6 +27,7 @@ class Optimizer(Stepping):
     target: Any = None
     epoch = 0
     use_auto_new_epoch = False
+    _use_cleargrads = True
     _loss_scale: float | None = None
     _loss_scale_growth: float | None = None  # Set if the scale adapts.
     _overflowed = False
@@ -53,6 +54,14 @@ class Optimizer(Stepping):
 
     def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
         raise NotImplementedError
+
+    def _backward(self, loss: Any) -> None:
+        """Replace the target's gradients by those of `loss`."""
+        if self._use_cleargrads:
+            self.target.cleargrads()
+        else:
+            self.target.zerograds()
+        loss.backward(loss_scale=self._loss_scale)
 
     def new_epoch(self, auto: bool = False) -> None:
         """Count an epoch. An updater that does so itself passes `auto`."""
@@ -141,7 +150,6 @@ def _check_stored_state(param: Any, serializer: Any) -> None:
 class GradientMethod(Optimizer):
     """An optimizer that needs only gradients. Subclasses define `create_update_rule`."""
 
-    _use_cleargrads = True
     _use_fp32_update = False
 
     def __init__(self) -> None:
@@ -177,13 +185,7 @@ class GradientMethod(Optimizer):
         """Update every parameter, from the gradients of `lossfun(*args, **kwds)` if it is given."""
         self._require_target()
         if lossfun is not None:
-            loss = lossfun(*args, **kwds)
-            if self._use_cleargrads:
-                self.target.cleargrads()
-            else:
-                self.target.zerograds()
-            loss.backward(loss_scale=self._loss_scale)
-            del loss
+            self._backward(lossfun(*args, **kwds))
         self.reallocate_cleared_grads()
         self.check_nan_in_grads()
         self.call_hooks("pre")

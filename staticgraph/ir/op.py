@@ -25,6 +25,7 @@ class Kind(enum.Enum):
     ASSEMBLY = enum.auto()  # Operands placed side by side in one array.
     INDEXED = enum.auto()  # Addresses that depend on data.
     CHECK = enum.auto()  # Passes its operand on, or raises.
+    COLLECTIVE = enum.auto()  # Involves other processes, so it runs exactly once, in its turn.
     COMPOSITE = enum.auto()
     OPAQUE = enum.auto()  # No kernel: its reference runs as a step of the schedule.
 

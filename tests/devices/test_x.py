@@ -163,4 +163,4 @@ def test_a_training_step_compiles(device):
         results.append([*map(float, losses), *w.ravel().tolist()])
     np.testing.assert_allclose(*results)
     stats = sg.stats(compiled)
-    assert stats.fallbacks == 0 and stats.replays >= 4
+    assert stats.fallbacks == 0 and stats.replays - stats.followed >= 2

@@ -73,10 +73,23 @@ def _cpu_quota() -> float:
     return math.inf
 
 
-def usable_cores() -> int:
+def allowed_cores() -> set[int]:
     affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, int(min(cores, _cpu_quota(), MAX_THREADS)))
+    return affinity(0) if affinity else set(range(os.cpu_count() or 1))
+
+
+_sharers: list[set[int]] = []
+
+
+def share_cores(others: list[set[int]]) -> None:
+    """Leave their part to this host's other processes, given the cores allowed to each."""
+    _sharers[:] = others
+
+
+def usable_cores() -> int:
+    mine = allowed_cores()
+    cores = len(mine) / (1 + sum(not mine.isdisjoint(theirs) for theirs in _sharers))
+    return max(1, int(min(cores, _cpu_quota() / (1 + len(_sharers)), MAX_THREADS)))
 
 
 def _setting(name: str, allowed: range | tuple[int, ...], advice: str) -> int | None:

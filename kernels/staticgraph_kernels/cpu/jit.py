@@ -15,7 +15,8 @@ from staticgraph_kernels.cpu.frame import SYMBOL, Source
 from staticgraph_kernels.cpu.host import Target, cpu, is_x86
 from staticgraph_kernels.cpu.library import emit_guard, emit_scatter_add
 from staticgraph_kernels.cpu.loops import emit_loops
-from staticgraph_kernels.description import Contract, Guard, Kernel, ScatterAdd
+from staticgraph_kernels.cpu.mpi import emit_allreduce
+from staticgraph_kernels.description import Allreduce, Contract, Guard, Kernel, ScatterAdd
 
 _HEADER = struct.Struct("<qq")
 
@@ -27,11 +28,13 @@ class Compiled(NamedTuple):
     scratch_bytes: int
 
 
-def source_of(kernel: Kernel, target: Target) -> Source:
+def source_of(kernel: Kernel | Allreduce, target: Target) -> Source:
     if isinstance(kernel, Contract):
         return emit_contract(kernel, target)
     if isinstance(kernel, ScatterAdd):
         return emit_scatter_add(kernel, target)
+    if isinstance(kernel, Allreduce):
+        return emit_allreduce(kernel)
     if isinstance(kernel, Guard):
         return emit_guard()
     return emit_loops(kernel, target)

@@ -1,0 +1,140 @@
+"""Trainer extensions that involve every rank, so every rank must register them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph import serializers
+from staticgraph.core.configuration import no_backprop_mode, using_config
+from staticgraph.core.device import CPU, is_array
+from staticgraph.core.link import Link
+from staticgraph.core.reporter import DictSummary, silenced
+from staticgraph.core.variable import as_array
+from staticgraph.dataset.convert import call_converter, concat_examples
+from staticgraph.dataset.convert import converter as as_converter
+from staticgraph.distributed.communicator import CommunicatorBase
+from staticgraph.training.extension import PRIORITY_WRITER, Extension
+from staticgraph.training.extensions import Evaluator
+from staticgraph.training.steps import call_with
+
+__all__ = ["AllreducePersistent", "GenericMultiNodeEvaluator", "multi_node_snapshot"]
+
+
+def create_multi_node_evaluator(actual_evaluator: Any, communicator: CommunicatorBase) -> Any:
+    """Make an Evaluator report, for each value, the plain mean over the ranks that have it."""
+    evaluate_here = actual_evaluator.evaluate
+
+    def evaluate() -> dict[str, Any]:
+        mine = {key: CPU.send(as_array(value)) for key, value in evaluate_here().items()}
+        summary = DictSummary()
+        for result in communicator.allgather(mine):
+            summary.add(result)
+        return summary.compute_mean()
+
+    actual_evaluator.evaluate = evaluate
+    return actual_evaluator
+
+
+class GenericMultiNodeEvaluator(Evaluator):
+    """For a measure that is no mean: override `calc_local` and `aggregate`."""
+
+    def __init__(
+        self,
+        comm: CommunicatorBase,
+        iterator: Any,
+        target: Any,
+        device: Any = None,
+        converter: Callable[..., Any] = concat_examples,
+        root: int = 0,
+        *,
+        progress_hook: Callable[[Any], Any] | None = None,
+    ) -> None:
+        def convert(batch: Any, device: Any) -> Any:
+            if progress_hook is not None and comm.rank == root:
+                progress_hook(batch)
+            return call_converter(converter, batch, device)
+
+        super().__init__(iterator, target, as_converter()(convert), device)
+        self.comm, self.root = comm, root
+
+    def calc_local(self, *args: Any, **kwargs: Any) -> Any:
+        """Return something that can be pickled for one batch: by default, the target's result."""
+        return self._targets["main"](*args, **kwargs)
+
+    def aggregate(self, results: Iterable[Any]) -> Any:
+        """Combine every batch's result, on the root, and report what is wanted."""
+        raise NotImplementedError(f"{type(self).__name__} must define aggregate")
+
+    def __call__(self, trainer: Any = None) -> Any:
+        """Return what `aggregate` returns on the root, and None elsewhere."""
+        with using_config("train", False), no_backprop_mode(), silenced():
+            mine = [call_with(self.calc_local, arrays) for arrays in self._batches()]
+        gathered = self.comm.gather_obj(mine, self.root)
+        if gathered is None:
+            return None
+        return self.aggregate(result for results in gathered for result in results)
+
+
+class AllreducePersistent(Extension):
+    """Averages persistent floating-point arrays, such as batch normalization's, over the ranks."""
+
+    trigger = 1, "epoch"
+    priority = PRIORITY_WRITER + 1  # Before evaluation.
+
+    def __init__(self, model: Link, comm: CommunicatorBase) -> None:
+        self.model, self.comm = model, comm
+
+    def __call__(self, trainer: Any = None) -> None:
+        for link in self.model.links():
+            for name in sorted(link._persistent):
+                array = getattr(link, name)
+                if is_array(array) and array.dtype.kind == "f":
+                    wide = array.astype(np.promote_types(array.dtype, np.float32))
+                    array[...] = self.comm.allreduce(wide) / self.comm.size
+
+
+def multi_node_snapshot(
+    comm: CommunicatorBase, snapshot: Any, replica_sets: Sequence[Sequence[int]]
+) -> Extension:
+    """Return a `snapshot` extension that only the first rank of each set of replicas writes.
+
+    Ranks that are not listed form one more set. With `autoload`, the first rank loads for its set.
+    """
+    listed = [rank for ranks in replica_sets for rank in ranks]
+    if len(set(listed)) < len(listed) or not set(listed) <= set(range(comm.size)):
+        raise ValueError(f"replica_sets must list ranks below {comm.size}, none of them twice")
+    sets = [*map(list, replica_sets), list(range(comm.size))]
+    color = next(color for color, ranks in enumerate(sets) if comm.rank in ranks)
+    return _SharedSnapshot(snapshot, comm.split(color, sets[color].index(comm.rank)))
+
+
+class _SharedSnapshot(Extension):
+    def __init__(self, snapshot: Any, replicas: CommunicatorBase) -> None:
+        self._snapshot, self._replicas = snapshot, replicas
+        self.trigger, self.priority = snapshot.trigger, snapshot.priority
+        self.name = snapshot.default_name
+
+    def _autoload(self, trainer: Any) -> None:
+        snapshot, saved = self._snapshot, None
+        target = trainer if snapshot._target is None else snapshot._target
+        if self._replicas.rank == 0 and snapshot.autoload and snapshot._existing(trainer):
+            snapshot._autoload(trainer)
+            (serializer := serializers.DictionarySerializer()).save(target)
+            saved = serializer.target
+        saved = self._replicas.bcast_obj(saved)
+        if saved is not None and self._replicas.rank:
+            serializers.NpzDeserializer(saved).load(target)
+
+    def __call__(self, trainer: Any) -> None:
+        if self._replicas.rank == 0:
+            self._snapshot(trainer)
+
+    def on_error(self, trainer: Any, exc: BaseException, tb: Any) -> None:
+        if self._replicas.rank == 0:
+            self._snapshot.on_error(trainer, exc, tb)
+
+    def finalize(self) -> None:
+        self._snapshot.finalize()
