@@ -97,10 +97,15 @@ def _remainder(b: Builder, node: Node, x: str, y: str) -> str:
     return b.emit("Where", opposed, b.emit("Add", rest, y), rest)
 
 
+def _exact_quotient(x: Value, y: Value) -> Value:
+    """Divide as NumPy's `//` does. The floor of a rounded quotient can be one too large."""
+    return ops.rint(ops.where(ops.equal(y, 0), x, x - x % y) / y)
+
+
 @translates(e.FloorDivide)
 def _floor_divide(b: Builder, node: Node, *xs: str) -> str:
     if node.dtype.kind == "f":
-        return b.formula(lambda x, y: ops.rint((x - x % y) / y), node)
+        return b.formula(_exact_quotient, node)
     x, y = _widened(b, node, xs)
     return _narrowed(b, node, b.emit("Div", b.emit("Sub", x, b.emit("Mod", x, y)), y))
 
@@ -271,6 +276,8 @@ def _take(b: Builder, node: Node, table: str, indices: str) -> str:
 
 @translates(indexed.ScatterAdd)
 def _scatter_add(b: Builder, node: Node, updates: str, indices: str) -> str:
+    if not node.inputs[0].size:
+        return b.full(node.shape, 0, node.dtype)
     count, rest = node.inputs[1].size, node.shape[1:]
     rows = b.reshape(_row_numbers(b, node.inputs[1], node.shape[0]), [count] + [1] * len(rest))
     places = b.emit("Expand", rows, b.literal([count, *rest]))

@@ -161,7 +161,7 @@ def _decoded_results(tree: Any, count: int, depth: int) -> Any:
 def _peak_bytes(graph: Graph) -> int:
     """Return the most memory in use if each value is stored from its birth to its last use.
 
-    Windows count as nothing, since kernels read them in place, and their operands last as long.
+    Windows that kernels read in place count as nothing, and their operands last as long.
     """
     order = {node: index for index, node in enumerate(graph.nodes)}
     lasting = {*graph.inputs, *graph.roots}
@@ -170,7 +170,8 @@ def _peak_bytes(graph: Graph) -> int:
     for node in reversed(graph.nodes):
         uses = (ends[x] if isinstance(x.op, Window) else order[x] for x in graph.users[node])
         ends[node] = len(order) if node in lasting else max(uses)
-        if not isinstance(node.op, Window):
+        in_place = all(x.op.kind in (Kind.CONTRACTION, Kind.REDUCTION) for x in graph.users[node])
+        if not (isinstance(node.op, Window) and in_place):
             changes[order[node]] += node.spec.nbytes
             changes[ends[node] + 1] -= node.spec.nbytes
     return max(itertools.accumulate(changes)) + sum(node.spec.nbytes for node in graph.outputs)

@@ -193,9 +193,10 @@ def check_operands(op: Op, operands: Sequence[Node]) -> None:
                 limits = np.iinfo(x.dtype)
                 check(limits.min <= fill <= limits.max, "its fill does not fit the dtype")
         case linalg.MatrixFunction() | whitening.Spectral():
-            rank_fits = x.ndim == 3 if isinstance(op, whitening.Spectral) else x.ndim >= 2
-            square = rank_fits and x.shape[-1] == x.shape[-2]
+            square = x.ndim >= 2 and x.shape[-1] == x.shape[-2]
             check(square and x.dtype.kind == "f", "it takes square matrices of floats")
+            if isinstance(op, whitening.Spectral):
+                check(x.ndim == 3 and x.dtype != np.float16, "it takes a stack, and no float16")
         case linalg.Fourier():
             paired = x.ndim >= 2 and x.shape[0] == 2 and x.shape[-1] > 0
             check(paired and x.dtype.kind == "f", "it takes real and imaginary parts")

@@ -267,7 +267,12 @@ def test_large_weights_go_to_a_second_file(tmp_path, monkeypatch):
 
 def test_decorated_functions_and_schedules(tmp_path):
     model = Residual()
-    assert_exports(sg.static_graph(lambda x: model(x / 255)), IMAGES)
+    decorated = sg.static_graph(lambda x: model(x / 255))
+    with sg.using_config("train", False):
+        before = [decorated(IMAGES).array.copy() for _ in range(4)]
+        assert_exports(decorated, IMAGES)
+        assert_same([decorated(IMAGES).array], before[-1:])
+    assert sg.stats(decorated).traces == 1
     sg.serializers.save_schedule(tmp_path / "saved", model, IMAGES)
     loaded = sg.serializers.load_schedule(tmp_path / "saved")
     assert_exports(loaded, IMAGES)

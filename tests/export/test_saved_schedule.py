@@ -110,6 +110,13 @@ def test_a_refusal_keeps_the_earlier_file(model, path):
     assert [file.read_text() for file in path.parent.iterdir()] == ["earlier"]
 
 
+WINDOWS_AS_A_TABLE = [
+    ["window", [0], {"window": [2**19], "strides": [1], "dilations": [1]}],
+    ["iota", [], {"size": 1, "dtype": "int32"}],
+    ["take", [1, 2], {}],
+]
+
+
 def assembled(size, *boxes):
     return ["assemble", [0] * len(boxes), {"shape": [size], "boxes": boxes, "fill": "0.0"}]
 
@@ -138,6 +145,7 @@ def assembled(size, *boxes):
         (graph_of(assembled(4000, *([[i, 4, 1001]] for i in range(-4, 997)))), "an integer"),
         (graph_of(assembled(5000, *([[i, 4, 1100]] for i in range(1100)))), "comparisons"),
         (graph_of(["broadcast", [0], {"shape": [2**30, 4]}]), "more memory than is allowed"),
+        (graph_of(*WINDOWS_AS_A_TABLE, shape=[2**20]), "more memory than is allowed"),
         (graph_of(shape=(0, 2**30, 2**30)), "elements"),
         (graph_of(shape=(1,) * 33), "32 items"),
         (graph_of(["sum", [0], {"axes": [0]}], writes=[[0, 1]]), "changes an input's type"),
