@@ -3,9 +3,8 @@
 Along one spatial axis, six products yield four outputs where twelve would. The transforms are
 ordinary elementwise work, and the six products one batched contraction.
 
-A result carries the rounding of its three neighbours, so what would be exactly zero may not be.
-The pass therefore leaves alone any convolution whose values a comparison or the user might see
-as they are.
+A result carries the rounding of its neighbours in the tile: what would be exactly zero may not be,
+and a NaN reaches a few more rows. So the pass takes only convolutions where neither can show.
 """
 
 from __future__ import annotations
@@ -16,11 +15,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from staticgraph.compiler.internal_ops import Contiguous
+from staticgraph.compiler.simplify import squeezed
 from staticgraph.ir import ops
-from staticgraph.ir.elementwise import Add, Multiply, Negative, Subtract, Where
+from staticgraph.ir.elementwise import Cast, Comparison, Remainder, Stepwise, Subtract
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.movement import Assemble, Transpose, Window
-from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Contract, Sum
 
 _TILE, _TAPS, _POINTS = 4, 3, 6
@@ -145,39 +144,50 @@ def _transformed(node: Node, op: Contract, window: Window) -> Node | None:
     return None
 
 
-def _hides_its_rounding(node: Node, graph: Graph) -> bool:
-    """Tell whether a result is only scaled, masked and added, until it is summed or centred."""
-    roots, stack, seen = set(graph.roots), [node], {node}
-    while stack:
-        value = stack.pop()
-        if value in roots:
-            return False
-        users = graph.users[value]
-        has_mean = any(isinstance(user.op, Sum) for user in users)
-        for user in users:
-            centres = (
-                has_mean and isinstance(user.op, Subtract) and user.inputs[1].size < value.size
-            )
-            if centres or user in seen or isinstance(user.op, Sum | Contract):
-                continue
-            moves = user.op.kind in (Kind.VIEW, Kind.ASSEMBLY)
-            if not (moves or isinstance(user.op, Add | Subtract | Multiply | Negative | Where)):
-                return False
-            seen.add(user)
-            stack.append(user)
-    return True
+def _is_weight_gradient(node: Node) -> bool:
+    match node:
+        case Node(Contract(left, _, result), [Node(Window(window)), _]):
+            return left[-2 * len(window)] not in result
+    return False
+
+
+def _followers(value: Node, graph: Graph) -> list[Node]:
+    """Return a value's users, other than those that mix all its positions together."""
+    users = graph.users[value]
+    has_mean = any(isinstance(user.op, Sum) and len(user.op.axes) > 2 for user in users)
+    return [
+        user
+        for user in users
+        if not (has_mean and isinstance(user.op, Subtract) and user.inputs[1].size < value.size)
+        and not (isinstance(user.op, Sum | Contract) and len(squeezed(user.shape)) <= 2)
+        and not _is_weight_gradient(user)
+    ]
+
+
+def _exposed(graph: Graph) -> set[Node]:
+    """Return the values that leave the graph position by position, or that a step sees as they are."""
+    leaving, stepped = set(graph.roots), set()
+    for node in reversed(graph.nodes):
+        for user in _followers(node, graph):
+            if user in leaving:
+                leaving.add(node)
+            is_step = isinstance(user.op, Comparison | Stepwise | Remainder | Cast)
+            if is_step or (user in stepped and not isinstance(user.op, Contract)):
+                stepped.add(node)
+    return leaving | stepped
 
 
 def transform_convolutions(graph: Graph) -> dict[Node, Node]:
-    replacements = {}
+    replacements, exposed = {}, None
     for node in graph.nodes:
         match node:
             case Node(Contract() as op, [Node(Window((3, _), (1, _), (1, _)) as window), _]):
-                is_weight_gradient = op.left[-4] not in op.result
-                if node.dtype != np.float32 or not (
-                    is_weight_gradient or _hides_its_rounding(node, graph)
+                exposed = exposed or _exposed(graph)
+                is_safe = node not in exposed or _is_weight_gradient(node)
+                if (
+                    is_safe
+                    and node.dtype == np.float32
+                    and (better := _transformed(node, op, window))
                 ):
-                    continue
-                if (better := _transformed(node, op, window)) is not None:
                     replacements[node] = better
     return replacements

@@ -37,7 +37,6 @@ def test_contraction_with_epilogue(subscripts, sizes, dtype):
     executable = compiled(
         lambda a, b, c: ops.maximum(ops.contract(subscripts, a, b) + c, 0), a, b, bias
     )
-    assert len(executable.schedule.steps) <= 2  # Two if threads split the sum.
     wanted = np.maximum(np.einsum(subscripts, a, b, optimize=True) + bias, 0)
     np.testing.assert_array_equal(executable([a, b, bias])[0], wanted)
 

@@ -68,6 +68,9 @@ class Tile(Function):
         )
         self.runs_ahead = tiling.prefetches and self.row_stride == 1
 
+        # Overlapping windows would keep their shared numbers in registers, and spill the sums.
+        self.unrolls = abs(self.row_stride) >= _UNROLLED_STEPS * abs(kernel.a.strides[-1])
+
         dtype, lanes = self.dtype, tiling.lanes
         cells = [(row, vector) for row in range(tiling.rows) for vector in range(vectors)]
         self.totals = {cell: self.variable(vector_type(dtype, lanes)) for cell in cells}
@@ -112,7 +115,7 @@ class Tile(Function):
         inner = self.sizes[level + 1 :]
         if not inner:
             self._multiply(a, b)
-        elif len(inner) == 1 and inner[0] <= _UNROLLED_STEPS:
+        elif len(inner) == 1 and inner[0] <= _UNROLLED_STEPS and self.unrolls:
             for unrolled in range(inner[0]):
                 self._steps(level + 1, unrolled, a, b)
         else:
