@@ -22,7 +22,7 @@ def f32(*shape):
 
 
 def summaries(function, *specs):
-    return [step.summary for step in make_schedule(trace(function, *specs)).steps]
+    return [step.summary for step in make_schedule(trace(function, *specs), threads=1).steps]
 
 
 def dense(x, W, b):

@@ -159,15 +159,17 @@ class _Contraction:
         *rest: str,
     ) -> None:
         frame, tiling = self.frame, self.tiling
-        whole, narrow = divmod(ceil_div(self.kernel.shape[-1], tiling.lanes), tiling.vectors)
+        # The last vector may be half as wide, which some processors multiply twice as fast.
+        unit = max(tiling.lanes // 2, 2)
+        whole, narrow = divmod(ceil_div(self.kernel.shape[-1], unit) * unit, self.width)
         panel_size = self.packer.panel_size if tiling.packs else self.width
 
-        def call(panel: Index, vectors: int) -> None:
+        def call(panel: Index, width: int) -> None:
             column = frame.affine([(panel, self.width), (panels[0], self.width)])
-            streams = self._streams(corner | {self.rank - 1: column}, a, vectors)
+            streams = self._streams(corner | {self.rank - 1: column}, a, width)
             shapes = list(streams.values())
             runs, run = self.packer.runs(self.pitch)
-            tile = Tile(self.kernel, tiling, vectors, self.pitch, self.resumes, shapes, run)
+            tile = Tile(self.kernel, tiling, width, self.pitch, self.resumes, shapes, run)
             next_runs = b
             if ahead is not None:
                 # Each call takes a tile's height of runs, until none are left.
@@ -184,12 +186,12 @@ class _Contraction:
 
         count = frame.affine([(frame.smaller(panels[1], whole), 1), (panels[0], -1)])
         with frame.loop(0, count) as panel:
-            call(panel, tiling.vectors)
+            call(panel, self.width)
         if narrow:
             with only_if(frame, is_last):
                 call(count, narrow)
 
-    def _streams(self, corner: dict[int, Index], a: str, vectors: int) -> dict[str, Stream]:
+    def _streams(self, corner: dict[int, Index], a: str, width: int) -> dict[str, Stream]:
         """Return what a tile should prefetch: its epilogue's arrays, and the next rows of `a`."""
         kernel, tiling, streams = self.kernel, self.tiling, {}
         if not tiling.prefetches:
@@ -197,9 +199,8 @@ class _Contraction:
         for access in dict.fromkeys(kernel.body.accesses()):
             size, pitch = itemsize(access.dtype), access.strides[tiling.row_axis]
             if access.operand >= 0 and access.strides[-1] == 1 and pitch:
-                length = vectors * tiling.lanes * size
                 written = any(store.access == access for store in kernel.body.stores)
-                streams[self._address(access, corner)] = Stream(pitch * size, length, written)
+                streams[self._address(access, corner)] = Stream(pitch * size, width * size, written)
         pitch, size = kernel.a.strides[tiling.row_axis], itemsize(self.dtype)
         if kernel.a.strides[-1] == 1 and len(kernel.depth) == 1 and tiling.slab * size <= 8 * LINE:
             following = self.frame.advance(a, self.dtype, tiling.rows * pitch)

@@ -101,8 +101,15 @@ class Packer:
         function, lanes = self.function, self.tiling.lanes
         done: Index = 0
         if stride == 1 and not (isinstance(count, int) and count < lanes):
-            done = function.affine([(function.divide(count, lanes)[0], lanes)])
-            with function.loop(0, done, lanes) as step:
+            done = count
+            if isinstance(count, str):
+                done = function.let(
+                    f"select i1 {function.compare('slt', count, lanes)}, i64 0, i64 {count}"
+                )
+            with function.loop(0, done, lanes) as first:
+                step = function.smaller(
+                    first, function.affine([(count, 1)], -lanes)
+                )  # The last overlaps.
                 start, into = self._moved(source, step), self._moved(packed, step, self.width)
                 square = [
                     function.load(self._moved(start, column, self.column_stride), self.dtype, lanes)

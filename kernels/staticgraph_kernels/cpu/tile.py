@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -44,19 +45,20 @@ class Tile(Function):
         self,
         kernel: Contract,
         tiling: Tiling,
-        vectors: int,
+        columns: int,
         pitch: int,
         resumes: bool,
         streams: list[Stream],
         next_runs: Stream,
     ) -> None:
-        self.name = f"tile{vectors}"
+        self.name = f"tile{columns}"
         pointers = "".join(f", ptr %stream{number}" for number in range(len(streams)))
         arguments = (
             f"ptr %a, ptr %b, ptr noalias %sums, i64 %length, i1 %resumed, ptr %next{pointers}"
         )
         super().__init__(f"internal void @{self.name}({arguments}) noinline {ATTRIBUTES}")
-        self.tiling, self.vectors, self.dtype = tiling, vectors, kernel.a.dtype
+        self.tiling, self.dtype = tiling, kernel.a.dtype
+        self.widths = [min(tiling.lanes, columns - at) for at in range(0, columns, tiling.lanes)]
         self.row_stride = kernel.a.strides[tiling.row_axis]
         self.sizes = [tiling.slab, *kernel.depth[tiling.depth_axis + 1 :]]
         first = len(kernel.shape) + tiling.depth_axis
@@ -71,17 +73,16 @@ class Tile(Function):
         # Overlapping windows would keep their shared numbers in registers, and spill the sums.
         self.unrolls = abs(self.row_stride) >= _UNROLLED_STEPS * abs(kernel.a.strides[-1])
 
-        dtype, lanes = self.dtype, tiling.lanes
-        cells = [(row, vector) for row in range(tiling.rows) for vector in range(vectors)]
-        self.totals = {cell: self.variable(vector_type(dtype, lanes)) for cell in cells}
-        homes = [
-            self.advance("%sums", dtype, row * pitch + vector * lanes) for row, vector in cells
-        ]
-        for total in self.totals.values():
+        dtype, cells = self.dtype, []
+        self.totals = {}
+        for row, (vector, lanes) in itertools.product(range(tiling.rows), enumerate(self.widths)):
+            total = self.totals[row, vector] = self.variable(vector_type(dtype, lanes))
+            home = self.advance("%sums", dtype, row * pitch + vector * tiling.lanes)
             self.store(total, constant(0, dtype, lanes))
+            cells.append((total, home, lanes))
         if resumes:
             with self.when("%resumed"):
-                for home, total in zip(homes, self.totals.values(), strict=True):
+                for total, home, lanes in cells:
                     self.store(total, self.load(home, dtype, lanes))
         stages = tiling.rows if streams or tiling.looks_ahead else 1
         with self.loop(0, stages) as row:
@@ -97,7 +98,7 @@ class Tile(Function):
                         moves = [(row, next_runs.pitch), (index, pace), (start, -pace)]
                         prefetch(self, "%next", self.affine(moves, line), level=2)
                 self._steps(0, index, "%a", "%b")
-        for home, total in zip(homes, self.totals.values(), strict=True):
+        for total, home, lanes in cells:
             self.store(home, self.load(total, dtype, lanes))
         self.do("ret void")
 
@@ -127,13 +128,17 @@ class Tile(Function):
         if self.runs_ahead:  # Each step is on a line of its own, where hardware sees no stream.
             prefetch(self, a, self.tiling.rows * itemsize(dtype) + LINE - 1)
         columns = [
-            Lanes(self, self.load(self.advance(b, dtype, vector * lanes), dtype, lanes))
-            for vector in range(self.vectors)
+            self.load(self.advance(b, dtype, vector * lanes), dtype, width)
+            for vector, width in enumerate(self.widths)
         ]
         for row in range(self.tiling.rows):
             number = self.load(self.advance(a, dtype, row * self.row_stride), dtype, 1)
-            factor = Lanes(self, self.splat(number, lanes))
             for vector, column in enumerate(columns):
                 total = self.totals[row, vector]
-                so_far = Lanes(self, self.load(total, dtype, lanes))
-                self.store(total, factor.fma(column, so_far).vector)
+                factor, so_far = (
+                    self.splat(number, column.lanes),
+                    self.load(total, dtype, column.lanes),
+                )
+                self.store(
+                    total, Lanes(self, factor).fma(Lanes(self, column), Lanes(self, so_far)).vector
+                )
