@@ -185,8 +185,9 @@ class _Contraction:
             frame.call("void", tile.name, *pointers[:3], *rest, *pointers[3:])
 
         count = frame.affine([(frame.smaller(panels[1], whole), 1), (panels[0], -1)])
-        with frame.loop(0, count) as panel:
-            call(panel, self.width)
+        if whole:
+            with frame.loop(0, count) as panel:
+                call(panel, self.width)
         if narrow:
             with only_if(frame, is_last):
                 call(count, narrow)

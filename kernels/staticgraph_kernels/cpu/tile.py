@@ -133,12 +133,16 @@ class Tile(Function):
         ]
         for row in range(self.tiling.rows):
             number = self.load(self.advance(a, dtype, row * self.row_stride), dtype, 1)
+            factor = Lanes(self, self.splat(number, self.widths[0]))
             for vector, column in enumerate(columns):
+                if column.lanes < factor.vector.lanes:
+                    # Without the fence, LLVM broadcasts again instead of using the lower half.
+                    factor = Lanes(
+                        self,
+                        self.shuffle(
+                            factor.intrinsic("arithmetic.fence").vector, None, range(column.lanes)
+                        ),
+                    )
                 total = self.totals[row, vector]
-                factor, so_far = (
-                    self.splat(number, column.lanes),
-                    self.load(total, dtype, column.lanes),
-                )
-                self.store(
-                    total, Lanes(self, factor).fma(Lanes(self, column), Lanes(self, so_far)).vector
-                )
+                so_far = Lanes(self, self.load(total, dtype, column.lanes))
+                self.store(total, factor.fma(Lanes(self, column), so_far).vector)
