@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture import numpy_rules
+from staticgraph.capture.shortcuts import record_binary
 from staticgraph.core.device import is_gpu_array
 from staticgraph.core.variable import Variable, apply
 from staticgraph.ir.op import Op, Operand, evaluate, slot
@@ -187,18 +188,40 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
     rule = numpy_rules.OPERATORS.get(ufunc)
     plain = getattr(operator, f"__{name}__")
 
+    is_arithmetic = ufunc in (np.add, np.subtract, np.multiply, np.divide, np.power)
+
+    def takes_shortcut(duck: Duck, other: Any) -> bool:
+        recorder = duck._recorder
+        if not is_arithmetic or recorder is not slot.recorder or duck.dtype.char not in "fd":
+            return False
+        if type(other) is Duck:
+            return other._recorder is recorder and other.dtype.char in "fdlq"
+        return type(other) is float
+
     def forward(self: Duck, other: Any) -> Any:
+        if takes_shortcut(self, other):
+            try:
+                return record_binary(self._recorder, rule, self, other)
+            except numpy_rules.NOT_RECORDABLE:
+                pass
         if type(other) is not Duck and getattr(other, "__array_ufunc__", ...) is None:
             return NotImplemented
         return _dispatch(rule, plain, (self, other), _NO_OPTIONS)
 
     def reflected(self: Duck, other: Any) -> Any:
+        if type(other) is int and is_arithmetic and self.dtype.kind == "f" and abs(other) < 1 << 53:
+            other = float(other)
+        if type(other) is float and takes_shortcut(self, other):
+            return record_binary(self._recorder, rule, other, self)
         return _dispatch(rule, plain, (other, self), _NO_OPTIONS)
 
     def in_place(self: Duck, other: Any) -> Any:
         if self._acts_as in (float, int) or issubclass(self._acts_as, np.generic):
             return forward(self, other)
-        _dispatch(numpy_rules.UFUNCS.get(ufunc), ufunc, (self, other), {"out": (self,)})
+        if takes_shortcut(self, other) and (type(other) is float or other._type == self._type):
+            self._recorder.assign(self, record_binary(self._recorder, rule, self, other))
+        else:
+            _dispatch(numpy_rules.UFUNCS.get(ufunc), ufunc, (self, other), {"out": (self,)})
         return self
 
     if ufunc in numpy_rules.COMPARISONS:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from staticgraph.capture.duck import Duck, root_of
+from staticgraph.capture.duck import Duck, real_of, root_of
 from staticgraph.capture.recording import Recording, Use
 from staticgraph.core import reporter
 from staticgraph.core.device import is_array
@@ -101,9 +101,9 @@ class DryRun(Recording):
         return []  # Only a write to a shared array gets here, and no write is carried out.
 
     def _write_through(self, duck: Duck, value: Array) -> None:
-        if id(duck._real) not in self.fresh or duck._entry is not None or type(value) is Duck:
+        if not self._initializes(duck, value):
             self._refuse("it writes to part of an array")
-        duck._real[...] = value
+        duck._real[...] = real_of(value)
 
     def _refuse(self, reason: str) -> None:
         raise CaptureError(
@@ -135,7 +135,7 @@ class DryRun(Recording):
             state.update({key: x._real if type(x) is Duck else x for key, x in made.items()})
             if isinstance(holder, Variable) and holder._node and holder._node.data is not None:
                 holder._node.data = holder._data
-        for container in self.containers:
+        for container in self.containers.values():
             for key in list(container) if isinstance(container, dict) else range(len(container)):
                 if type(container[key]) is Duck:
                     container[key] = container[key]._real

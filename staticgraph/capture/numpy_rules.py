@@ -60,6 +60,13 @@ def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
     return float(x) if dtype.kind == "f" else np.array(x, dtype).item()
 
 
+def _entered(x: Any) -> Any:
+    """Put an operand into the trace now, which is the order that a shortcut repeats."""
+    if type(x) not in SCALAR_TYPES:
+        slot.recorder.index_of(x)
+    return x
+
+
 def _fresh(x: Array) -> Array:
     """Return a result that shares no memory. NumPy gives a scalar where it has no axes."""
     return slot.recorder.copy(x, x.dtype.type if not x.shape else None)
@@ -84,7 +91,7 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
             x.__class__ if x.__class__ in SCALAR_TYPES else x.dtype for x in operands
         ]
         dtype = _loop_dtype(ufunc, *kinds)
-        converted = [_converted(x, dtype) for x in operands]
+        converted = [_entered(_converted(x, dtype)) for x in operands]
         result = slot.recorder.record(function, converted) if single else function(*converted)
         if out is not None:
             return _store(result, *out)

@@ -84,7 +84,7 @@ class Recorder:
     def __init__(self) -> None:
         self.lifted: dict[int, Duck] = {}  # By the id of the real array.
         self.trusted: set[int] = set()  # Arrays that the call is known to reach only as ducks.
-        self.fresh: set[int] = set()  # Arrays that the call itself gave to a Variable.
+        self.initializing = False  # Whether the call has given an empty parameter its array.
         self.obstacle: tuple[str, Site | None] | None = None  # Why it cannot be replayed.
         self.locating = False  # Whether to note the user's line for each operation.
         self.overflowed = False
@@ -161,7 +161,7 @@ class Recorder:
             duck._acts_as = acts_as
         return duck
 
-    def _append(self, entry: Entry) -> int:
+    def append(self, entry: Entry) -> int:
         for operand in entry[1:] if self.on_gpu else ():
             if operand in self.on_gpu:
                 self.on_gpu[len(self.entries)] = self.on_gpu[operand]
@@ -179,9 +179,9 @@ class Recorder:
             # A view follows whatever has been written to its base.
             entry = (duck._signature, self.index_of(duck._base))
             if not 0 <= duck._slot < len(self.entries) or self.entries[duck._slot] != entry:
-                duck._slot = self._append(entry)
+                duck._slot = self.append(entry)
         elif duck._entry is None or not duck._entry.is_current():
-            duck._slot = self._append(input_entry(duck.shape, duck.dtype, duck._type))
+            duck._slot = self.append(input_entry(duck.shape, duck.dtype, duck._type))
             duck._entry = Source(duck, duck._slot)
             self.sources.append(duck._entry)
             if not isinstance(duck._real, np.ndarray):
@@ -218,7 +218,7 @@ class Recorder:
         if signature.is_effect:
             self._check(signature, entry[1:])
             self.has_effects = True
-        index = self._append(tuple(entry))
+        index = self.append(tuple(entry))
         if not signature.is_view:
             return self.pending_duck(index)
         view = self._duck(signature.shape, signature.dtype, signature.type)
@@ -287,9 +287,9 @@ class Recorder:
             self.flush(SHARED_WRITE)
 
     def _initializes(self, duck: Duck, value: Array) -> bool:
-        """Tell whether this fills a new parameter, which later calls will not do."""
+        """Tell whether this is part of a link's lazy set-up, which later calls will not repeat."""
         is_real = type(value) is not Duck or (value._real is not None and value._entry is None)
-        return id(duck._real) in self.fresh and duck._entry is None and is_real
+        return self.initializing and duck._real is not None and duck._entry is None and is_real
 
     def _write_through(self, duck: Duck, value: Array) -> None:
         root = root_of(duck)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,7 @@ class Recording(Recorder):
         self.links: dict[int, Link] = {}
         self.pinned: list[Cell] = []
         self.reports: list[tuple[dict[str, Any], Any]] = []
-        self.containers: list[Any] = []  # Lists and dictionaries that ducks were put into.
+        self.containers: dict[int, Any] = {}  # Lists and dictionaries that ducks were put into.
         self.arguments: dict[int, str] = {}  # Labels, by the id of the array.
 
     def adopt(self, variable: Variable) -> None:
@@ -81,10 +81,9 @@ class Recording(Recorder):
         )
         return self._lift_item(state, "_data", benign)
 
-    def setting_data(self, variable: Variable, array: Array) -> None:
+    def setting_data(self, variable: Variable) -> None:
         self.use_of(variable).data_set = True
-        if variable._data is None:
-            self.fresh.add(id(array))
+        self.initializing |= variable._data is None
 
     def grad_of(self, variable: Variable) -> Array:
         use = self.use_of(variable)
@@ -104,13 +103,10 @@ class Recording(Recorder):
 
     def lift_entries(self, holder: dict[str, Any], keys: Iterable[str]) -> None:
         """Put ducks in place of the state arrays in a dictionary, until the call ends."""
-        swapped = False
         for key in keys:
             if _is_liftable(holder.get(key)):
                 holder[key] = self._lift_item(holder, key)
-                swapped = True
-        if swapped:
-            self.containers.append(holder)
+        self.containers[id(holder)] = holder
 
     def enter_link(self, link: Link) -> None:
         if id(link) not in self.links:
@@ -134,7 +130,7 @@ class Recording(Recorder):
             items = [self.lift_argument(x, f"{label}[{i}]", depth - 1) for i, x in enumerate(value)]
             return _rebuilt(value, items)
         else:
-            self.containers.append(value)
+            self.containers[id(value)] = value
             for key in list(value) if type(value) is dict else range(len(value)):
                 value[key] = self.lift_argument(value[key], f"{label}[{key!r}]", depth - 1)
         return value
@@ -153,17 +149,10 @@ class Recording(Recorder):
     def labels(self) -> list[str]:
         """Name the trace's inputs, as far as the links and arguments tell."""
         names = dict(self.arguments)
+        seen: set[int] = set()
         for root in self.links.values():
-            for path, link in root.namedlinks():
-                prefix = path[1:] + "/" if path != "/" else ""
-                for name in link._persistent:
-                    names.setdefault(id(_behind(vars(link).get(name))), prefix + name)
-            for path, param in root.namedparams():
-                names.setdefault(id(_behind(param._data)), path[1:])
-                names.setdefault(id(_behind(param._grad)), f"{path[1:]}.grad")
-                rule = getattr(param, "update_rule", None)  # A plain Variable may stand in for it.
-                for key, value in (getattr(rule, "_state", None) or {}).items():
-                    names.setdefault(id(_behind(value)), f"{path[1:]}.{key}")
+            for path, array in _named_arrays(root, "", seen):
+                names.setdefault(id(array._real if type(array) is Duck else array), path)
         return [names.get(id(source.duck._real), "") for source in self.sources]
 
     def close(self, result: Any) -> Any:
@@ -183,7 +172,8 @@ class Recording(Recorder):
                 step.result = real_of(step.result)
                 for node in step.inputs:
                     node.data = real_of(node.data)
-        for container in [*self.containers, *map(vars, self.links.values())]:
+        self.containers.update({id(vars(link)): vars(link) for link in self.links.values()})
+        for container in self.containers.values():
             _without_ducks(container, 3)
         result = _without_ducks(result, 8)
         # A duck that survives elsewhere refers to this object, which should then hold nothing.
@@ -192,8 +182,24 @@ class Recording(Recorder):
         return result
 
 
-def _behind(value: Any) -> Any:
-    return value._real if type(value) is Duck else value
+def _named_arrays(link: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """Yield a link tree's arrays by path. It runs none of the user's code, and cannot fail."""
+    if not isinstance(link, Link) or id(link) in seen:
+        return
+    seen.add(id(link))
+    for name, value in list(vars(link).items()):
+        if isinstance(value, Variable):
+            yield prefix + name, value._data
+            yield f"{prefix}{name}.grad", value._grad
+            state = getattr(vars(value).get("update_rule"), "_state", None) or {}
+            yield from ((f"{prefix}{name}.{key}", array) for key, array in state.items())
+        elif name == "_children" and type(value) is list:
+            for index, child in enumerate(value):
+                yield from _named_arrays(child, f"{prefix}{index}/", seen)
+        elif is_array(value):
+            yield prefix + name, value
+        else:
+            yield from _named_arrays(value, f"{prefix}{name}/", seen)
 
 
 def _is_liftable(value: Any) -> bool:

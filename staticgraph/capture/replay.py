@@ -184,6 +184,7 @@ class Writer:
         for array in walk.unchecked.values():
             name, shape, dtype = self._name_of(array), array.shape, array.dtype
             shape_name, dtype_name = source.constant(shape), source.constant(dtype)
+            source.require_identity(f"type({name})", type(array))
             source.miss_if(f"{name}.shape != {shape_name} or {name}.dtype != {dtype_name}")
         return inputs + [source.constant(array) for array in self.run.scalars]
 

@@ -11,6 +11,7 @@ import builtins
 import enum
 import functools
 import re
+import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -35,9 +36,10 @@ from staticgraph.core import random
 from staticgraph.core.cell import Cell, Counter
 from staticgraph.core.configuration import GlobalConfig, LocalConfig, config
 from staticgraph.core.device import Device, is_array
-from staticgraph.core.link import Link
+from staticgraph.core.link import Chain, Link
+from staticgraph.core.parameter import Parameter
 from staticgraph.core.tape import Creator, VariableNode
-from staticgraph.core.update_rule import UpdateRule
+from staticgraph.core.update_rule import Hyperparameter, UpdateRule
 from staticgraph.core.variable import Variable
 from staticgraph.ir.errors import Site
 from staticgraph.ir.op import Op, slot
@@ -49,6 +51,10 @@ MAX_COMPARED_BYTES = 1 << 22
 """Arrays that code can read unseen are compared on every call, up to this size in all."""
 
 VARIABLE_INTERNALS = frozenset({"_data", "_grad", "_grad_var", "_node", "_call"})
+_ENTRY_POINTS = ("__call__", "forward", "update", "update_core", "update_core_cpu")
+_INSTANCE_SETTINGS = ("_initial_device", "_local_hooks", "_use_fp32_update", "_within_init_scope")
+"""Their class defaults never change."""
+_TABLES = ("_cells", "_children", "_hooks", "_params", "_parent", "_state", "hyperparam")
 _ABSENT = object()
 
 
@@ -75,6 +81,7 @@ class Walk:
         self.snapshots: list[Snapshot] = []
         self.explored_code: set[int] = set()
         self.facts: dict[str, str] = {}  # For telling the user what has changed.
+        self._members_of: dict[type, dict[str, Any]] = {}
         self._explored: set[Any] = set()
         self._probes: dict[type, set[str]] = defaultdict(set)
         self._depth = self._count = self._compared_bytes = 0
@@ -85,6 +92,8 @@ class Walk:
         """Walk from a function and its arguments, which come first as they change most."""
         source, mentions = self.source, self.mentions
         roots = [self._resolve(reference) for reference in mentions.references]
+        # The framework reads names only for its messages, and slots only while copying.
+        mentions.attributes -= {"name", "__slots__"} - mentions.users_attributes
         mentions.attributes |= {"_name"} if "name" in mentions.attributes else set()
         names = source.unpack("args", len(arguments))
         for (path, value), name in zip(arguments.items(), names, strict=True):
@@ -144,7 +153,7 @@ class Walk:
             if name.isupper() or _is_framework_fixture(value):
                 return None
             modules.clear()
-            if callable(value):
+            if callable(value) or value is config:
                 expression = source.constant(value)
 
         def visit() -> None:
@@ -182,10 +191,17 @@ class Walk:
         else:
             name = self.source.local(expression)
             self.reached[id(value)] = (value, name)
-            self.source.require_identity(f"type({name})", type(value))
+            if not _is_constant_name(name) and not self._is_internal(value, path):
+                self.source.require_identity(f"type({name})", type(value))
             self.facts[path] = f"a {type(value).__name__}"
             self._visit_object(value, name, path, is_state)
         self._depth -= 1
+
+    def _is_internal(self, value: Any, path: str) -> bool:
+        """Tell whether this is a table of the framework's, whose type it never changes."""
+        key = path.rpartition(".")[2]
+        is_table = key in _TABLES and type(value) in (dict, set, Hyperparameter)
+        return is_table and key not in self.mentions.users_attributes
 
     def _visit_array(self, value: Any, expression: str, path: str, is_state: bool) -> None:
         source, is_argument = self.source, type(value) is Duck
@@ -202,7 +218,9 @@ class Walk:
             name = source.local(expression)
             self.reached[id(array)] = (array, name)
             self.unchecked[id(array)] = array
-            source.require_identity(f"type({name})", type(array))
+            # Of state, the schedule checks the type too.
+            if not is_state:
+                source.require_identity(f"type({name})", type(array))
             if is_argument:  # The schedule checks this too, but a miss here is quicker.
                 source.miss_if(f"{name}.shape != {source.constant(array.shape)}")
                 self.containers[type(array)].append(name)
@@ -267,7 +285,7 @@ class Walk:
             if not is_pure(function):
                 self.refuse(path, "may have an effect")
             return
-        if origin is Origin.USER or function.__closure__:
+        if origin is Origin.USER or not _is_constant_name(name):
             source.require_identity(f"{name}.__code__", code)
         if origin in (Origin.LIBRARY, Origin.RUNTIME):
             if wrapped is not None:
@@ -321,7 +339,9 @@ class Walk:
                 expression, label = source.attribute(holder, name), f"{base.__name__}.{name}"
                 functions = _functions_of(member)
                 if any(map(self._ran, functions)) or (functions and is_users and name in names):
-                    self._visit_method(member, expression, label)
+                    self._visit_method(
+                        member, expression, label, is_users or self._is_public(cls, name)
+                    )
                 elif functions or name not in names or _is_plumbing(member):
                     continue
                 elif hasattr(type(member), "__get__"):
@@ -333,12 +353,19 @@ class Walk:
             if not hasattr(cls, name):
                 self._once(f"hasattr({source.constant(cls)}, {source.constant(name)})")
 
-    def _visit_method(self, member: Any, expression: str, path: str) -> None:
+    def _is_public(self, cls: type, name: str) -> bool:
+        """Tell whether a user might replace this method of the framework's, or override it late."""
+        if name in self.mentions.users_attributes or name in _ENTRY_POINTS:
+            return True
+        return origin_of_class(cls) is Origin.USER and not name.startswith("_")
+
+    def _visit_method(self, member: Any, expression: str, path: str, guarded: bool) -> None:
         source = self.source
         if isinstance(member, classmethod):
             expression += ".__func__"
         found = member.__func__ if isinstance(member, classmethod | staticmethod) else member
-        self._once(f"{expression} is not {source.constant(found)}")
+        if guarded:
+            self._once(f"{expression} is not {source.constant(found)}")
         for function in _functions_of(member):
             self.visit(function, source.constant(function), path)
 
@@ -378,7 +405,10 @@ class Walk:
             self.remember(path, lambda: [*base.keys(value), *base.values(value)])
             items = list(base.values(value))
             if exact and all(type(key) is str for key in keys):
-                source.miss_if(f"[*{name}] != {source.constant(keys)}" if keys else name)
+                if keys and self._is_internal(value, path) and path.endswith(("_state", "_cells")):
+                    source.miss_if(f"len({name}) != {len(keys)}")  # Their order does not matter.
+                else:
+                    source.miss_if(f"[*{name}] != {source.constant(keys)}" if keys else name)
                 names = [f"{name}[{source.constant(key)}]" for key in keys]
             else:
                 self.mentions.compares_objects |= not all(map(is_constant, keys))
@@ -393,31 +423,59 @@ class Walk:
 
     def _visit_attributes(self, value: Any, name: str, path: str) -> None:
         source, kind = self.source, type(value)
-        own = vars(value) if kind.__dictoffset__ or isinstance(value, LocalConfig) else None
-        members = {key: item for base in kind.__mro__[::-1] for key, item in vars(base).items()}
-        falls_back = "__getattr__" in members
+        own = vars(value) if kind.__dictoffset__ or isinstance(value, threading.local) else None
+        members = self._members(kind)
         if own is not None:
             self.remember(path, own.copy, None if kind is FunctionType else value)
-            if falls_back:
-                source.miss_if(f"{name}.__dict__.keys() != {source.constant(set(own))}")
+        present, absent = [], []
         for key in self._names_on(value, self.mentions.attributes):
-            member, expression = members.get(key, _ABSENT), source.attribute(name, key)
-            label, is_computed = f"{path}.{key}", hasattr(type(member), "__get__")
+            member, label = members.get(key, _ABSENT), f"{path}.{key}"
             if key in VARIABLE_INTERNALS and isinstance(value, Variable):
                 continue
             if isinstance(member, MemberDescriptorType) and kind is not FunctionType:
-                self._visit_slot(member, value, expression, label)
+                self._visit_slot(member, value, source.attribute(name, key), label)
             elif own is not None and key in own:
-                if is_computed or falls_back:
-                    expression = f"{name}.__dict__[{source.constant(key)}]"
-                self.visit(own[key], expression, label, self._holds_state(value, key))
+                present.append(key)
             elif member is _ABSENT:
-                if key in self._probes[kind] and not falls_back:
+                if key in self._probes[kind] and "__getattr__" not in members:
                     source.miss_if(f"hasattr({name}, {source.constant(key)})")
-            elif not is_computed:
-                self.visit(member, expression, label)
+            elif not hasattr(type(member), "__get__"):
+                if key in _INSTANCE_SETTINGS and own is not None:
+                    absent.append(key)
+                else:
+                    self.visit(member, source.attribute(name, key), label)
             elif own is not None and self._could_be_shadowed(key, member):
-                source.miss_if(f"{source.constant(key)} in {name}.__dict__")
+                absent.append(key)
+        if own is not None and (present or absent or "__getattr__" in members):
+            self._visit_own(value, name, path, present, absent)
+
+    def _visit_own(
+        self, value: Any, name: str, path: str, present: list[str], absent: list[str]
+    ) -> None:
+        """Guard attributes through the instance's dictionary, which is the quickest way."""
+        source, own, kind = self.source, vars(value), type(value)
+        members = self._members(kind)
+        falls_back = "__getattr__" in members
+        direct = len(present) < 3 and not absent and not falls_back
+        direct = direct and not any(hasattr(type(members.get(key)), "__get__") for key in present)
+        table = "" if direct else source.local(f"{name}.__dict__")
+        if falls_back:
+            source.miss_if(f"{table}.keys() != {source.constant(set(own))}")
+        elif len(absent) > 1 and (kind is Parameter or _is_built_in(value)):
+            # Nobody deletes the attributes of these, so a new one shows in their number.
+            source.miss_if(f"len({table}) != {len(own)}")
+        else:
+            for key in absent:
+                source.miss_if(f"{source.constant(key)} in {table}")
+        for key in present:
+            found = source.attribute(name, key) if direct else f"{table}[{source.constant(key)}]"
+            self.visit(own[key], found, f"{path}.{key}", self._holds_state(value, key))
+
+    def _members(self, kind: type) -> dict[str, Any]:
+        if kind not in self._members_of:
+            bases = kind.__mro__[::-1]
+            self._members_of[kind] = {k: v for base in bases for k, v in vars(base).items()}
+        return self._members_of[kind]
 
     def _could_be_shadowed(self, key: str, member: Any) -> bool:
         if hasattr(type(member), "__set__") or key.startswith("__"):
@@ -477,6 +535,11 @@ _PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
 }
+
+
+def _is_built_in(value: Any) -> bool:
+    is_ours = origin_of_class(type(value)) is Origin.FRAMEWORK
+    return is_ours and isinstance(value, Link | UpdateRule) and not isinstance(value, Chain)
 
 
 def _is_constant_name(name: str) -> bool:

@@ -68,7 +68,7 @@ class Interpreted(Executable):
     def run(self, *arrays: Array) -> None:
         inputs, outputs = arrays[: len(self.graph.inputs)], arrays[len(self.graph.inputs) :]
         for node, array in zip(self.graph.inputs, inputs, strict=True):
-            if node.spec != (array.shape, array.dtype):
+            if node.spec != (getattr(array, "shape", None), getattr(array, "dtype", None)):
                 raise Rejected(f"an input is not {node.spec}")
         try:
             results = interpret(self.graph, inputs)

@@ -35,7 +35,7 @@ class Cell:
 class Counter:
     """A count of steps, in a 0-d host array that a schedule can advance."""
 
-    __slots__ = ("array",)
+    __slots__ = ("__weakref__", "array")
 
     def __init__(self, value: int = 0) -> None:
         self.array = np.array(value, np.int64)

@@ -17,6 +17,7 @@ from staticgraph.core.update_rule import (
     Stepping,
     UpdateRule,
 )
+from staticgraph.ir.op import slot
 
 __all__ = ["GradientMethod", "Hyperparameter", "HyperparameterProxy", "Optimizer", "UpdateRule"]
 
@@ -186,6 +187,12 @@ class GradientMethod(Optimizer):
         self._require_target()
         if lossfun is not None:
             self._backward(lossfun(*args, **kwds))
+        if slot.recorder is None:
+            GradientMethod._run_updates(self)
+        else:
+            self._apply_updates()
+
+    def _apply_updates(self) -> None:
         self.reallocate_cleared_grads()
         self.check_nan_in_grads()
         self.call_hooks("pre")
@@ -195,6 +202,9 @@ class GradientMethod(Optimizer):
                 param.update()
         self.call_hooks("post")
         self.update_loss_scale()
+
+    # `capture` replaces this with a function that compiles them, if the target is decorated.
+    _run_updates: Any = staticmethod(_apply_updates)
 
     def use_cleargrads(self, use: bool = True) -> None:
         """Choose between `cleargrads` and `zerograds` for `update(lossfun)`."""

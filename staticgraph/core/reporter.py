@@ -82,7 +82,7 @@ class Reporter:
         for key, value in _detached(values).items():
             self.observation[prefix + key if prefix else key] = value
         if slot.recorder is not None:
-            slot.recorder.containers.append(self.observation)
+            slot.recorder.containers[id(self.observation)] = self.observation
 
 
 @contextlib.contextmanager

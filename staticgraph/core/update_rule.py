@@ -145,7 +145,7 @@ class UpdateRule(Stepping):
     @property
     def state(self) -> Any:
         """The dictionary that `init_state` filled, or None before the first update."""
-        if slot.recorder is not None and self._state:
+        if slot.recorder is not None and self._state is not None:
             slot.recorder.lift_entries(self._state, self._state)
         return self._state
 

@@ -79,7 +79,7 @@ class Variable(Operand, Arithmetic):
     @array.setter
     def array(self, array: Array) -> None:
         if slot.recorder is not None:
-            slot.recorder.setting_data(self, array)
+            slot.recorder.setting_data(self)
         self._data = array
         node = self._node
         if node is not None and array is not None:

@@ -1,0 +1,255 @@
+"""What `static_graph` tells its user, its options, its bounds and its faults."""
+
+import gc
+import io
+import signal
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+import staticgraph.links as L
+from staticgraph import compiler
+from staticgraph.capture import is_decorated, recorder, schedules, static, updates
+from staticgraph.capture.verification import VerificationError
+from tests.capture.kit import batches, decorated_mlp, labels, mlp, probes, train, training_step
+
+X = batches(1)[0]
+replaying = pytest.mark.skipif(sys.gettrace() is not None, reason="a tracer keeps Python running")
+
+
+def explanation(target):
+    text = io.StringIO()
+    sg.explain(target, file=text)
+    return text.getvalue()
+
+
+@replaying
+def test_python_stops_running_from_the_third_call():
+    model = decorated_mlp(sg, sg.static_graph)()
+    probes(sg, model)
+    assert sg.stats(model) == sg.stats(model.forward) == static.Stats(1, 3, 1, 0)
+
+
+@replaying
+def test_a_schedule_of_learning_rates_replays():
+    model, optimizer = mlp(sg)(), sg.optimizers.Adam()
+    step = training_step(sg, sg.static_graph, model, optimizer)
+    for _ in range(10):
+        optimizer.alpha *= 0.9
+        train(step, model, 1)
+    assert sg.stats(step) == static.Stats(1, 9, 1, 0)
+
+
+@replaying
+def test_the_update_of_a_decorated_chain_is_compiled():
+    model, optimizer = decorated_mlp(sg, sg.static_graph)(), sg.optimizers.Adam()
+    train(training_step(sg, lambda f: f, model, optimizer), model, 6)
+    assert updates._compiled[optimizer._steps].stats == static.Stats(1, 5, 1, 0)
+
+
+def test_is_decorated_looks_through_a_tree():
+    assert is_decorated(L.Classifier(decorated_mlp(sg, sg.static_graph)()))
+    assert not is_decorated(L.Classifier(mlp(sg)()))
+    with pytest.raises(TypeError, match="without @static_graph"):
+        sg.stats(mlp(sg)())
+
+
+def test_explain_names_inputs_lines_and_recompiles():
+    model = decorated_mlp(sg, sg.static_graph)()
+    probes(sg, model)
+    model(X[:2])
+    text = explanation(model)
+    assert "l1/W" in text and "kit.py:" in text and "backward:" in text
+    assert "recompiled: x: f32[6,4] -> f32[2,4]" in text
+
+
+@replaying
+def test_explain_names_the_line_that_keeps_python_running():
+    @sg.static_graph
+    def f(x):
+        y = x * 2
+        return y + np.random.rand()
+
+    for _ in range(4):
+        f(X)
+    assert "return y + np.random.rand()" in explanation(f)
+
+
+@replaying
+def test_strict_refuses_only_a_function_that_keeps_its_python():
+    pure = sg.static_graph(strict=True)(lambda x: x * 2)
+    reading = sg.static_graph(strict=True)(lambda x: x * float(x.sum()))
+    for _ in range(10):
+        pure(X)
+    with pytest.raises(sg.StaticGraphError, match="reads the contents"):
+        for _ in range(10):
+            reading(X)
+
+
+def test_it_can_be_switched_off():
+    f = sg.static_graph(force_test_define_by_run=True)(lambda x: type(x) is np.ndarray)
+    assert [f(X) for _ in range(4)] == [False] * 4
+    for name in ["use_static_graph", "train"]:
+        with sg.using_config(name, False):
+            assert f(X)
+
+
+def test_a_second_backward_is_refused_unless_the_graph_is_kept():
+    def step(model, x):
+        loss = F.sum(model(x))
+        loss.backward()
+        return loss
+
+    model, dropping = mlp(sg)(), sg.static_graph(step)
+    keeping = sg.static_graph(keep_graph=True)(step)
+    for _ in range(4):
+        with pytest.raises(RuntimeError, match="keep_graph=True"):
+            dropping(model, X).backward()
+        with pytest.raises(RuntimeError, match="keep_graph=True"):
+            sg.grad([dropping(model, X) * 2], [model.l1.W])
+        model.cleargrads()
+        keeping(model, X).backward()
+        np.testing.assert_allclose(model.l2.b.grad, 2 * len(X))
+
+
+@replaying
+def test_gradient_arrays_are_reused_unless_somebody_holds_them():
+    model = mlp(sg)()
+    step = training_step(sg, sg.static_graph, model, sg.optimizers.SGD())
+    train(step, model)
+    reference = weakref.ref(model.l1.W.grad)
+    step(X, labels(1)[0])
+    held = model.l1.W.grad
+    assert held is reference()
+    step(X, labels(1)[0])
+    assert model.l1.W.grad is not held
+
+
+def test_cheap_values_are_recomputed_rather_than_saved():
+    f = sg.static_graph(lambda x: (h := F.exp(x)) * (h * 2 + 1) * (h * h))
+    assert len(f(sg.Variable(X)).creator.saved) == 2  # h, and the first product.
+
+
+def test_a_dropped_model_is_freed():
+    Net = decorated_mlp(sg, sg.static_graph)
+    model = Net()
+    probes(sg, model)
+    references = [weakref.ref(x) for x in (model, model.l1.W, model.l1.W.array)]
+    del model
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_changing_graphs_fall_back_until_one_recurs(monkeypatch):
+    monkeypatch.setattr(static, "FREE_COMPILES", 2)
+    f = sg.static_graph(lambda x: x * 2)
+    with pytest.warns(sg.FallbackWarning, match="keeps changing") as caught:
+        for rows in [1, 2, 3, 4, 4, 4, 4, 4]:
+            np.testing.assert_array_equal(f(X[:rows]), X[:rows] * 2)
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert (sg.stats(f).traces, sg.stats(f).fallbacks) == (3, 4)
+
+
+@pytest.mark.parametrize(("bound", "value", "kept"), [("MAX_SCHEDULES", 2, 2), ("MAX_BYTES", 1, 1)])
+def test_the_cache_is_bounded(monkeypatch, bound, value, kept):
+    monkeypatch.setattr(schedules, bound, value)
+    f = sg.static_graph(lambda x: x * 2)
+    for rows in [1, 1, 1, 2, 3, 4, 1]:
+        np.testing.assert_array_equal(f(X[:rows]), X[:rows] * 2)
+    assert sum(bool(family.schedule) for family in f._static.families.values()) == kept
+    assert sg.stats(f).traces == 5
+
+
+def test_a_graph_past_the_node_limit_falls_back(monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_NODES", 10)
+    x = sg.Variable(X)
+    with pytest.warns(sg.FallbackWarning, match="more than 10 operations"):
+        y = sg.static_graph(lambda x: sum(x * k for k in range(20)))(x)
+    F.sum(y).backward()
+    np.testing.assert_allclose(y.array, X * 190, rtol=1e-5)
+    np.testing.assert_allclose(x.grad, 190)
+
+
+def test_a_failure_of_the_compiler_falls_back(monkeypatch):
+    def fail(graph, inputs):
+        raise MemoryError("on purpose")
+
+    monkeypatch.setattr(compiler, "compile_graph", fail)
+    with pytest.warns(sg.FallbackWarning, match="on purpose"):
+        np.testing.assert_array_equal(sg.static_graph(lambda x: x * 2)(X), X * 2)
+
+
+def test_a_large_argument_that_is_overwritten_unseen_is_refused():
+    data = np.zeros((100, 1000), np.float32)
+
+    @sg.static_graph
+    def f(x):
+        total = sum(x[row] for row in range(20))
+        data[...] = 1
+        return total + x[0]
+
+    with pytest.raises(RuntimeError, match="overwritten while"):
+        f(data)
+
+
+def test_verify_names_the_first_node_that_differs(monkeypatch):
+    class Faulty(compiler.Interpreted):
+        def run(self, x, *outputs):
+            super().run(x, *outputs)
+            for node, output in zip(self.graph.outputs, outputs, strict=True):
+                output += node.op.name != "exp"
+
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "verify")
+    np.testing.assert_allclose(sg.static_graph(lambda x: np.tanh(x))(X), np.tanh(X), atol=1e-6)
+    monkeypatch.setattr(compiler, "compile_graph", lambda graph, inputs=(): Faulty(graph))
+    with pytest.raises(VerificationError, match=r"= tanh, from test_decorator\.py"):
+        sg.static_graph(lambda x: np.tanh(np.exp(x)) * 2)(X)
+
+
+@replaying
+def test_ctrl_c_leaves_the_model_at_a_whole_step():
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    def trained(steps):
+        np.random.seed(0)
+        model, optimizer = mlp(sg)(), sg.optimizers.Adam()
+        step = training_step(sg, sg.static_graph, model, optimizer)
+        for _ in range(steps):
+            step(X, t)
+        return model, optimizer, step
+
+    t = labels(1)[0]
+    model, optimizer, step = trained(3)
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for _ in range(20):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.001)
+                while True:
+                    step(X, t)
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+    for mine, theirs in zip(model.params(), trained(optimizer.t)[0].params(), strict=True):
+        assert mine.update_rule.t == optimizer.t
+        np.testing.assert_array_equal(mine.array, theirs.array)
+        np.testing.assert_array_equal(mine.grad, theirs.grad)
+
+
+def test_ctrl_c_while_recording_drops_the_half_update():
+    model, optimizer = mlp(sg)(), sg.optimizers.SGD()
+    step = training_step(sg, sg.static_graph, model, optimizer)
+    before = model.l1.W.array.copy()
+
+    def interrupt(rule, param):
+        raise KeyboardInterrupt
+
+    model.l2.W.update_rule.add_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        step(X, labels(1)[0])
+    np.testing.assert_array_equal(model.l1.W.array, before)
+    assert optimizer.t == 0 and type(model.l1.W.grad) is np.ndarray
