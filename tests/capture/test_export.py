@@ -34,10 +34,9 @@ def test_nothing_changes_but_lazy_parameters():
     model = sg.Sequential(L.BatchNormalization(4), F.dropout, L.LSTM(None, 3))
     sg.seed(0)
     captured = capture_graph(model, X)
-    assert not captured.graph.writes
     assert type(model[0].avg_mean) is np.ndarray and not model[0].avg_mean.any()
     assert model[2].h is None and model[2].upward.W.array.any()
-    (y,) = interpret(captured.graph, [X, *captured.arrays])
+    (y,) = interpret(captured.graph, [X, *map(np.copy, captured.arrays)])
     np.testing.assert_allclose(y, model(X).array, atol=1e-6)
 
 
