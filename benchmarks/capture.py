@@ -1,0 +1,124 @@
+"""What `static_graph` itself costs: memory over long runs, long graphs, and following a call."""
+
+import argparse
+import gc
+import resource
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).with_name("race")))
+
+import in_chainer
+import staticgraph as sg
+import staticgraph.functions as F
+import staticgraph.links as L
+import workloads
+
+
+def peak_megabytes():
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
+def print_growth(count, work):
+    peaks = []
+    for index in range(count):
+        work(index)
+        if (index + 1) % (count // 5) == 0:
+            gc.collect()
+            peaks.append(f"{peak_megabytes():.0f}")
+    print(f"peak MB after each fifth of {count}: {', '.join(peaks)}")
+
+
+def trainer():
+    model = L.Classifier(sg.Sequential(L.Linear(32, 64), F.relu, L.Linear(64, 10)))
+    optimizer = sg.optimizers.Adam().setup(model)
+    return sg.static_graph(lambda x, t: optimizer.update(model, x, t))
+
+
+def batch(rows):
+    return np.ones((rows, 32), np.float32), np.zeros(rows, np.int32)
+
+
+def steps():
+    step, data = trainer(), batch(32)
+    print_growth(100_000, lambda _: step(*data))
+
+
+def shapes():
+    step = trainer()
+    warnings.simplefilter("ignore", sg.FallbackWarning)
+    print_growth(2000, lambda index: step(*batch(2000 - index)))
+
+
+def models():
+    def make_and_drop(_):
+        step = trainer()
+        for _ in range(3):
+            step(*batch(32))
+
+    print_growth(1000, make_and_drop)
+
+
+def race_step(name, mode, **sizes):
+    workload = workloads.Workload(name, "public")
+    vars(workload).update(sizes)
+    return in_chainer.make_step(sg, workload, workload.weights(), mode), workload.batches()[0]
+
+
+def seconds(function, arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def unrolled(length):
+    step, data = race_step("char_lstm", "step", length=length)
+    before = peak_megabytes()
+    print(f"first call {seconds(step, data):.1f} s, {peak_megabytes() - before:.0f} MB more")
+
+
+def followed():
+    (eager, data), calls = race_step("transformer", "eager"), [0]
+    inner = eager.__closure__[0].cell_contents  # The step, without the conversion of its loss.
+
+    def counting(*arrays):
+        calls[0] += 1
+        return inner(*arrays)
+
+    ways = [sg.static_graph(inner), sg.static_graph(counting)]
+    times = [[seconds(way, data) for way in ways] for _ in range(80)][20:]
+    replay, follow = map(statistics.median, zip(*times, strict=True))
+    print(f"{replay * 1e3:.1f} ms replayed, {follow * 1e3:.1f} ms followed: {follow / replay:.2f}x")
+
+
+MEASURES = {
+    "steps": steps,
+    "shapes": shapes,
+    "models": models,
+    "unrolled-100": lambda: unrolled(100),
+    "unrolled-1000": lambda: unrolled(1000),
+    "followed": followed,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", nargs="?", choices=MEASURES, help="default: each in turn")
+    chosen = parser.parse_args().measure
+    if chosen:
+        print(f"{chosen:<14}", end="")
+        MEASURES[chosen]()
+    else:
+        for name in MEASURES:  # A peak belongs to a process, so each has its own.
+            subprocess.run([sys.executable, __file__, name], check=True)
+
+
+if __name__ == "__main__":
+    main()
