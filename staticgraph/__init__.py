@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from staticgraph import functions, initializers, links, utils
+from staticgraph import compat, functions, initializers, links, utils
 from staticgraph.capture import (
     FallbackWarning,
     StaticGraphError,
@@ -19,10 +19,13 @@ from staticgraph.core.configuration import (
     force_backprop_mode,
     get_dtype,
     global_config,
+    is_debug,
+    mixed16,
     no_backprop_mode,
+    set_debug,
     using_config,
 )
-from staticgraph.core.device import get_device, using_device
+from staticgraph.core.device import DeviceResident, get_device, using_device
 from staticgraph.core.distribution import Distribution, cross_entropy, kl_divergence, register_kl
 from staticgraph.core.function import Function, FunctionAdapter
 from staticgraph.core.function_node import FunctionNode
@@ -45,6 +48,9 @@ from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.initializers import Initializer
 
 __version__ = "0.1.0"
+
+disable_experimental_feature_warning = False
+"""Set it to silence `utils.experimental`."""
 
 # Imported on first use, to keep `import staticgraph` quick.
 _LAZY_MODULES = {
@@ -82,4 +88,4 @@ def print_runtime_info(out: Any = None) -> None:
 def __getattr__(name: str) -> Any:
     if name in _LAZY_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return compat.modules.own_attribute(name)

@@ -10,6 +10,7 @@ import numpy as np
 
 from staticgraph.ir.spec import Array, Shape, array_module
 
+__path__: list[str] = []  # Lets `initializers.normal` and its like be imported.
 __all__ = [
     "Constant", "DownsamplingConvFilter", "GlorotNormal", "GlorotUniform", "HeNormal", "HeUniform",
     "Identity", "Initializer", "LeCunNormal", "LeCunUniform", "NaN", "Normal", "One", "Orthogonal",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import os
 import sys
 import threading
@@ -21,12 +22,35 @@ class _Settings:
             print(f"{name:<{width}} {getattr(self, name)}", file=file or sys.stdout)
 
 
+class _Mixed16(enum.Enum):
+    """As `config.dtype`: float16, except float32 for normalization's parameters and statistics."""
+
+    mixed16 = "mixed16"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float16)
+
+    def __str__(self) -> str:
+        return self.value
+
+
+mixed16 = _Mixed16.mixed16
+
+
+def _default_dtype() -> Any:
+    name = os.environ.get("CHAINER_DTYPE", "float32")
+    if name not in ("float16", "float32", "float64", "mixed16"):
+        raise TypeError(f"CHAINER_DTYPE must be float16, float32, float64 or mixed16, not {name!r}")
+    return mixed16 if name == "mixed16" else np.dtype(name)
+
+
 class LocalConfig(_Settings, threading.local):
     """This thread's settings. The global ones are class attributes, so a read is one lookup."""
 
     debug: bool = os.environ.get("CHAINER_DEBUG", "0") != "0"
     default_device: str = "native:0"  # Where `staticgraph.x` makes arrays.
-    dtype: Any = np.dtype(np.float32)
+    dtype: Any = _default_dtype()
     enable_backprop: bool = True
     function_hooks: tuple[Any, ...] = ()
     in_recomputing: bool = False
@@ -35,6 +59,15 @@ class LocalConfig(_Settings, threading.local):
     train: bool = True
     type_check: bool = os.environ.get("CHAINER_TYPE_CHECK", "1") != "0"
     use_static_graph: bool = True
+
+    # Scripts set these to steer cuDNN and iDeep. Neither is used, so nothing reads them.
+    autotune: bool = False
+    cudnn_deterministic: bool = False
+    cudnn_fast_batch_normalization: bool = False
+    use_cudnn: str = "auto"
+    use_cudnn_tensor_core: str = "auto"
+    use_ideep: str = "never"
+    warn_nondeterministic: bool = False
 
 
 def _defaults() -> list[str]:
@@ -86,5 +119,17 @@ def force_backprop_mode() -> contextlib.AbstractContextManager[None]:
 
 
 def get_dtype(dtype: Any = None, map_mixed16: Any = None) -> np.dtype[Any]:
-    """Return `dtype`, or `config.dtype` if it is None."""
-    return np.dtype(config.dtype if dtype is None else dtype)
+    """Return `dtype`, or `config.dtype` if it is None. `mixed16` gives `map_mixed16` or float16."""
+    chosen = config.dtype if dtype is None else dtype
+    if chosen is mixed16:
+        return mixed16.dtype if map_mixed16 is None else np.dtype(map_mixed16)
+    return np.dtype(chosen)
+
+
+def is_debug() -> bool:
+    return config.debug
+
+
+def set_debug(debug: bool) -> None:
+    """Turn this thread's debug mode on or off."""
+    config.debug = debug

@@ -245,6 +245,41 @@ def using_device(device_spec: Any) -> contextlib.AbstractContextManager[Any]:
     return get_device(device_spec).create_context()
 
 
+class DeviceResident:
+    """An object whose arrays are on one device. A subclass extends `to_device` to move its own."""
+
+    _device: Device = CPU
+
+    @property
+    def device(self) -> Device:
+        return self._device
+
+    @property
+    def xp(self) -> Any:
+        return self.device.xp
+
+    def to_device(self, device: Any) -> Any:
+        self._device = get_device(device)
+        return self
+
+    def to_cpu(self) -> Any:
+        return self.to_device(CPU)
+
+    def to_gpu(self, device: Any = None) -> Any:
+        return self.to_device(get_gpu(device))
+
+    def to_chx(self) -> Any:
+        """Move to the `native` or `cuda` device that names the same memory."""
+        device = self.device
+        if isinstance(device, GpuDevice):
+            return self.to_device(f"cuda:{device.index}")
+        return self.to_device("native:0" if device == CPU else device)
+
+    def from_chx(self) -> Any:
+        """Undo `to_chx`."""
+        return self.to_device(getattr(self.device, "fallback_device", self.device))
+
+
 def _unknown(device_spec: Any) -> ValueError:
     return ValueError(
         f"{device_spec!r} names no device. The CPU is -1, '@numpy' or 'native:0'; "

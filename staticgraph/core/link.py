@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import textwrap
 from collections.abc import Iterator, MutableSequence
 from typing import Any, Self
 
 import numpy as np
 
 from staticgraph.core.configuration import config
-from staticgraph.core.device import CPU, Device, get_device, get_gpu, is_array
+from staticgraph.core.device import CPU, DeviceResident, get_device, is_array
 from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
 from staticgraph.initializers import as_initializer
 from staticgraph.ir.op import slot
 
 
-class Link(Hookable):
+class Link(Hookable, DeviceResident):
     """A building block with parameters. Subclasses define `forward`."""
 
     name: str | None = None
     _within_init_scope = False
-    _device: Device = CPU
     _hook_type = LinkHook
 
     def __init__(self, **params: Any) -> None:
@@ -38,6 +38,22 @@ class Link(Hookable):
         if self._local_hooks or config.link_hooks:
             return call_link(self, args, kwargs)
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
+
+    @classmethod
+    def from_params(cls, *args: Any, **kwargs: Any) -> Self:
+        """Return a link with the given parameters, in the subclasses that define this."""
+        raise NotImplementedError(f"{cls.__name__} cannot be made from parameters")
+
+    @property
+    def printable_specs(self) -> Iterator[tuple[str, Any]]:
+        """The names and values of the settings that `str` shows."""
+        return iter(())
+
+    def __str__(self) -> str:
+        specs = ", ".join(f"{name}={value}" for name, value in self.printable_specs)
+        children = "".join(f"({name}): {child},\n" for name, child in self._named_children())
+        inside = f"{specs}\n{textwrap.indent(children, '  ')}" if children else specs
+        return f"{type(self).__name__}({inside})"
 
     @property
     def within_init_scope(self) -> bool:
@@ -212,14 +228,6 @@ class Link(Hookable):
     def update_enabled(self) -> bool:
         return any(p.update_rule is not None and p.update_rule.enabled for p in self.params())
 
-    @property
-    def device(self) -> Device:
-        return self._device
-
-    @property
-    def xp(self) -> Any:
-        return self._device.xp
-
     def to_device(self, device: Any) -> Self:
         """Move parameters and persistent arrays, here and in every child."""
         self._device = get_device(device)
@@ -231,12 +239,6 @@ class Link(Hookable):
         for child in self.children():
             child.to_device(self._device)
         return self
-
-    def to_cpu(self) -> Self:
-        return self.to_device(CPU)
-
-    def to_gpu(self, device: Any = None) -> Self:
-        return self.to_device(get_gpu(device))
 
     def serialize(self, serializer: Any) -> None:
         """Save or load parameters, persistent values and children."""

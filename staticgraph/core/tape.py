@@ -29,12 +29,13 @@ class VariableNode:
         "requires_grad", "shape",
     )  # fmt: skip
 
-    def __init__(self, variable: Variable, array: Array) -> None:
+    def __init__(self, variable: Variable, name: str | None) -> None:
+        array = variable._data
         self._variable = weakref.ref(variable)
         self.creator_node: Creator | None = None
         self.data: Array = None
         self.rank = 0
-        self.name = variable._name
+        self.name = name
         self.requires_grad = variable._requires_grad
         self.shape: Shape = None if array is None else array.shape  # type: ignore[assignment]
         self.dtype: Any = None if array is None else array.dtype
@@ -53,6 +54,24 @@ class VariableNode:
     def creator(self) -> Any:
         """The creator as users know it: an old-style `Function` stands for its adapter."""
         return getattr(self.creator_node, "function", self.creator_node)
+
+    @property
+    def label(self) -> str:
+        return f"{self.shape}, {self.dtype}" if self.shape else str(self.dtype)
+
+    @property
+    def grad(self) -> Array:
+        return getattr(self._variable(), "grad", None)
+
+    @property
+    def grad_var(self) -> Variable | None:
+        return getattr(self._variable(), "grad_var", None)
+
+    def retain_data(self) -> None:
+        """Keep the Variable's array here, for after the Variable is gone."""
+        if (variable := self._variable()) is None:
+            raise RuntimeError("the Variable is already gone, and its array with it")
+        variable.retain_data()
 
     def get_variable_or_none(self) -> Variable | None:
         return self._variable()

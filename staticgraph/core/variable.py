@@ -13,9 +13,9 @@ from staticgraph.core.configuration import config
 from staticgraph.core.device import (
     CPU,
     Device,
+    DeviceResident,
     device_of,
     get_device,
-    get_gpu,
     is_array,
     require_one_device,
 )
@@ -32,7 +32,7 @@ VariableLike: TypeAlias = Any
 """A Variable, or an array, which counts as a Variable that needs no gradient."""
 
 
-class Variable(Operand, Arithmetic):
+class Variable(Operand, Arithmetic, DeviceResident):
     """An array with a gradient, and a link to the function that produced it."""
 
     # Class defaults keep a new Variable down to two stores.
@@ -141,7 +141,7 @@ class Variable(Operand, Arithmetic):
             slot.recorder.use_of(self)
         node = self._node
         if node is None:
-            node = self._node = VariableNode(self, self._data)
+            node = self._node = VariableNode(self, self._name)
         return node
 
     @property
@@ -205,10 +205,6 @@ class Variable(Operand, Arithmetic):
     def device(self) -> Device:
         return device_of(self._data)
 
-    @property
-    def xp(self) -> Any:
-        return self.device.xp
-
     def to_device(self, device: Any) -> None:
         """Move the array and its gradient, in place."""
         target = get_device(device)
@@ -216,12 +212,6 @@ class Variable(Operand, Arithmetic):
             gradient = self.grad
             self.array = target.send(self._data)
             self._set_grad(target.send(gradient))
-
-    def to_cpu(self) -> None:
-        self.to_device(CPU)
-
-    def to_gpu(self, device: Any = None) -> None:
-        self.to_device(get_gpu(device))
 
     def backward(
         self,
@@ -336,6 +326,19 @@ class Variable(Operand, Arithmetic):
             state["_data"], state["_grad"] = concrete(self.array), concrete(self.grad)
         return state
 
+    def debug_print(self) -> str:
+        """Return a description with the mean and deviation of the array and of its gradient."""
+        lines = [f"<variable {self.name}>" if self.name else "<variable>"]
+        if self._data is not None:
+            lines += [f"device: {self.device}", f"shape: {self.shape}", f"dtype: {self.dtype}"]
+        for label, array in ("statistics", self.array), ("grad", self.grad):
+            values = None if array is None else concrete(array)
+            summary = (
+                None if values is None else f"mean={values.mean():.8f}, std={values.std():.8f}"
+            )
+            lines.append(f"{label}: {summary}")
+        return "\n- ".join(lines)
+
     def __repr__(self) -> str:
         prefix = f"variable {self.name}(" if self.name else "variable("
         if self._data is None:
@@ -402,7 +405,7 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
                 node.data = x._data
             inputs.append(x := node)
         recorded.append(x)
-    output = result._node = VariableNode(result, result._data)
+    output = result._node = VariableNode(result, None)
     step = Application(op, recorded, inputs, output)
     output.set_creator_node(step)
     if saves & 2:

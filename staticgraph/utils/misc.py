@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from typing import Any
 
@@ -19,4 +20,6 @@ def force_array(x: Any, dtype: Any = None) -> Array:
 
 def experimental(api_name: str) -> None:
     """Warn the caller's caller that an interface may still change."""
-    warnings.warn(f"{api_name} is experimental, and may change.", FutureWarning, stacklevel=3)
+    packages = map(sys.modules.get, ("staticgraph", "chainer"))
+    if not any(getattr(each, "disable_experimental_feature_warning", False) for each in packages):
+        warnings.warn(f"{api_name} is experimental, and may change.", FutureWarning, stacklevel=3)
