@@ -321,7 +321,7 @@ class Writer:
                 lines.append(f"{name}{target} = {self.value(value)}")
         creator = variable.creator_node
         if creator is LONE_SPENT:
-            lines.append(f"node = {name}._node = VariableNode({name}, {name}._data)")
+            lines.append(f"node = {name}._node = VariableNode({name}, {name}._name)")
             lines.append("node.creator_node = LONE_SPENT; node.rank = 1")
         elif creator is not None and creator is not self.segment:
             raise Impure("it leaves a FunctionNode on the tape")
