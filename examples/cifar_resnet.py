@@ -56,6 +56,7 @@ def main(argv=None):
     parser.add_argument("--n", type=int, default=1, help="blocks in each of the three stages")
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--batch", type=int, default=100)
+    parser.add_argument("--device", default="-1", help="-1 for the CPU, 0 for the first GPU")
     parser.add_argument("--out", default="result")
     parser.add_argument("--no-static", dest="static", action="store_false", help="run eagerly")
     args = parser.parse_args(argv)
@@ -65,17 +66,21 @@ def main(argv=None):
     augmented = sg.datasets.TransformDataset(train, crop_and_flip)
     train_batches = sg.iterators.SerialIterator(augmented, args.batch)
     test_batches = sg.iterators.SerialIterator(test, args.batch, repeat=False, shuffle=False)
-    model = L.Classifier(ResNet(args.n))
+    model = L.Classifier(ResNet(args.n)).to_device(args.device)
     optimizer = sg.optimizers.MomentumSGD(lr=0.1).setup(model)
     optimizer.add_hook(sg.optimizer_hooks.WeightDecay(1e-4))
 
-    updater = training.StandardUpdater(train_batches, optimizer, static=args.static)
+    updater = training.StandardUpdater(
+        train_batches, optimizer, device=args.device, static=args.static
+    )
     trainer = training.Trainer(updater, (args.epochs, "epoch"), args.out)
     drops = training.triggers.ManualScheduleTrigger(
         [args.epochs * 0.5, args.epochs * 0.75], "epoch"
     )
     trainer.extend(extensions.ExponentialShift("lr", 0.1), trigger=drops)
-    trainer.extend(extensions.Evaluator(test_batches, model, static=args.static))
+    trainer.extend(
+        extensions.Evaluator(test_batches, model, device=args.device, static=args.static)
+    )
     trainer.extend(extensions.LogReport())
     columns = ["epoch", "main/loss", "main/accuracy", "validation/main/accuracy", "elapsed_time"]
     trainer.extend(extensions.PrintReport(columns))

@@ -32,6 +32,7 @@ def main(argv=None):
     parser.add_argument("--data", default=Path(__file__).with_name("digits"), help="IDX folder")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch", type=int, default=50)
+    parser.add_argument("--device", default="-1", help="-1 for the CPU, 0 for the first GPU")
     parser.add_argument("--out", default="result")
     parser.add_argument("--no-static", dest="static", action="store_false", help="run eagerly")
     args = parser.parse_args(argv)
@@ -40,14 +41,18 @@ def main(argv=None):
     train, test = sg.datasets.get_mnist(ndim=3, folder=args.data)
     train_batches = sg.iterators.SerialIterator(train, args.batch)
     test_batches = sg.iterators.SerialIterator(test, args.batch, repeat=False, shuffle=False)
-    model = L.Classifier(CNN())
+    model = L.Classifier(CNN()).to_device(args.device)
     optimizer = sg.optimizers.Adam().setup(model)
 
-    updater = training.StandardUpdater(train_batches, optimizer, static=args.static)
+    updater = training.StandardUpdater(
+        train_batches, optimizer, device=args.device, static=args.static
+    )
     trainer = training.Trainer(updater, (args.epochs, "epoch"), args.out)
     steps = args.epochs * len(train) / args.batch
     trainer.extend(extensions.LinearShift("alpha", (0.003, 0), (0, steps)))
-    trainer.extend(extensions.Evaluator(test_batches, model, static=args.static))
+    trainer.extend(
+        extensions.Evaluator(test_batches, model, device=args.device, static=args.static)
+    )
     trainer.extend(extensions.LogReport())
     columns = ["epoch", "main/loss", "main/accuracy", "validation/main/accuracy", "elapsed_time"]
     trainer.extend(extensions.PrintReport(columns))

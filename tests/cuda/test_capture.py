@@ -11,12 +11,13 @@ from tests.cuda.backends import to_host
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def trainer(device, decorate):
+def trainer(device, decorate, method=sg.optimizers.Adam):
     np.random.seed(0)
     sg.seed(0)
     model = sg.Sequential(L.Linear(6, 9), L.BatchNormalization(9), F.dropout, L.Linear(9, 3))
     model.to_device(device)
-    optimizer = sg.optimizers.Adam().setup(model)
+    optimizer = method().setup(model)
+    optimizer.add_hook(sg.optimizer_hooks.GradientClipping(0.5))
 
     def step(x, t):
         model.cleargrads()
@@ -86,3 +87,21 @@ def test_pending_values_know_their_device(gpu):
         assert all(type(array) is cupy.ndarray for array in (y.array, *rest))
         expected = [2 * value + 2, 2 * np.exp(value), 4 * value, 3 * value]
         np.testing.assert_allclose([float(a.sum()) for a in (y.array, *rest)], expected, 1e-5)
+
+
+OPTIMIZERS = [
+    name
+    for name, value in vars(sg.optimizers).items()
+    if isinstance(value, type) and issubclass(value, sg.Optimizer)
+]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizers_take_the_steps_that_they_take_on_a_cpu(gpu, name):
+    found = []
+    for device, decorate in (-1, lambda f: f), (0, lambda f: f), (0, sg.static_graph):
+        model, _, step = trainer(device, decorate, getattr(sg.optimizers, name))
+        for seed in range(4):
+            step(*batch(device, seed))
+        found.append(to_host(model[-1].W.array))
+    np.testing.assert_allclose(found[1:], [found[0]] * 2, 1e-3, 1e-5)

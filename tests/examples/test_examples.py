@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
+from staticgraph.core.device import find_gpus
 from tests.data_loading import samples
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -69,3 +70,16 @@ def test_resumed_example_ends_with_the_same_bits():
         run("save_and_resume", options)
     with np.load("whole/network.npz") as whole, np.load("parts/network.npz") as parts:
         np.testing.assert_equal(dict(parts), dict(whole))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not find_gpus()[0], reason="needs a GPU")
+@pytest.mark.parametrize("name", ["mnist_trainer", "cifar_resnet"])
+def test_example_trains_alike_on_a_gpu(name, capsys):
+    options, length, pattern = RUNS[name]
+    figures = []
+    for extra in "--no-static", "--device 0":
+        step = run(name, f"{options} {length.format(3)} {extra}")
+        figures.append(float(re.search(pattern, capsys.readouterr().out)[1]))
+    assert figures[1] == pytest.approx(figures[0], rel=0.03)
+    assert sg.stats(step).replays > sg.stats(step).followed
