@@ -26,7 +26,7 @@ def _joined(*tables: Rules) -> Rules:
 def _replacing(find: Callable[[Graph], dict[Node, Node]], rules: Rules) -> Pass:
     def run(graph: Graph) -> Graph:
         replacements = find(graph)
-        return rewrite(graph, rules, replacements) if replacements else graph
+        return rewrite(graph, rules, replacements, revisit=()) if replacements else graph
 
     return run
 
@@ -51,7 +51,7 @@ def _passes(threads: int) -> dict[str, Pass]:
         "batch-early": _replacing(batching.batch_early_products, _TIDY),
         "batch-late": _replacing(batching.batch_late_products, _TIDY),
         **(for_cpu if threads else {}),
-        "kernel-forms": lambda graph: rewrite(graph, _FINAL),
+        "kernel-forms": lambda graph: rewrite(graph, _FINAL, revisit=shaping.KERNEL_FORMS),
         **({"share-transposes": sharing} if threads else {}),
     }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import Kind, Op
@@ -12,15 +12,22 @@ Rule = Callable[[Node], Node | None]
 Rules = Mapping[Kind, Sequence[Rule]]
 
 
-def rewrite(graph: Graph, rules: Rules, replacements: Mapping[Node, Node] | None = None) -> Graph:
+def rewrite(
+    graph: Graph,
+    rules: Rules,
+    replacements: Mapping[Node, Node] | None = None,
+    revisit: Container[Kind] = frozenset(Kind),
+) -> Graph:
     """Apply `replacements` once, and `rules` from the inputs up until none applies.
 
     A replacement may be built from any nodes of `graph` that do not depend on the one replaced.
+    Nodes whose kind is not in `revisit` are taken to be settled, unless an operand changes.
     """
     final: dict[Node, Node] = {node: node for node in graph.inputs}
     forwarded: dict[Node, Node] = dict(replacements or {})
     known: dict[tuple[Op, tuple[Node, ...]], Node] = {}
     checks: list[Node] = []
+    own = set(graph.nodes)
 
     def settle(node: Node, origin: Node) -> Sequence[Node]:
         """Give `node` its final form, or return the nodes that need theirs first."""
@@ -39,7 +46,10 @@ def rewrite(graph: Graph, rules: Rules, replacements: Mapping[Node, Node] | None
             return [node]
         # Always a new node, so that age keeps following the program's order.
         fresh = known[key] = Node(node.op, inputs, origin.site or node.site, node.spec)
-        for rule in rules.get(node.op.kind, ()):
+        settled = (
+            node in own and node.op.kind not in revisit and forwarded.keys().isdisjoint(node.inputs)
+        )
+        for rule in () if settled else rules.get(node.op.kind, ()):
             if (better := rule(fresh)) is not None:
                 assert better.spec == node.spec, f"{rule.__name__} changed the type of {node!r}"
                 known[key] = forwarded[node] = better
@@ -49,9 +59,8 @@ def rewrite(graph: Graph, rules: Rules, replacements: Mapping[Node, Node] | None
             checks.append(fresh)
         return ()
 
-    own = set(graph.nodes)
     for root in graph.nodes:
-        stack = [(root, root)]
+        stack = [(root, root)] if root not in final and settle(root, root) else []
         while stack:
             node, origin = stack[-1]
             assert len(stack) < 4 * len(own) + 100_000, f"rules undo each other at {origin!r}"

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import itertools
 import sys
+from collections.abc import Iterator
 
 from staticgraph.compiler.fusion import fuse
 from staticgraph.compiler.internal_ops import Contiguous
@@ -19,6 +22,19 @@ from staticgraph.settings import debugging
 from staticgraph_kernels.description import reaches
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Python's cycle collector would walk a large graph again and again, and find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def make_schedule(graph: Graph, threads: int = 0) -> Schedule:
     """Optimise, fuse and plan a graph: for any backend, or for a CPU with this many `threads`."""
     statements = Statements(_with_staged_writes(optimize(graph, threads)))

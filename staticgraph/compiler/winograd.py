@@ -165,7 +165,7 @@ def _followers(value: Node, graph: Graph) -> list[Node]:
 
 
 def _exposed(graph: Graph) -> set[Node]:
-    """Return the values that leave the graph position by position, or that a step sees as they are."""
+    """Return the values that leave the graph position by position, or that meet a step."""
     leaving, stepped = set(graph.roots), set()
     for node in reversed(graph.nodes):
         for user in _followers(node, graph):

@@ -29,6 +29,8 @@ class Kind(enum.Enum):
     COMPOSITE = enum.auto()
     OPAQUE = enum.auto()  # No kernel: its reference runs as a step of the schedule.
 
+    __hash__ = object.__hash__  # Enum's own is slow, and passes call it for every node.
+
 
 class Saves(enum.Flag):
     """Which values `vjp` reads. It is given a `Spec` in place of the others."""

@@ -9,7 +9,8 @@ from staticgraph_kernels.cpu.host import Target
 from staticgraph_kernels.description import Kernel
 from tests.compiler.random_graphs import RandomProgram
 
-C_LIBRARY = {"pow", "fmod", "sin", "cos", "erf", "powf", "fmodf", "sinf", "cosf", "memset", "memcpy", "bzero", "sched_yield", "clock_gettime"}  # fmt: skip
+C_LIBRARY = {name + suffix for name in ("pow", "fmod", "sin", "cos", "erf") for suffix in ("", "f")}
+C_LIBRARY |= {"memset", "memcpy", "bzero", "sched_yield", "clock_gettime"}
 
 
 @pytest.mark.parametrize(
