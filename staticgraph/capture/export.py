@@ -140,7 +140,6 @@ class DryRun(Recording):
                 if type(container[key]) is Duck:
                     container[key] = container[key]._real
         vars(self).clear()
-        self.closed = True
 
 
 def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Captured:

@@ -9,8 +9,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from staticgraph.capture.coverage import Coverage, Watcher
 from staticgraph.capture.purity import Impure
@@ -18,6 +21,7 @@ from staticgraph.capture.recording import Recording
 from staticgraph.capture.replay import Replay, Run, Writer
 from staticgraph.capture.segment import Segment
 from staticgraph.capture.walk import Walk
+from staticgraph.core.device import is_array
 from staticgraph.ir.errors import Site
 
 _FREE_ATTEMPTS = 8
@@ -67,7 +71,7 @@ class Prover:
             self._wait = min(2 ** min(excess, 20), _LONGEST_WAIT) if excess > 0 else 0
             proof = Proof(recording, self._walk(arguments, kwargs))
             if proof.walk is not None:
-                recording.trusted = proof.walk.unaliased()
+                recording.trusted = _unaliased(proof.walk)
             recording.locating = True
             yield proof
             latest = proof.watcher.coverage
@@ -109,3 +113,21 @@ class Prover:
             if old.facts.get(path, fact) != fact:
                 return f"{path} keeps changing ({old.facts[path]}, then {fact})", walk.site_of(path)
         return None
+
+
+def _unaliased(walk: Walk) -> set[int]:
+    """Return the ids of the state arrays whose memory the call can reach in no other way."""
+    owners = defaultdict(list)
+    for array in [*walk.state.values(), *walk.compared.values()]:
+        owners[id(array if array.base is None else array.base)].append(array)
+        if array.base is not None and id(array.base) in walk.reached:
+            owners[id(array.base)].append(array.base)
+    found = set(walk.state) - set(walk.compared)
+    for arrays in owners.values():
+        for index, a in enumerate(arrays):
+            for b in arrays[:index]:
+                if a is not b and (not isinstance(a, np.ndarray) or np.may_share_memory(a, b)):
+                    found -= {id(a), id(b)}
+    # A view's base is the owner, unless something that is not an array stands between.
+    loose = [a for a in walk.compared.values() if a.base is not None and not is_array(a.base)]
+    return {key for key in found if not any(np.may_share_memory(walk.state[key], a) for a in loose)}

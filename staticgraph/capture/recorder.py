@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -81,7 +82,11 @@ class Source:
 class Recorder:
     """Records one call. A subclass says how the pending operations are run."""
 
+    closed = True  # What remains when a finished call has dropped all its attributes.
+
     def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.arguments: dict[int, str] = {}  # Labels, by the id of the array.
         self.lifted: dict[int, Duck] = {}  # By the id of the real array.
         self.trusted: set[int] = set()  # Arrays that the call is known to reach only as ducks.
         self.initializing = False  # Whether the call has given an empty parameter its array.
@@ -309,16 +314,23 @@ class Recorder:
 
     def settle(self, duck: Duck, reason: str, keeps: bool) -> None:
         """Bring a duck's real array up to date. With `keeps`, code may hold on to it."""
-        if self.closed:
+        root = root_of(duck)
+        if self.closed or self._is_another_threads_business(root):
             return
         self.keep_python(reason)
-        root = root_of(duck)
         unguarded = keeps and root._entry is not None and not root._shared
         if root._real is None or id(root) in self.written or unguarded:
             self.flush(reason)
         if keeps:
             root._shared = True
             self.lifted[id(root._real)] = root
+
+    def _is_another_threads_business(self, root: Duck) -> bool:
+        """A thread that meets a duck in a model which it shares must not disturb the recording."""
+        state = vars(self).copy()  # The call may end at any moment.
+        if state.get("thread") == threading.get_ident() or root._real is None:
+            return False
+        return id(root._real) not in state.get("arguments", ())
 
     def concrete(self, array: Array) -> Array:
         if array is None:

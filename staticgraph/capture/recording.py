@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -53,7 +55,6 @@ class Recording(Recorder):
         self.pinned: list[Cell] = []
         self.reports: list[tuple[dict[str, Any], Any]] = []
         self.containers: dict[int, Any] = {}  # Lists and dictionaries that ducks were put into.
-        self.arguments: dict[int, str] = {}  # Labels, by the id of the array.
 
     def adopt(self, variable: Variable) -> None:
         variable._call = self.serial
@@ -175,10 +176,9 @@ class Recording(Recorder):
         self.containers.update({id(vars(link)): vars(link) for link in self.links.values()})
         for container in self.containers.values():
             _without_ducks(container, 3)
-        result = _without_ducks(result, 8)
+        result = _without_ducks(result, 8, in_objects=True)
         # A duck that survives elsewhere refers to this object, which should then hold nothing.
         vars(self).clear()
-        self.closed = True
         return result
 
 
@@ -234,18 +234,23 @@ def _rebuilt(original: Any, items: list[Any]) -> Any:
     return tuple.__new__(type(original), items)
 
 
-def _without_ducks(value: Any, depth: int) -> Any:
+def _without_ducks(value: Any, depth: int, in_objects: bool = False) -> Any:
     if type(value) is Duck:
         return real_of(value) if value._recorder.closed else value
-    if not depth or not isinstance(value, list | dict | tuple):
-        return value
-    if is_record(value):
-        return _rebuilt(value, [_without_ducks(item, depth - 1) for item in value])
-    if not isinstance(value, tuple):
+    if depth and is_record(value):
+        return _rebuilt(value, [_without_ducks(item, depth - 1, in_objects) for item in value])
+    if depth and isinstance(value, list | dict):
         # What a call adds to a long history is at its end.
-        keys = reversed(value) if isinstance(value, dict) else reversed(range(len(value)))
-        for key in list(itertools.islice(keys, MAX_ITEMS)):
+        keys = reversed(value if isinstance(value, dict) else range(len(value)))
+        for key in list(itertools.islice(keys, None if in_objects else MAX_ITEMS)):
             item = value[key]
-            if (real := _without_ducks(item, depth - 1)) is not item:
+            if (real := _without_ducks(item, depth - 1, in_objects)) is not item:
                 value[key] = real
+    elif depth and in_objects and _is_data_object(value):
+        _without_ducks(vars(value), depth, in_objects)
     return value
+
+
+def _is_data_object(value: Any) -> bool:
+    is_data = type(value) is SimpleNamespace or dataclasses.is_dataclass(type(value))
+    return is_data and hasattr(value, "__dict__")

@@ -9,18 +9,27 @@ from __future__ import annotations
 
 import builtins
 import enum
-import functools
 import re
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from collections.abc import Callable
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from staticgraph.capture.coverage import PROBES, Coverage, Mentions, Reference
 from staticgraph.capture.duck import Duck
+from staticgraph.capture.kinds import (
+    PARTS,
+    functions_of,
+    is_built_in,
+    is_constant_name,
+    is_framework_fixture,
+    is_plumbing,
+    keeps_its_identity,
+    nested,
+)
 from staticgraph.capture.purity import (
     Impure,
     Origin,
@@ -36,13 +45,13 @@ from staticgraph.core import random
 from staticgraph.core.cell import Cell, Counter
 from staticgraph.core.configuration import GlobalConfig, LocalConfig, config
 from staticgraph.core.device import Device, is_array
-from staticgraph.core.link import Chain, Link
+from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.tape import Creator, VariableNode
 from staticgraph.core.update_rule import Hyperparameter, UpdateRule
 from staticgraph.core.variable import Variable
 from staticgraph.ir.errors import Site
-from staticgraph.ir.op import Op, slot
+from staticgraph.ir.op import Op
 from staticgraph.ir.spec import Array, describe
 
 MAX_VALUES = 50_000
@@ -150,7 +159,7 @@ class Walk:
                 expression = source.constant(value)
         self.mentions.add_attributes(tuple(rest), ran.is_users, site)
         if not ran.is_users:
-            if name.isupper() or _is_framework_fixture(value):
+            if name.isupper() or is_framework_fixture(value):
                 return None
             modules.clear()
             if callable(value) or value is config:
@@ -181,7 +190,7 @@ class Walk:
             self.facts[path] = repr(value)
         elif type(value) is Duck or is_array(value):
             self._visit_array(value, expression, path, is_state)
-        elif _keeps_its_identity(value):
+        elif keeps_its_identity(value):
             self._visit_fixed(value, self.source.require_identity(expression, value), path)
         elif id(value) in self.reached:
             self.source.miss_if(f"{expression} is not {self.reached[id(value)][1]}")
@@ -191,7 +200,7 @@ class Walk:
         else:
             name = self.source.local(expression)
             self.reached[id(value)] = (value, name)
-            if not _is_constant_name(name) and not self._is_internal(value, path):
+            if not is_constant_name(name) and not self._is_internal(value, path):
                 self.source.require_identity(f"type({name})", type(value))
             self.facts[path] = f"a {type(value).__name__}"
             self._visit_object(value, name, path, is_state)
@@ -285,7 +294,7 @@ class Walk:
             if not is_pure(function):
                 self.refuse(path, "may have an effect")
             return
-        if origin is Origin.USER or not _is_constant_name(name):
+        if origin is Origin.USER or not is_constant_name(name):
             source.require_identity(f"{name}.__code__", code)
         if origin in (Origin.LIBRARY, Origin.RUNTIME):
             if wrapped is not None:
@@ -296,15 +305,15 @@ class Walk:
             self._visit_attributes(function, name, path)
         if id(code) not in self.mentions.coverage.functions:
             return
-        self.explored_code.update(map(id, _nested(code)))
+        self.explored_code.update(map(id, nested(code)))
         for defaults in ("__defaults__", "__kwdefaults__") if origin is Origin.USER else ():
             if getattr(function, defaults) is not None:
                 self.visit(getattr(function, defaults), f"{name}.{defaults}", f"{path}.{defaults}")
-        if function.__closure__ and origin is Origin.USER and not _is_constant_name(name):
+        if function.__closure__ and origin is Origin.USER and not is_constant_name(name):
             source.require_identity(f"{name}.__globals__", function.__globals__)
         for index, cell in enumerate(function.__closure__ or ()):
             if code.co_freevars[index] in self.mentions.cells:
-                holder = source.constant(cell) if _is_constant_name(name) else None
+                holder = source.constant(cell) if is_constant_name(name) else None
                 self._visit_cell(
                     cell, holder or f"{name}.__closure__[{index}]", code.co_freevars[index]
                 )
@@ -337,12 +346,12 @@ class Walk:
                 holder = source.constant(base if name in defined else cls)
                 defined.add(name)
                 expression, label = source.attribute(holder, name), f"{base.__name__}.{name}"
-                functions = _functions_of(member)
+                functions = functions_of(member)
                 if any(map(self._ran, functions)) or (functions and is_users and name in names):
                     self._visit_method(
                         member, expression, label, is_users or self._is_public(cls, name)
                     )
-                elif functions or name not in names or _is_plumbing(member):
+                elif functions or name not in names or is_plumbing(member):
                     continue
                 elif hasattr(type(member), "__get__"):
                     entry = f"{source.constant(base)}.__dict__[{source.constant(name)}]"
@@ -366,15 +375,15 @@ class Walk:
         found = member.__func__ if isinstance(member, classmethod | staticmethod) else member
         if guarded:
             self._once(f"{expression} is not {source.constant(found)}")
-        for function in _functions_of(member):
+        for function in functions_of(member):
             self.visit(function, source.constant(function), path)
 
     def _visit_object(self, value: Any, name: str, path: str, is_state: bool) -> None:
         kind = type(value)
         if kind is FunctionType:
             self._visit_function(value, name, path)
-        elif kind in _PARTS:
-            for part in _PARTS[kind]:
+        elif kind in PARTS:
+            for part in PARTS[kind]:
                 self.visit(getattr(value, part), f"{name}.{part}", f"{path}.{part}")
         elif kind in (set, frozenset) and is_constant(frozenset(value)):
             self.source.miss_if(f"{name} != {self.source.constant(frozenset(value))}")
@@ -461,7 +470,7 @@ class Walk:
         table = "" if direct else source.local(f"{name}.__dict__")
         if falls_back:
             source.miss_if(f"{table}.keys() != {source.constant(set(own))}")
-        elif len(absent) > 1 and (kind is Parameter or _is_built_in(value)):
+        elif len(absent) > 1 and (kind is Parameter or is_built_in(value)):
             # Nobody deletes the attributes of these, so a new one shows in their number.
             source.miss_if(f"len({table}) != {len(own)}")
         else:
@@ -481,7 +490,7 @@ class Walk:
         if hasattr(type(member), "__set__") or key.startswith("__"):
             return False
         is_private = key.startswith("_") and key not in self.mentions.users_attributes
-        return not is_private and any(map(self._ran, _functions_of(member)))
+        return not is_private and any(map(self._ran, functions_of(member)))
 
     def _visit_slot(self, member: Any, holder: Any, expression: str, path: str) -> None:
         def read() -> list[Any]:
@@ -510,77 +519,3 @@ class Walk:
             self.visit(variable._requires_grad, f"{name}._requires_grad", f"{path}.requires_grad")
         if variable._grad is not None:
             self.state[id(variable._grad)] = variable._grad
-
-    def unaliased(self) -> set[int]:
-        """Return the ids of the state arrays whose memory the call can reach in no other way."""
-        owners = defaultdict(list)
-        for array in [*self.state.values(), *self.compared.values()]:
-            owners[id(array if array.base is None else array.base)].append(array)
-            if array.base is not None and id(array.base) in self.reached:
-                owners[id(array.base)].append(array.base)
-        found = set(self.state) - set(self.compared)
-        for arrays in owners.values():
-            for index, a in enumerate(arrays):
-                for b in arrays[:index]:
-                    if a is not b and (not isinstance(a, np.ndarray) or np.may_share_memory(a, b)):
-                        found -= {id(a), id(b)}
-        # A view's base is the owner, unless something that is not an array stands between.
-        loose = [a for a in self.compared.values() if a.base is not None and not is_array(a.base)]
-        return {
-            key for key in found if not any(np.may_share_memory(self.state[key], a) for a in loose)
-        }
-
-
-_PARTS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-}
-
-
-def _is_built_in(value: Any) -> bool:
-    is_ours = origin_of_class(type(value)) is Origin.FRAMEWORK
-    return is_ours and isinstance(value, Link | UpdateRule) and not isinstance(value, Chain)
-
-
-def _is_constant_name(name: str) -> bool:
-    return name.startswith("c")
-
-
-def _keeps_its_identity(value: Any) -> bool:
-    if isinstance(value, FunctionType):
-        return value.__closure__ is None  # A closure could hold a model.
-    if isinstance(value, ModuleType | type | Op | Device | enum.Enum | GlobalConfig):
-        return True
-    is_librarys = origin_of_class(type(value)) is Origin.LIBRARY
-    return is_librarys and callable(value) and type(value) not in _PARTS
-
-
-def _is_framework_fixture(value: Any) -> bool:
-    if value is slot or isinstance(value, Op) or value is np:
-        return True
-    if isinstance(value, ModuleType):
-        return origin_of_module(value.__name__) is Origin.FRAMEWORK
-    module = getattr(value, "__module__", None) if callable(value) else None
-    return origin_of_module(module) is Origin.FRAMEWORK or module in ("typing", "types")
-
-
-def _functions_of(member: Any) -> list[Any]:
-    if isinstance(member, classmethod | staticmethod):
-        return [member.__func__]
-    if isinstance(member, property):
-        return [function for function in (member.fget, member.fset, member.fdel) if function]
-    if isinstance(member, functools.cached_property):
-        return [member.func]
-    return [member] if isinstance(member, FunctionType) else []
-
-
-def _is_plumbing(member: Any) -> bool:
-    """Tell whether a class member only gives access to an instance's own slot or item."""
-    return type(member).__name__ in ("member_descriptor", "getset_descriptor", "_tuplegetter")
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)

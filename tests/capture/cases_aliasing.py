@@ -1,5 +1,10 @@
 """Hazards that come from arrays which share memory, or which are written in place."""
 
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import numpy as np
 
 from tests.capture.kit import (
@@ -218,3 +223,30 @@ def seeded_inside(fw, jit):
         return first, fw.functions.dropout(x)
 
     return [calls(f, 5), snap(fw.functions.dropout(batches(1)[0]))]
+
+
+@case(MUST_COMPILE)
+def arrays_inside_objects(fw, jit):
+    state = SimpleNamespace(last=None)
+
+    @jit
+    def f(x):
+        state.last = x * 2
+        return SimpleNamespace(y=x + 1)
+
+    results = [f(x).y for x in batches(5)]
+    return [type(results[0]).__name__, snap([results, state.last])]
+
+
+@case(MUST_COMPILE)
+def threads_share_persistent_arrays(fw, jit):
+    norm, ticks = fw.links.BatchNormalization(4), itertools.count()
+    f = jit(lambda x: [norm(norm(x)), next(ticks)][0])
+
+    def work(function):
+        with fw.using_config("train", False):
+            return calls(function, 150)
+
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(3) as pool:
+        return [list(pool.map(work, [f, f, norm])), type(norm.avg_mean).__name__]

@@ -1,0 +1,76 @@
+"""The kinds of object that the walk tells apart."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture.purity import (
+    Origin,
+    origin_of_class,
+    origin_of_module,
+)
+from staticgraph.core.configuration import GlobalConfig
+from staticgraph.core.device import Device
+from staticgraph.core.link import Chain, Link
+from staticgraph.core.update_rule import UpdateRule
+from staticgraph.ir.op import Op, slot
+
+PARTS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+def is_built_in(value: Any) -> bool:
+    is_ours = origin_of_class(type(value)) is Origin.FRAMEWORK
+    return is_ours and isinstance(value, Link | UpdateRule) and not isinstance(value, Chain)
+
+
+def is_constant_name(name: str) -> bool:
+    return name.startswith("c")
+
+
+def keeps_its_identity(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        return value.__closure__ is None  # A closure could hold a model.
+    if isinstance(value, ModuleType | type | Op | Device | enum.Enum | GlobalConfig):
+        return True
+    is_librarys = origin_of_class(type(value)) is Origin.LIBRARY
+    return is_librarys and callable(value) and type(value) not in PARTS
+
+
+def is_framework_fixture(value: Any) -> bool:
+    if value is slot or isinstance(value, Op) or value is np:
+        return True
+    if isinstance(value, ModuleType):
+        return origin_of_module(value.__name__) is Origin.FRAMEWORK
+    module = getattr(value, "__module__", None) if callable(value) else None
+    return origin_of_module(module) is Origin.FRAMEWORK or module in ("typing", "types")
+
+
+def functions_of(member: Any) -> list[Any]:
+    if isinstance(member, classmethod | staticmethod):
+        return [member.__func__]
+    if isinstance(member, property):
+        return [function for function in (member.fget, member.fset, member.fdel) if function]
+    if isinstance(member, functools.cached_property):
+        return [member.func]
+    return [member] if isinstance(member, FunctionType) else []
+
+
+def is_plumbing(member: Any) -> bool:
+    """Tell whether a class member only gives access to an instance's own slot or item."""
+    return type(member).__name__ in ("member_descriptor", "getset_descriptor", "_tuplegetter")
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
