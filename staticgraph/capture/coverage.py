@@ -7,16 +7,19 @@ import dis
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from staticgraph.capture import numpy_rules, recorder, shortcuts
 from staticgraph.capture.purity import OPAQUE_NAMES, Impure, Origin, origin_of_file
 from staticgraph.capture.recorder import Recorder
 from staticgraph.ir.errors import Site
 
 PROBES = ("getattr", "hasattr", "setattr", "delattr")
+_RECORDING_FILES = {module.__file__ for module in (numpy_rules, recorder, shortcuts)}
 _TAPE_PROPERTIES = {"creator", "creator_node", "node", "rank"}
 
 
@@ -70,8 +73,9 @@ class Watcher:
         del self._hook
 
     def _surprise(self) -> None:
-        if not self.surprised:
-            self.surprised = True
+        self.surprised = True
+        # Running what is pending would renumber the operands of a half-recorded operation.
+        if self.recorder.trusted and not _interrupts_recording():
             self.recorder.distrust()
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -123,6 +127,12 @@ class Watcher:
             return builtin(holder, name, *rest)
 
         return spy
+
+
+def _interrupts_recording() -> bool:
+    """Tell whether code was called from the recorder, as a shape rule or a finalizer can be."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(file in _RECORDING_FILES for file in files)
 
 
 def _is_users(frame: FrameType | None) -> bool:

@@ -72,7 +72,7 @@ class Prover:
             proof = Proof(recording, self._walk(arguments, kwargs))
             if proof.walk is not None:
                 recording.trusted = _unaliased(proof.walk)
-            recording.locating = True
+            recording.locating = recording.watched = True
             yield proof
             latest = proof.watcher.coverage
             self._guesses = [proof.watcher.expected | latest, latest] if proof.walk else [latest]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -92,6 +93,7 @@ class Recorder:
         self.initializing = False  # Whether the call has given an empty parameter its array.
         self.obstacle: tuple[str, Site | None] | None = None  # Why it cannot be replayed.
         self.locating = False  # Whether to note the user's line for each operation.
+        self.watched = False  # Whether this thread's trace function is ours.
         self.overflowed = False
         self.closed = False
         self._restart()
@@ -217,7 +219,10 @@ class Recorder:
                 x = self.lift(x)
             key.append(x._type)
             entry.append(x._index if x._index >= 0 else self.index_of(x))
-        signature = signatures.get(tuple(key)) or new_signature(tuple(key), op, arrays)
+        signature = signatures.get(tuple(key))
+        if signature is None:
+            with self._suspended():
+                signature = new_signature(tuple(key), op, arrays)
         entry[0] = signature
         self.scalars += scalars
         if signature.is_effect:
@@ -267,11 +272,17 @@ class Recorder:
 
     @contextlib.contextmanager
     def _suspended(self) -> Iterator[None]:
+        """Within this block, nothing is recorded or watched."""
         recorder, slot.recorder = slot.recorder, None
+        watcher = sys.gettrace() if self.watched else None
         try:
+            if watcher:
+                sys.settrace(None)
             yield
         finally:
             slot.recorder = recorder
+            if watcher:
+                sys.settrace(watcher)
 
     def assign(self, target: Array, value: Array) -> None:
         duck = self.lift(target)

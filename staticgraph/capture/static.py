@@ -283,9 +283,6 @@ class _Call(Recording):
         self.provisional |= cut is SHARED_WRITE
         if self.overflowed:
             self.fallback = self.fallback or cut
-        tracer = sys.gettrace() if self.locating else None
-        if tracer:
-            sys.settrace(None)
         try:
             interprets = self.overflowed or self.failing
             schedule = None if interprets else self.owner.schedule_for(self, program, inputs)
@@ -300,9 +297,6 @@ class _Call(Recording):
             if any([entry[0].op.kind is Kind.COLLECTIVE for entry in program.entries]):
                 self.final_error = error
             raise
-        finally:
-            if tracer:
-                sys.settrace(tracer)
 
     def finish(self) -> tuple[Run, Segment | None]:
         """Run the rest, and give the results that have a history their creator."""

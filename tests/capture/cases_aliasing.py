@@ -250,3 +250,11 @@ def threads_share_persistent_arrays(fw, jit):
     sys.setswitchinterval(1e-5)
     with ThreadPoolExecutor(3) as pool:
         return [list(pool.map(work, [f, f, norm])), type(norm.avg_mean).__name__]
+
+
+@case(MUST_REPLAY)
+def new_shape_meets_a_pending_update(fw, jit):
+    norm = fw.links.BatchNormalization(4)
+    f, twin = (jit(lambda x: fw.functions.linear(norm(x), x)) for _ in range(2))
+    calls(twin)  # Shape rules run once for each shape, so `f` first meets them at 37 rows.
+    return [snap([f(x), norm.avg_var]) for rows in (6, 37, 41) for x in batches(4, (rows, 4))]
