@@ -145,6 +145,10 @@ class _Fusion:
             axes = tuple(axis for axis in axes if axis not in group.reduced)
             if group.chunk or grid != tuple(group.grid[axis] for axis in axes):
                 return None
+            # After a lone reduction of rows it would run one lane at a time, not a vector.
+            across_rows = len(group.grid) - 1 in group.reduced and math.prod(grid) >= 32
+            if statement.is_long and across_rows and len(group.members) == 1:
+                return None
         reads = [_placed(read, axes) for read in statement.reads]
         for node, lying in reads:
             made_here = any([self.group_of[maker] is group for maker in self.producers[node]])

@@ -17,6 +17,7 @@ from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
 from staticgraph.ir.op import Kind
 from staticgraph.ir.schedule import Buffer, Layout
 from staticgraph.ir.spec import INDEX, Shape, Spec
+from staticgraph_kernels.elementwise import LONG_OPERATIONS
 
 Axes = tuple[int | None, ...]
 """For each axis of a value, the axis of a kernel's grid along which it runs; None for size 1."""
@@ -57,6 +58,8 @@ class Statement:
     shape: Shape = ()
     """Of the work: a reduction's is that of its operand."""
     operations: int = 0
+    is_long: bool = False
+    """Whether it holds an operation that takes tens of instructions."""
     number: int = field(default_factory=itertools.count().__next__)
     reads: list[Read] = field(default_factory=list)
     after: list[Statement] = field(default_factory=list)
@@ -189,6 +192,7 @@ class Statements:
                 yield Read(node, axes)
                 continue
             statement.operations += 1
+            statement.is_long |= node.op.name in LONG_OPERATIONS
             for position, source in enumerate(
                 node.inputs * (self.roles.of[node] is not Role.FORMULA)
             ):
