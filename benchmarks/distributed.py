@@ -31,7 +31,7 @@ WORK = wl.Workload("resnet8", "public")
 PAGE = HERE.parent / "docs" / "distributed.md"
 SMALL, LARGE = 4, 4 << 20  # Bytes, for latency and for bandwidth.
 ETHERNET = 50e-6, 1.25e9  # Assumed: seconds a message, and bytes a second.
-TIME_LIMIT = 1200
+TIME_LIMIT = 600
 NAMES = {
     "staticgraph": "staticgraph",
     "torch-eager": "PyTorch DDP",
@@ -52,7 +52,7 @@ def measure(step, rank, ranks, steps):
     return {"step": (time.perf_counter() - start) / steps, "losses": losses[:CHECKED_STEPS]}
 
 
-def run_staticgraph(steps):
+def run_staticgraph(output, steps):
     import in_chainer
     import staticgraph as sg
 
@@ -81,10 +81,11 @@ def run_staticgraph(steps):
             comm.allreduce(message)
             times.append(time.perf_counter() - start)
         result[name] = statistics.median(times)
-    return result if comm.rank == 0 else None
+    if comm.rank == 0:
+        Path(output).write_text(json.dumps(result))
 
 
-def run_torch(steps, engine, rank, ranks, store):
+def run_torch(output, steps, engine, rank, ranks, store):
     import torch
 
     import in_torch
@@ -107,9 +108,7 @@ def run_torch(steps, engine, rank, ranks, store):
     )
     if ranks > 1:
         torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
-        model = torch.nn.parallel.DistributedDataParallel(
-            model, broadcast_buffers=False, gradient_as_bucket_view=True
-        )
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if engine == "torch-compile":
         model = torch.compile(model, dynamic=False)
 
@@ -121,9 +120,11 @@ def run_torch(steps, engine, rank, ranks, store):
         return loss.item()
 
     result = measure(step, rank, ranks, steps) | {"version": torch.__version__}
+    if rank == 0:
+        Path(output).write_text(json.dumps(result))
     if ranks > 1:
-        torch.distributed.destroy_process_group()
-    return result if rank == 0 else None
+        torch.distributed.barrier()
+        os._exit(0)  # Freeing the model and its gloo threads can deadlock.
 
 
 def launch(engine, ranks, steps, cache):
@@ -213,10 +214,7 @@ def main():
     parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
-        output, *job = args.worker
-        if result := (run_torch if job[1:] else run_staticgraph)(*job):
-            Path(output).write_text(json.dumps(result))
-        return
+        return (run_torch if args.worker[2:] else run_staticgraph)(*args.worker)
 
     engines = ["staticgraph", *(args.engines if "RACE_PEERS_PYTHON" in os.environ else ())]
     results = {job: [] for job in itertools.product(engines, (1, 2))}
