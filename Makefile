@@ -3,7 +3,7 @@ VENV ?= .venv
 CUDA ?= cuda13
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu lint docs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
@@ -19,6 +19,9 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build --strict
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

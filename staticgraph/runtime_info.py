@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.metadata
-import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import staticgraph
+from staticgraph import settings
 from staticgraph.core.device import find_gpus
 
 
@@ -34,11 +34,9 @@ def facts() -> Iterator[tuple[str, str]]:
     yield "CPU", f"{host.cpu()[0]}, {8 * target.vector_bytes}-bit vectors"
     yield "Threads", str(target.threads)
     yield from _gpu_facts()
-    if os.environ.get("STATICGRAPH_BACKEND") == "cuda-host":
+    if settings.emulates_cuda():
         yield "Backend", "cuda-host (CUDA kernels compiled for the CPU; slow, and for testing)"
-    for name in sorted(os.environ):
-        if name.startswith("STATICGRAPH_"):
-            yield name, os.environ[name]
+    yield from settings.in_force()
 
 
 def _gpu_facts() -> Iterator[tuple[str, str]]:

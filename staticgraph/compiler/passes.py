@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 
@@ -14,7 +13,7 @@ from staticgraph.compiler.simplify import SIMPLIFY
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import Kind
 from staticgraph.ir.verifier import MalformedGraph, verify
-from staticgraph.settings import debugging
+from staticgraph.settings import debugging, skipped_passes
 
 Pass = Callable[[Graph], Graph]
 
@@ -58,7 +57,7 @@ def _passes(threads: int) -> dict[str, Pass]:
 
 def optimize(graph: Graph, threads: int = 0) -> Graph:
     """Return an equal graph of primitives, ready for fusion. `threads` is 0 except on a CPU."""
-    skipped = os.environ.get("STATICGRAPH_SKIP_PASSES", "").split(",")
+    skipped = skipped_passes()
     for name, run in _passes(threads).items():
         if name in skipped and name not in _REQUIRED:
             continue

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import os
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, TextIO
 
 import numpy as np
+
+from staticgraph import settings
 
 
 class _Settings:
@@ -39,16 +40,14 @@ mixed16 = _Mixed16.mixed16
 
 
 def _default_dtype() -> Any:
-    name = os.environ.get("CHAINER_DTYPE", "float32")
-    if name not in ("float16", "float32", "float64", "mixed16"):
-        raise TypeError(f"CHAINER_DTYPE must be float16, float32, float64 or mixed16, not {name!r}")
+    name = settings.default_dtype()
     return mixed16 if name == "mixed16" else np.dtype(name)
 
 
 class LocalConfig(_Settings, threading.local):
     """This thread's settings. The global ones are class attributes, so a read is one lookup."""
 
-    debug: bool = os.environ.get("CHAINER_DEBUG", "0") != "0"
+    debug: bool = settings.default_debug()
     default_device: str = "native:0"  # Where `staticgraph.x` makes arrays.
     dtype: Any = _default_dtype()
     enable_backprop: bool = True
@@ -57,7 +56,7 @@ class LocalConfig(_Settings, threading.local):
     keep_graph_on_report: bool = False
     link_hooks: tuple[Any, ...] = ()
     train: bool = True
-    type_check: bool = os.environ.get("CHAINER_TYPE_CHECK", "1") != "0"
+    type_check: bool = settings.default_type_check()
     use_static_graph: bool = True
 
     # Scripts set these to steer cuDNN and iDeep. Neither is used, so nothing reads them.

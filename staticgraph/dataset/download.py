@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from staticgraph import settings
 from staticgraph.files import PathLike, atomic_write
 from staticgraph.ir.errors import explained
 
@@ -21,11 +22,11 @@ _root: str | None = None
 
 def get_dataset_root() -> str:
     """Return the cache's folder: `CHAINER_DATASET_ROOT`, or else `~/.chainer/dataset`."""
-    default = os.path.join(os.path.expanduser("~"), ".chainer", "dataset")
-    return _root or os.environ.get("CHAINER_DATASET_ROOT") or default
+    return _root or settings.default_dataset_root()
 
 
 def set_dataset_root(path: PathLike) -> None:
+    """Keep the cache in another folder from now on."""
     global _root
     _root = os.fspath(path)
 
