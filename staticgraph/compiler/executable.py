@@ -9,7 +9,7 @@ from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.memory import aligned_empty
 from staticgraph.ir.op import Kind, slot
 from staticgraph.ir.schedule import Layout, Reference
-from staticgraph.ir.spec import Array
+from staticgraph.ir.spec import Array, array_module
 
 
 class Rejected(Exception):
@@ -62,6 +62,12 @@ class Executable:
         return str(self.graph)
 
 
+def _cannot_be_overwritten(array: Array, others: Sequence[Array]) -> bool:
+    shares = array_module(array).shares_memory
+    is_locked = not getattr(array.flags, "writeable", True)
+    return is_locked or any(type(other) is type(array) and shares(array, other) for other in others)
+
+
 class Interpreted(Executable):
     """Runs each operation's reference."""
 
@@ -70,6 +76,12 @@ class Interpreted(Executable):
         for node, array in zip(self.graph.inputs, inputs, strict=True):
             if node.spec != (getattr(array, "shape", None), getattr(array, "dtype", None)):
                 raise Rejected(f"an input is not {node.spec}")
+        written = {target for target, _ in self.graph.writes}
+        for index, (node, array) in enumerate(zip(self.graph.inputs, inputs, strict=True)):
+            if node in written and _cannot_be_overwritten(
+                array, inputs[:index] + inputs[index + 1 :]
+            ):
+                raise Rejected("an input that is overwritten is read-only or shares memory")
         try:
             results = interpret(self.graph, inputs)
         except IndexError as error:

@@ -253,3 +253,19 @@ def test_ctrl_c_while_recording_drops_the_half_update():
         step(X, labels(1)[0])
     np.testing.assert_array_equal(model.l1.W.array, before)
     assert optimizer.t == 0 and type(model.l1.W.grad) is np.ndarray
+
+
+def test_arrays_tied_after_a_proof_miss_on_the_interpreter_too(monkeypatch):
+    monkeypatch.setattr(compiler, "compile_graph", lambda graph, _: compiler.Interpreted(graph))
+    a, b = sg.Variable(np.zeros(2)), sg.Variable(np.zeros(2))
+
+    @sg.static_graph
+    def count():
+        a.array += 1
+        b.array += 1
+
+    for _ in range(4):
+        count()
+    b.array = a.array
+    count()
+    assert a.array.tolist() == [6, 6]
