@@ -6,13 +6,14 @@ A rule gives up by raising one of `NOT_RECORDABLE`, before it has changed anythi
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from staticgraph.core.device import is_array, is_gpu_array
-from staticgraph.ir import elementwise, indexing, ops
+from staticgraph.ir import elementwise, indexing, movement, ops
 from staticgraph.ir.errors import InvalidType
 from staticgraph.ir.op import Op, lift, slot
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES, Array
@@ -203,6 +204,11 @@ def _expand_dims(a: Any, axis: int) -> Array:
     return _reshape(a, (*a.shape[:axis], 1, *a.shape[axis:]))
 
 
+def _broadcast_to(array: Any, shape: Any) -> Array:
+    # Even to the same shape it is a new view, since NumPy's is read-only.
+    return movement.Broadcast(tuple(map(operator.index, shape)))(_viewable(array))
+
+
 def _squeeze(a: Any, axis: Any = None) -> Array:
     axes = ops.normalize_axes(axis, a)
     _require(axis is None or all(a.shape[i] == 1 for i in axes))
@@ -303,6 +309,7 @@ FUNCTIONS: dict[Any, Rule] = {
     **{getattr(np, name): rule for name, rule in _BOTH.items()},
     np.amax: _BOTH["max"],
     np.amin: _BOTH["min"],
+    np.broadcast_to: _broadcast_to,
     np.concatenate: _concatenate,
     np.copy: lambda a: slot.recorder.copy(_array(a)),
     np.expand_dims: _expand_dims,

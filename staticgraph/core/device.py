@@ -258,6 +258,11 @@ class DeviceResident:
     def xp(self) -> Any:
         return self.device.xp
 
+    @property
+    def _device_id(self) -> int | None:
+        """The GPU's number, which libraries read although Chainer never documented it."""
+        return None if self.xp is np else self.device.index  # type: ignore[attr-defined]
+
     def to_device(self, device: Any) -> Any:
         self._device = get_device(device)
         return self

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from staticgraph.core.configuration import config
 from staticgraph.core.device import is_array
 from staticgraph.core.hooks import FunctionHook, Hookable, observed
-from staticgraph.core.tape import Creator
+from staticgraph.core.tape import Application, Creator
 from staticgraph.core.variable import Variable, VariableLike, as_variable, wrap
 from staticgraph.ir import ops
 from staticgraph.ir.errors import explained
@@ -50,7 +51,7 @@ class ArrayFunction:
         raise NotImplementedError(f"{type(self).__name__} defines no forward or forward_gpu")
 
 
-class FunctionNode(ArrayFunction, Hookable, Creator):
+class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
     """One application of a function: `forward` works on arrays, and `backward` on Variables.
 
     Inside a decorated call, `forward` runs as Python between compiled segments.
@@ -182,6 +183,9 @@ class FunctionNode(ArrayFunction, Hookable, Creator):
             zip(self._output_indexes_to_retain, self._retained_output_data, strict=True)
         )
         return tuple(map(retained.get, range(len(self.outputs))))
+
+
+FunctionNode.register(Application)  # Code that walks the tape expects no other kind of creator.
 
 
 def _as_array(value: Any) -> Any:

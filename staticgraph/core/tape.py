@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from staticgraph.core.configuration import config
+from staticgraph.core.device import is_array
 from staticgraph.core.hooks import gradients_observed
 from staticgraph.ir import ops
+from staticgraph.ir.movement import Slice, box_slices
 from staticgraph.ir.op import Op, lift, slot
 from staticgraph.ir.spec import Array, Shape, Spec, Value, array_module
 
@@ -230,6 +232,22 @@ def _creator_to_enter(node: VariableNode, stepwise: bool) -> Creator | None:
     return node.creator_node
 
 
+def _add_slice_gradient(
+    step: Any, gy: Array, gradients: dict[VariableNode, Value], private: set[VariableNode]
+) -> Array:
+    """Add `gy` into its box of the input's gradient, or return a whole gradient to be added.
+
+    A whole gradient for each piece of a split would take quadratic time. `private` lists the nodes
+    whose gradient so far is an array that nothing else holds: a first slice's, or a sum with it.
+    """
+    (node,) = step.inputs
+    if node in private and node.shape and is_array(gy) and is_array(gradients[node]):
+        gradients[node][box_slices(step.op.box)] += gy
+        return None
+    private.add(node)
+    return step._gradients([0], [gy], False)[0]
+
+
 def backpropagate(
     gradients: dict[VariableNode, Value],
     taped: bool,
@@ -246,6 +264,8 @@ def backpropagate(
     queued: set[Creator] = set()
     arrivals = itertools.count()
     hooked = config.function_hooks
+    in_place = not taped and slot.recorder is None
+    private: set[VariableNode] = set()
     walking_tape()
 
     def enqueue(node: VariableNode) -> None:
@@ -274,6 +294,8 @@ def backpropagate(
         ]
         if wanted and (hooked or creator._local_hooks):
             gxs = gradients_observed(creator, wanted, gys, taped)
+        elif wanted and in_place and type(creator) is Application and type(creator.op) is Slice:
+            gxs = (_add_slice_gradient(creator, gys[0], gradients, private),)
         else:
             gxs = creator._gradients(wanted, gys, taped) if wanted else ()
         for output, gy in zip(outputs, gys, strict=True):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import config, get_dtype
+from staticgraph.core.configuration import config, get_dtype, using_config
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike, as_variable
@@ -193,6 +193,8 @@ class DecorrelatedBatchNormalization(_Averaging):
 class _PerSample(Link):
     """A `gamma` and a `beta` for each channel, sized on first use if `size` is None."""
 
+    _mixed16_dtype: Any = np.float16
+
     def __init__(self, size: int | None, eps: float, initial_gamma: Any, initial_beta: Any) -> None:
         super().__init__()
         self.eps = eps
@@ -203,8 +205,9 @@ class _PerSample(Link):
             self._initialize_params(size)
 
     def _initialize_params(self, size: int) -> None:
-        self.gamma.initialize(size)
-        self.beta.initialize(size)
+        with using_config("dtype", get_dtype(map_mixed16=self._mixed16_dtype)):
+            self.gamma.initialize(size)
+            self.beta.initialize(size)
 
     def _accept(self, x: VariableLike) -> Variable:
         x = as_variable(x)
@@ -231,6 +234,8 @@ class LayerNormalization(_PerSample):
 
 class GroupNormalization(_PerSample):
     """Normalizes each sample's `size` channels in `groups` equal groups."""
+
+    _mixed16_dtype = np.float32
 
     def __init__(
         self,
