@@ -56,8 +56,9 @@ class _MultiNodeOptimizer:
         actual._require_target()
         model = actual.target
         if lossfun is not None:
-            # Where that is possible, compare before a forward pass that may communicate.
-            if self._zero_fill and all([param.is_initialized for param in model.params()]):
+            # If possible, the first comparison comes before a forward pass that may communicate.
+            is_first = self._zero_fill and not self._averager._buckets
+            if is_first and all([param.is_initialized for param in model.params()]):
                 differed = self._weights_differed()
             actual._backward(lossfun(*args, **kwds))
         if self._weights_differed() or differed:
