@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.configuration import using_config
+from staticgraph.core.device import is_gpu_array
 from staticgraph.core.tape import VariableNode, backpropagate, nodes_between, walking_tape
 from staticgraph.core.variable import Variable, as_variable, wrap
 from staticgraph.ir import ops
@@ -35,9 +36,11 @@ def _kept(gradient: Value, handed_out: set[int]) -> Value:
         return gradient if isinstance(gradient, Variable) else slot.recorder.copy(gradient)
     if isinstance(gradient, np.generic):
         return np.asarray(gradient)
-    if type(gradient) is np.ndarray:
+    if (on_host := type(gradient) is np.ndarray) or is_gpu_array(gradient):
         owner = id(gradient if gradient.base is None else gradient.base)
-        if owner in handed_out or not gradient.flags.writeable:
+        # CuPy has no read-only arrays, so there only the strides show a broadcast.
+        is_broadcast = not gradient.flags.writeable if on_host else 0 in gradient.strides
+        if owner in handed_out or is_broadcast:
             return gradient.copy()
         handed_out.add(owner)
     return gradient

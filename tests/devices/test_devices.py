@@ -103,6 +103,13 @@ def test_a_model_learns_the_same_on_any_device(device):
     np.testing.assert_allclose(moved[1].avg_var, plain[1].avg_var, 1e-4)
 
 
+def test_each_gradient_has_memory_of_its_own(device):
+    a, b, c = (sg.Variable(sg.get_device(device).send(np.ones(2))) for _ in range(3))
+    (F.sum((a + b) * 2) + F.sum(c)).backward()
+    a.grad[0] = c.grad[0] = 0
+    assert [x.grad.tolist() for x in (a, b, c)] == [[0, 2], [2, 2], [0, 1]]
+
+
 def test_copyto_crosses_devices(device):
     there, back = sg.get_device(device).send(np.zeros(3)), np.zeros(3)
     backend.copyto(there, np.arange(3.0))
