@@ -6,7 +6,6 @@ import gc
 import itertools
 import json
 import multiprocessing
-import statistics
 import time
 
 import numpy as np
@@ -21,6 +20,32 @@ from staticgraph_kernels.description import Contract
 from worker import run_for
 
 REPEATS = 20
+STAMPS = []
+PHASES = (
+    "guards",
+    "binding",
+    "host's part",
+    "submitting",
+    "checking indices",
+    "effects",
+    "reading",
+)
+
+
+def stamp():
+    STAMPS.append(time.perf_counter())
+
+
+def stamp_round(owner, name, before, after):
+    function = getattr(owner, name)
+
+    def stamped(*arguments):
+        before and stamp()
+        result = function(*arguments)
+        after and stamp()
+        return result
+
+    setattr(owner, name, stamped)
 
 
 def microseconds(queue, recording):
@@ -41,7 +66,17 @@ def microseconds(queue, recording):
 
 def warmed_up(name):
     w = wl.Workload(name, "public")
-    step, send = on_gpu.build_staticgraph(w, w.weights(), {"step"})
+    start, send, read = on_gpu.build_staticgraph(w, w.weights(), {"step"})
+
+    def step(*batch):
+        STAMPS.clear()
+        stamp()
+        result = start(*batch)
+        stamp()
+        read(result)
+        stamp()
+        return np.diff(STAMPS)
+
     batches = itertools.cycle([tuple(map(send, batch)) for batch in w.batches()])
     run_for(step, batches, 0, 20)
     found = [x for x in gc.get_objects() if type(x) is CudaExecutable]
@@ -61,21 +96,16 @@ def profile(name, turn):
                 known[command[0]] = queue.record([command] * REPEATS)
             recordings.append((tasks is wave, tasks, command[0]))
     with turn:
-        whole = statistics.median(run_for(step, batches, 0.3, 5)[0]) * 1e6
-        inside, run = [], executable._start
-
-        def timed(*arguments):
-            before = time.perf_counter()
-            run(*arguments)
-            inside.append(time.perf_counter() - before)
-
-        executable._start = timed
-        run_for(step, batches, 0.1, 5)
+        stamp_round(executable, "_bind", True, True)
+        stamp_round(queue, "submit", True, True)
+        stamp_round(program, "run", False, True)
+        phases = np.median([step(*next(batches)) for _ in range(300)], 0) * 1e6
+        del queue.submit
         graph = sum(microseconds(queue, recording) for recording, _ in program._stretches)
         times = {key: microseconds(queue, value) / REPEATS for key, value in known.items()}
     lines = [
-        f"{name}: step {whole:.1f} us, of which submitting {statistics.median(inside) * 1e6:.1f};"
-        f" graph {graph:.1f} us in {len(program.waves)} launches"
+        f"{name}: graph {graph:.1f} us in {len(program.waves)} launches; on the host "
+        + ", ".join(f"{phase} {spent:.1f}" for phase, spent in zip(PHASES, phases, strict=True))
     ]
     for is_wave, tasks, key in recordings:
         what = str(tasks[0]) if len(tasks) == 1 else f"{len(tasks)} kernels"
@@ -104,7 +134,11 @@ def try_tiles(job, turn):
         commands = []
         for task in cuda_forms.tiled(step, tile):
             for buffer, _ in task.step.operands:
-                memory.setdefault(buffer, cupy.ones(*buffer.spec))
+                if buffer not in memory:
+                    with turn:
+                        memory[buffer] = cupy.asarray(
+                            np.random.random(buffer.spec.shape), buffer.spec.dtype
+                        )
             words = [memory[buffer].data.ptr + at for buffer, at in task.step.operands]
             operands = tuple(launch.Operand(False, min(word & -word, 16)) for word in words)
             part = launch.Part(task.step.work, operands, task.tile)

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -27,21 +28,34 @@ from report import duration
 from worker import run_for
 
 PEERS = ("torch-compile", "jax-jit")
+BURST = 50  # Steps between reads, in the second of the two timings.
 
 
 def contest(engine, name, variant):
-    """Report the first losses, then a median for each number of seconds on standard input."""
+    """Report the first losses, then two medians for each number of seconds on standard input."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     w = wl.Workload(name, "public")
-    step, send = on_gpu.BUILDERS[engine](w, w.weights(), set(variant.split("+")))
+    start, send, read = on_gpu.BUILDERS[engine](w, w.weights(), set(variant.split("+")))
     batches = itertools.cycle([tuple(map(send, batch)) for batch in w.batches()])
+
+    def step(*batch):
+        return read(start(*batch))
+
+    def burst(*batch):
+        for _ in range(BURST - 1):
+            start(*next(batches))
+        return step(*batch)
+
     (first,), output = run_for(step, batches, 0, 1)
     outputs = [output, *(step(*next(batches)) for _ in range(CHECKED_STEPS - 1))]
     print(json.dumps({"first_step_s": first, "losses": np.array(outputs).tolist()}), file=replies)
     for seconds in map(float, sys.stdin):
         run_for(step, batches, seconds / 4, 3)
-        print(statistics.median(run_for(step, batches, seconds, 5)[0]), file=replies)
+        each, bursts = (
+            statistics.median(run_for(f, batches, seconds, 3)[0]) for f in (step, burst)
+        )
+        print(json.dumps([each, bursts / BURST]), file=replies)
 
 
 class Contestant:
@@ -53,7 +67,8 @@ class Contestant:
         own = os.path.join(folder, "-".join(self.job))
         caches = ("STATICGRAPH_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
         env = os.environ | {name: f"{own}-{name}" for name in caches}
-        env.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+        threads = "6" if "cell" in self.job[2] else "1"  # An unrolled loop has many kernels.
+        env.update(TORCHINDUCTOR_COMPILE_THREADS=threads, OMP_NUM_THREADS="1")
         python = os.environ.get("RACE_PEERS_PYTHON") if self.job[0] != "staticgraph" else None
         self.log, pipe = own + ".log", subprocess.PIPE
         with open(self.log, "w") as log:
@@ -69,7 +84,9 @@ class Contestant:
         if line:
             return json.loads(line)
         with open(self.log) as log:
-            self.result["error"] = f"exit status {self.process.wait()}: {log.read()[-1500:]}"
+            self.result["error"] = log.read()[-1500:]
+        if self.process.wait() == -signal.SIGKILL:
+            self.result["error"] = f"no result within {timeout:g} s"
         return None
 
     def time(self, seconds):
@@ -94,6 +111,7 @@ def reference_losses(name):
 
 
 def report(results):
+    print(f"{'':38}{'read each':>10}{f'read 1/{BURST}':>11}{'first step':>12}{'loss diff':>11}")
     for name, rows in itertools.groupby(results, lambda row: row["workload"]):
         print(name)
         best = {}
@@ -102,15 +120,14 @@ def report(results):
             if "error" in row:
                 print(label, row["error"].strip().splitlines()[-1][:120])
                 continue
-            step = statistics.median(row["times_s"])
-            best[row["engine"]] = min(step, best.get(row["engine"], step))
-            first, gap = duration(row["first_step_s"]), row["deviation"]
-            print(f"{label}{duration(step):>9}   first step {first:>8}   loss diff {gap:.0e}")
+            times = np.median(row["times_s"], 0)
+            best[row["engine"]] = np.minimum(times, best.get(row["engine"], times))
+            each, queued, first = map(duration, (*times, row["first_step_s"]))
+            print(f"{label}{each:>10}{queued:>11}{first:>12}{row['deviation']:>11.0e}")
         for group in (PEERS, ("torch-graph",)):
             if "staticgraph" in best and (times := [best[e] for e in group if e in best]):
-                print(
-                    f"  {min(times) / best['staticgraph']:.2f}x the speed of {' and '.join(group)}"
-                )
+                each, queued = np.min(times, 0) / best["staticgraph"]
+                print(f"  {'against ' + ', '.join(group):<36}{each:>9.2f}x{queued:>10.2f}x")
 
 
 def main():

@@ -15,7 +15,7 @@ def build(engine, w, weights, variant):
     return step, {package: getattr(framework, "__version__", "unknown")}
 
 
-def make_step(chainer, w, weights, mode, device=-1):
+def make_step(chainer, w, weights, mode, device=-1, read=float):
     """mode: 'eager', 'chain' (forward decorated) or 'step' (whole step decorated)."""
     F = importlib.import_module(chainer.__name__ + ".functions")
     model = make_model(chainer, w, decorate=mode == "chain")
@@ -71,8 +71,8 @@ def make_step(chainer, w, weights, mode, device=-1):
         train = chainer.static_graph(train)
     if w.family == "pinn":
         # The points are differentiated against, so they go in as a Variable.
-        return lambda x, t: float(train(chainer.Variable(x), t).array)
-    return lambda x, t: float(train(x, t).array)
+        return lambda x, t: read(train(chainer.Variable(x), t).array)
+    return lambda x, t: read(train(x, t).array)
 
 
 def make_model(chainer, w, decorate):

@@ -27,7 +27,7 @@ ACTIVATIONS = {
 }
 
 
-def build(engine, w, weights, variant):
+def build(engine, w, weights, variant, reads=True):
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # every result is read at once
     flags = set(variant.split("+"))
     versions = {"jax": jax.__version__, "optax": optax.__version__}
@@ -35,7 +35,7 @@ def build(engine, w, weights, variant):
     function = make_function(w, flags)
     if w.family == "infer":
         predict = jax.jit(lambda x: function(params, x))
-        return lambda x: np.asarray(predict(x)), versions
+        return (lambda x: np.asarray(predict(x))) if reads else predict, versions
 
     unpack = dict
     if "flat" in flags:
@@ -63,7 +63,7 @@ def build(engine, w, weights, variant):
     def step(x, t):
         nonlocal state
         state, loss = train(state, x, t)
-        return float(np.asarray(loss))
+        return float(np.asarray(loss)) if reads else loss
 
     return step, versions
 

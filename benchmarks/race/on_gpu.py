@@ -1,4 +1,7 @@
-"""The workloads on a GPU, in float32 with TF32 off. Each `build` returns (step, send).
+"""The workloads on a GPU, in float32 with TF32 off.
+
+Each builder returns three functions: a step whose result stays on the device, one that sends an
+array there, and one that reads a result back.
 
 Variants are '+'-joined flags, besides those of in_torch.py and in_jax.py:
   module    torch.compile(mode="reduce-overhead") on the loss, with the fused optimizer
@@ -10,6 +13,8 @@ Variants are '+'-joined flags, besides those of in_torch.py and in_jax.py:
 import functools
 import os
 
+import numpy as np
+
 
 def build_staticgraph(w, weights, flags):
     import cupy
@@ -18,8 +23,8 @@ def build_staticgraph(w, weights, flags):
     import staticgraph
 
     (mode,) = flags
-    step = in_chainer.make_step(staticgraph, w, weights, mode, device=0)
-    return (lambda x: step(x).get()) if w.family == "infer" else step, cupy.asarray
+    step = in_chainer.make_step(staticgraph, w, weights, mode, 0, lambda loss: loss)
+    return step, cupy.asarray, cupy.ndarray.get
 
 
 def build_jax(w, weights, flags):
@@ -35,7 +40,11 @@ def build_jax(w, weights, flags):
 
     assert jax.default_backend() == "gpu"
     jax.config.update("jax_default_matmul_precision", "highest")
-    return in_jax.build("jax-jit", w, weights, "+".join(flags))[0], jax.device_put
+    return (
+        in_jax.build("jax-jit", w, weights, "+".join(flags), False)[0],
+        jax.device_put,
+        np.asarray,
+    )
 
 
 def build_torch(w, weights, flags):
@@ -79,10 +88,10 @@ def build_torch(w, weights, flags):
         nonlocal run
         if run is None:
             run = captured(prepare(*batch)) if "graph" in flags else prepare(*batch)
-        result = run(*batch)
-        return result.cpu().numpy() if w.family == "infer" else result.item()
+        return run(*batch)
 
-    return step, lambda array: torch.from_numpy(array).cuda()
+    read = (lambda y: y.cpu().numpy()) if w.family == "infer" else torch.Tensor.item
+    return step, lambda array: torch.from_numpy(array).cuda(), read
 
 
 def captured(function, warm_ups=3):
@@ -125,7 +134,8 @@ def variants(engine, w):
     layouts = ["", "+nchw"] if w.family == "resnet" else [""]
     if engine == "torch-compile":
         # torch.compile cannot differentiate its own backward, so the PINN has only the traced form.
-        names = {"pinn": ["whole"], "infer": ["module"]}.get(w.family, ["whole" + cell, "module"])
+        names = {"pinn": ["whole"], "lstm": ["whole+cell"], "infer": ["module"]}
+        names = names.get(w.family, ["whole", "module"])
         return names + ["whole+nchw"] * (w.family == "resnet")
     if engine == "torch-graph":
         return [f"graph+whole{cell}", *(f"graph{layout}" for layout in layouts)]

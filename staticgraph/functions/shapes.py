@@ -6,10 +6,11 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from staticgraph.core.device import get_device
+from staticgraph.core.device import Device, get_device
+from staticgraph.core.function_node import FunctionNode
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_variables, require
-from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, operation, ops
+from staticgraph.ir import Array, ops
 from staticgraph.ir.elementwise import broadcast_shape
 from staticgraph.ir.movement import Reshape
 from staticgraph.ir.ops import Axes
@@ -138,29 +139,25 @@ def materialized(x: Variable) -> Variable:
     return ops.concat([x], 0) if x.shape else ops.reshape(ops.concat([flatten(x)], 0), ())
 
 
-@operation
-class Transfer(Op):
-    """A copy on another device. `source` is where its gradient returns to."""
+class Transfer(FunctionNode):
+    """A copy into other memory. A schedule runs on one device, so this ends one."""
 
-    source: str
-    target: str
-    kind = Kind.OPAQUE
-    saves = Saves.NOTHING
+    def __init__(self, source: Device, target: Device) -> None:
+        self.source, self.target = source, target
 
-    def infer(self, x: Any) -> Spec:
-        return Spec(x.shape, x.dtype)
+    def forward(self, inputs: tuple[Array, ...]) -> tuple[Array, ...]:
+        return self.target.send(inputs)
 
-    def reference(self, x: Any) -> Array:
-        return get_device(self.target).send(x)
-
-    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
-        return Transfer(self.target, self.source)(gy)
+    def backward(self, indexes: Any, grad_outputs: Any) -> tuple[Variable]:
+        return (copy(grad_outputs[0], self.source),)
 
 
 def copy(x: VariableLike, dst: Any) -> Variable:
     """Return a copy of `x` on the device `dst`. Its gradient is sent back."""
     x, target = as_variable(x), get_device(dst)
-    return materialized(x) if target == x.device else Transfer(x.device.name, target.name)(x)
+    if getattr(target, "fallback_device", target) == x.device:
+        return materialized(x)
+    return Transfer(x.device, target).apply((x,))[0]
 
 
 def _as_images(function: str, X: VariableLike, divisors: tuple[int, int, int]) -> Variable:

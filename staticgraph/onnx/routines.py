@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from staticgraph.functions import linalg, shapes, special
+from staticgraph.functions import linalg, special
 from staticgraph.ir import Node, Value, ops
 from staticgraph.onnx.builder import Builder, translates
 
@@ -49,8 +49,3 @@ def _fourier(b: Builder, node: Any, parts: str) -> str:
     if node.op.inverse:
         y = b.emit("Mul", y, b.literal(length, node.dtype))
     return b.reshape(b.transpose(y, (2, 0, 1)), node.shape)
-
-
-@translates(shapes.Transfer)
-def _transfer(b: Builder, node: Node, x: str) -> str:
-    return x

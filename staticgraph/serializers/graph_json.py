@@ -10,7 +10,6 @@ from typing import Any
 
 from staticgraph.capture.export import Foreign
 from staticgraph.exporters.frozen import Frozen, label_of, primitives_of, refusal
-from staticgraph.functions.shapes import Transfer
 from staticgraph.ir import Array, Graph, InvalidType, Kind, Node, Spec
 from staticgraph.ir.movement import Assemble, Window
 from staticgraph.ir.schedule import format_bytes
@@ -33,9 +32,7 @@ def encode(model: Frozen) -> dict[str, Any]:
     numbers = {node: number for number, node in enumerate(graph.inputs)}
     nodes: list[Any] = []
     for node in graph.nodes:
-        if isinstance(node.op, Transfer):  # A loaded schedule runs on one device.
-            numbers[node] = numbers[node.inputs[0]]
-        elif node not in numbers:
+        if node not in numbers:
             numbers[node] = len(graph.inputs) + len(nodes)
             nodes.append(_encoded_node(node, [numbers[source] for source in node.inputs]))
     inputs = [

@@ -105,3 +105,13 @@ def test_optimizers_take_the_steps_that_they_take_on_a_cpu(gpu, name):
             step(*batch(device, seed))
         found.append(to_host(model[-1].W.array))
     np.testing.assert_allclose(found[1:], [found[0]] * 2, 1e-3, 1e-5)
+
+
+def test_a_value_and_its_gradient_cross_between_devices(gpu):
+    function = sg.static_graph(lambda x: F.copy(F.copy(x * 2, 0) ** 2, -1) + x)
+    for value in range(4):
+        x = sg.Variable(np.full(3, value, "f"))
+        y = function(x)
+        F.sum(y).backward()
+        assert type(y.array) is type(x.grad) is np.ndarray
+        np.testing.assert_array_equal(x.grad, 8 * value + 1)

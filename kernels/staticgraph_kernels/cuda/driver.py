@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import threading
 import warnings
 import weakref
@@ -23,7 +24,7 @@ import numpy as np
 from staticgraph_kernels.cache import DiskCache
 from staticgraph_kernels.cuda.blas import GemmCall
 from staticgraph_kernels.cuda.device import Command
-from staticgraph_kernels.cuda.launch import Launch, grid_size
+from staticgraph_kernels.cuda.launch import Launch, grid_size, starts_early
 from staticgraph_kernels.cuda.ptx import ENTRY, ptx_of
 from staticgraph_kernels.cuda.thread import THREADS, Gpu
 
@@ -200,11 +201,12 @@ def _issue(
     commands: Sequence[Command], functions: Any, blas: Any, device: Driver, stream: c_void_p
 ) -> int:
     overlaps = False
-    for command in commands:
+    for command, following in itertools.zip_longest(commands, commands[1:]):
         if isinstance(command, GemmCall):
             blas.multiply(command, stream)
         else:
-            words = (c_uint64 * len(command.words))(*command.words)
+            admits = isinstance(following, Launch) and starts_early(following.parts)
+            words = (c_uint64 * (len(command.words) + 1))(*command.words, admits)
             start = ctypes.addressof(words)
             parameters = (c_void_p * len(words))(*range(start, start + 8 * len(words), 8))
             grid = (grid_size(command.parts, device.gpu), 1, 1)
