@@ -85,17 +85,17 @@ class Tile(Function):
                 for total, home, lanes in cells:
                     self.store(total, self.load(home, dtype, lanes))
         stages = tiling.rows if streams or tiling.looks_ahead else 1
-        with self.loop(0, stages) as row:
+        with self.loop(0, stages) as stage:
             for number, stream in enumerate(streams):
                 for line in range(ceil_div(stream.length, LINE)):
-                    offset = self.affine([(row, stream.pitch)], line * LINE)
+                    offset = self.affine([(stage, stream.pitch)], line * LINE)
                     prefetch(self, f"%stream{number}", offset, stream.written)
-            start, end = self._stage(row, stages)
+            start, end = self._stage(stage, stages)
             with self.loop(start, end) as index:
                 if tiling.looks_ahead:
                     pace = ceil_div(next_runs.length, ceil_div(tiling.slab, stages))
                     for line in range(0, min(pace, 2 * LINE * math.prod(self.sizes[1:])), LINE):
-                        moves = [(row, next_runs.pitch), (index, pace), (start, -pace)]
+                        moves = [(stage, next_runs.pitch), (index, pace), (start, -pace)]
                         prefetch(self, "%next", self.affine(moves, line), level=2)
                 self._steps(0, index, "%a", "%b")
         for total, home, lanes in cells:
