@@ -86,9 +86,7 @@ PROGRAMS = {
     "Deconvolution3D": layer(lambda: L.Deconvolution3D(2, 1, 2), (1, 2, 2, 3, 2)),
     "DeconvolutionND": layer(lambda: L.DeconvolutionND(1, 4, 2, 3, initial_bias=NOISE), (2, 4, 3)),
     "DepthwiseConvolution2D": layer(lambda: L.DepthwiseConvolution2D(None, 2, 3, 2), IMAGES),
-    "LocalConvolution2D": layer(
-        lambda: L.LocalConvolution2D(None, 2, ksize=3), (2, 3, 5, 5)
-    ),
+    "LocalConvolution2D": layer(lambda: L.LocalConvolution2D(None, 2, ksize=3), (2, 3, 5, 5)),
     "DeformableConvolution2D": layer(
         lambda: L.DeformableConvolution2D(4, 2, 2, 2, deform_initialW=NOISE), IMAGES
     ),
