@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from staticgraph.dataset.dataset_mixin import DatasetMixin
 __all__ = ["DelegateDataset", "TabularDataset", "from_data"]
 
 Columns = tuple[Any, ...]
+Indices = Sequence[int]
 
 
 class TabularDataset(DatasetMixin):
@@ -62,7 +64,7 @@ class TabularDataset(DatasetMixin):
 
     def with_converter(self, converter: Callable[..., Any]) -> TabularDataset:
         """Return a view whose `convert` calls `converter` with the columns as arguments."""
-        return _view(self, convert=lambda data: _spread(converter, data))
+        return _view(self, convert=partial(_spread, converter))
 
     def concat(self, *datasets: TabularDataset) -> TabularDataset:
         """Append the rows of datasets that have the same keys."""
@@ -70,18 +72,7 @@ class TabularDataset(DatasetMixin):
         if any(part.keys != self.keys for part in parts):
             raise ValueError(f"to concat, every dataset needs the keys {self.keys}")
         starts = np.cumsum([0, *map(len, parts)]).tolist()
-
-        def read(rows: Sequence[int], columns: Sequence[int]) -> Columns:
-            result: Columns = tuple([None] * len(rows) for _ in columns)
-            for part, start, stop in zip(parts, starts, starts[1:], strict=False):
-                if mine := {at: row - start for at, row in enumerate(rows) if start <= row < stop}:
-                    found = part.get_examples(list(mine.values()), tuple(columns))
-                    for column, values in zip(result, found, strict=True):
-                        for at, value in zip(mine, values, strict=True):
-                            column[at] = value
-            return result
-
-        return _view(self, read=read, size=starts[-1])
+        return _view(self, read=partial(_read_in_turn, parts, starts), size=starts[-1])
 
     def join(self, *datasets: TabularDataset) -> TabularDataset:
         """Append the columns of datasets that have the same length."""
@@ -89,50 +80,23 @@ class TabularDataset(DatasetMixin):
         keys = tuple(key for part in parts for key in part.keys)
         if len(set(keys)) < len(keys) or any(len(part) != len(self) for part in parts):
             raise ValueError("to join, datasets need equal lengths and no key in common")
-
-        def read(rows: Sequence[int], columns: Sequence[int]) -> Columns:
-            wanted = [keys[column] for column in columns]
-            found: dict[str, Any] = {}
-            for part in parts:
-                if mine := {key: i for i, key in enumerate(part.keys) if key in wanted}:
-                    values = part.get_examples(_as_indices(rows), tuple(mine.values()))
-                    found.update(zip(mine, values, strict=True))
-            return tuple(found[key] for key in wanted)
-
         mode = next((part.mode for part in parts if part.mode), tuple)
-        return _view(self, read=read, keys=keys, mode=mode)
+        return _view(self, read=partial(_read_side_by_side, parts, keys), keys=keys, mode=mode)
 
     def transform(self, keys: Any, transform: Callable[..., Any]) -> TabularDataset:
         """Return the dataset whose examples are `transform` of this one's, with new `keys`."""
-        names = _as_keys(keys)
-
-        def read(rows: Sequence[int], columns: Sequence[int]) -> Columns:
-            results = [_unpacked(self._applied(transform, row), names) for row in rows]
-            return tuple([result[column] for result in results] for column in columns)
-
-        return _view(self, read=read, keys=names, mode=lambda: _mode(self._applied(transform, 0)))
+        return _RowTransform(self, keys, transform).view()
 
     def transform_batch(self, keys: Any, transform_batch: Callable[..., Any]) -> TabularDataset:
         """Like `transform`, with a function that takes and returns whole columns."""
-        names = _as_keys(keys)
-
-        def applied(rows: Sequence[int]) -> Any:
-            return _called(transform_batch, self, self.get_examples(_as_indices(rows), None))
-
-        def read(rows: Sequence[int], columns: Sequence[int]) -> Columns:
-            result = _unpacked(applied(rows), names)
-            if any(len(column) != len(rows) for column in result):
-                raise ValueError("transform_batch must return as many rows as it is given")
-            return tuple(result[column] for column in columns)
-
-        return _view(self, read=read, keys=names, mode=lambda: _mode(applied([0])))
-
-    def _applied(self, function: Callable[..., Any], row: int) -> Any:
-        return _called(function, self, [column[0] for column in self.get_examples([row], None)])
+        return _BatchTransform(self, keys, transform_batch).view()
 
 
 class _View(TabularDataset):
-    """A table whose cells come from `read(rows, columns)`."""
+    """A table whose cells come from `read(rows, columns)`.
+
+    Worker processes and other ranks get it as a pickle, so its functions are never closures.
+    """
 
     def __init__(
         self, read: Callable[..., Columns], size: int, keys: Any, mode: Any, convert: Any = None
@@ -163,13 +127,81 @@ class _View(TabularDataset):
 
 def _view(base: TabularDataset, **changes: Any) -> TabularDataset:
     same = {
-        "read": lambda rows, columns: base.get_examples(_as_indices(rows), tuple(columns)),
+        "read": partial(_read, base),
         "size": len(base),
         "keys": base.keys,
-        "mode": lambda: base.mode,
+        "mode": partial(getattr, base, "mode"),
         "convert": base.convert,
     }
     return _View(**{**same, **changes})  # type: ignore[arg-type]
+
+
+def _read(base: TabularDataset, rows: Indices, columns: Indices) -> Columns:
+    return base.get_examples(_as_indices(rows), tuple(columns))
+
+
+def _read_in_turn(
+    parts: Sequence[TabularDataset], starts: Indices, rows: Indices, columns: Indices
+) -> Columns:
+    result: Columns = tuple([None] * len(rows) for _ in columns)
+    for part, start, stop in zip(parts, starts, starts[1:], strict=False):
+        if mine := {at: row - start for at, row in enumerate(rows) if start <= row < stop}:
+            found = _read(part, list(mine.values()), columns)
+            for column, values in zip(result, found, strict=True):
+                for at, value in zip(mine, values, strict=True):
+                    column[at] = value
+    return result
+
+
+def _read_side_by_side(
+    parts: Sequence[TabularDataset], keys: Sequence[str], rows: Indices, columns: Indices
+) -> Columns:
+    wanted = [keys[column] for column in columns]
+    found: dict[str, Any] = {}
+    for part in parts:
+        if mine := {key: i for i, key in enumerate(part.keys) if key in wanted}:
+            found.update(zip(mine, _read(part, rows, list(mine.values())), strict=True))
+    return tuple(found[key] for key in wanted)
+
+
+def _read_kept(
+    base: TabularDataset, kept_rows: Indices, kept: Indices, rows: Indices, columns: Indices
+) -> Columns:
+    return _read(base, [kept_rows[row] for row in rows], [kept[column] for column in columns])
+
+
+def _mode_of_several(base: TabularDataset) -> Any:
+    return base.mode or tuple
+
+
+class _RowTransform:
+    def __init__(self, base: TabularDataset, keys: Any, function: Callable[..., Any]) -> None:
+        self.base, self.keys, self.function = base, _as_keys(keys), function
+
+    def view(self) -> TabularDataset:
+        return _view(self.base, read=self.read, keys=self.keys, mode=self.mode)
+
+    def applied(self, rows: Indices) -> Any:
+        values = [value for (value,) in self.base.get_examples(list(rows), None)]
+        return _called(self.function, self.base, values)
+
+    def mode(self) -> Any:
+        return _mode(self.applied([0]))
+
+    def read(self, rows: Indices, columns: Indices) -> Columns:
+        results = [_unpacked(self.applied([row]), self.keys) for row in rows]
+        return tuple([result[column] for result in results] for column in columns)
+
+
+class _BatchTransform(_RowTransform):
+    def applied(self, rows: Indices) -> Any:
+        return _called(self.function, self.base, self.base.get_examples(_as_indices(rows), None))
+
+    def read(self, rows: Indices, columns: Indices) -> Columns:
+        result = _unpacked(self.applied(rows), self.keys)
+        if any(len(column) != len(rows) for column in result):
+            raise ValueError("transform_batch must return as many rows as it is given")
+        return tuple(result[column] for column in columns)
 
 
 class _Slicer:
@@ -181,18 +213,11 @@ class _Slicer:
         indices, keys = where if isinstance(where, tuple) else (where, base.keys)
         kept_rows = _rows(indices, len(base))
         kept = [self._column(key) for key in _as_keys(keys)]
-
-        def read(rows: Sequence[int], columns: Sequence[int]) -> Columns:
-            chosen = [kept_rows[row] for row in rows]
-            return base.get_examples(chosen, tuple(kept[column] for column in columns))
-
-        def mode() -> Any:
-            if not isinstance(where, tuple):
-                return base.mode
-            return (base.mode or tuple) if isinstance(keys, tuple) else None
-
-        names = tuple(base.keys[column] for column in kept)
-        return _view(base, read=read, size=len(kept_rows), keys=names, mode=mode)
+        changes: dict[str, Any] = {"keys": tuple(base.keys[column] for column in kept)}
+        if isinstance(where, tuple):
+            changes["mode"] = partial(_mode_of_several, base) if isinstance(keys, tuple) else None
+        read = partial(_read_kept, base, kept_rows, kept)
+        return _view(base, read=read, size=len(kept_rows), **changes)
 
     def _column(self, key: Any) -> int:
         keys = self._dataset.keys
@@ -238,11 +263,12 @@ def from_data(data: Any, *, size: int | None = None) -> TabularDataset:
 
 
 def _listed(key: str, column: Any) -> TabularDataset:
-    def read(rows: Sequence[int], columns: Sequence[int]) -> Columns:
-        values = column[_as_indices(rows)] if is_array(column) else [column[row] for row in rows]
-        return (values,) * len(columns)
+    return _View(partial(_read_column, column), len(column), (key,), None)
 
-    return _View(read, len(column), (key,), None)
+
+def _read_column(column: Any, rows: Indices, columns: Indices) -> Columns:
+    values = column[_as_indices(rows)] if is_array(column) else [column[row] for row in rows]
+    return (values,) * len(columns)
 
 
 def _is_pair(item: Any) -> bool:
@@ -263,7 +289,7 @@ def _position(index: Any, size: int) -> int:
     return operator.index(index) % size
 
 
-def _rows(indices: Any, size: int) -> Sequence[int]:
+def _rows(indices: Any, size: int) -> Indices:
     if indices is None or isinstance(indices, slice):
         return range(size)[indices or slice(None)]
     if len(indices) and all(isinstance(index, bool | np.bool_) for index in indices):
@@ -273,7 +299,7 @@ def _rows(indices: Any, size: int) -> Sequence[int]:
     return [_position(index, size) for index in indices]
 
 
-def _as_indices(rows: Sequence[int]) -> Any:
+def _as_indices(rows: Indices) -> Any:
     is_span = isinstance(rows, range) and rows.step == 1
     return slice(rows.start, rows.stop) if is_span else list(rows)  # type: ignore[attr-defined]
 

@@ -146,6 +146,15 @@ def test_tabular_views(view, keys, second):
     np.testing.assert_equal(view.convert(view.fetch()), concat_examples(view[:]))
 
 
+def test_tabular_views_reach_other_processes_as_pickles():
+    squares = tabular.from_data(("c", np.square), size=4)
+    view = TABLE.join(squares).concat(TABLE.join(squares)).slice[2:7, ("a", "c")]
+    view = view.transform_batch(("q", "r"), np.divmod).slice[:, "r"].transform("s", abs).asdict()
+    view = tabular.DelegateDataset(view.slice[[0, 1]].with_converter(dict))
+    clone = pickle.loads(pickle.dumps(view))
+    assert clone[:] == [{"s": 2}, {"s": 3}] and clone.convert(clone.fetch()) == {"s": [2, 3]}
+
+
 def test_tabular_converter_and_errors():
     view = TABLE.with_converter(lambda a, b: sum(b)).slice[1:]
     assert view.convert(view.fetch()) == 21
