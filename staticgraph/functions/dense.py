@@ -71,8 +71,13 @@ def as_rows(x: Variable, n_batch_axes: int = 1) -> Variable:
 def linear(
     x: VariableLike, W: VariableLike, b: VariableLike | None = None, n_batch_axes: int = 1
 ) -> Variable:
-    """Return `x @ W.T + b`. The axes of `x` after the first `n_batch_axes` are flattened."""
-    x = as_variable(x)
+    """Return `x @ W.T + b`. The axes of `x` after the first `n_batch_axes` are flattened.
+
+    As in a convolution, `b` must have the dtype of `x`, and `W` is converted to it.
+    """
+    x, W = as_variable(x), as_variable(W)
+    if W._data is not None and W.dtype != x.dtype and W.dtype.kind == x.dtype.kind == "f":
+        W = ops.cast(W, x.dtype)
     rows = as_rows(x, n_batch_axes)
     y = Linear()(rows, W) if b is None else Linear()(rows, W, b)
     return y if n_batch_axes == 1 else ops.reshape(y, (*x.shape[:n_batch_axes], y.shape[1]))

@@ -126,8 +126,9 @@ class Sliding(Composite):
     ) -> Self:
         """Slide to `positions` places, over an image of `outsize` or else the smallest one."""
         rank = len(positions)
-        if outsize is None:
+        if outsize is None or (isinstance(outsize, tuple | list) and None in outsize):
             axes = zip(
+                outsize or [None] * rank,
                 positions,
                 per_axis(ksize, rank, "ksize"),
                 per_axis(ksize if stride is None else stride, rank, "stride"),
@@ -135,7 +136,10 @@ class Sliding(Composite):
                 per_axis(dilate, rank, "dilate"),
                 strict=True,
             )
-            outsize = [get_deconv_outsize(n, k, s, p, cover_all, d) for n, k, s, p, d in axes]
+            outsize = [
+                get_deconv_outsize(n, k, s, p, cover_all, d) if given is None else given
+                for given, n, k, s, p, d in axes
+            ]
         size = per_axis(outsize, rank, "the output size")
         return cls.over(size, ksize, stride, pad, cover_all, dilate, positions, **settings)
 

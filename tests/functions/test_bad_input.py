@@ -23,7 +23,7 @@ WRONG_TYPES = [
     ("axis 1 does not exist", lambda: F.softmax(f(3))),
     ("one column for each feature", lambda: F.linear(f(2, 3), f(4, 5))),
     ("one bias for each output", lambda: F.linear(f(2, 3), f(4, 3), f(1))),
-    ("one dtype", lambda: F.linear(f(2, 3).astype("d"), f(4, 3))),
+    ("one dtype", lambda: F.linear(f(2, 3).astype("d"), f(4, 3), f(4))),
     ("x\\[None\\]", lambda: L.Linear(3, 2)(f(3))),
     ("x\\[None\\]", lambda: L.Linear(2)(f(3))),
     ("takes float32 but received float64", lambda: L.Linear(3, 2)(np.ones((1, 3)))),

@@ -171,3 +171,19 @@ def test_sequential_unpacks_tuples():
     assert model(np.float32([[1, 4], [3, 2]])).array.tolist() == [3, 4]
     with pytest.raises(RuntimeError, match="no layers"):
         sg.Sequential()(ONES)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, sg.static_graph])
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_linear_takes_weights_of_another_precision(dtype, wrap):
+    W = sg.Variable(np.array([[1, 2]], np.float32))
+    y = wrap(lambda x, W: F.linear(x, W))(np.array([[3, 4]], dtype), W)
+    y.backward()
+    assert (y.dtype, y.item()) == (dtype, 11)
+    assert (W.grad.dtype, W.grad.tolist()) == (np.float32, [[3, 4]])
+
+
+@pytest.mark.parametrize(("outsize", "shape"), [((None, None), (4, 4)), ((5, None), (5, 4))])
+def test_an_output_size_of_none_is_inferred(outsize, shape):
+    layer = L.Deconvolution2D(1, 1, 2, stride=2, outsize=outsize)
+    assert layer(np.ones((1, 1, 2, 2), np.float32)).shape[2:] == shape
