@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from staticgraph import compat, functions, initializers, links, utils
+from staticgraph._version import __version__
 from staticgraph.capture import (
     FallbackWarning,
     StaticGraphError,
@@ -47,7 +48,18 @@ from staticgraph.core.serializer import AbstractSerializer, Deserializer, Serial
 from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.initializers import Initializer
 
-__version__ = "0.1.0"
+__all__ = [
+    "AbstractSerializer", "Chain", "ChainList", "Deserializer", "DeviceResident", "DictSummary",
+    "Distribution", "FallbackWarning", "Function", "FunctionAdapter", "FunctionHook",
+    "FunctionNode", "GradientMethod", "Initializer", "Link", "LinkHook", "Optimizer", "Parameter",
+    "Reporter", "Sequential", "Serializer", "StaticGraphError", "Summary", "UpdateRule", "Variable",
+    "as_array", "as_variable", "backward", "compat", "config", "cross_entropy", "explain",
+    "force_backprop_mode", "functions", "get_current_reporter", "get_device", "get_dtype",
+    "global_config", "grad", "initializers", "is_debug", "kl_divergence", "links", "mixed16",
+    "no_backprop_mode", "print_runtime_info", "profile", "register_kl", "report", "report_scope",
+    "seed", "set_debug", "static_code", "static_graph", "stats", "using_config", "using_device",
+    "utils",
+]  # fmt: skip
 
 disable_experimental_feature_warning = False
 """Set it to silence `utils.experimental`."""

@@ -44,11 +44,15 @@ class Constant(Initializer):
 
 
 class Zero(Constant):
+    """All zeros."""
+
     def __init__(self, dtype: Any = None) -> None:
         super().__init__(0.0, dtype)
 
 
 class One(Constant):
+    """All ones."""
+
     def __init__(self, dtype: Any = None) -> None:
         super().__init__(1.0, dtype)
 

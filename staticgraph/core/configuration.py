@@ -126,6 +126,7 @@ def get_dtype(dtype: Any = None, map_mixed16: Any = None) -> np.dtype[Any]:
 
 
 def is_debug() -> bool:
+    """Tell whether this thread's debug mode is on."""
     return config.debug
 
 

@@ -96,6 +96,7 @@ def silenced() -> Iterator[None]:
 
 
 def get_current_reporter() -> Reporter:
+    """Return the reporter that this thread entered last."""
     keep_python("it uses the current reporter")
     if not _active.reporters:
         raise IndexError("no reporter is active; enter one with `with reporter:`")

@@ -118,6 +118,7 @@ get_kuzushiji_mnist = _getter("get_kuzushiji_mnist", KUZUSHIJI, "Kuzushiji-MNIST
 
 
 def get_fashion_mnist_labels() -> list[str]:
+    """Return each class's name."""
     return [
         "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
         "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",

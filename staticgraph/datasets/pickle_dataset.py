@@ -71,6 +71,7 @@ class PickleDataset(DatasetMixin):
 
 
 def open_pickle_dataset(path: PathLike) -> PickleDataset:
+    """Return the examples in a file. Reading one unpickles it, so open only your own files."""
     with open(path, "rb") as file:
         return PickleDataset(file)
 
@@ -78,4 +79,5 @@ def open_pickle_dataset(path: PathLike) -> PickleDataset:
 def open_pickle_dataset_writer(
     path: PathLike, protocol: int = pickle.HIGHEST_PROTOCOL
 ) -> PickleDatasetWriter:
+    """Return a writer of examples, which replaces the file."""
     return PickleDatasetWriter(open(path, "wb"), protocol)

@@ -64,6 +64,7 @@ def split_dataset_n(dataset: Any, n: int, order: Any = None) -> list[SubDataset]
 
 
 def split_dataset_n_random(dataset: Any, n: int, seed: int | None = None) -> list[SubDataset]:
+    """`split_dataset_n` in a random order, which `seed` makes repeatable."""
     return split_dataset_n(dataset, n, _shuffled(dataset, seed))
 
 
@@ -85,4 +86,5 @@ def get_cross_validation_datasets(
 def get_cross_validation_datasets_random(
     dataset: Any, n_folds: int, seed: int | None = None
 ) -> list[tuple[SubDataset, SubDataset]]:
+    """`get_cross_validation_datasets` in a random order, which `seed` makes repeatable."""
     return get_cross_validation_datasets(dataset, n_folds, _shuffled(dataset, seed))

@@ -9,7 +9,7 @@ from typing import Any
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_alike, as_float, as_variables, require
-from staticgraph.ir import ops
+from staticgraph.ir import Value, ops
 
 __all__ = [
     "absolute", "add", "bias", "cast", "ceil", "clip", "cos", "cosh", "exp", "expm1", "fix",
@@ -191,6 +191,11 @@ def cosh(x: VariableLike) -> Variable:
     """Return the hyperbolic cosine."""
     x = as_variable(x)
     return (ops.exp(x) + ops.exp(-x)) * 0.5
+
+
+def clipped(x: Value, low: float, high: float) -> Value:
+    """`clip` for any kind of value, with no checks."""
+    return ops.minimum(ops.maximum(x, float(low)), float(high))
 
 
 def safe_sqrt(x: Variable) -> Variable:

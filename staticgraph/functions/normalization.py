@@ -10,6 +10,7 @@ import numpy as np
 
 from staticgraph.core.configuration import config
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
+from staticgraph.functions.elementwise import clipped
 from staticgraph.ir import (
     Array,
     Composite,
@@ -256,8 +257,7 @@ def batch_renormalization(
     inv_running = inverse_deviation(ops.cast(lift(running_var), wide.dtype), eps)
     ratio = ops.sqrt(seen_var + float(eps)) * inv_running
     offset = (seen_mean - ops.cast(lift(running_mean), wide.dtype)) * inv_running
-    ratio = ops.minimum(ops.maximum(ratio, 1 / float(rmax)), float(rmax))
-    offset = ops.minimum(ops.maximum(offset, -float(dmax)), float(dmax))
+    ratio, offset = clipped(ratio, 1 / rmax, rmax), clipped(offset, -dmax, dmax)
     if update_statistics:
         track_moments(running_mean, running_var, wide, mean, var, decay)
     y = BatchNormalization(axes, float(eps))(

@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import on_device_of, require, require_choice, widened
 from staticgraph.functions.convolution import convolution_2d
+from staticgraph.functions.elementwise import clipped
 from staticgraph.functions.joining import separate
 from staticgraph.functions.sliding import Sizes, Unfold, as_images, per_axis
 from staticgraph.ir import Composite, Saves, Shape, Spec, Value, operation, ops
@@ -83,10 +84,6 @@ def resize_images(
     x = as_images(x, "resize_images", 2)
     require(0 not in x.shape[2:], "an image has no pixels.", "leave empty images out.", x=x)
     return ResizeImages(per_axis(output_shape, 2, "output_shape"), mode, bool(align_corners))(x)
-
-
-def clipped(x: Value, low: float, high: float) -> Value:
-    return ops.minimum(ops.maximum(x, low), high)
 
 
 def interpolate(x: Variable, images: Value, rows: Value, columns: Value) -> Variable:

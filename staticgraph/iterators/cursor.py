@@ -86,9 +86,7 @@ class CursorIterator(Iterator):
     @property
     def epoch_detail(self) -> float:
         """The number of epochs done, with its fraction."""
-        cursor = self._cursor
-        size = len(self.dataset if cursor.order is None else cursor.order)
-        return cursor.epoch + cursor.position / (size or 1)
+        return self._cursor.epoch + self._cursor.position / (self._epoch_size() or 1)
 
     @property
     def previous_epoch_detail(self) -> float | None:

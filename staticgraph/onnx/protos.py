@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import staticgraph
+from staticgraph._version import __version__
 from staticgraph.exporters.frozen import refusal
 from staticgraph.extras import require
 from staticgraph.files import atomic_write
@@ -89,7 +89,7 @@ class Model:
             opset_imports=[helper.make_opsetid(*pair) for pair in sorted(versions.items())],
             ir_version=helper.find_min_ir_version_for([helper.make_opsetid("", b.opset)]),
             producer_name="staticgraph",
-            producer_version=staticgraph.__version__,
+            producer_version=__version__,
         )
 
     def check(self) -> None:

@@ -1,11 +1,12 @@
 """Hooks that change gradients before an optimizer uses them."""
 
-from staticgraph.optimizer_hooks.common import GradientClipping, WeightDecay
+from staticgraph.optimizer_hooks.global_norm import GradientClipping
 from staticgraph.optimizer_hooks.per_parameter import (
     GradientHardClipping,
     GradientLARS,
     GradientNoise,
     Lasso,
+    WeightDecay,
 )
 
 __all__ = [

@@ -18,12 +18,23 @@ class _GradientHook:
     timing = "pre"
 
     def __call__(self, rule: Any, param: Variable) -> None:
-        data, grad = param.array, param.grad
-        if data is not None and grad is not None:
-            self._change(grad, data, rule)
+        if param.array is not None and (grad := param.grad) is not None:
+            self._change(grad, param, rule)
 
-    def _change(self, grad: Array, data: Array, rule: Any) -> None:
+    def _change(self, grad: Array, param: Variable, rule: Any) -> None:
         raise NotImplementedError
+
+
+class WeightDecay(_GradientHook):
+    """Adds `rate * p` to each gradient."""
+
+    name = "WeightDecay"
+
+    def __init__(self, rate: float) -> None:
+        self.rate = rate
+
+    def _change(self, grad: Array, param: Variable, rule: Any) -> None:
+        grad += self.rate * (param._loss_scale or 1) * param.array
 
 
 class Lasso(_GradientHook):
@@ -34,8 +45,8 @@ class Lasso(_GradientHook):
     def __init__(self, rate: float) -> None:
         self.rate = rate
 
-    def _change(self, grad: Array, data: Array, rule: Any) -> None:
-        grad += self.rate * np.sign(data)
+    def _change(self, grad: Array, param: Variable, rule: Any) -> None:
+        grad += self.rate * np.sign(param.array)
 
 
 class GradientHardClipping(_GradientHook):
@@ -46,7 +57,7 @@ class GradientHardClipping(_GradientHook):
     def __init__(self, lower_bound: float, upper_bound: float) -> None:
         self.lower_bound, self.upper_bound = lower_bound, upper_bound
 
-    def _change(self, grad: Array, data: Array, rule: Any) -> None:
+    def _change(self, grad: Array, param: Variable, rule: Any) -> None:
         grad[...] = np.minimum(np.maximum(grad, self.lower_bound), self.upper_bound)
 
 
@@ -60,7 +71,8 @@ class GradientLARS(_GradientHook):
     ) -> None:
         self.threshold, self.weight_decay, self.eps = threshold, weight_decay, eps
 
-    def _change(self, grad: Array, data: Array, rule: Any) -> None:
+    def _change(self, grad: Array, param: Variable, rule: Any) -> None:
+        data = param.array
         size, grad_size = np.sqrt((data * data).sum()), np.sqrt((grad * grad).sum())
         rate = size / (self.eps + grad_size + self.weight_decay * size)
         grad += self.weight_decay * data
@@ -80,9 +92,9 @@ class GradientNoise(_GradientHook):
     ) -> None:
         self.eta, self.noise_func = eta, noise_func
 
-    def _change(self, grad: Array, data: Array, rule: Any) -> None:
+    def _change(self, grad: Array, param: Variable, rule: Any) -> None:
         if self.noise_func is not None:
-            grad += self.noise_func(Variable(grad).xp, grad.shape, grad.dtype, self, rule)
+            grad += self.noise_func(param.xp, grad.shape, grad.dtype, self, rule)
         else:
             deviation = (self.eta / (1 + rule._steps.operand()) ** 0.55) ** 0.5
             grad += deviation * lift(random.normal(grad.shape, grad.dtype, grad))

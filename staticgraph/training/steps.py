@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import staticgraph
-from staticgraph.capture import is_decorated
+from staticgraph.capture import is_decorated, static_graph
 from staticgraph.core.link import Link
 
 
 def compiled(function: Callable[..., Any], static: bool | None) -> Callable[..., Any]:
-    return staticgraph.static_graph(function) if static else function
+    return static_graph(function) if static else function
 
 
-def holds_decorated_chain(model: Link) -> bool:
-    return is_decorated(model)
+def compiled_for(model: Link, step: Callable[..., Any], static: bool | None) -> Callable[..., Any]:
+    """Compile an updater's step if asked to or, with None, if `model` holds a decorated chain."""
+    return compiled(step, is_decorated(model) if static is None else static)
 
 
 def call_with(function: Callable[..., Any], arrays: Any) -> Any:

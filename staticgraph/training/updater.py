@@ -8,7 +8,7 @@ from typing import Any
 from staticgraph.core.device import CPU, Device, get_device
 from staticgraph.dataset.convert import concat_examples
 from staticgraph.iterators.serial_iterator import next_converted
-from staticgraph.training.steps import by_name, call_with, compiled, holds_decorated_chain
+from staticgraph.training.steps import by_name, call_with, compiled_for
 from staticgraph.training.trigger import serialize_if_able
 
 __all__ = ["StandardUpdater", "Updater"]
@@ -133,8 +133,7 @@ class StandardUpdater(Updater):
         def step(*args: Any, **kwargs: Any) -> None:
             optimizer.update(loss_func, *args, **kwargs)
 
-        static = holds_decorated_chain(optimizer.target) if self.static is None else self.static
-        return compiled(step, static)
+        return compiled_for(optimizer.target, step, self.static)
 
     def finalize(self) -> None:
         for iterator in self._iterators.values():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.arguments import as_alike, require_choice
+from staticgraph.functions.elementwise import clipped
 from staticgraph.ir import ops
 
 __all__ = [
@@ -50,6 +51,6 @@ def huber_loss(
     """Return a loss that is half the squared error up to `delta`, and linear beyond it."""
     require_choice("reduce", reduce, "sum_along_second_axis", "no")
     error = _difference("huber_loss", x, t)
-    clipped = ops.minimum(ops.maximum(error, -float(delta)), float(delta))
-    loss = clipped * (error - clipped * 0.5)
+    slope = clipped(error, -delta, delta)
+    loss = slope * (error - slope * 0.5)
     return loss if reduce == "no" else ops.sum(loss, 1)

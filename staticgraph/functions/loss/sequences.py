@@ -16,6 +16,7 @@ from staticgraph.functions.arguments import (
     widened,
 )
 from staticgraph.functions.joining import separate, stack
+from staticgraph.functions.recurrent import with_leading_rows
 from staticgraph.functions.reduction import argmax, logsumexp
 from staticgraph.functions.selection import select_item
 from staticgraph.ir import Array, ops
@@ -38,11 +39,6 @@ def _as_steps(function: str, cost: VariableLike, xs: Sequence[VariableLike]) -> 
     return steps
 
 
-def _with_leading_rows(state: Variable, rows: Variable) -> Variable:
-    """Advance the sequences that are still running, which come first."""
-    return rows if len(rows) == len(state) else ops.concat([rows, state[len(rows) :]], 0)
-
-
 def crf1d(
     cost: VariableLike, xs: Sequence[VariableLike], ys: Sequence[VariableLike], reduce: str = "mean"
 ) -> Variable:
@@ -59,9 +55,9 @@ def crf1d(
     for x, previous, label in zip(steps[1:], labels, labels[1:], strict=False):
         running = len(x)
         extended = logsumexp(every_path[:running, :, None] + cost, 1) + x
-        every_path = _with_leading_rows(every_path, extended)
+        every_path = with_leading_rows(every_path, extended)
         gain = select_item(x, label) + cost[previous[:running], label]
-        true_path = _with_leading_rows(true_path, true_path[:running] + gain)
+        true_path = with_leading_rows(true_path, true_path[:running] + gain)
     return reduced(logsumexp(every_path, 1) - true_path, reduce, "mean", "no")
 
 
@@ -73,11 +69,11 @@ def argmax_crf1d(cost: VariableLike, xs: Sequence[VariableLike]) -> tuple[Variab
     for x in steps:
         scores = best[: len(x), :, None] + cost
         predecessors.append(argmax(scores, 1))
-        best = _with_leading_rows(best, ops.max(scores, 1) + x)
+        best = with_leading_rows(best, ops.max(scores, 1) + x)
     label, path = argmax(best, 1), []
     for choices in reversed(predecessors):
         path.append(label[: len(choices)])
-        label = _with_leading_rows(label, select_item(choices, path[-1]))
+        label = with_leading_rows(label, select_item(choices, path[-1]))
     return ops.max(best, 1), [step.array for step in (label, *reversed(path))]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from staticgraph.core.device import get_device
 from staticgraph.core.link import Link
 from staticgraph.dataset.convert import call_converter, concat_examples
-from staticgraph.training.steps import call_with, compiled, holds_decorated_chain
+from staticgraph.training.steps import call_with, compiled_for
 from staticgraph.training.updater import StandardUpdater
 
 
@@ -103,8 +103,7 @@ class ParallelUpdater(StandardUpdater):
             def step(arrays: Any, weight: float, loss_scale: float | None) -> None:
                 (call_with(loss_func, arrays) * weight).backward(loss_scale=loss_scale)
 
-            static = holds_decorated_chain(model) if self.static is None else self.static
-            self._steps[name] = compiled(step, static)
+            self._steps[name] = compiled_for(model, step, self.static)
             self.step = self._steps["main"]
         return self._steps[name]
 

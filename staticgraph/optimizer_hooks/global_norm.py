@@ -1,4 +1,4 @@
-"""Weight decay and clipping by the global norm."""
+"""Clipping by the norm of all gradients together."""
 
 from __future__ import annotations
 
@@ -7,23 +7,6 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.optimizer import Optimizer
-from staticgraph.core.variable import Variable
-
-
-class WeightDecay:
-    """Adds `rate * p` to each gradient."""
-
-    name = "WeightDecay"
-    call_for_each_param = True
-    timing = "pre"
-
-    def __init__(self, rate: float) -> None:
-        self.rate = rate
-
-    def __call__(self, rule: Any, param: Variable) -> None:
-        data, grad = param.array, param.grad
-        if data is not None and grad is not None:
-            grad += self.rate * (param._loss_scale or 1) * data
 
 
 class GradientClipping:
