@@ -4,6 +4,7 @@ import importlib
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
+from staticgraph.compat.layout import LEFT_OUT
 from staticgraph.ir.movement import Assemble
 
 
@@ -119,3 +121,8 @@ def test_mask_broadcast_by_numpy_replays():
         y = masked(np.ones((2, 3)), np.array([sign, -sign]))
         np.testing.assert_array_equal(y.array, [[sign] * 3, [-sign] * 3])
     assert sg.stats(masked).replays > sg.stats(masked).followed
+
+
+def test_manual_lists_every_name_left_out():
+    page = (Path(__file__).parents[2] / "docs/from-chainer.md").read_text("utf-8")
+    assert [path for path in LEFT_OUT if f"{path.rpartition('.')[2]}`" not in page] == []
