@@ -21,6 +21,7 @@ from staticgraph.capture.recording import Recording
 from staticgraph.capture.replay import Replay, Run, Writer
 from staticgraph.capture.segment import Segment
 from staticgraph.capture.walk import Walk
+from staticgraph.compiler.scheduling import without_collections
 from staticgraph.core.device import is_array
 from staticgraph.ir.errors import Site
 
@@ -73,7 +74,8 @@ class Prover:
             if proof.walk is not None:
                 recording.trusted = _unaliased(proof.walk)
             recording.locating = recording.watched = True
-            yield proof
+            with without_collections():
+                yield proof
             latest = proof.watcher.coverage
             self._guesses = [proof.watcher.expected | latest, latest] if proof.walk else [latest]
         finally:

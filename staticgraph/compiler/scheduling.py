@@ -23,8 +23,12 @@ from staticgraph_kernels.description import reaches
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Python's cycle collector would walk a large graph again and again, and find nothing."""
+def without_collections() -> Iterator[None]:
+    """Pause Python's cycle collector.
+
+    It would walk a large graph again and again, and find nothing. In a watched call, the callbacks
+    and finalizers that it runs would pass for the call's own code.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -34,7 +38,7 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collections()
+@without_collections()
 def make_schedule(graph: Graph, threads: int = 0) -> Schedule:
     """Optimise, fuse and plan a graph: for any backend, or for a CPU with this many `threads`."""
     statements = Statements(_with_staged_writes(optimize(graph, threads)))
