@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
 import builtins
+import contextlib
 import dis
 import functools
+import re
 import sys
 import threading
 import traceback
@@ -14,12 +17,14 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from staticgraph.capture import numpy_rules, recorder, shortcuts
+from staticgraph.capture.duck import LAYOUT, refusing_new_layouts
 from staticgraph.capture.purity import OPAQUE_NAMES, Impure, Origin, origin_of_file
 from staticgraph.capture.recorder import Recorder
 from staticgraph.ir.errors import Site
 
 PROBES = ("getattr", "hasattr", "setattr", "delattr")
 _RECORDING_FILES = {module.__file__ for module in (numpy_rules, recorder, shortcuts)}
+_ARGPARSE = argparse.Namespace.__init__.__code__.co_filename
 _TAPE_PROPERTIES = {"creator", "creator_node", "node", "rank"}
 
 
@@ -56,6 +61,7 @@ class Watcher:
         self.surprised = False
         self._tracers: dict[int, Callable[..., Any]] = {}
         self._spied: list[tuple[dict[str, Any], str]] = []
+        self._cleanup = contextlib.ExitStack()
         self._thread = threading.get_ident()
 
     def __enter__(self) -> None:
@@ -69,6 +75,7 @@ class Watcher:
             self.recorder.keep_python("a debugger is tracing it")
         for namespace, name in self._spied:
             namespace.pop(name, None)
+        self._cleanup.close()
         self._tracers.clear()
         del self._hook
 
@@ -85,6 +92,8 @@ class Watcher:
             if code.co_name in _TAPE_PROPERTIES and _is_users(frame.f_back):
                 self.recorder.keep_python("it inspects the tape")
             return None
+        if code.co_filename == _ARGPARSE:
+            self.recorder.keep_python("it searches, compares or formats a whole Namespace")
         if origin is Origin.LIBRARY or (code.co_filename == "<string>" and _is_boilerplate(frame)):
             return None
         tracer = self._tracers.get(id(code))
@@ -100,6 +109,8 @@ class Watcher:
         known = self.expected.functions.get(id(code))
         if known is None or known.globals is not frame.f_globals:
             self._surprise()
+        if origin_of_file(code.co_filename) is Origin.USER and _sets_layout(code):
+            self._cleanup.enter_context(refusing_new_layouts())
         # A computed name shows only in the call, so these builtins are shadowed meanwhile.
         for name in PROBES:
             if name in code.co_names and name not in frame.f_globals:
@@ -127,6 +138,10 @@ class Watcher:
             return builtin(holder, name, *rest)
 
         return spy
+
+
+def _sets_layout(code: CodeType) -> bool:
+    return any(kind == "store" and names[0] in LAYOUT for _, kind, names in _uses(code))
 
 
 def _interrupts_recording() -> bool:
@@ -162,7 +177,8 @@ class Mentions:
         self.users_attributes: set[str] = set()
         self.cells: set[str] = set()
         self.sites: dict[str, Site] = {}  # Where the user first wrote each name.
-        self.compares_objects = False
+        self.loaded: set[str] = set()  # The attributes that are read, and not only assigned.
+        self.compares_objects = self._formats = False
         for ran in coverage.functions.values():
             seen = set()
             for line, kind, names in _uses(ran.code):
@@ -171,6 +187,11 @@ class Mentions:
                     site = Site(ran.code.co_filename, line or ran.code.co_firstlineno)
                     self._add(ran, kind, names, site)
 
+    @property
+    def reads_whole_objects(self) -> bool:
+        """Whether `==` or `repr` could look at attributes that no line names."""
+        return self.compares_objects or self._formats or "format" in self.users_attributes
+
     def _add(self, ran: Ran, kind: str, names: tuple[str, ...], site: Site) -> None:
         is_users = ran.is_users
         for name in names if is_users else ():
@@ -178,7 +199,12 @@ class Mentions:
         if kind == "global":
             self.references.append(Reference(ran, names, site))
             self.compares_objects |= is_users and names[0] in ("set", "frozenset", "dict")
-        elif kind == "attribute":
+            self._formats |= is_users and names[0] in ("str", "repr", "format")
+        elif kind in ("attribute", "store"):
+            self.add_attributes(names, is_users, site, loads=kind == "attribute")
+        elif kind == "formatting":
+            self._formats |= is_users
+        elif kind == _EFFECTS["DELETE_ATTR"] and not is_users:
             self.add_attributes(names, is_users, site)
         elif kind == "cell":
             self.cells.update(names)
@@ -187,8 +213,11 @@ class Mentions:
         elif is_users or kind != "imports" or not names[0].startswith("staticgraph"):
             raise Impure(f"it {kind} {names[0]}".rstrip(), site)
 
-    def add_attributes(self, names: tuple[str, ...], is_users: bool, site: Site) -> None:
+    def add_attributes(
+        self, names: tuple[str, ...], is_users: bool, site: Site, loads: bool = True
+    ) -> None:
         self.attributes.update(names)
+        self.loaded.update(names if loads else ())
         if is_users:
             self.users_attributes.update(names)
             self.compares_objects |= "index" in names or "count" in names
@@ -199,10 +228,11 @@ class Mentions:
 _EFFECTS = {
     "STORE_GLOBAL": "assigns to the global", "DELETE_GLOBAL": "deletes the global",
     "IMPORT_NAME": "imports", "LOAD_BUILD_CLASS": "defines a class", "LOAD_NAME": "evaluates",
-    "MATCH_CLASS": "matches a class",
+    "MATCH_CLASS": "matches a class", "DELETE_ATTR": "deletes the attribute",
 }  # fmt: skip
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_ATTRIBUTE_USES = (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
+_ATTRIBUTE_USES = (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR")
+_FORMAT_FIELD = re.compile(r"\{\w*(\.[\w.]+)")  # As in "{0.rate}".format(settings).
 _HASHING = ("BUILD_SET", "SET_ADD", "MAP_ADD")
 
 
@@ -233,6 +263,13 @@ def _uses(code: CodeType) -> list[tuple[int | None, str, tuple[str, ...]]]:
             uses.append((line or None, "global", (name,)))
         elif operation in _ATTRIBUTE_USES:
             uses.append((line or None, "attribute", (name,)))
+        elif operation == "STORE_ATTR":
+            uses.append((line or None, "store", (name,)))
+        elif operation.startswith("FORMAT_"):
+            uses.append((line or None, "formatting", ()))
+        elif operation == "LOAD_CONST" and type(name) is str and _FORMAT_FIELD.search(name):
+            fields = "".join(_FORMAT_FIELD.findall(name)).split(".")[1:]
+            uses.append((line or None, "attribute", tuple(fields)))
         elif operation.endswith("_DEREF"):
             uses.append((line or None, "cell", (name,)))
         elif operation in _EFFECTS:

@@ -6,9 +6,11 @@ read: what is pending runs, and NumPy gets the real array.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +20,7 @@ from staticgraph.capture import numpy_rules
 from staticgraph.capture.shortcuts import record_binary
 from staticgraph.core.device import is_gpu_array
 from staticgraph.core.variable import Variable, apply
+from staticgraph.ir.errors import PACKAGE_FOLDER, explained
 from staticgraph.ir.op import Op, Operand, evaluate, slot
 from staticgraph.ir.spec import Array, Shape, Value
 
@@ -80,6 +83,20 @@ class Duck(Operand):
             raise AttributeError("__cupy_get_ndarray__")
         return lambda: read(self)
 
+    @property
+    def flat(self) -> Any:
+        return read(self).flat
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        read(self).flat = read(values)
+
+    def resize(self, *args: Any, **kwargs: Any) -> None:
+        raise _new_layout_error("shape")
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(read(self))
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
@@ -131,6 +148,36 @@ class Duck(Operand):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return read(self, keeps=False).__reduce_ex__(min(protocol, 4))
+
+
+LAYOUT = ("shape", "dtype", "strides", "real")
+"""Attributes that NumPy lets code assign, and a duck does not."""
+
+
+def _new_layout_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        explained(
+            f"an array's {name} cannot be changed in place inside a static_graph call.",
+            cause="the operations that are already recorded depend on it.",
+            fix="make a new array, as in x = x.reshape(...).",
+        )
+    )
+
+
+@contextlib.contextmanager
+def refusing_new_layouts() -> Iterator[None]:
+    """Within this block, `x.shape = ...` raises. Checking at all times would slow recording."""
+
+    def checked(duck: Duck, name: str, value: Any) -> None:
+        if name in LAYOUT and not sys._getframe(1).f_code.co_filename.startswith(PACKAGE_FOLDER):
+            raise _new_layout_error(name)
+        object.__setattr__(duck, name, value)
+
+    with contextlib.ExitStack() as cleanup:
+        if "__setattr__" not in vars(Duck):
+            Duck.__setattr__ = checked  # type: ignore[method-assign,assignment]
+            cleanup.callback(delattr, Duck, "__setattr__")
+        yield
 
 
 def real_of(value: Any) -> Any:
@@ -247,7 +294,8 @@ _UNARY: dict[str, Any] = {
 _READERS: dict[str, Any] = {
     "bool": bool, "int": int, "float": float, "complex": complex, "index": operator.index,
     "repr": repr, "str": str, "format": format, "contains": operator.contains, "round": round,
-    "divmod": divmod, "hash": hash,
+    "divmod": divmod, "hash": hash, "trunc": math.trunc, "floor": math.floor, "ceil": math.ceil,
+    "rdivmod": lambda value, other: divmod(other, value),
 }  # fmt: skip
 
 

@@ -5,20 +5,23 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from staticgraph.capture.purity import (
     Origin,
+    is_plain,
     origin_of_class,
     origin_of_module,
 )
 from staticgraph.core.configuration import GlobalConfig
 from staticgraph.core.device import Device
+from staticgraph.core.distribution import Distribution
 from staticgraph.core.link import Chain, Link
 from staticgraph.core.update_rule import UpdateRule
+from staticgraph.core.variable import Variable
 from staticgraph.ir.op import Op, slot
 
 PARTS: dict[type, tuple[str, ...]] = {
@@ -34,6 +37,19 @@ def is_built_in(value: Any) -> bool:
 
 def is_constant_name(name: str) -> bool:
     return name.startswith("c")
+
+
+def is_rebuildable(value: Any) -> bool:
+    """Tell whether a new instance with the same attributes could stand for this one."""
+    kind = type(value)
+    if kind is SimpleNamespace:
+        return True
+    if origin_of_class(kind) is not Origin.USER and not isinstance(value, Distribution):
+        return False
+    if kind.__new__ is not object.__new__ or hasattr(kind, "__del__") or not is_plain(kind):
+        return False
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return bool(kind.__dictoffset__) and not has_slots and not isinstance(value, Variable | Link)
 
 
 def keeps_its_identity(value: Any) -> bool:

@@ -195,8 +195,26 @@ def _viewable(a: Any) -> Array:
     return _array(a)
 
 
-def _reshape(a: Any, shape: Any) -> Array:
-    return ops.reshape(_viewable(a), shape if np.iterable(shape) else (shape,))
+def _reshape(a: Any, shape: Any, needs_contiguous: bool = False) -> Array:
+    root = _viewable(a)
+    result, views = ops.reshape(root, shape if np.iterable(shape) else (shape,)), []
+    while root._base is not None:
+        views.append(root._signature)
+        root = root._base
+    if views and _reshaping_copies(root.shape, tuple(views), result.shape, needs_contiguous):
+        return slot.recorder.copy(result)
+    return result
+
+
+@functools.lru_cache(maxsize=1024)
+def _reshaping_copies(start: Any, views: Any, shape: Any, needs_contiguous: bool) -> bool:
+    """Ask NumPy, since a write to a copy must not be taken for a write to a view."""
+    array = np.empty(start, BOOL)
+    for view in reversed(views):
+        array = view.op.reference(array)
+    if needs_contiguous:
+        return not array.flags.c_contiguous
+    return not np.may_share_memory(array, array.reshape(shape))
 
 
 def _expand_dims(a: Any, axis: int) -> Array:
@@ -291,7 +309,7 @@ _BOTH: dict[str, Rule] = {
     "astype": _astype,
     "clip": _clip,
     "dot": _dot,
-    "ravel": lambda a: _reshape(a, a.size),
+    "ravel": lambda a: _reshape(a, a.size, needs_contiguous=True),
     "squeeze": _squeeze,
     "std": lambda *args, **kwargs: UFUNCS[np.sqrt](_variance(*args, **kwargs)),
     "swapaxes": _swapaxes,
@@ -316,7 +334,7 @@ FUNCTIONS: dict[Any, Rule] = {
     np.full_like: _full_like,
     np.linalg.norm: _norm,
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
-    np.reshape: _reshape,
+    np.reshape: lambda a, shape: _reshape(a, shape),
     np.stack: _stack,
     np.transpose: lambda a, axes=None: ops.transpose(_viewable(a), axes),
     np.where: _where,

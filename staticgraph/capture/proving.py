@@ -17,6 +17,7 @@ import numpy as np
 
 from staticgraph.capture.coverage import Coverage, Watcher
 from staticgraph.capture.purity import Impure
+from staticgraph.capture.recorder import SHARED_WRITE
 from staticgraph.capture.recording import Recording
 from staticgraph.capture.replay import Replay, Run, Writer
 from staticgraph.capture.segment import Segment
@@ -27,6 +28,7 @@ from staticgraph.ir.errors import Site
 
 _FREE_ATTEMPTS = 8
 _LONGEST_WAIT = 512
+_OBSTRUCTED_CALLS = 2  # The first call often is, by initialization.
 
 _watching = threading.Lock()  # A watcher shadows names in modules, which all threads share.
 
@@ -38,6 +40,13 @@ class Proof:
         self.recording, self.walk = recording, walk
         self.watcher = Watcher(recording, walk.mentions.coverage if walk else Coverage())
 
+    @property
+    def holds(self) -> bool:
+        """Whether the walk has covered the call so far, so that a shared array really is."""
+        obstacle = self.recording.obstacle
+        has_read = obstacle is not None and obstacle[0] is not SHARED_WRITE
+        return self.walk is not None and not self.watcher.surprised and not has_read
+
 
 class Prover:
     """Watches calls of one function, ever more rarely while that leads to nothing."""
@@ -47,7 +56,13 @@ class Prover:
         self.obstacle: tuple[str, Site | None] | None = None
         self._guesses: list[Coverage] = []
         self._untested: Replay | None = None
-        self._failures = self._wait = 0
+        self._failures = self._wait = self._obstructed = 0
+
+    def note(self, obstacle: tuple[str, Site | None] | None) -> None:
+        """Take in what kept a call's Python running, such as a read, if anything did."""
+        self.obstacle = obstacle or self.obstacle
+        is_lasting = obstacle is not None and obstacle[0] is not SHARED_WRITE
+        self._obstructed = self._obstructed + 1 if is_lasting else 0
 
     def _is_due(self) -> bool:
         if sys.gettrace() is not None:
@@ -70,9 +85,13 @@ class Prover:
             self._failures += 1
             excess = self._failures - _FREE_ATTEMPTS
             self._wait = min(2 ** min(excess, 20), _LONGEST_WAIT) if excess > 0 else 0
-            proof = Proof(recording, self._walk(arguments, kwargs))
+            # A walk holds every array, which makes them look shared and cuts the call to pieces.
+            is_futile = self._obstructed >= _OBSTRUCTED_CALLS
+            proof = Proof(recording, None if is_futile else self._walk(arguments, kwargs))
             if proof.walk is not None:
                 recording.trusted = _unaliased(proof.walk)
+                for link, name in proof.walk.named_state:
+                    recording.lift_entries(vars(link), [name])
             recording.locating = recording.watched = True
             with without_collections():
                 yield proof

@@ -151,7 +151,8 @@ def is_pure(function: Any) -> bool:
     package, _, submodule = str(module).partition(".")
     if package in ("numpy", "cupy"):
         plain = submodule in _PURE_ARRAY_MODULES and not isinstance(function, types.MethodType)
-        return plain and not name.startswith(_ARRAY_FUNCTIONS_WITH_EFFECTS)
+        # An instance without a name, such as a poly1d, has state.
+        return plain and bool(name) and not name.startswith(_ARRAY_FUNCTIONS_WITH_EFFECTS)
     return module in _PURE_MODULES
 
 

@@ -316,6 +316,10 @@ class Recorder:
             self.flush(reason)
         self.keep_python(reason)
         array_of(duck)[...] = array_of(value) if type(value) is Duck else value
+        while duck._base is not None and np.may_share_memory(duck._real, array_of(duck._base)):
+            duck = duck._base
+        if duck._base is not None:  # Reshaping made a copy, which now goes its own way.
+            duck._base, duck._shared, self.lifted[id(duck._real)] = None, True, duck
 
     def distrust(self) -> None:
         """Go back to assuming that any holder of an array may look at it."""
@@ -346,6 +350,7 @@ class Recorder:
     def concrete(self, array: Array) -> Array:
         if array is None:
             return None
+        self.keep_python("it reads the contents of an array")
         self.distrust()
         duck = self.lift(array)
         self.settle(duck, "it reads the contents of an array", keeps=True)
@@ -379,7 +384,7 @@ class Recorder:
         return outputs
 
 
-SHARED_WRITE = "it updates an array that something else also holds"
+SHARED_WRITE = "it updates an array that other code can reach, not as an argument or a persistent"
 
 
 def _is_writable(array: Array) -> bool:

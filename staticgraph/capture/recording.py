@@ -52,6 +52,7 @@ class Recording(Recorder):
         self.steps_before_read = 0
         self.walked_tape = False
         self.links: dict[int, Link] = {}
+        self.retained: list[tuple[weakref.ref[Any], Array]] = []  # By `retain_data`.
         self.pinned: list[Cell] = []
         self.reports: list[tuple[dict[str, Any], Any]] = []
         self.containers: dict[int, Any] = {}  # Lists and dictionaries that ducks were put into.
@@ -105,7 +106,7 @@ class Recording(Recorder):
     def lift_entries(self, holder: dict[str, Any], keys: Iterable[str]) -> None:
         """Put ducks in place of the state arrays in a dictionary, until the call ends."""
         for key in keys:
-            if _is_liftable(holder.get(key)):
+            if is_liftable(holder.get(key)):
                 holder[key] = self._lift_item(holder, key)
         self.containers[id(holder)] = holder
 
@@ -118,7 +119,7 @@ class Recording(Recorder):
         """Return an argument with ducks for its arrays. Mutable containers change in place."""
         if type(value) is Duck and value._recorder is not self:
             value = read(value)
-        if _is_liftable(value):
+        if is_liftable(value):
             self.arguments.setdefault(id(value), label)
             return self.lift(value)
         if isinstance(value, Variable):
@@ -173,6 +174,9 @@ class Recording(Recorder):
                 step.result = real_of(step.result)
                 for node in step.inputs:
                     node.data = real_of(node.data)
+        for node_reference, data in self.retained:
+            if (kept := node_reference()) is not None and kept.data is None:
+                kept.data = real_of(data)
         self.containers.update({id(vars(link)): vars(link) for link in self.links.values()})
         for container in self.containers.values():
             _without_ducks(container, 3)
@@ -202,7 +206,7 @@ def _named_arrays(link: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str,
             yield from _named_arrays(value, f"{prefix}{name}/", seen)
 
 
-def _is_liftable(value: Any) -> bool:
+def is_liftable(value: Any) -> bool:
     if type(value) is not np.ndarray and (isinstance(value, np.ndarray) or not is_array(value)):
         return False
     return type(value) is not Duck and value.dtype.kind in "fiub" and value.dtype.isnative

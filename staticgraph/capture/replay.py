@@ -10,12 +10,14 @@ import numpy as np
 
 from staticgraph.capture import recorder
 from staticgraph.capture.coverage import Coverage
+from staticgraph.capture.definitions import Snapshot
 from staticgraph.capture.duck import Duck
+from staticgraph.capture.kinds import is_rebuildable
 from staticgraph.capture.purity import Impure, Origin, differs, is_constant, origin_of_class
 from staticgraph.capture.recording import Recording, is_record
 from staticgraph.capture.schedules import Schedule
 from staticgraph.capture.segment import LONE_SPENT, Segment
-from staticgraph.capture.walk import VARIABLE_INTERNALS, Snapshot, Walk
+from staticgraph.capture.walk import VARIABLE_INTERNALS, Walk
 from staticgraph.compiler import Rejected
 from staticgraph.core.configuration import config
 from staticgraph.core.device import is_array
@@ -64,6 +66,7 @@ class Writer:
         self.walk, self.recording, self.run, self.segment = walk, recording, run, segment
         self.source = walk.source
         self.built: dict[int, str] = {}  # Expressions for what the call made, by id.
+        self.copied: list[Array] = []  # Constants of which each replay hands out a copy.
         self.outputs = {id(duck): f"o{index}" for index, duck in enumerate(run.outputs)}
 
     def write(self, coverage: Coverage, result: Any, needs_training: bool) -> Replay:
@@ -74,6 +77,7 @@ class Writer:
                 raise Impure(f"it reaches {ran.code.co_name} by a way that cannot be checked", site)
         stores = [store for before in self.walk.snapshots for store in self._stores(before)]
         self._guard_uses()
+        self._guard_overwritten()
         self._guard_distinctness({type(instance) for instance, _, _ in stores})
         inputs = self._inputs()
         if needs_training:
@@ -145,6 +149,12 @@ class Writer:
             walk.facts[f"the hyperparameter at {self._name_of(cell)}"] = repr(cell.value)
         if recording.reports:
             source.require_value("config.keep_graph_on_report", config.keep_graph_on_report)
+
+    def _guard_overwritten(self) -> None:
+        """Storing the same object again leaves no sign, so it has to be there already."""
+        for holder, key, before, expression in self.walk.overwritten:
+            if _same(before, vars(holder).get(key)) and id(before) in self.walk.reached:
+                self.source.miss_if(f"{expression} is not {self._name_of(before)}")
 
     def _guard_distinctness(self, stored_on: set[type]) -> None:
         """Objects that were different must stay so, wherever the call could tell."""
@@ -283,6 +293,11 @@ class Writer:
                 type(value) is not np.ndarray or value.dtype.hasobject
             ):
                 raise Impure("it hands out a special kind of array")
+            if not is_private and isinstance(value, np.ndarray):
+                shares = any(np.may_share_memory(value, x) for x in self.copied)
+                if shares or not value.flags.writeable:
+                    raise Impure("it hands out a view of a constant array")
+                self.copied.append(value)
             return constant(value.copy()) + ("" if is_private else ".copy()")
         is_ours = isinstance(value, Variable) and origin_of_class(type(value)) is Origin.FRAMEWORK
         if is_ours and value._call == self.recording.serial:
@@ -290,6 +305,10 @@ class Writer:
         if type(value) is dict:
             pairs = [f"{self.value(key)}: {self.value(item)}" for key, item in value.items()]
             return f"{{{', '.join(pairs)}}}"
+        if is_rebuildable(value):
+            name = self.source.local(f"{constant(type(value).__new__)}({constant(type(value))})")
+            self.source.lines.append(f"{name}.__dict__.update({self.value(vars(value))})")
+            return name
         if type(value) is not list and not is_record(value):
             raise Impure(f"it hands out a new {type(value).__name__}")
         items = "".join([f"{self.value(item)}, " for item in value])

@@ -7,6 +7,7 @@ import inspect
 import sys
 import threading
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,13 +17,14 @@ from staticgraph.capture import schedules
 from staticgraph.capture.bundling import bundle
 from staticgraph.capture.differences import difference
 from staticgraph.capture.duck import array_of, real_of
-from staticgraph.capture.proving import Prover
+from staticgraph.capture.proving import Proof, Prover
 from staticgraph.capture.recorder import SHARED_WRITE
 from staticgraph.capture.recording import Recording
 from staticgraph.capture.replay import Replay, Run
 from staticgraph.capture.schedules import Family, Recent, Schedule
 from staticgraph.capture.segment import Segment, Tape
 from staticgraph.capture.source import MISS
+from staticgraph.capture.sweeping import sweep
 from staticgraph.capture.trace import Program, scalar_arrays
 from staticgraph.core.configuration import config
 from staticgraph.ir.errors import Site, explained, user_site
@@ -36,6 +38,7 @@ MAX_REPLAYS = 32
 FREE_COMPILES = 16
 """This many calls may compile a new graph at first sight; each 100 served calls allow another."""
 _WARM_UP_CALLS = 4
+_VAIN_SWEEPS = 32  # After so many in a row, the ducks that are left are out of reach.
 
 
 class FallbackWarning(UserWarning):
@@ -88,6 +91,7 @@ class StaticFunction:
         self._counts = Stats()
         self._credit: float = FREE_COMPILES
         self._served = self._followed_in_a_row = self._hits_when_last_followed = 0
+        self._vain_sweeps = 0
         self._lock = threading.RLock()
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._parameters = code.co_varnames[: code.co_argcount] if code else ()
@@ -114,10 +118,16 @@ class StaticFunction:
             result = self._follow(recording, args, kwargs)
         except BaseException as error:
             recording.abandon(error)
+            sweep([error, args, kwargs, self.function], weakref.ref(recording))
             raise
         compiled, fallback = recording.compiled, recording.fallback
-        self.prover.obstacle = recording.obstacle or self.prover.obstacle
+        self.prover.note(recording.obstacle)
         result = recording.close(result)
+        leftovers = weakref.ref(recording)  # From here on, only its ducks keep it alive.
+        del recording
+        if leftovers() is not None and self._vain_sweeps < _VAIN_SWEEPS:
+            sweep([result, args, kwargs, self.function, vars(config)], leftovers)
+            self._vain_sweeps = 0 if leftovers() is None else self._vain_sweeps + 1
         self._count(compiled, fallback)
         return result
 
@@ -129,6 +139,7 @@ class StaticFunction:
         arguments = {n: recording.lift_argument(x, n) for n, x in zip(names, args, strict=False)}
         kwargs = {name: recording.lift_argument(x, name) for name, x in kwargs.items()}
         with self.prover.attempt(recording, arguments, kwargs) as proof:
+            recording.proof = proof
             try:
                 with proof.watcher if proof else contextlib.nullcontext():
                     slot.recorder = recording
@@ -272,6 +283,7 @@ class _Call(Recording):
         self.compiled = self.failing = False
         # Set by a cut that a proof of purity would remove, so the pieces are not compiled yet.
         self.provisional = False
+        self.proof: Proof | None = None
         self.fallback: str | None = None
         self.final_error: BaseException | None = None  # Of a run that must not be tried again.
         self.schedules_run = 0
@@ -280,7 +292,7 @@ class _Call(Recording):
     def _run(self, program: Program, inputs: list[Array], cut: str | None) -> list[Array]:
         if self.final_error is not None:
             raise self.final_error
-        self.provisional |= cut is SHARED_WRITE
+        self.provisional |= cut is SHARED_WRITE and not (self.proof and self.proof.holds)
         if self.overflowed:
             self.fallback = self.fallback or cut
         try:

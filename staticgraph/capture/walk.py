@@ -7,51 +7,39 @@ types, so they keep no model alive, and serve every model of the same build.
 
 from __future__ import annotations
 
-import builtins
-import enum
-import re
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
-from types import FunctionType, MemberDescriptorType, ModuleType
-from typing import Any, NamedTuple, NoReturn
+from types import FunctionType, MemberDescriptorType, SimpleNamespace
+from typing import Any
 
 import numpy as np
 
-from staticgraph.capture.coverage import PROBES, Coverage, Mentions, Reference
+from staticgraph.capture.coverage import Coverage
+from staticgraph.capture.definitions import ABSENT, DefinitionWalk
 from staticgraph.capture.duck import Duck
 from staticgraph.capture.kinds import (
     PARTS,
     functions_of,
     is_built_in,
     is_constant_name,
-    is_framework_fixture,
-    is_plumbing,
     keeps_its_identity,
-    nested,
 )
 from staticgraph.capture.purity import (
-    Impure,
     Origin,
     is_constant,
     is_plain,
-    is_pure,
     origin_of_class,
-    origin_of_file,
-    origin_of_module,
 )
-from staticgraph.capture.source import Source
+from staticgraph.capture.recording import is_liftable
 from staticgraph.core import random
 from staticgraph.core.cell import Cell, Counter
-from staticgraph.core.configuration import GlobalConfig, LocalConfig, config
-from staticgraph.core.device import Device, is_array
+from staticgraph.core.configuration import config
+from staticgraph.core.device import is_array
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.tape import Creator, VariableNode
 from staticgraph.core.update_rule import Hyperparameter, UpdateRule
 from staticgraph.core.variable import Variable
-from staticgraph.ir.errors import Site
-from staticgraph.ir.op import Op
 from staticgraph.ir.spec import Array, describe
 
 MAX_VALUES = 50_000
@@ -60,42 +48,25 @@ MAX_COMPARED_BYTES = 1 << 22
 """Arrays that code can read unseen are compared on every call, up to this size in all."""
 
 VARIABLE_INTERNALS = frozenset({"_data", "_grad", "_grad_var", "_node", "_call"})
-_ENTRY_POINTS = ("__call__", "forward", "update", "update_core", "update_core_cpu")
 _INSTANCE_SETTINGS = ("_initial_device", "_local_hooks", "_use_fp32_update", "_within_init_scope")
 """Their class defaults never change."""
 _TABLES = ("_cells", "_children", "_hooks", "_params", "_parent", "_state", "hyperparam")
-_ABSENT = object()
 
 
-class Snapshot(NamedTuple):
-    """A mutable object's contents before the call."""
-
-    path: str
-    read: Callable[[], Any]  # Returns a list or a dictionary.
-    before: Any
-    instance: Any = None  # Set if these are its attributes.
-
-
-class Walk:
+class Walk(DefinitionWalk):
     def __init__(self, coverage: Coverage) -> None:
-        self.mentions = Mentions(coverage)
-        self.source = Source()
-        self.reached: dict[int, tuple[Any, str]] = {}  # By id: the object, and its expression.
+        super().__init__(coverage)
         self.instances: dict[type, list[str]] = defaultdict(list)
         self.containers: dict[type, list[str]] = defaultdict(list)
         self.variables: dict[int, dict[str, Any]] = {}  # By id: the attributes before the call.
         self.unchecked: dict[int, Array] = {}  # Arrays whose shape and dtype have no guard yet.
         self.state: dict[int, Array] = {}  # Arrays that are seen only through the recorder.
         self.compared: dict[int, Array] = {}  # Arrays that are guarded by their contents.
-        self.snapshots: list[Snapshot] = []
-        self.explored_code: set[int] = set()
-        self.facts: dict[str, str] = {}  # For telling the user what has changed.
+        self.named_state: list[tuple[Link, str]] = []  # To be lifted before the call starts.
+        # Unguarded attributes: the holder, the name, the value before, and its expression.
+        self.overwritten: list[tuple[Any, str, Any, str]] = []
         self._members_of: dict[type, dict[str, Any]] = {}
-        self._explored: set[Any] = set()
-        self._probes: dict[type, set[str]] = defaultdict(set)
         self._depth = self._count = self._compared_bytes = 0
-        for kind, name in coverage.probes:
-            self._probes[kind].add(name)
 
     def start(self, function: Any, arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
         """Walk from a function and its arguments, which come first as they change most."""
@@ -122,62 +93,13 @@ class Walk:
         ]
         for name in settings:
             self.visit(getattr(config, name), f"{source.constant(config)}.{name}", f"config.{name}")
+        if not {"is_debug", "set_debug"}.isdisjoint(used | mentions.attributes):
+            self.visit(config.debug, f"{source.constant(config)}.debug", "config.debug")
+            self.remember("config", vars(config).copy)
         if not {"xp", "get_array_module"}.isdisjoint(used | mentions.users_attributes):
             self.visit(np, source.constant(np), "xp")
         counter = random.generator.counter
         self.reached[id(counter)] = (counter, source.constant(counter))
-
-    def site_of(self, path: str) -> Site | None:
-        sites = self.mentions.sites
-        names = [name for name in re.findall(r"\w+", path) if name in sites]
-        return sites[names[-1]] if names else None
-
-    def refuse(self, path: str, problem: str) -> NoReturn:
-        raise Impure(f"{path} {problem}", self.site_of(path))
-
-    def _resolve(self, reference: Reference) -> Callable[[], None] | None:
-        """Follow a global through modules. Return what visits it, once all names are known."""
-        ran, (name, *rest), site = reference
-        source, namespace = self.source, ran.globals
-        if name not in namespace:
-            if name not in PROBES and not is_pure(getattr(builtins, name, None)):
-                raise Impure(f"it uses {name}, which may have an effect", site)
-            self.mentions.add_attributes(tuple(rest), ran.is_users, site)
-            shadowed = f"{source.constant(name)} in {source.constant(namespace)}"
-            return (lambda: self._once(shadowed)) if ran.is_users else None
-        value, path = namespace[name], name
-        expression = f"{source.constant(namespace)}[{source.constant(name)}]"
-        modules = []
-        while rest and isinstance(value, ModuleType):
-            modules.append(f"{expression} is not {source.constant(value)}")
-            name, module = rest.pop(0), value
-            value, path = getattr(module, name, _ABSENT), f"{path}.{name}"
-            if value is _ABSENT:
-                raise Impure(f"{path} does not exist", site)
-            expression = source.attribute(source.constant(module), name)
-            if origin_of_module(module.__name__) is Origin.LIBRARY and callable(value):
-                expression = source.constant(value)
-        self.mentions.add_attributes(tuple(rest), ran.is_users, site)
-        if not ran.is_users:
-            if name.isupper() or is_framework_fixture(value):
-                return None
-            modules.clear()
-            if callable(value) or value is config:
-                expression = source.constant(value)
-
-        def visit() -> None:
-            for condition in modules:
-                self._once(condition)
-            if expression not in self._explored:
-                self._explored.add(expression)
-                self.visit(value, expression, path)
-
-        return visit
-
-    def _once(self, condition: str) -> None:
-        if condition not in self._explored:
-            self._explored.add(condition)
-            self.source.miss_if(condition)
 
     def visit(self, value: Any, expression: str, path: str, is_state: bool = False) -> None:
         """Guard `expression`, whose value is `value`. Arrays in it are state if `is_state`."""
@@ -246,147 +168,19 @@ class Walk:
             self.facts[path] += f" with contents {hash(content) & 0xFFFF:04x}"
             self.remember(path, lambda: [array.shape, array.tobytes()])
 
-    def remember(self, path: str, read: Callable[[], Any], instance: Any = None) -> None:
-        self.snapshots.append(Snapshot(path, read, read(), instance))
-
-    def _visit_fixed(self, value: Any, name: str, path: str) -> None:
-        """Explore a module, class, function or other object that is guarded by identity."""
-        self.facts[path] = getattr(value, "__name__", type(value).__name__)
-        if id(value) in self.reached:
-            return
-        self.reached[id(value)] = (value, name)
-        if isinstance(value, ModuleType):
-            self._visit_module(value, name, path)
-        elif isinstance(value, type) and origin_of_class(value) is not Origin.LIBRARY:
-            self._visit_class(value, path, is_named=True)
-            self._visit_class(type(value), path)
-        elif isinstance(value, FunctionType):
-            self._visit_function(value, name, path)
-        elif isinstance(value, GlobalConfig):
-            self._visit_class(LocalConfig, path, is_named=True)
-        elif not isinstance(value, Op | Device | enum.Enum) and not is_pure(value):
-            self.refuse(path, "may have an effect")
-
-    def _names_on(self, holder: Any, names: set[str]) -> list[str]:
-        return sorted(names | self._probes[type(holder)])
-
-    def _visit_module(self, module: ModuleType, name: str, path: str) -> None:
-        members = vars(module)
-        if origin_of_module(module.__name__) is Origin.USER:
-            self.remember(path, members.copy)
-        for member in self._names_on(module, self.mentions.users_attributes):
-            if member in members:
-                self.visit(members[member], self.source.attribute(name, member), f"{path}.{member}")
-            elif member in self._probes[type(module)]:
-                self._once(f"{self.source.constant(member)} in {self.source.constant(members)}")
-
-    def _ran(self, function: Any) -> bool:
-        while isinstance(function, FunctionType):
-            if id(function.__code__) in self.mentions.coverage.functions:
-                return True
-            function = vars(function).get("__wrapped__")
-        return False
-
-    def _visit_function(self, function: FunctionType, name: str, path: str) -> None:
-        source, code = self.source, function.__code__
-        origin, wrapped = origin_of_file(code.co_filename), vars(function).get("__wrapped__")
-        if origin is Origin.LIBRARY and not code.co_filename.endswith("contextlib.py"):
-            if not is_pure(function):
-                self.refuse(path, "may have an effect")
-            return
-        if origin is Origin.USER or not is_constant_name(name):
-            source.require_identity(f"{name}.__code__", code)
-        if origin in (Origin.LIBRARY, Origin.RUNTIME):
-            if wrapped is not None:
-                self.visit(wrapped, f"{name}.__wrapped__", path)
-                self._visit_attributes(function, name, path)
-            return
-        if origin is Origin.USER:
-            self._visit_attributes(function, name, path)
-        if id(code) not in self.mentions.coverage.functions:
-            return
-        self.explored_code.update(map(id, nested(code)))
-        for defaults in ("__defaults__", "__kwdefaults__") if origin is Origin.USER else ():
-            if getattr(function, defaults) is not None:
-                self.visit(getattr(function, defaults), f"{name}.{defaults}", f"{path}.{defaults}")
-        if function.__closure__ and origin is Origin.USER and not is_constant_name(name):
-            source.require_identity(f"{name}.__globals__", function.__globals__)
-        for index, cell in enumerate(function.__closure__ or ()):
-            if code.co_freevars[index] in self.mentions.cells:
-                holder = source.constant(cell) if is_constant_name(name) else None
-                self._visit_cell(
-                    cell, holder or f"{name}.__closure__[{index}]", code.co_freevars[index]
-                )
-
-    def _visit_cell(self, cell: Any, expression: str, path: str) -> None:
-        def read() -> list[Any]:
-            try:
-                return [cell.cell_contents]
-            except ValueError:
-                return []
-
-        if not read():
-            self.refuse(path, "has no value yet")
-        self.remember(path, read)
-        self.visit(cell.cell_contents, f"{expression}.cell_contents", path)
-
-    def _visit_class(self, cls: type, path: str, is_named: bool = False) -> None:
-        """Explore a class. Unless it `is_named`, its data is reached through instances."""
-        if (cls, is_named) in self._explored:
-            return
-        self._explored.add((cls, is_named))
-        source, defined = self.source, set()
-        names = self.mentions.attributes | self._probes[cls] | self._probes[type(cls)]
-        for base in cls.__mro__:
-            origin = origin_of_class(base)
-            is_users = origin is Origin.USER
-            if is_users or (is_named and origin is Origin.FRAMEWORK):
-                self.remember(base.__name__, vars(base).copy)
-            for name, member in vars(base).items() if origin is not Origin.LIBRARY else ():
-                holder = source.constant(base if name in defined else cls)
-                defined.add(name)
-                expression, label = source.attribute(holder, name), f"{base.__name__}.{name}"
-                functions = functions_of(member)
-                if any(map(self._ran, functions)) or (functions and is_users and name in names):
-                    self._visit_method(
-                        member, expression, label, is_users or self._is_public(cls, name)
-                    )
-                elif functions or name not in names or is_plumbing(member):
-                    continue
-                elif hasattr(type(member), "__get__"):
-                    entry = f"{source.constant(base)}.__dict__[{source.constant(name)}]"
-                    self.visit(member, entry, label)
-                elif is_users or is_named:
-                    self.visit(member, expression, label)
-        for name in sorted(self._probes[type(cls)]) if is_named else ():
-            if not hasattr(cls, name):
-                self._once(f"hasattr({source.constant(cls)}, {source.constant(name)})")
-
-    def _is_public(self, cls: type, name: str) -> bool:
-        """Tell whether a user might replace this method of the framework's, or override it late."""
-        if name in self.mentions.users_attributes or name in _ENTRY_POINTS:
-            return True
-        return origin_of_class(cls) is Origin.USER and not name.startswith("_")
-
-    def _visit_method(self, member: Any, expression: str, path: str, guarded: bool) -> None:
-        source = self.source
-        if isinstance(member, classmethod):
-            expression += ".__func__"
-        found = member.__func__ if isinstance(member, classmethod | staticmethod) else member
-        if guarded:
-            self._once(f"{expression} is not {source.constant(found)}")
-        for function in functions_of(member):
-            self.visit(function, source.constant(function), path)
-
     def _visit_object(self, value: Any, name: str, path: str, is_state: bool) -> None:
         kind = type(value)
         if kind is FunctionType:
             self._visit_function(value, name, path)
         elif kind in PARTS:
             for part in PARTS[kind]:
-                self.visit(getattr(value, part), f"{name}.{part}", f"{path}.{part}")
+                label = path if part.startswith("__") else f"{path}.{part}"
+                self.visit(getattr(value, part), f"{name}.{part}", label)
         elif kind in (set, frozenset) and is_constant(frozenset(value)):
-            self.source.miss_if(f"{name} != {self.source.constant(frozenset(value))}")
+            if all(type(item) is str for item in value):
+                self.source.miss_if(f"{name} != {self.source.constant(frozenset(value))}")
+            else:  # Equal sets may hold 1 and 1.0.
+                self.source.require_value(f"tuple({name})", tuple(value))
             self.remember(path, lambda: [frozenset(value)])
         elif not is_plain(kind) or isinstance(value, VariableNode | Creator):
             self.refuse(path, f"is a {kind.__name__}, whose state cannot be checked")
@@ -437,17 +231,23 @@ class Walk:
         if own is not None:
             self.remember(path, own.copy, None if kind is FunctionType else value)
         present, absent = [], []
-        for key in self._names_on(value, self.mentions.attributes):
-            member, label = members.get(key, _ABSENT), f"{path}.{key}"
+        names = self.mentions.attributes
+        if isinstance(value, SimpleNamespace) and self.mentions.reads_whole_objects:
+            source.miss_if(f"[*{name}.__dict__] != {source.constant([*vars(value)])}")
+            names = names | vars(value).keys()
+        for key in self._names_on(value, names):
+            member, label = members.get(key, ABSENT), f"{path}.{key}"
             if key in VARIABLE_INTERNALS and isinstance(value, Variable):
                 continue
             if isinstance(member, MemberDescriptorType) and kind is not FunctionType:
                 self._visit_slot(member, value, source.attribute(name, key), label)
             elif own is not None and key in own:
                 present.append(key)
-            elif member is _ABSENT:
+            elif member is ABSENT:
                 if key in self._probes[kind] and "__getattr__" not in members:
                     source.miss_if(f"hasattr({name}, {source.constant(key)})")
+                elif "__getattr__" in members and origin_of_class(kind) is Origin.USER:
+                    self._once(f"hasattr({source.constant(kind)}, {source.constant(key)})")
             elif not hasattr(type(member), "__get__"):
                 if key in _INSTANCE_SETTINGS and own is not None:
                     absent.append(key)
@@ -478,7 +278,19 @@ class Walk:
                 source.miss_if(f"{source.constant(key)} in {table}")
         for key in present:
             found = source.attribute(name, key) if direct else f"{table}[{source.constant(key)}]"
-            self.visit(own[key], found, f"{path}.{key}", self._holds_state(value, key))
+            if self._is_only_overwritten(value, key):
+                self.overwritten.append((value, key, own[key], found))
+            else:
+                self.visit(own[key], found, f"{path}.{key}", self._holds_state(value, key))
+
+    def _is_only_overwritten(self, holder: Any, key: str) -> bool:
+        """Tell whether this holds arrays that an earlier call left, and that no line reads."""
+        mentions, value = self.mentions, vars(holder)[key]
+        if key not in mentions.users_attributes or key in mentions.loaded:
+            return False
+        if key in self._probes[type(holder)] or isinstance(holder, SimpleNamespace):
+            return False
+        return not key.startswith("_") and (is_array(value) or type(value) in (list, dict))
 
     def _members(self, kind: type) -> dict[str, Any]:
         if kind not in self._members_of:
@@ -490,7 +302,8 @@ class Walk:
         if hasattr(type(member), "__set__") or key.startswith("__"):
             return False
         is_private = key.startswith("_") and key not in self.mentions.users_attributes
-        return not is_private and any(map(self._ran, functions_of(member)))
+        is_users_descriptor = origin_of_class(type(member)) is Origin.USER
+        return not is_private and (is_users_descriptor or any(map(self._ran, functions_of(member))))
 
     def _visit_slot(self, member: Any, holder: Any, expression: str, path: str) -> None:
         def read() -> list[Any]:
@@ -506,11 +319,14 @@ class Walk:
 
     def _holds_state(self, holder: Any, key: str) -> bool:
         """Tell whether code gets this attribute's arrays only as ducks."""
-        if key in self.mentions.users_attributes or key in self._probes[type(holder)]:
+        is_named = key in self.mentions.users_attributes or key in self._probes[type(holder)]
+        if not isinstance(holder, Link):
+            return key == "_state" and isinstance(holder, UpdateRule) and not is_named
+        if key not in vars(holder).get("_persistent", ()) or not is_liftable(vars(holder)[key]):
             return False
-        if isinstance(holder, Link):
-            return key in vars(holder).get("_persistent", ()) and is_array(vars(holder)[key])
-        return key == "_state" and isinstance(holder, UpdateRule)
+        if is_named:
+            self.named_state.append((holder, key))
+        return True
 
     def _visit_variable(self, variable: Variable, name: str, path: str) -> None:
         self.variables[id(variable)] = vars(variable).copy()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -248,6 +249,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
     def retain_data(self) -> None:
         keep_python("it keeps an array on the tape")
         self.node.data = self._data
+        if slot.recorder is not None:
+            slot.recorder.retained.append((weakref.ref(self.node), self._data))
 
     def unchain(self) -> None:
         """Forget the creator, so that backpropagation stops here."""

@@ -269,3 +269,14 @@ def test_arrays_tied_after_a_proof_miss_on_the_interpreter_too(monkeypatch):
     b.array = a.array
     count()
     assert a.array.tolist() == [6, 6]
+
+
+@replaying
+def test_reshaping_in_place_is_refused():
+    def assigns(x):
+        y = x * 2
+        y.shape = (4, 6)
+
+    for function in (assigns, lambda x: (x * 2).resize(4, 6)):
+        with pytest.raises(RuntimeError, match="shape cannot be changed in place"):
+            sg.static_graph(function)(X)

@@ -9,12 +9,26 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from tests.capture import cases_aliasing, cases_calls, cases_python, cases_state, cases_tape
+from tests.capture import (
+    cases_aliasing,
+    cases_calls,
+    cases_objects,
+    cases_python,
+    cases_state,
+    cases_tape,
+)
 from tests.capture.kit import MAY_FALL_BACK, MUST_REPLAY, assert_same
 
 CASES = [
     (module, name)
-    for module in (cases_state, cases_calls, cases_python, cases_aliasing, cases_tape)
+    for module in (
+        cases_state,
+        cases_calls,
+        cases_python,
+        cases_objects,
+        cases_aliasing,
+        cases_tape,
+    )
     for name, value in vars(module).items()
     if hasattr(value, "way")
 ]
