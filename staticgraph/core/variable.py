@@ -304,7 +304,10 @@ class Variable(Operand, Arithmetic, DeviceResident):
             return other
         dtype = self._data.dtype
         if isinstance(other, Operand):  # A stand-in, which may pass for a scalar.
-            return ops.cast(other, dtype)
+            other = ops.cast(other, dtype)
+            if isinstance(other, np.generic | int | float):  # The tape needs an array.
+                return slot.recorder.copy(other) if slot.recorder else np.asarray(other)
+            return other
         if type(other) in SCALAR_TYPES or isinstance(other, np.generic):
             return float(other) if dtype.kind == "f" else dtype.type(other).item()
         if is_array(other):

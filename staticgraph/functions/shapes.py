@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from staticgraph.core.device import Device, get_device
 from staticgraph.core.function_node import FunctionNode
 from staticgraph.core.variable import Variable, VariableLike, as_variable
@@ -22,8 +24,9 @@ __all__ = [
 ]  # fmt: skip
 
 
-def as_tuple(sizes: int | Iterable[int]) -> tuple[int, ...]:
-    return tuple(map(operator.index, sizes if isinstance(sizes, Iterable) else (sizes,)))
+def as_tuple(sizes: Any) -> tuple[int, ...]:
+    is_many = isinstance(sizes, Iterable) and np.iterable(sizes)
+    return tuple(map(operator.index, sizes if is_many else (sizes,)))
 
 
 def identity(*inputs: VariableLike) -> Any:

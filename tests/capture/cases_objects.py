@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.capture.cases_python import after_each
-from tests.capture.kit import MUST_COMPILE, MUST_REPLAY, batches, calls, case, mlp, snap
+from tests.capture.kit import MUST_COMPILE, MUST_REPLAY, batches, calls, case, mlp, probes, snap
 
 
 def typed(*values):
@@ -203,6 +203,30 @@ def data_retained(fw, jit):
         return y
 
     return [typed(f(x).node.data) for x in batches(4)]
+
+
+# NumPy scalars that the call computes
+
+
+@case(MUST_REPLAY)
+def variable_meets_a_computed_scalar(fw, jit):
+    class Net(mlp(fw)):
+        @jit
+        def forward(self, x):
+            y = self.body(x)
+            return x.max() * (y - y.array.mean()) / x.astype(np.float64).std()
+
+    return probes(fw, Net())
+
+
+@case(MUST_COMPILE)
+def computed_scalar_as_an_option(fw, jit):
+    @jit
+    def f(x):
+        one = (x == x.max()).sum()
+        return fw.functions.sum(fw.functions.tile(x, one + 1), axis=one)
+
+    return calls(f)
 
 
 # Writes
