@@ -86,7 +86,7 @@ def unrolled(length):
 
 def followed():
     (eager, data), calls = race_step("transformer", "eager"), [0]
-    inner = eager.__closure__[0].cell_contents  # The step, without the conversion of its loss.
+    inner = eager.__closure__[-1].cell_contents  # The step, without the conversion of its loss.
 
     def counting(*arrays):
         calls[0] += 1

@@ -363,7 +363,7 @@ class Recorder:
     def program(self, outputs: Sequence[Duck]) -> Program:
         writes = [(duck._entry.index, duck._slot) for duck in self.written.values()]
         indices = tuple([duck._index for duck in outputs])
-        return Program(tuple(self.entries), indices, tuple(writes))
+        return Program(tuple(self.entries), indices, tuple(sorted(writes)))
 
     def flush(self, cut: str | None) -> list[Duck]:
         """Run what is pending. Return the ducks that had been waiting for a value."""

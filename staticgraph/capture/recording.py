@@ -14,6 +14,7 @@ import numpy as np
 
 from staticgraph.capture.duck import Duck, array_of, read, real_of
 from staticgraph.capture.recorder import Recorder
+from staticgraph.capture.rule_steps import record_step
 from staticgraph.capture.trace import Signature
 from staticgraph.core.cell import Cell
 from staticgraph.core.device import is_array
@@ -136,6 +137,9 @@ class Recording(Recorder):
             for key in list(value) if type(value) is dict else range(len(value)):
                 value[key] = self.lift_argument(value[key], f"{label}[{key!r}]", depth - 1)
         return value
+
+    def step_rule(self, rule: Any, data: Array, grad: Array) -> None:
+        record_step(self, self.pinned, rule, data, grad)
 
     def note_step(self, step: Application, result: Duck) -> None:
         self.steps.append((weakref.ref(step), result._signature))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.ir.elementwise import add
 from staticgraph.ir.op import slot
 
 
@@ -58,4 +59,4 @@ class Counter:
             self.array[()] = int(self.array) + 1
         else:
             count = slot.recorder.number(self.array)
-            slot.recorder.assign(count, count + 1)
+            slot.recorder.assign(count, slot.recorder.record(add, (count, 1)))

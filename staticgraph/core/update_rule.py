@@ -254,8 +254,12 @@ class BuiltInRule(UpdateRule):
         self.state.update({name: self._zeros(param) for name in self.state_names})
 
     def update_core_cpu(self, param: Variable) -> None:
-        if (grad := param.grad) is not None:
+        if (grad := param.grad) is None:
+            return
+        if slot.recorder is None:
             self._step(param.array, grad)
+        else:
+            slot.recorder.step_rule(self, param.array, grad)
 
     update_core_gpu = update_core_cpu
 
