@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from staticgraph.capture.duck import Duck
+from staticgraph.capture.layout import LONE_SPENT, Layout, Place
 from staticgraph.capture.recording import Recording
-from staticgraph.capture.segment import LONE_SPENT, Layout, Place
 from staticgraph.capture.trace import Signature
 from staticgraph.core.tape import Application, VariableNode
 from staticgraph.ir.op import Kind

@@ -122,7 +122,7 @@ def explain(target: Any, file: TextIO | None = None) -> None:
         ]
         parts += [str(x.schedule.executable) for x in static.families.values() if x.schedule]
         for tape in static.tapes.values():
-            parts += [f"backward: {schedule.executable}" for schedule, _ in tape.backwards.values()]
+            parts += [f"backward: {schedule.executable}" for schedule in tape.schedules()]
         parts += [f"recompiled: {cause}" for cause in static.recompiles]
         parts += [f"fell back: {cause}" for cause in sorted(static.fallback_reasons)]
         if static.prover.obstacle is not None:

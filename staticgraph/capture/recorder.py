@@ -94,6 +94,7 @@ class Recorder:
         self.obstacle: tuple[str, Site | None] | None = None  # Why it cannot be replayed.
         self.locating = False  # Whether to note the user's line for each operation.
         self.watched = False  # Whether this thread's trace function is ours.
+        self.max_nodes: float = MAX_NODES
         self.overflowed = False
         self.closed = False
         self._restart()
@@ -198,7 +199,7 @@ class Recorder:
         return duck._slot
 
     def record(self, op: Op, arrays: Sequence[Array]) -> Duck:
-        if len(self.entries) >= MAX_NODES:
+        if len(self.entries) >= self.max_nodes:
             self.overflowed = True
             self.flush(f"it records more than {MAX_NODES} operations")
         if op.kind is Kind.SOURCE:

@@ -13,10 +13,11 @@ from staticgraph.capture.coverage import Coverage
 from staticgraph.capture.definitions import Snapshot
 from staticgraph.capture.duck import Duck
 from staticgraph.capture.kinds import is_rebuildable
+from staticgraph.capture.layout import LONE_SPENT
 from staticgraph.capture.purity import Impure, Origin, differs, is_constant, origin_of_class
 from staticgraph.capture.recording import Recording, is_record
 from staticgraph.capture.schedules import Schedule
-from staticgraph.capture.segment import LONE_SPENT, Segment
+from staticgraph.capture.segment import Segment
 from staticgraph.capture.walk import VARIABLE_INTERNALS, Walk
 from staticgraph.compiler import Rejected
 from staticgraph.core.configuration import config

@@ -5,90 +5,32 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+from staticgraph.capture.derivative import derive
+from staticgraph.capture.layout import Layout
 from staticgraph.capture.schedules import Schedule, whereabouts
 from staticgraph.capture.trace import Scalars, Signature, scalar_arrays
-from staticgraph.core.tape import Application, Creator, VariableNode, backpropagate
-from staticgraph.ir.errors import explained
+from staticgraph.core.tape import Creator, VariableNode, backpropagate
+from staticgraph.core.variable import Variable, wrap
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.op import bind
 from staticgraph.ir.sources import Input
 from staticgraph.ir.spec import Array, Spec, Value
 
 MAX_BACKWARDS = 16
 
 
-class Place(NamedTuple):
-    """A node of the tape."""
-
-    spec: Spec
-    requires_grad: bool
-    value: int | None  # Where its array is among the layout's values, if a gradient reads it.
-
-
-class Layout(NamedTuple):
-    """The shape of a piece of tape. An operand `~n` is the n-th scalar."""
-
-    places: tuple[Place, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    steps: tuple[tuple[Signature | None, int, tuple[int, ...]], ...]
-    """Each step's operation (None if its saved values are gone), result and operands."""
-    values: tuple[tuple[Any, ...], ...]
-    """Each is `("saved", n, spec)`, `("input", n, spec)`, or a signature and earlier values."""
-
-
-class Spent(Creator):
-    """A step whose saved values went with the call in which `backward` ran."""
-
-    __slots__ = ("inputs", "outputs", "rank")
-
-    def __init__(self, inputs: Sequence[VariableNode], outputs: Sequence[VariableNode]) -> None:
-        self.inputs = tuple(inputs)
-        self.outputs = tuple([weakref.ref(node) for node in outputs])
-        self.rank = max([node.rank for node in inputs], default=0)
-
-    def _gradients(self, wanted: list[int], gys: list[Value], taped: bool) -> list[Value]:
-        raise _spent_error()
-
-
-class _LoneSpent(Creator):
-    """The same, for a call's only result when all behind it are leaves. One serves all calls."""
-
-    inputs, rank = (), 0
-
-    @property
-    def outputs(self) -> Any:  # type: ignore[override]
-        raise _spent_error()
-
-    hides_outputs = False
-
-    def cut_behind(self, node: VariableNode) -> Sequence[VariableNode]:
-        node.creator_node = None
-        return ()
-
-
-LONE_SPENT = _LoneSpent()
-
-
-def _spent_error() -> RuntimeError:
-    return RuntimeError(
-        explained(
-            "backward cannot pass through this result of a static_graph call again.",
-            cause="backward ran inside that call, so the values that it needs were not kept.",
-            fix="decorate with static_graph(keep_graph=True), or unchain the result.",
-        )
-    )
-
-
 class Tape:
     """One layout, and the backward passes that have been compiled for it."""
 
-    def __init__(self, layout: Layout, scalars: Sequence[Any]) -> None:
+    def __init__(self, layout: Layout, scalars: Sequence[Any], inherited: int = 0) -> None:
         self.layout = layout
+        self.inherited = (
+            inherited  # The number of steps that a derived tape shares.
+        )
         self.scalars = Scalars(scalars)
-        self.backwards: dict[tuple[Any, ...], tuple[Schedule, list[bool]]] = {}
+        self.backwards: dict[tuple[Any, ...], tuple[Schedule, Any]] = {}
+        self.derived: list[Tape] = []
         ranks = [0] * len(layout.places)
         for _, result, operands in layout.steps:
             ranks[result] = 1 + max([ranks[operand] for operand in operands if operand >= 0])
@@ -97,10 +39,32 @@ class Tape:
 
     @property
     def nbytes(self) -> int:
-        return sum(schedule.nbytes for schedule, _ in list(self.backwards.values()))
+        return sum(schedule.nbytes for schedule in self.schedules())
+
+    def schedules(self) -> list[Schedule]:
+        """Return the backward passes of every order."""
+        own = [schedule for schedule, _ in list(self.backwards.values())]
+        return own + [schedule for tape in list(self.derived) for schedule in tape.schedules()]
 
     def release(self) -> None:
         self.backwards.clear()
+        self.derived.clear()
+
+    def backward(self, key: tuple[Any, ...], make: Callable[[], Any]) -> tuple[Schedule, Any]:
+        compiled = self.backwards.get(key)
+        if compiled is None:
+            if len(self.backwards) >= MAX_BACKWARDS:
+                self.release()
+            compiled = self.backwards[key] = make()
+        return compiled
+
+    def compile_derivative(self, arrays: list[Array], *case: Any) -> tuple[Schedule, Any]:
+        """Compile a pass whose results have a tape too, and return that with its description."""
+        derivative = derive(self.layout, self.scalars.first, arrays, *case)
+        schedule = Schedule(derivative.graph, (), arrays + derivative.tables)
+        tape = Tape(derivative.layout, derivative.scalars, derivative.inherited)
+        self.derived.append(tape)
+        return schedule, (derivative, tape)
 
     @cached_property
     def behind(self) -> list[set[int]]:
@@ -111,43 +75,6 @@ class Tape:
                 if result in places:
                     places.update(operands)
         return found
-
-    def rebuild(
-        self,
-        known: dict[int, VariableNode],
-        stored: Callable[[str, int, Spec], Value],
-        scalar: Callable[[int, Signature], Value],
-        rank: int,
-    ) -> dict[int, VariableNode]:
-        """Put ordinary steps between the `known` nodes, and return all nodes by place."""
-        layout = self.layout
-        values: list[Value] = []
-        for how, *parts in layout.values:
-            if isinstance(how, str):
-                values.append(stored(how, *parts))
-            else:
-                values.append(
-                    bind(how.op, *[values[i] if i >= 0 else scalar(~i, how) for i in parts])
-                )
-        nodes = {}
-        for index, place in enumerate(layout.places):
-            node = known.get(index) or VariableNode.bare(place.spec, place.requires_grad)
-            if place.value is not None and node.data is None:
-                node.data = values[place.value]
-            nodes[index] = node
-        for signature, result, places in layout.steps:
-            inputs, output = [nodes[place] for place in places if place >= 0], nodes[result]
-            step: Creator
-            if signature is None:
-                step = Spent(inputs, [output])
-            else:
-                operands = [nodes[i] if i >= 0 else scalar(~i, signature) for i in places]
-                step = Application(signature.op, operands, inputs, output)
-                if signature.op.saves._value_ & 2:
-                    step.result = output.data
-            step.rank = max(step.rank, rank)
-            output.set_creator_node(step)
-        return nodes
 
     def compile_backward(
         self,
@@ -171,7 +98,7 @@ class Tape:
             number = Node(Input(Spec((), signature.scalar_dtype), "scalar"))
             return numbers.setdefault(position, number)
 
-        nodes = self.rebuild({}, stored, scalar, 0)
+        nodes = layout.rebuild({}, layout.evaluate(stored, scalar), scalar, 0)
         for position, place in enumerate(layout.inputs):
             nodes[place].requires_grad = position in wanted
         seeds = {
@@ -190,7 +117,10 @@ class Tape:
 class Segment(Creator):
     """The creator of a decorated call's results. Its backward pass is compiled."""
 
-    __slots__ = ("inputs", "opaque", "outputs", "rank", "saved", "scalars", "tape", "varying")
+    __slots__ = (
+        "__weakref__", "children", "inputs", "opaque", "outputs", "parent", "rank", "saved",
+        "scalars", "tape", "varying",
+    )  # fmt: skip
     bundled = True
 
     def __init__(
@@ -204,6 +134,9 @@ class Segment(Creator):
     ) -> None:
         self.tape, self.inputs, self.saved = tape, inputs, saved
         self.scalars, self.varying, self.opaque = scalars, varying, False
+        # Double backprop makes segments that share steps with this one.
+        self.parent: Segment | None = None
+        self.children: tuple[weakref.ref[Segment], ...] = ()
         self.outputs = tuple([weakref.ref(node) for node in outputs])
         self.rank = rank = max([node.rank for node in inputs], default=0)
         # Each output keeps the rank that it will have if the segment is expanded.
@@ -214,26 +147,54 @@ class Segment(Creator):
     def label(self) -> str:
         return "static_graph"
 
+    @property
+    def tapes_gradients(self) -> bool:  # type: ignore[override]
+        return not self.varying
+
     def _gradients(self, wanted: list[int], gys: list[Value], taped: bool) -> list[Value | None]:
         tape = self.tape
         arrays = [*self.saved, *[self.inputs[position].data for position in tape.read_inputs]]
+        if taped:
+            return self._taped_gradients(wanted, gys, arrays)
         arrays += [gy[...] if not gy.shape else gy for gy in gys if gy is not None]
-        key = (
-            self.varying,
-            tuple([gy is not None for gy in gys]),
-            tuple(wanted),
-            whereabouts(arrays),
+        case = (self.varying, tuple([gy is not None for gy in gys]), tuple(wanted))
+        schedule, reached = tape.backward(
+            (*case, whereabouts(arrays)), lambda: tape.compile_backward(*case, arrays)
         )
-        compiled = tape.backwards.get(key)
-        if compiled is None:
-            if len(tape.backwards) >= MAX_BACKWARDS:
-                tape.release()
-            compiled = tape.backwards[key] = tape.compile_backward(*key[:-1], arrays)
-        schedule, reached = compiled
         if self.varying:
             arrays += scalar_arrays(schedule.graph, self.scalars, self.varying)
         results = iter(schedule(arrays))
         return [next(results) if is_reached else None for is_reached in reached]
+
+    def _taped_gradients(
+        self, wanted: list[int], gys: list[Variable | None], arrays: list[Array]
+    ) -> list[Variable | None]:
+        seeds, live = [gy for gy in gys if gy is not None], self._live_outputs()
+        arrays += [gy._data for gy in seeds]
+        places = self.tape.layout.outputs
+        case = (
+            tuple([None if gy is None else gy._requires_grad for gy in gys]),
+            tuple([place in live for place in places]),
+            tuple(wanted),
+        )
+        schedule, (derivative, tape) = self.tape.backward(
+            ("taped", *case, whereabouts(arrays)),
+            lambda: self.tape.compile_derivative(arrays, *case),
+        )
+        computed = schedule(arrays + derivative.tables)
+        made = [wrap(computed[index], requires_grad) for index, requires_grad in derivative.results]
+        if derivative.outputs:
+            joined = [live[places[position]] for position in derivative.joined]
+            inputs = (*self.inputs, *[gy.node for gy in seeds], *joined)
+            for position in tape.read_inputs[len(self.tape.read_inputs) :]:
+                inputs[position].data = seeds[position - len(self.inputs)]._data
+            outputs = [made[number].node for number in derivative.outputs]
+            saved = [*self.saved, *[computed[index] for index in derivative.saved]]
+            child = Segment(tape, inputs, outputs, saved, derivative.scalars, ())
+            child.parent = self
+            self.children = (*[x for x in self.children if x() is not None], weakref.ref(child))
+        variables = seeds + made
+        return [None if number is None else variables[number] for number in derivative.gradients]
 
     def _live_outputs(self) -> dict[int, VariableNode]:
         nodes = zip(
@@ -241,18 +202,44 @@ class Segment(Creator):
         )
         return {place: node for place, node in nodes if node and node.creator_node is self}
 
+    def _shares_steps(self) -> bool:
+        return self.parent is not None or any([child() for child in self.children])
+
     def expand(self) -> None:
+        """Expand the segments that share steps with this one too, so that all see a later cut."""
+        root = self
+        while root.parent is not None:
+            root = root.parent
+        root._expand({})
+
+    def _expand(self, shared: dict[int, VariableNode]) -> None:
         def stored(kind: str, index: int, spec: Spec) -> Array:
             return self.saved[index] if kind == "saved" else self.inputs[index].data
 
-        known = dict(zip(self.tape.layout.inputs, self.inputs, strict=True)) | self._live_outputs()
-        self.tape.rebuild(known, stored, lambda position, _: self.scalars[position], self.rank)
+        def scalar(position: int, signature: Signature) -> Any:
+            return self.scalars[position]
+
+        layout, children = self.tape.layout, [child() for child in self.children]
+        known = shared | dict(zip(layout.inputs, self.inputs, strict=True)) | self._live_outputs()
+        values = layout.evaluate(stored, scalar)
+        nodes = layout.rebuild(known, values, scalar, self.rank, self.tape.inherited)
+        self.parent, self.children = None, ()
+        for child in filter(None, children):
+            child._expand(nodes)
+
+    def unchain(self) -> None:
+        if self._shares_steps():
+            outputs = self._live_outputs()
+            self.expand()
+            for node in outputs.values():
+                node.creator_node = None
+        super().unchain()
 
     def cut_behind(self, node: VariableNode) -> Sequence[VariableNode]:
         layout, outputs = self.tape.layout, self._live_outputs()
         place = next(place for place, output in outputs.items() if output is node)
         behind = self.tape.behind[layout.outputs.index(place)]
-        if not behind.issuperset(outputs):
+        if not behind.issuperset(outputs) or self._shares_steps():
             self.expand()
             assert node.creator_node is not None
             return node.creator_node.cut_behind(node)

@@ -67,7 +67,7 @@ def _accumulate(
         variable._loss_scale = loss_scale
 
     with using_config("enable_backprop", taped):
-        backpropagate(seeds, taped, finished, None, taped or retain_grad or recorder is not None)
+        backpropagate(seeds, taped, finished, None, retain_grad or recorder is not None)
 
 
 def backward_from(
@@ -160,8 +160,8 @@ def grad(
 
     with using_config("enable_backprop", taped):
         seeds = _seeds(outputs, starts, taped)
-        stepwise = taped or retain_grad or slot.recorder is not None
-        relevant = nodes_between(list(seeds), list(found), stepwise)
+        stepwise = retain_grad or slot.recorder is not None
+        relevant = nodes_between(list(seeds), list(found), stepwise, taped)
         backpropagate(seeds, taped, finished, relevant, stepwise)
         results = [found[x.node] for x in inputs]
         for index, extra in enumerate(grad_inputs or ()):

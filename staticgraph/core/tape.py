@@ -114,6 +114,8 @@ class Creator:
     """Whether this stands for several steps, which `expand` puts in its place."""
     opaque = False
     """Whether a bundle has to be expanded for any backward pass."""
+    tapes_gradients = True
+    """Whether a bundle can stay whole for double backprop."""
 
     @property
     def hides_outputs(self) -> bool:
@@ -221,13 +223,12 @@ def unchain_behind(start: VariableNode) -> None:
                     heapq.heappush(queue, (-source.rank, next(arrivals), source))
 
 
-def _creator_to_enter(node: VariableNode, stepwise: bool) -> Creator | None:
+def _creator_to_enter(node: VariableNode, stepwise: bool, taped: bool) -> Creator | None:
     creator = node.creator_node
-    if (
-        creator is not None
-        and creator.bundled
-        and (stepwise or creator.opaque or config.function_hooks)
-    ):
+    if creator is None or not creator.bundled:
+        return creator
+    stays_whole = not creator.opaque and (creator.tapes_gradients or not taped)
+    if stepwise or config.function_hooks or not stays_whole:
         creator.expand()
     return node.creator_node
 
@@ -269,7 +270,7 @@ def backpropagate(
     walking_tape()
 
     def enqueue(node: VariableNode) -> None:
-        creator = _creator_to_enter(node, stepwise)
+        creator = _creator_to_enter(node, stepwise, taped)
         if creator is not None and creator not in queued:
             queued.add(creator)
             heapq.heappush(queue, (-creator.rank, next(arrivals), creator))
@@ -312,7 +313,7 @@ def backpropagate(
 
 
 def nodes_between(
-    outputs: Sequence[VariableNode], inputs: Sequence[VariableNode], stepwise: bool
+    outputs: Sequence[VariableNode], inputs: Sequence[VariableNode], stepwise: bool, taped: bool
 ) -> set[VariableNode]:
     """Return the inputs, and every node through which an output depends on one of them.
 
@@ -325,7 +326,7 @@ def nodes_between(
     stack = list(outputs)
     while stack:
         node = stack.pop()
-        creator = _creator_to_enter(node, stepwise)
+        creator = _creator_to_enter(node, stepwise, taped)
         if creator is not None and creator not in creators:
             creators.add(creator)
             stack += creator.inputs
