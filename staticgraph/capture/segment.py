@@ -114,6 +114,13 @@ class Tape:
         return Schedule(graph, varying, like), [node is not None for node in results]
 
 
+def _dense(array: Array) -> Array:
+    """Gradients are often broadcasts, for which a schedule would take its slow way in."""
+    if not array.shape:
+        return array[...]
+    return array if array.flags.c_contiguous else array.copy()
+
+
 class Segment(Creator):
     """The creator of a decorated call's results. Its backward pass is compiled."""
 
@@ -153,10 +160,10 @@ class Segment(Creator):
 
     def _gradients(self, wanted: list[int], gys: list[Value], taped: bool) -> list[Value | None]:
         tape = self.tape
-        arrays = [*self.saved, *[self.inputs[position].data for position in tape.read_inputs]]
+        arrays = [*self.saved, *[_dense(self.inputs[i].data) for i in tape.read_inputs]]
         if taped:
             return self._taped_gradients(wanted, gys, arrays)
-        arrays += [gy[...] if not gy.shape else gy for gy in gys if gy is not None]
+        arrays += [_dense(gy) for gy in gys if gy is not None]
         case = (self.varying, tuple([gy is not None for gy in gys]), tuple(wanted))
         schedule, reached = tape.backward(
             (*case, whereabouts(arrays)), lambda: tape.compile_backward(*case, arrays)
@@ -170,7 +177,7 @@ class Segment(Creator):
         self, wanted: list[int], gys: list[Variable | None], arrays: list[Array]
     ) -> list[Variable | None]:
         seeds, live = [gy for gy in gys if gy is not None], self._live_outputs()
-        arrays += [gy._data for gy in seeds]
+        arrays += [_dense(gy._data) for gy in seeds]
         places = self.tape.layout.outputs
         case = (
             tuple([None if gy is None else gy._requires_grad for gy in gys]),
