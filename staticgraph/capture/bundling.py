@@ -15,7 +15,7 @@ from staticgraph.capture.recording import Recording
 from staticgraph.capture.trace import Signature
 from staticgraph.core.tape import Application, VariableNode
 from staticgraph.ir.op import Kind
-from staticgraph.ir.spec import Spec
+from staticgraph.ir.spec import Shape, Spec
 
 Steps = list[tuple[Application, Signature]]
 
@@ -64,7 +64,10 @@ def bundle(recording: Recording, keep_graph: bool) -> Bundle | None:
         reads.update([i for i in operands if i >= 0] if saves & 1 else ())
         reads.update([result] if saves & 2 else ())
     found = values.of_places(sorted(reads))
-    places = [Place(*kind, found.get(place)) for place, kind in enumerate(piece.kinds)]
+    places = [
+        Place(Spec(shape, dtype), requires_grad, found.get(place))
+        for place, (shape, dtype, requires_grad) in enumerate(piece.kinds)
+    ]
     layout = Layout(tuple(places), tuple(inputs), tuple(outputs), tuple(steps), tuple(values.table))
     return Bundle(layout, tuple(inputs.values()), [*outputs.values()], values.saved, values.scalars)
 
@@ -74,7 +77,7 @@ class _Piece:
 
     def __init__(self, recording: Recording, keep_graph: bool) -> None:
         self.recording = recording
-        self.kinds: list[tuple[Spec, bool]] = []
+        self.kinds: list[tuple[Shape, Any, bool]] = []
         self.boundary: dict[int, VariableNode] = {}
         self.results: dict[int, weakref.ref[VariableNode]] = {}
         self.held: dict[int, _Held] = {}
@@ -82,6 +85,7 @@ class _Piece:
         self.scalars: list[Any] = []
         steps = _separable(recording)
         places: dict[VariableNode, int] = {}
+        self._keeps_values = keep_graph or not all([step.spent for step, _ in steps])
         for step, signature in steps:
             operands = []
             for node in step.operands:
@@ -98,7 +102,7 @@ class _Piece:
                 output, step.result if output.data is None else output.data
             )
             self.results[places[output]] = step.outputs[0]  # type: ignore[assignment]
-            spent = step in recording.spent and not keep_graph
+            spent = step.spent and not keep_graph
             self.steps.append((signature, places[output], operands, spent))
         for place in self.results:
             node = self.results[place]()
@@ -107,8 +111,8 @@ class _Piece:
 
     def _place(self, node: VariableNode, data: Any) -> int:
         place = len(self.kinds)
-        self.kinds.append((Spec(node.shape, node.dtype), node.requires_grad))
-        if data is not None:
+        self.kinds.append((node.shape, node.dtype, node.requires_grad))
+        if data is not None and self._keeps_values:
             duck, views = self.recording.lift(data), []
             while duck._base is not None:
                 views.append(duck._signature)
@@ -137,7 +141,7 @@ class _Piece:
         reached, usable = set(outputs), set()
         for position in reversed(range(len(self.steps))):
             _, result, operands, spent = self.steps[position]
-            if result in reached and not spent and self.kinds[result][1]:
+            if result in reached and not spent and self.kinds[result][2]:
                 usable.add(position)
                 reached.update(operands)
         return usable
@@ -206,7 +210,8 @@ class _Values:
         for place in places:
             if place in self.positions:
                 # Read when backward runs, as a parameter may have been updated by then.
-                found[place] = self._add("input", self.positions[place], self.piece.kinds[place][0])
+                spec = Spec(*self.piece.kinds[place][:2])
+                found[place] = self._add("input", self.positions[place], spec)
                 continue
             duck = ducks[place]
             if duck is not None and id(duck) not in self._of_duck:

@@ -27,6 +27,8 @@ MAX_ITEMS = 1024
 """Arrays inside an argument that has more items than this are not lifted."""
 
 _serials = itertools.count(1)
+_NOBODY = Variable.__new__(Variable)
+_NOBODY._node = None
 
 
 class Use:
@@ -47,9 +49,8 @@ class Recording(Recorder):
         self.serial = next(_serials)
         self.made: list[weakref.ref[Variable]] = []
         self.uses: dict[int, Use] = {}
-        self._unnoted = Use(Variable.__new__(Variable))
+        self._unnoted = Use(_NOBODY)
         self.steps: list[tuple[weakref.ref[Application], Signature]] = []
-        self.spent: weakref.WeakSet[Creator] = weakref.WeakSet()
         self.steps_before_read = 0
         self.walked_tape = False
         self.links: dict[int, Link] = {}
@@ -146,7 +147,7 @@ class Recording(Recorder):
 
     def spend(self, creator: Creator) -> None:
         if type(creator) is Application:
-            self.spent.add(creator)
+            creator.spent = True
 
     def concrete(self, array: Array) -> Array:
         self.steps_before_read = len(self.steps)

@@ -168,9 +168,12 @@ class Writer:
         groups = [
             names
             for kind, names in walk.instances.items()
-            if walk.mentions.compares_objects
-            or kind in stored_on
-            or (changes_variables and issubclass(kind, Variable))
+            if (
+                walk.mentions.compares_objects
+                or kind in stored_on
+                or (changes_variables and issubclass(kind, Variable))
+            )
+            and not self._overwrites_each(names)
         ]
         groups += walk.containers.values() if walk.mentions.compares_objects else ()
         for names in groups:
@@ -179,6 +182,14 @@ class Writer:
             elif len(names) > 2:
                 identities = ", ".join(f"id({name})" for name in names)
                 self.source.miss_if(f"len({{{identities}}}) != {len(names)}")
+
+    def _overwrites_each(self, names: list[str]) -> bool:
+        """Tell whether these are Variables whose arrays the schedule itself keeps apart."""
+        arrays = {
+            self.walk.reached[key][1]: state["_data"] for key, state in self.walk.variables.items()
+        }
+        keys = {id(x) for name in names if type(x := arrays.get(name)) is np.ndarray and x.size}
+        return len(keys & self.run.written) == len(names)
 
     def _inputs(self) -> list[str]:
         walk, source, inputs = self.walk, self.source, []
@@ -336,7 +347,7 @@ class Writer:
         self.built[id(variable)] = name
         for key, value in vars(variable).items():
             if key not in ("_node", "_call"):
-                plain = key in vars(Variable) and key.startswith("_")
+                plain = key in Variable.__annotations__ and key.startswith("_")
                 target = f".{key}" if plain else f".__dict__[{self.source.constant(key)}]"
                 lines.append(f"{name}{target} = {self.value(value)}")
         creator = variable.creator_node
@@ -345,4 +356,6 @@ class Writer:
             lines.append("node.creator_node = LONE_SPENT; node.rank = 1")
         elif creator is not None and creator is not self.segment:
             raise Impure("it leaves a FunctionNode on the tape")
+        else:
+            lines.append(f"{name}._node = None")
         return name

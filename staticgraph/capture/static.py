@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import sys
 import threading
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,7 @@ FREE_COMPILES = 16
 """This many calls may compile a new graph at first sight; each 100 served calls allow another."""
 _WARM_UP_CALLS = 4
 _VAIN_SWEEPS = 32  # After so many in a row, the ducks that are left are out of reach.
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 class FallbackWarning(UserWarning):
@@ -75,6 +77,21 @@ class Stats:
 
 def _no_replay(args: Any, kwargs: Any) -> Any:
     return MISS
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A trace is many objects that all stay alive, which the cycle collector would scan in vain."""
+    usual = gc.get_threshold()[0]
+    if not 0 < usual < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    try:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        yield
+    finally:
+        if gc.get_threshold()[0] == _OBJECTS_PER_COLLECTION:
+            gc.set_threshold(usual)
 
 
 class StaticFunction:
@@ -115,7 +132,8 @@ class StaticFunction:
                 return result
         recording = _Call(self)
         try:
-            result = self._follow(recording, args, kwargs)
+            with _collecting_rarely():
+                result = self._follow(recording, args, kwargs)
         except BaseException as error:
             recording.abandon(error)
             sweep([error, args, kwargs, self.function], weakref.ref(recording))

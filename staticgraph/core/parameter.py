@@ -31,6 +31,8 @@ class Parameter(Variable):
     ) -> None:
         if layout is not None:
             raise ValueError("parameters keep Chainer's layout; the compiler chooses its own")
+        # Recording uses `vars`, after which attributes are slow unless the table is unshared.
+        self.__dict__ = dict(vars(self))
         if shape is None and is_array(initializer):
             super().__init__(initializer, name=name)
             self.initializer = initializer

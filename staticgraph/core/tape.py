@@ -155,7 +155,7 @@ class Creator:
 class Application(Creator):
     """An operation of the IR, as a step of the tape."""
 
-    __slots__ = ("__weakref__", "inputs", "op", "operands", "outputs", "rank", "result")
+    __slots__ = ("__weakref__", "inputs", "op", "operands", "outputs", "rank", "result", "spent")
 
     def __init__(
         self, op: Op, operands: list[Any], inputs: list[VariableNode], output: VariableNode
@@ -165,7 +165,12 @@ class Application(Creator):
         self.inputs = tuple(inputs)
         self.outputs = (weakref.ref(output),)
         self.result: Array = None  # Set if the gradient reads it.
-        self.rank = max([node.rank for node in inputs])
+        self.spent = False  # Set once a recorded call has run backward through it.
+        rank = 0
+        for node in inputs:
+            if node.rank > rank:
+                rank = node.rank
+        self.rank = rank
 
     @property
     def label(self) -> str:

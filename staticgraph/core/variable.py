@@ -36,12 +36,12 @@ VariableLike: TypeAlias = Any
 class Variable(Operand, Arithmetic, DeviceResident):
     """An array with a gradient, and a link to the function that produced it."""
 
-    # Class defaults keep a new Variable down to two stores.
-    _data: Array = None
-    _requires_grad = True
-    _node: VariableNode | None = None
-    _grad: Array = None
-    _grad_var: Variable | None = None
+    # Every instance has these. A class default would keep Python from specializing their uses.
+    _data: Array
+    _requires_grad: bool
+    _node: VariableNode | None
+    _grad: Array
+    _grad_var: Variable | None
     _loss_scale: float | None = None
     _name: str | None = None
     _call = 0  # The recorded call that made this Variable, if one did.
@@ -66,6 +66,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
             )
         self._data = data
         self._requires_grad = requires_grad
+        self._node = self._grad = self._grad_var = None
         if slot.recorder is not None:
             slot.recorder.adopt(self)
         if name is not None:
@@ -326,8 +327,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle has the array and the gradient, and no history."""
         keep_python("it copies a Variable")
-        left_out = ("_node", "_grad_var", "_call")
-        state = {key: value for key, value in vars(self).items() if key not in left_out}
+        state = vars(self) | {"_node": None, "_grad_var": None}
+        state.pop("_call", None)
         if slot.recorder is not None:
             state["_data"], state["_grad"] = concrete(self.array), concrete(self.grad)
         return state
@@ -362,6 +363,7 @@ def wrap(array: Array, requires_grad: bool) -> Variable:
     variable = object.__new__(Variable)
     variable._data = array
     variable._requires_grad = requires_grad
+    variable._node = variable._grad = variable._grad_var = None
     if slot.recorder is not None:
         slot.recorder.adopt(variable)
     return variable
@@ -398,22 +400,26 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
         raise
     if not taped:
         return wrap(array, op.differentiable and _any_needs_grad(operands))
-    operands = [x if type(x) in SCALAR_TYPES else as_variable(x) for x in operands]
     if expands:
+        operands = [x if type(x) in SCALAR_TYPES else as_variable(x) for x in operands]
         return op.expand(*operands)  # type: ignore[attr-defined]
-    result = wrap(array, _any_needs_grad(operands))
-    saves = op.saves._value_
+    saves, needs_grad = op.saves._value_, False
     recorded, inputs = [], []
     for x in operands:
         if type(x) not in SCALAR_TYPES:
+            if not isinstance(x, Variable):
+                x = Variable(x, requires_grad=False)
+            elif x._requires_grad:
+                needs_grad = True
             node = x._node or x.node
             if saves & 1:
                 node.data = x._data
             inputs.append(x := node)
         recorded.append(x)
+    result = wrap(array, needs_grad)
     output = result._node = VariableNode(result, None)
-    step = Application(op, recorded, inputs, output)
-    output.set_creator_node(step)
+    step = output.creator_node = Application(op, recorded, inputs, output)
+    output.rank = step.rank + 1
     if saves & 2:
         step.result = array
     if recorder is not None:
@@ -422,7 +428,10 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
 
 
 def _any_needs_grad(operands: Sequence[Value]) -> bool:
-    return any([isinstance(x, Variable) and x._requires_grad for x in operands])
+    for x in operands:  # noqa: SIM110  (A generator takes three times as long.)
+        if isinstance(x, Variable) and x._requires_grad:
+            return True
+    return False
 
 
 def _reject_non_arrays(op: Op, arrays: Sequence[Any]) -> None:

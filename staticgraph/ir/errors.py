@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_OWN_FILES = (PACKAGE_FOLDER, "<staticgraph", contextlib.__file__)
 
 
 class Site(NamedTuple):
@@ -32,7 +33,7 @@ def user_site() -> Site | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith((PACKAGE_FOLDER, "<staticgraph", contextlib.__file__)):
+        if not file.startswith(_OWN_FILES):
             return Site(file, frame.f_lineno)
         frame = frame.f_back
     return None

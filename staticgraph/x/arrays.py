@@ -58,7 +58,6 @@ class ndarray(Variable):
     """
 
     _place = "native:0"
-    _requires_grad = False
 
     def __init__(self, shape: Any, dtype: Any, device: Any = None) -> None:
         target = get_device(device)
