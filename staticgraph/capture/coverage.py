@@ -117,7 +117,11 @@ class Watcher:
                 frame.f_globals[name] = self._spy(getattr(builtins, name))
                 self._spied.append((frame.f_globals, name))
 
+        is_users = _is_users(frame)
+
         def trace(frame: FrameType, event: str, argument: Any) -> None:
+            if is_users:
+                self.recorder.site = None
             if event == "line" and frame.f_lineno not in lines:
                 lines.add(frame.f_lineno)
                 if known is not None and frame.f_lineno not in known.lines:

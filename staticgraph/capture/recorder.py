@@ -93,6 +93,7 @@ class Recorder:
         self.initializing = False  # Whether the call has given an empty parameter its array.
         self.obstacle: tuple[str, Site | None] | None = None  # Why it cannot be replayed.
         self.locating = False  # Whether to note the user's line for each operation.
+        self.site: Site | None = None  # That line, until the watcher sees the user's code move.
         self.watched = False  # Whether this thread's trace function is ours.
         self.max_nodes: float = MAX_NODES
         self.overflowed = False
@@ -175,7 +176,9 @@ class Recorder:
                 self.on_gpu[len(self.entries)] = self.on_gpu[operand]
         self.entries.append(entry)
         if self.locating:
-            self.sites.append(user_site())
+            if self.site is None or not self.watched:
+                self.site = user_site()
+            self.sites.append(self.site)
         return len(self.entries) - 1
 
     def index_of(self, array: Array) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture.duck import Duck, array_of, read, real_of
+from staticgraph.capture.purity import Origin, origin_of_class
 from staticgraph.capture.recorder import Recorder
 from staticgraph.capture.rule_steps import record_step
 from staticgraph.capture.trace import Signature
@@ -144,6 +145,17 @@ class Recording(Recorder):
 
     def note_step(self, step: Application, result: Duck) -> None:
         self.steps.append((weakref.ref(step), result._signature))
+
+    def gradients_of(self, step: Creator, *arguments: Any) -> Any:
+        """Record a step's gradients. A built-in `vjp` reads no state, so it need not be watched."""
+        if type(step) is not Application or origin_of_class(type(step.op)) is not Origin.FRAMEWORK:
+            return step._gradients(*arguments)
+        watcher = sys.gettrace()
+        try:
+            sys.settrace(None)
+            return step._gradients(*arguments)
+        finally:
+            sys.settrace(watcher)
 
     def spend(self, creator: Creator) -> None:
         if type(creator) is Application:

@@ -271,6 +271,7 @@ def backpropagate(
     arrivals = itertools.count()
     hooked = config.function_hooks
     in_place = not taped and slot.recorder is None
+    watched = slot.recorder is not None and slot.recorder.watched
     private: set[VariableNode] = set()
     walking_tape()
 
@@ -302,6 +303,8 @@ def backpropagate(
             gxs = gradients_observed(creator, wanted, gys, taped)
         elif wanted and in_place and type(creator) is Application and type(creator.op) is Slice:
             gxs = (_add_slice_gradient(creator, gys[0], gradients, private),)
+        elif wanted and watched:
+            gxs = slot.recorder.gradients_of(creator, wanted, gys, taped)
         else:
             gxs = creator._gradients(wanted, gys, taped) if wanted else ()
         for output, gy in zip(outputs, gys, strict=True):

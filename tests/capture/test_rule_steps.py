@@ -16,7 +16,8 @@ OPTIMIZERS = [
 
 def followed_training(jit, optimizer, between=lambda index, model: None, steps=24):
     np.random.seed(0)
-    model, calls = mlp(sg)(), []
+    with sg.using_config("dtype", np.float64):  # Many steps magnify rounding.
+        model, calls = mlp(sg)(), []
     optimizer.setup(model)
 
     @jit
@@ -26,7 +27,7 @@ def followed_training(jit, optimizer, between=lambda index, model: None, steps=2
 
     for index, x in enumerate(batches(steps)):
         between(index, model)
-        step(x)
+        step(x.astype(np.float64))
     return step, np.concatenate([param.array.ravel() for param in model.params()])
 
 
