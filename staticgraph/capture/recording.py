@@ -20,6 +20,7 @@ from staticgraph.capture.trace import Signature
 from staticgraph.core.cell import Cell
 from staticgraph.core.device import is_array
 from staticgraph.core.link import Link
+from staticgraph.core.parameter import Parameter
 from staticgraph.core.tape import Application, Creator
 from staticgraph.core.variable import Variable
 from staticgraph.ir.spec import Array
@@ -27,6 +28,7 @@ from staticgraph.ir.spec import Array
 MAX_ITEMS = 1024
 """Arrays inside an argument that has more items than this are not lifted."""
 
+_LEAVES = frozenset({type(None), bool, int, float, str, set, np.ndarray, Parameter})
 _serials = itertools.count(1)
 _NOBODY = Variable.__new__(Variable)
 _NOBODY._node = None
@@ -265,6 +267,8 @@ def _without_ducks(value: Any, depth: int, in_objects: bool = False) -> Any:
         keys = reversed(value if isinstance(value, dict) else range(len(value)))
         for key in list(itertools.islice(keys, None if in_objects else MAX_ITEMS)):
             item = value[key]
+            if type(item) in _LEAVES:
+                continue
             if (real := _without_ducks(item, depth - 1, in_objects)) is not item:
                 value[key] = real
     elif depth and in_objects and _is_data_object(value):

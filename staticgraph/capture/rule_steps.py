@@ -45,7 +45,7 @@ def record_step(recorder: Recorder, pinned: list[Cell], rule: Any, data: Any, gr
     if recorder.on_gpu or recorder.initializing or not _are_plain(arrays, recorder):
         return rule._step(data, grad)
     numbers = [rule._steps.array, *[cell.array for cell in cells.values()]]
-    ducks = [*arrays, *[lifted.get(id(array)) for array in numbers]]
+    ducks: list[Any] = [*arrays, *[lifted.get(id(array)) for array in numbers]]
     places = [-1 if duck is None else duck._index for duck in ducks]
     key = (
         type(rule), len(recorder.entries), len(recorder.scalars), *state, *cells, *places,
@@ -61,7 +61,7 @@ def record_step(recorder: Recorder, pinned: list[Cell], rule: Any, data: Any, gr
     for position, index in step.sources:
         duck = ducks[position]
         if duck is None:
-            duck = recorder.number(numbers[position - len(arrays)])
+            duck = ducks[position] = recorder.number(numbers[position - len(arrays)])
         duck._slot = duck._index = index
         duck._entry = Source(duck, index)
         recorder.sources.append(duck._entry)
