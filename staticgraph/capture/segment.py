@@ -25,9 +25,7 @@ class Tape:
 
     def __init__(self, layout: Layout, scalars: Sequence[Any], inherited: int = 0) -> None:
         self.layout = layout
-        self.inherited = (
-            inherited  # The number of steps that a derived tape shares.
-        )
+        self.inherited = inherited  # The number of steps that a derived tape shares.
         self.scalars = Scalars(scalars)
         self.backwards: dict[tuple[Any, ...], tuple[Schedule, Any]] = {}
         self.derived: list[Tape] = []
