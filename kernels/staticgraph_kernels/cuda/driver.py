@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import itertools
 import threading
 import warnings
 import weakref
@@ -24,7 +23,7 @@ import numpy as np
 from staticgraph_kernels.cache import DiskCache
 from staticgraph_kernels.cuda.blas import GemmCall
 from staticgraph_kernels.cuda.device import Command
-from staticgraph_kernels.cuda.launch import Launch, grid_size, starts_early
+from staticgraph_kernels.cuda.launch import Launch, grid_size
 from staticgraph_kernels.cuda.ptx import ENTRY, ptx_of
 from staticgraph_kernels.cuda.thread import THREADS, Gpu
 
@@ -201,12 +200,11 @@ def _issue(
     commands: Sequence[Command], functions: Any, blas: Any, device: Driver, stream: c_void_p
 ) -> int:
     overlaps = False
-    for command, following in itertools.zip_longest(commands, commands[1:]):
+    for command in commands:
         if isinstance(command, GemmCall):
             blas.multiply(command, stream)
         else:
-            admits = isinstance(following, Launch) and starts_early(following.parts)
-            words = (c_uint64 * (len(command.words) + 1))(*command.words, admits)
+            words = (c_uint64 * len(command.words))(*command.words)
             start = ctypes.addressof(words)
             parameters = (c_void_p * len(words))(*range(start, start + 8 * len(words), 8))
             grid = (grid_size(command.parts, device.gpu), 1, 1)

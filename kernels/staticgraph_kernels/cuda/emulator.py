@@ -208,7 +208,7 @@ class _Queue:
             if isinstance(command, GemmCall):
                 return functools.partial(_multiply, command)
             entry = _Entry(library.address(code[command.parts].symbol))
-            words = np.array([*command.words, 0], np.uint64)
+            words = np.array(command.words, np.uint64)
             return functools.partial(_run, entry, words, grid_size(command.parts, self._gpu))
 
         return list(map(action, commands))

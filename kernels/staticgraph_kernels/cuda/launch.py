@@ -1,8 +1,7 @@
 """A launch: kernels that do not depend on each other, side by side in one grid.
 
-Its parameters are the address of the call block, a word for each operand, and whether the next
-launch may start early. The host fills the call block for every run, so one recorded launch serves
-whichever arrays the run is given.
+Its parameters are the address of the call block, then a word for each operand. The host fills
+the call block for every run, so one recorded launch serves whichever arrays the run is given.
 """
 
 from __future__ import annotations
@@ -21,10 +20,9 @@ from staticgraph_kernels.description import Contract, Guard, Kernel, ScatterAdd
 
 STOP, SERIAL, ADDRESSES = 0, 1, 16
 """Words of the call block. Kernels write only the first, which has a cache line to itself."""
-MAX_WORDS = 4096 // 8 - 2
+MAX_WORDS = 4096 // 8
 MAX_BLOCKS = 2**31 - 1
 _OFFSET_BITS = 44
-_MOST_EARLY_PRODUCTS = 1 << 23
 
 
 class Operand(NamedTuple):
@@ -48,7 +46,6 @@ class Part(NamedTuple):
 class Launch(NamedTuple):
     parts: tuple[Part, ...]
     words: tuple[int, ...]
-    """All but the last."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,13 +66,7 @@ def grid_size(parts: tuple[Part, ...], gpu: Gpu) -> int:
 
 
 def word_count(parts: tuple[Part, ...]) -> int:
-    return 2 + sum(len(part.operands) for part in parts)
-
-
-def starts_early(parts: tuple[Part, ...]) -> bool:
-    """Early blocks crowd onto the processors that are free, which costs long ones too much."""
-    grids = [p.kernel.shape + p.kernel.depth for p in parts if isinstance(p.kernel, Contract)]
-    return sum(map(math.prod, grids)) <= _MOST_EARLY_PRODUCTS
+    return 1 + sum(len(part.operands) for part in parts)
 
 
 def emit_launch(thread: Thread, parts: tuple[Part, ...], gpu: Gpu) -> None:
@@ -88,8 +79,6 @@ def emit_launch(thread: Thread, parts: tuple[Part, ...], gpu: Gpu) -> None:
             numbered = enumerate(part.operands, first_word)
             pointers = [_pointer(thread, call, thread.word(n), operand) for n, operand in numbered]
             thread.await_earlier_launches()
-            with thread.when(thread.compare("ne", thread.word(word_count(parts) - 1), 0)):
-                thread.admit_next_launch()
             passed = None
             if part.gated:
                 stop = thread.let(f"load volatile i64, ptr {call}, align 8")

@@ -44,14 +44,9 @@ class _GpuThread(Thread):
         return self.let(f"addrspacecast ptr addrspace(1) {in_global} to ptr")
 
     def await_earlier_launches(self) -> None:
-        self._control_overlap("wait")
-
-    def admit_next_launch(self) -> None:
-        self._control_overlap("launch_dependents")
-
-    def _control_overlap(self, action: str) -> None:
         if self.gpu.overlaps_launches:
-            self.do(f'call void asm sideeffect "griddepcontrol.{action};", "~{{memory}}"()')
+            for action in ("wait", "launch_dependents"):
+                self.do(f'call void asm sideeffect "griddepcontrol.{action};", "~{{memory}}"()')
 
     def barrier(self) -> None:
         self.call("void", "llvm.nvvm.barrier0")

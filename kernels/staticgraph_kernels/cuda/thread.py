@@ -72,9 +72,6 @@ class Thread(Function):
     def await_earlier_launches(self) -> None:
         """Nothing that a kernel writes may be touched before this."""
 
-    def admit_next_launch(self) -> None:
-        """Let the next launch's blocks take their places, where they wait for this one to end."""
-
     def barrier(self) -> None:
         raise NotImplementedError
 

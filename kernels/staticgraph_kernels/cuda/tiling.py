@@ -125,9 +125,6 @@ def estimated_cycles(matrices: Matrices, tile: Tile, gpu: Gpu) -> float:
         run = size * (tile.depth if side.along_depth else width) if side.step == 1 else size
         loading += width * tile.depth * size / (64 if side.in_quads else 32) * max(1, 24 / run)
     stages, blocks = tile.stages(matrices), math.prod(tile.grid(matrices))
-    staged = (tile.rows + tile.columns) * tile.depth * size
-    if stages > 1 and tile.thread_rows > QUAD and staged == _MOST_STAGED_BYTES:
-        loading += 400  # The sums and the next stage do not both fit in registers.
     finishing = tile.groups * area / 12 + area / 4
     each = ceil_div(blocks, gpu.processors)
     busy = each * (stages * (arithmetic + loading) + finishing)
