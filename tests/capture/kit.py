@@ -2,6 +2,11 @@
 
 import numpy as np
 
+from staticgraph.core.device import CPU
+
+device = CPU
+"""Where the data is made. The GPU tests change it."""
+
 MUST_REPLAY, MUST_COMPILE, MAY_FALL_BACK = "replay", "compile", "fall back"
 """How a case has to run: at times without its Python; always compiled; in any way."""
 
@@ -18,11 +23,13 @@ def case(way, max_traces=None):
 
 
 def batches(count, shape=(6, 4), seed=1):
-    return list(np.random.RandomState(seed).randn(count, *shape).astype(np.float32))
+    return device.send(list(np.random.RandomState(seed).randn(count, *shape).astype(np.float32)))
 
 
 def labels(count, size=6, classes=3, seed=2):
-    return list(np.random.RandomState(seed).randint(0, classes, (count, size)).astype(np.int32))
+    return device.send(
+        list(np.random.RandomState(seed).randint(0, classes, (count, size)).astype(np.int32))
+    )
 
 
 def snap(value):
@@ -32,6 +39,8 @@ def snap(value):
     if isinstance(value, (list, tuple)):
         return type(value)(snap(item) for item in value)
     value = getattr(value, "array", value)
+    if device is not CPU and isinstance(value, device.xp.ndarray):
+        return value.get()
     return np.array(value) if isinstance(value, (np.ndarray, np.generic)) else value
 
 
