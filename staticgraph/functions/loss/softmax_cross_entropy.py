@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,66 @@ class SoftmaxCrossEntropyGradient(Composite):
         return gx
 
 
+@operation
+class MeanOverLabels(Composite):
+    """The usual loss as one step of the tape, which is most of its cost in eager mode."""
+
+    ignore_label: int | None
+
+    def counts_every_label(self, x: Array, t: Array) -> bool:
+        if not t.size:
+            return False
+        low, high = int(t.min()), int(t.max())
+        may_ignore = self.ignore_label is not None and low <= self.ignore_label <= high
+        return low >= 0 and high < x.shape[1] and not may_ignore
+
+    def count(self, x: Value, t: Value) -> Value:
+        if self.ignore_label is None:
+            return max(math.prod(t.shape), 1)
+        return ops.maximum(ops.sum(ops.cast(ops.not_equal(t, self.ignore_label), x.dtype)), 1)
+
+    def masked(self, values: Value, t: Value) -> Value:
+        if self.ignore_label is None:
+            return ops.broadcast_to(values, t.shape)
+        return ops.where(ops.not_equal(t, self.ignore_label), values, 0)
+
+
+@operation
+class MeanSoftmaxCrossEntropy(MeanOverLabels):
+    def infer(self, x: Any, t: Any) -> Spec:
+        return Spec((), x.dtype)
+
+    def expand(self, x: Any, t: Any) -> Value:
+        losses = SoftmaxCrossEntropy()(x, checked_labels(t, x.shape[1], self.ignore_label))
+        return ops.sum(self.masked(losses, t)) / self.count(x, t)
+
+    def reference(self, x: Any, t: Any) -> Array:
+        if not self.counts_every_label(x, t):
+            return self.expand(x, t)
+        return SoftmaxCrossEntropy().reference(x, t).sum() / t.size
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any, t: Any) -> Value:
+        return MeanSoftmaxCrossEntropyGradient(self.ignore_label)(x, t, gy)
+
+
+@operation
+class MeanSoftmaxCrossEntropyGradient(MeanOverLabels):
+    def infer(self, x: Any, t: Any, gy: Any) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def expand(self, x: Any, t: Any, gy: Any) -> Value:
+        labels = t if self.ignore_label is None else self.masked(t, t)
+        return SoftmaxCrossEntropyGradient()(x, labels, self.masked(gy / self.count(x, t), t))
+
+    def reference(self, x: Any, t: Any, gy: Any) -> Array:
+        if not self.counts_every_label(x, t):
+            return self.expand(x, t, gy)
+        gx = Softmax(1).reference(x)
+        gx[_label_index(t)] -= 1
+        gx *= gy / t.size
+        return gx
+
+
 def softmax_cross_entropy(
     x: VariableLike,
     t: VariableLike,
@@ -106,6 +167,15 @@ def softmax_cross_entropy(
     else:
         t = as_labels("softmax_cross_entropy", t)
         ignore_label = None if ignore_label is None else int(ignore_label)
+        require(
+            x.ndim >= 2 and t.shape == x.shape[:1] + x.shape[2:],
+            "softmax_cross_entropy takes scores with the classes on axis 1, and a label for each.",
+            "give x the shape (batch, classes, ...) and t the shape (batch, ...).",
+            x=x,
+            t=t,
+        )
+        if reduce == "mean" and normalize and class_weight is None:
+            return ops.cast(MeanSoftmaxCrossEntropy(ignore_label)(widened(x), t), x.dtype)
         loss = _label_loss(x, t, class_weight, ignore_label)
         if ignore_label is not None:
             counted = ops.not_equal(t, ignore_label)
@@ -119,13 +189,6 @@ def softmax_cross_entropy(
 
 
 def _label_loss(x: Variable, t: Variable, weights: Array, ignore_label: int | None) -> Variable:
-    require(
-        x.ndim >= 2 and t.shape == x.shape[:1] + x.shape[2:],
-        "softmax_cross_entropy takes scores with the classes on axis 1, and a label for each.",
-        "give x the shape (batch, classes, ...) and t the shape (batch, ...).",
-        x=x,
-        t=t,
-    )
     labels = checked_labels(t, x.shape[1], ignore_label)
     loss = SoftmaxCrossEntropy()(widened(x), labels)
     if weights is None:
