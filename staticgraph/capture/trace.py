@@ -76,10 +76,6 @@ def input_entry(shape: Shape, dtype: np.dtype[Any], token: str) -> Entry:
     return (signatures.get(key) or new_signature(key, Input(Spec(shape, dtype)), ()),)
 
 
-def is_input(entry: Entry) -> bool:
-    return type(entry[0].op) is Input
-
-
 class Program(NamedTuple):
     """All that decides a schedule, but for the values of its scalars."""
 

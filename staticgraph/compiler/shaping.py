@@ -39,6 +39,11 @@ def guard_checks(graph: Graph) -> Graph:
     return rewrite(guarded, {}, {check: check.inputs[0] for check in checks}) if checks else graph
 
 
+def unused_letter(op: Contract) -> str:
+    """Return a name for one more axis of a contraction."""
+    return chr(max(map(ord, op.left + op.right + "#")) + 1)
+
+
 def _letters(node: Node) -> tuple[Contract, dict[str, int]]:
     op, (a, b) = node.op, node.inputs
     assert isinstance(op, Contract)
@@ -146,7 +151,7 @@ def split_long_sums(graph: Graph, threads: int) -> dict[Node, Node]:
 
 def _in_pieces(node: Node, axis: str, pieces: int) -> Node:
     op, sizes = _letters(node)
-    piece, even = chr(max(map(ord, sizes)) + 1), sizes[axis] - sizes[axis] % pieces
+    piece, even = unused_letter(op), sizes[axis] - sizes[axis] % pieces
     heads, tails = [], []
     for x, letters in zip(node.inputs, (op.left, op.right), strict=True):
         at = letters.index(axis)

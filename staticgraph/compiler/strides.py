@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from staticgraph.ir.graph import Node
 from staticgraph.ir.movement import (
     Box,
@@ -85,8 +87,5 @@ def last_stride(layout: Layout) -> int:
 
 
 def is_contiguous(layout: Layout) -> bool:
-    size = 1
-    for length in layout.shape:
-        size *= length
-    flat = reshaped(layout, (size,))
+    flat = reshaped(layout, (math.prod(layout.shape),))
     return flat is not None and last_stride(flat) == 1
