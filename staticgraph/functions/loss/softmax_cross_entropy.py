@@ -79,6 +79,26 @@ class SoftmaxCrossEntropyGradient(Composite):
         return gx
 
 
+class _Counted:
+    """The labels that are not ignored."""
+
+    def __init__(self, t: Value, ignore_label: int | None) -> None:
+        self.shape = t.shape
+        self.mask = None if ignore_label is None else ops.not_equal(t, ignore_label)
+
+    def number(self, dtype: Any) -> Value:
+        """Return how many there are, but at least 1, to divide by."""
+        if self.mask is None:
+            return max(math.prod(self.shape), 1)
+        return ops.maximum(ops.sum(ops.cast(self.mask, dtype)), 1)
+
+    def only(self, values: Value) -> Value:
+        """Return a value for each label, with 0 for the ignored ones."""
+        if self.mask is None:
+            return ops.broadcast_to(values, self.shape)
+        return ops.where(self.mask, values, 0)
+
+
 @operation
 class MeanOverLabels(Composite):
     """The usual loss as one step of the tape, which is most of its cost in eager mode."""
@@ -92,16 +112,6 @@ class MeanOverLabels(Composite):
         may_ignore = self.ignore_label is not None and low <= self.ignore_label <= high
         return low >= 0 and high < x.shape[1] and not may_ignore
 
-    def count(self, x: Value, t: Value) -> Value:
-        if self.ignore_label is None:
-            return max(math.prod(t.shape), 1)
-        return ops.maximum(ops.sum(ops.cast(ops.not_equal(t, self.ignore_label), x.dtype)), 1)
-
-    def masked(self, values: Value, t: Value) -> Value:
-        if self.ignore_label is None:
-            return ops.broadcast_to(values, t.shape)
-        return ops.where(ops.not_equal(t, self.ignore_label), values, 0)
-
 
 @operation
 class MeanSoftmaxCrossEntropy(MeanOverLabels):
@@ -110,7 +120,8 @@ class MeanSoftmaxCrossEntropy(MeanOverLabels):
 
     def expand(self, x: Any, t: Any) -> Value:
         losses = SoftmaxCrossEntropy()(x, checked_labels(t, x.shape[1], self.ignore_label))
-        return ops.sum(self.masked(losses, t)) / self.count(x, t)
+        counted = _Counted(t, self.ignore_label)
+        return ops.sum(counted.only(losses)) / counted.number(x.dtype)
 
     def reference(self, x: Any, t: Any) -> Array:
         if not self.counts_every_label(x, t):
@@ -127,8 +138,9 @@ class MeanSoftmaxCrossEntropyGradient(MeanOverLabels):
         return Spec(x.shape, x.dtype)
 
     def expand(self, x: Any, t: Any, gy: Any) -> Value:
-        labels = t if self.ignore_label is None else self.masked(t, t)
-        return SoftmaxCrossEntropyGradient()(x, labels, self.masked(gy / self.count(x, t), t))
+        counted = _Counted(t, self.ignore_label)
+        labels, share = counted.only(t), counted.only(gy / counted.number(x.dtype))
+        return SoftmaxCrossEntropyGradient()(x, labels, share)
 
     def reference(self, x: Any, t: Any, gy: Any) -> Array:
         if not self.counts_every_label(x, t):
@@ -161,9 +173,9 @@ def softmax_cross_entropy(
     """
     require_choice("reduce", reduce, "mean", "no")
     x, t = as_float("softmax_cross_entropy", x), as_variable(t)
-    count: Any = None
     if t.dtype.kind == "f" and t.shape == x.shape:
         loss = _soft_target_loss(x, t, soft_target_loss)
+        counted = _Counted(loss, None)
     else:
         t = as_labels("softmax_cross_entropy", t)
         ignore_label = None if ignore_label is None else int(ignore_label)
@@ -177,13 +189,10 @@ def softmax_cross_entropy(
         if reduce == "mean" and normalize and class_weight is None:
             return ops.cast(MeanSoftmaxCrossEntropy(ignore_label)(widened(x), t), x.dtype)
         loss = _label_loss(x, t, class_weight, ignore_label)
-        if ignore_label is not None:
-            counted = ops.not_equal(t, ignore_label)
-            loss = ops.where(counted, loss, 0)
-            count = ops.maximum(ops.sum(ops.cast(counted, loss.dtype)), 1)
+        counted = _Counted(t, ignore_label)
+        loss = counted.only(loss)
     if reduce == "mean":
-        if count is None or not normalize:
-            count = max(loss.size if normalize else len(x), 1)
+        count = counted.number(loss.dtype) if normalize else max(len(x), 1)
         loss = ops.sum(loss) / count
     return ops.cast(loss, x.dtype)
 
