@@ -86,6 +86,7 @@ class Writer:
         lines = [
             "def replay(args, kwargs):",
             "    if slot.recorder or not config.use_static_graph or gettrace(): return MISS",
+            "    if config.debug: return MISS",
             "    try:",
             *source.take(2),
             "    except (AttributeError, LookupError, TypeError, ValueError): return MISS",

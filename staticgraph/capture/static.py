@@ -123,7 +123,8 @@ class StaticFunction:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a call that the likeliest replay has turned down."""
         as_written = self.options.force_test_define_by_run and not config.train
-        if slot.recorder is not None or not config.use_static_graph or as_written:
+        # Debug mode looks at every intermediate value, which a schedule never stores.
+        if slot.recorder is not None or not config.use_static_graph or as_written or config.debug:
             return self.function(*args, **kwargs)
         for replay in self.replays[1:]:
             result = replay.call(args, kwargs)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import using_config
+from staticgraph.core import debugging
+from staticgraph.core.configuration import config, using_config
 from staticgraph.core.device import is_gpu_array
 from staticgraph.core.tape import VariableNode, backpropagate, nodes_between, walking_tape
-from staticgraph.core.variable import Variable, as_variable, wrap
+from staticgraph.core.variable import Variable, as_array, as_variable, wrap
 from staticgraph.ir import ops
 from staticgraph.ir.errors import explained
 from staticgraph.ir.op import Operand, lift, slot
@@ -62,6 +63,9 @@ def _accumulate(
             variable._set_grad(_kept(gradient, handed_out) if retain_grad else None)
             return
         if (earlier := variable.grad_var if taped else variable.grad) is not None:
+            if config.debug:  # On arrays, since a sum of Variables would raise with no advice.
+                held = as_array(earlier)
+                debugging.check_sum(held + as_array(gradient), held)
             gradient = earlier + gradient
         variable._set_grad(_kept(gradient, handed_out))
         variable._loss_scale = loss_scale

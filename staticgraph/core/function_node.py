@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core import debugging
 from staticgraph.core.configuration import config
 from staticgraph.core.device import is_array
 from staticgraph.core.hooks import FunctionHook, Hookable, observed
@@ -78,6 +79,9 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
             with observed(self._active_hooks(), "forward", self, arrays):
                 results = self.forward(arrays)
             self._check_results(results)
+            if config.debug:
+                self._applied_at = debugging.users_stack()
+                debugging.check_results(self.label, arrays, results)
         requires_grad = any([x.requires_grad for x in xs])
         ys = tuple([wrap(y, requires_grad) for y in results])
         if config.enable_backprop:
@@ -102,8 +106,6 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
                     fix="write `return y,` and pass a NumPy scalar through utils.force_array.",
                 )
             )
-        if config.debug and any(y is not None and (y != y).any() for y in results):
-            raise RuntimeError(f"NaN appeared in the forward computation of {self.label}")
 
     def backward(
         self, target_input_indexes: tuple[int, ...], grad_outputs: tuple[Variable | None, ...]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from staticgraph.core import debugging
 from staticgraph.core.configuration import config
 from staticgraph.core.device import is_array
 from staticgraph.core.hooks import gradients_observed
@@ -110,6 +111,8 @@ class Creator:
     outputs: tuple[Callable[[], VariableNode | None], ...]
     rank: int
     _local_hooks: Any = None  # Only a FunctionNode has any.
+    _applied_at: Any = None
+    """The user's calls that led to this step, if it was made in debug mode."""
     bundled = False
     """Whether this stands for several steps, which `expand` puts in its place."""
     opaque = False
@@ -155,7 +158,10 @@ class Creator:
 class Application(Creator):
     """An operation of the IR, as a step of the tape."""
 
-    __slots__ = ("__weakref__", "inputs", "op", "operands", "outputs", "rank", "result", "spent")
+    __slots__ = (
+        "__weakref__", "_applied_at", "inputs", "op", "operands", "outputs", "rank", "result",
+        "spent",
+    )  # fmt: skip
 
     def __init__(
         self, op: Op, operands: list[Any], inputs: list[VariableNode], output: VariableNode
@@ -166,6 +172,7 @@ class Application(Creator):
         self.outputs = (weakref.ref(output),)
         self.result: Array = None  # Set if the gradient reads it.
         self.spent = False  # Set once a recorded call has run backward through it.
+        self._applied_at = None
         rank = 0
         for node in inputs:
             if node.rank > rank:
@@ -233,7 +240,7 @@ def _creator_to_enter(node: VariableNode, stepwise: bool, taped: bool) -> Creato
     if creator is None or not creator.bundled:
         return creator
     stays_whole = not creator.opaque and (creator.tapes_gradients or not taped)
-    if stepwise or config.function_hooks or not stays_whole:
+    if stepwise or config.function_hooks or config.debug or not stays_whole:
         creator.expand()
     return node.creator_node
 
@@ -254,6 +261,16 @@ def _add_slice_gradient(
     return step._gradients([0], [gy], False)[0]
 
 
+def _gradients_checked(creator: Creator, wanted: list[int], gys: list[Value], taped: bool) -> Any:
+    with debugging.blaming(creator):
+        if config.function_hooks or creator._local_hooks:
+            gxs = gradients_observed(creator, wanted, gys, taped)
+        else:
+            gxs = creator._gradients(wanted, gys, taped)
+        debugging.check_gradients(creator, gys, gxs)
+    return gxs
+
+
 def backpropagate(
     gradients: dict[VariableNode, Value],
     taped: bool,
@@ -269,7 +286,8 @@ def backpropagate(
     queue: list[tuple[int, int, Creator]] = []
     queued: set[Creator] = set()
     arrivals = itertools.count()
-    hooked = config.function_hooks
+    debug = config.debug
+    hooked = config.function_hooks or debug
     in_place = not taped and slot.recorder is None
     watched = slot.recorder is not None and slot.recorder.watched
     private: set[VariableNode] = set()
@@ -300,7 +318,7 @@ def backpropagate(
             and (relevant is None or node in relevant)
         ]
         if wanted and (hooked or creator._local_hooks):
-            gxs = gradients_observed(creator, wanted, gys, taped)
+            gxs = (_gradients_checked if debug else gradients_observed)(creator, wanted, gys, taped)
         elif wanted and in_place and type(creator) is Application and type(creator.op) is Slice:
             gxs = (_add_slice_gradient(creator, gys[0], gradients, private),)
         elif wanted and watched:
@@ -315,6 +333,8 @@ def backpropagate(
                 node = inputs[index]
                 earlier = gradients.get(node)
                 gradients[node] = gx if earlier is None else earlier + gx
+                if debug and earlier is not None:
+                    debugging.check_sum(gradients[node], earlier, creator)
                 enqueue(node)
     for node, gradient in gradients.items():
         finished(node, gradient)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from staticgraph.core import debugging
 from staticgraph.core.configuration import config
 from staticgraph.core.device import (
     CPU,
@@ -398,6 +399,8 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     except AttributeError:
         _reject_non_arrays(op, arrays)
         raise
+    if debug := config.debug:
+        debugging.check_results(type(op).__name__, arrays, [array])
     if not taped:
         return wrap(array, op.differentiable and _any_needs_grad(operands))
     if expands:
@@ -422,6 +425,8 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     output.rank = step.rank + 1
     if saves & 2:
         step.result = array
+    if debug:
+        step._applied_at = debugging.users_stack()
     if recorder is not None:
         recorder.note_step(step, array)
     return result

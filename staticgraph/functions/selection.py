@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.configuration import config
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_labels, on_device_of, require
 from staticgraph.functions.shapes import as_tuple, flatten, materialized, moveaxis
-from staticgraph.ir import Value, ops
+from staticgraph.ir import Value, concrete, ops
 
 __all__ = [
     "as_strided", "diagonal", "get_item", "permutate", "repeat", "scatter_add", "select_item",
@@ -62,6 +63,8 @@ def permutate(x: VariableLike, indices: VariableLike, axis: int = 0, inv: bool =
     summary = f"permutate takes one index for each position along axis {axis}."
     require(indices.shape == (size,), summary, "use F.get_item to select.", x=x, indices=indices)
     indices = ops.wrap_indices(indices, size)
+    if config.debug and len(set(concrete(indices.array).tolist())) < size:
+        raise ValueError("permutate takes each position once, and one of the indices is repeated")
     if not inv:
         return take_along(x, indices, axis)
     return moveaxis(ops.scatter_add(moveaxis(x, axis, 0), indices, size), 0, axis)
