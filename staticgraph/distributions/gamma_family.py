@@ -61,9 +61,10 @@ class Gamma(Family):
         return k + F.log(self.theta) + F.lgamma(k) + (1 - k) * F.digamma(k)
 
     def log_prob(self, x: VariableLike) -> Variable:
-        k, z = self._shape, self._value(x) / self.theta
-        density = weighted(k - 1, safe_log(z)) - z - F.lgamma(k) - F.log(self.theta)
-        return within(ops.greater_equal(z, 0), density)
+        k, x = self._shape, self._value(x)
+        normalizer = F.lgamma(k) + k * F.log(self.theta)
+        density = weighted(k - 1, safe_log(x)) - x / self.theta - normalizer
+        return within(ops.greater_equal(x, 0), density)
 
     def sample_n(self, n: int) -> Variable:
         return self.theta * F.exp(_log_gamma_samples(self._shape, n))
@@ -162,7 +163,9 @@ class Beta(Family):
 
     def log_prob(self, x: VariableLike) -> Variable:
         x = self._value(x)
-        return self._pair.log_prob(F.stack([x, 1 - x], -1))
+        outside = ops.bitwise_or(ops.less(x, 0), ops.greater(x, 1))
+        x = ops.where(outside, 0.5, x)
+        return within(ops.invert(outside), self._pair.log_prob(F.stack([x, 1 - x], -1)))
 
     def sample_n(self, n: int) -> Variable:
         return self._pair.sample_n(n)[..., 0]

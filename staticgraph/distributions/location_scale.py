@@ -101,7 +101,7 @@ class Normal(LocationScale):
         return F.log(self.scale) if self._log_scale is None else self._log_scale
 
     def _z_log_prob(self, z: Variable) -> Variable:
-        return z * z * -0.5 - math.log(2 * math.pi) / 2
+        return z * -0.5 * z - math.log(2 * math.pi) / 2
 
     def _z_cdf(self, z: Variable) -> Variable:
         return F.ndtr(z)
@@ -135,7 +135,11 @@ class Cauchy(LocationScale):
     _z_entropy = math.log(4 * math.pi)
 
     def _z_log_prob(self, z: Variable) -> Variable:
-        return -F.log1p(z * z) - math.log(math.pi)
+        # In the tails z * z would overflow, so it is taken out of the logarithm.
+        is_far = ops.greater(abs(z), 1)
+        far = ops.where(is_far, abs(z), 1)
+        near = ops.where(is_far, 1 / far, z)
+        return F.log(far) * -2 - F.log1p(near * near) - math.log(math.pi)
 
     def _z_cdf(self, z: Variable) -> Variable:
         return F.arctan(z) / math.pi + 0.5

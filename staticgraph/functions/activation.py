@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_float, require
+from staticgraph.functions.arguments import as_float, require, widened
 from staticgraph.ir import Array, Composite, Saves, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import common_dtype
 
@@ -74,9 +74,12 @@ def leaky_relu(x: VariableLike, slope: float = 0.2) -> Variable:
 @operation
 class Sigmoid(Activation):
     def expand(self, x: Any) -> Value:
-        return 1 / (1 + ops.exp(-x))  # An infinite exponential gives exactly 0.
+        # An infinite exponential gives exactly 0, but float16's would be infinite from -11.
+        return ops.cast(1 / (1 + ops.exp(-widened(x))), x.dtype)
 
     def reference(self, x: Any) -> Array:
+        if x.dtype.char == "e":
+            return self.reference(x.astype(np.float32)).astype(x.dtype)
         with np.errstate(over="ignore"):
             y = np.exp(-x)
         y += 1
@@ -260,8 +263,9 @@ def gelu(x: VariableLike, approximate: bool = False) -> Variable:
     """
     x = as_float("gelu", x)
     if approximate:
-        scale = math.sqrt(2 / math.pi)
-        return x * 0.5 * (ops.tanh(x * (x * x * (0.044715 * scale) + scale)) + 1)
+        z, scale = widened(x), math.sqrt(2 / math.pi)
+        y = z * 0.5 * (ops.tanh(z * (z * z * (0.044715 * scale) + scale)) + 1)
+        return ops.cast(y, x.dtype)
     return x * 0.5 * (ops.erf(x * math.sqrt(0.5)) + 1)
 
 

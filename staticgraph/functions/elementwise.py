@@ -7,9 +7,12 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.functions.activation import Activation
 from staticgraph.functions.arguments import as_alike, as_float, as_variables, require
-from staticgraph.ir import Value, ops
+from staticgraph.ir import Array, Saves, Value, operation, ops
 
 __all__ = [
     "absolute", "add", "bias", "cast", "ceil", "clip", "cos", "cosh", "exp", "expm1", "fix",
@@ -181,16 +184,50 @@ def tan(x: VariableLike) -> Variable:
     return sin(x) / cos(x)
 
 
+def _half_terms(x: Value) -> tuple[Value, Value]:
+    """Return `expm1` of `x / 2` and of its negative: `exp(x)` overflows before `sinh(x)` does."""
+    half = x * 0.5
+    return ops.expm1(half), ops.expm1(-half)
+
+
+class Hyperbolic(Activation):
+    """Each is the NumPy ufunc of its name, and the derivative of the other."""
+
+    saves = Saves.INPUTS
+
+    def reference(self, x: Any) -> Array:
+        return getattr(np, self.name)(x)
+
+
+@operation
+class Sinh(Hyperbolic):
+    def expand(self, x: Any) -> Value:
+        up, down = _half_terms(x)
+        return (up - down) * 0.5 * (up + down + 2)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return gy * Cosh()(x)
+
+
+@operation
+class Cosh(Hyperbolic):
+    def expand(self, x: Any) -> Value:
+        up, down = _half_terms(x)
+        gap = up - down
+        return gap * 0.5 * gap + 1
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return gy * Sinh()(x)
+
+
 def sinh(x: VariableLike) -> Variable:
     """Return the hyperbolic sine."""
-    x = as_variable(x)
-    return (ops.expm1(x) - ops.expm1(-x)) * 0.5
+    return Sinh()(as_variable(x))
 
 
 def cosh(x: VariableLike) -> Variable:
     """Return the hyperbolic cosine."""
-    x = as_variable(x)
-    return (ops.exp(x) + ops.exp(-x)) * 0.5
+    return Cosh()(as_variable(x))
 
 
 def clipped(x: Value, low: float, high: float) -> Value:

@@ -6,7 +6,7 @@ import functools
 import math
 from typing import Any, ClassVar
 
-from staticgraph.ir.elementwise import Cast, common_dtype, equal, where
+from staticgraph.ir.elementwise import common_dtype, equal, where
 from staticgraph.ir.errors import ShapeError
 from staticgraph.ir.movement import Broadcast
 from staticgraph.ir.op import Kind, Op, Saves, operation
@@ -57,14 +57,26 @@ class Prod(Reduction):
         return x.prod(self.axes, x.dtype, keepdims=True)
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
-        # Dividing the product by x fails at zeros, so they are set aside and multiplied back.
-        zero = equal(x, 0)
-        rest = where(zero, 1, x)
-        is_zero = Cast(x.dtype)(zero)
-        other_zeros = Sum(self.axes)(is_zero) - is_zero
-        zeros = where(zero, x, 0)
-        lone_zero = where(equal(other_zeros, 1), Sum(self.axes)(zeros) - zeros, 0)
-        return gy * self(rest) / rest * where(equal(other_zeros, 0), 1, lone_zero)
+        # Dividing the product by x would fail at zeros, and wherever the product leaves the range.
+        for axis in self.axes:
+            gy, x = gy * _product_of_others(x, axis), Prod((axis,))(x)
+        return gy
+
+
+def _product_of_others(x: Value, axis: int) -> Value:
+    """Each element's is its neighbour times the product of all other pairs of neighbours."""
+    from staticgraph.ir import ops
+
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if size < 2:
+        return ops.full(x.shape, 1, x)
+    even = ops.pad(x, [(0, size % 2), *[(0, 0)] * len(after)], 1)
+    half = (size + 1) // 2
+    products = ops.slice_axis(even, axis, 0, None, 2) * ops.slice_axis(even, axis, 1, None, 2)
+    others = ops.reshape(_product_of_others(products, axis), (*before, half, 1, *after))
+    pairs = ops.reshape(even, (*before, half, 2, *after))
+    neighbours = ops.slice_axis(pairs, axis + 1, None, None, -1)
+    return ops.slice_axis(ops.reshape(others * neighbours, even.shape), axis, 0, size)
 
 
 class Extremum(Reduction):

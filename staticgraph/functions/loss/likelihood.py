@@ -35,7 +35,8 @@ def sigmoid_cross_entropy(
     # For a label of 1, softplus(x) - x would cancel away the small loss of a confident score.
     flipped = ops.where(ops.equal(t, 0), logit, -logit)
     beyond_one = ops.cast(ops.where(ops.equal(t, 0), 0, t - 1), logit.dtype)
-    loss = ops.where(counted, softplus(flipped) - logit * beyond_one, 0)
+    extra = ops.where(ops.equal(beyond_one, 0), 0, logit) * beyond_one  # Never inf * 0.
+    loss = ops.where(counted, softplus(flipped) - extra, 0)
     if reduce == "mean" and normalize:
         loss = ops.sum(loss) / ops.maximum(ops.sum(ops.cast(counted, loss.dtype)), 1)
     elif reduce == "mean":
