@@ -1,22 +1,19 @@
-"""Joining the job: loading MPI, sharing out the host's cores and ending together."""
+"""Joining the job: loading MPI and sharing out the host's cores."""
 
 from __future__ import annotations
 
-import functools
-import sys
-import time
 from typing import Any
 
 import numpy as np
 
 from staticgraph.distributed.communicator import CommunicatorBase
+from staticgraph.distributed.failure import end_job_on_failure
 from staticgraph.extras import require
 from staticgraph.ir.errors import explained
 from staticgraph_kernels.cpu import host
 
 _WITH_NCCL = ("pure_nccl", "hierarchical", "two_dimensional", "single_node")
 _THROUGH_HOST = ("naive", "flat", "non_cuda_aware", "dummy")
-_SECONDS_FOR_OUTPUT = 0.2
 
 
 def create_communicator(
@@ -30,7 +27,7 @@ def create_communicator(
 
     The name matters only for arrays on a GPU: 'naive', 'flat' and 'non_cuda_aware' add them in
     host memory, the others with NCCL. 'dummy' leaves gradients unaveraged, to time the rest.
-    From now on, an uncaught exception ends every process.
+    From now on, an uncaught exception, or `sys.exit` with a failure, ends every process.
     """
     if communicator_name not in (names := _WITH_NCCL + _THROUGH_HOST):
         raise ValueError(f"the communicators are {', '.join(names)}; not {communicator_name!r}")
@@ -39,7 +36,7 @@ def create_communicator(
         raise ValueError(f"allreduce_grad_dtype must be a floating-point type, not {dtype}")
     world = _load_mpi().COMM_WORLD
     if world.size > 1:
-        _end_job_on_exception(world.rank)
+        end_job_on_failure()
     config = {"allreduce_grad_dtype": dtype, "batched_copy": batched_copy}
     comm = CommunicatorBase(
         world if mpi_comm is None else mpi_comm,
@@ -66,21 +63,3 @@ def _load_mpi() -> Any:
                 fix="load your cluster's MPI module, or run: pip install mpich",
             )
         ) from error
-
-
-@functools.cache
-def _end_job_on_exception(rank: int) -> None:
-    """Without this, the other ranks would wait for ever for the one that failed."""
-    print_traceback = sys.excepthook
-
-    def hook(*exception: Any) -> None:
-        try:
-            print(f"Rank {rank} failed, so all ranks are being stopped.", file=sys.stderr)
-            print_traceback(*exception)
-            sys.stderr.flush()
-            sys.stdout.flush()
-            time.sleep(_SECONDS_FOR_OUTPUT)  # The launcher drops what it has not yet forwarded.
-        finally:
-            _load_mpi().COMM_WORLD.Abort(1)
-
-    sys.excepthook = hook

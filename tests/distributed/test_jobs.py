@@ -10,8 +10,9 @@ from staticgraph.ir.op import OPS
 from staticgraph.testing import attr
 from staticgraph_kernels.cpu import host
 
-DATA_PARALLEL, MESSAGES, FAILING = (
-    f"tests/distributed/{name}_job.py" for name in ("data_parallel", "messages", "failing")
+DATA_PARALLEL, MESSAGES, FAILING, EXITING = (
+    f"tests/distributed/{name}_job.py"
+    for name in ("data_parallel", "messages", "failing", "exiting")
 )
 
 
@@ -60,6 +61,20 @@ def test_an_exception_on_one_rank_ends_the_job(mpiexec):
     output = mpiexec(2, FAILING, "out", "exception", fails=True)
     assert time.time() - float(re.search(r"raising at ([\d.]+)", output)[1]) < 5
     assert re.search(r"(?s)Rank 1 failed.*in meet_fault.*the planned failure", output)
+
+
+@pytest.mark.parametrize(
+    ("statement", "said"), [("sys.exit(3)", ""), ("exit('no data')", "no data")]
+)
+def test_a_failing_exit_on_one_rank_ends_the_job(mpiexec, tmp_path, statement, said):
+    output = mpiexec(2, EXITING, "for ever", statement, fails=True)
+    assert "Rank 1 failed" in output and said in output
+    assert (tmp_path / "gone").exists()  # Its clean-up ran first.
+
+
+@pytest.mark.parametrize("statement", ["exit_in_vain()", "exit_in_vain(); sys.exit(0)"])
+def test_a_rank_may_finish_before_the_others(mpiexec, statement):
+    assert mpiexec(2, EXITING, "a while", statement) == "rank 0 finished\n"
 
 
 def test_a_model_that_changes_on_one_rank_ends_the_job(mpiexec):
