@@ -135,8 +135,6 @@ LEFT_OUT = {
     "backends.cuda.reduce": _KERNELS,
     "backends.cuda.set_max_workspace_size": _CUDNN,
     "computational_graph.DotNode": "give styles to build_computational_graph",
-    "dataset.ConcatWithAsyncTransfer": "use concat_examples, with an iterator that prefetches",
-    "dataset.convert.ConcatWithAsyncTransfer": "use concat_examples",
     "device_resident.DeviceResidentsVisitor": "override to_device",
     "function_hooks.CUDAProfileHook": _PROFILE,
     "function_hooks.CupyMemoryProfileHook": "use cupy.cuda.MemoryHook",

@@ -13,7 +13,7 @@ from staticgraph.dataset.gather import Batch
 from staticgraph.ir.errors import explained
 from staticgraph.ir.spec import Array
 
-__all__ = ["Converter", "concat_examples", "converter", "to_device"]
+__all__ = ["ConcatWithAsyncTransfer", "Converter", "concat_examples", "converter", "to_device"]
 
 
 class Converter:
@@ -80,6 +80,19 @@ def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = Non
     else:
         arrays = _stack(batch, padding)
     return send_all(device, arrays)
+
+
+class ConcatWithAsyncTransfer:
+    """A converter that gives what `concat_examples` gives.
+
+    Despite the name the transfer is synchronous, and neither stream is used.
+    """
+
+    def __init__(self, stream: Any = None, compute_stream: Any = None) -> None:
+        self.compute_stream = compute_stream
+
+    def __call__(self, batch: Sequence[Any], device: Any = None, padding: Any = None) -> Any:
+        return concat_examples(batch, device, padding)
 
 
 def _stack(values: Sequence[Any], padding: Any) -> Array:

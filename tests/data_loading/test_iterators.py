@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from staticgraph import datasets, iterators, serializers
-from staticgraph.dataset import concat_examples, converter, to_device
+from staticgraph.dataset import ConcatWithAsyncTransfer, concat_examples, converter, to_device
 from staticgraph.dataset.convert import call_converter
 from staticgraph.iterators.serial_iterator import next_converted
 
@@ -189,6 +189,13 @@ def test_concat_examples():
     with pytest.raises(ValueError, match="empty"):
         concat_examples([])
     assert to_device(None, X) is X and to_device(-1, X) is X
+
+
+def test_the_transferring_converter_leaves_earlier_batches_alone():
+    convert, iterator = ConcatWithAsyncTransfer(), iterators.SerialIterator(PAIRS, 2, shuffle=False)
+    batches = [next_converted(iterator, convert, None) for _ in range(3)]
+    assert [t.tolist() for _, t in batches] == [[0, 1], [2, 3], [4, 5]]
+    assert convert([{"a": [1]}, {"a": []}], -1, padding=9)["a"].tolist() == [[1], [9]]
 
 
 def test_only_decorated_converters_get_a_device_object():
