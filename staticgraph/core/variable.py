@@ -348,11 +348,17 @@ class Variable(Operand, Arithmetic, DeviceResident):
         return "\n- ".join(lines)
 
     def __repr__(self) -> str:
+        return self._text(", ")
+
+    def __str__(self) -> str:
+        return self._text(" ")
+
+    def _text(self, separator: str) -> str:
         prefix = f"variable {self.name}(" if self.name else "variable("
         if self._data is None:
             return f"{prefix}None)"
         array = CPU.send(concrete(self._data))
-        return f"{prefix}{np.array2string(array, separator=', ', prefix=prefix)})"
+        return f"{prefix}{np.array2string(array, separator=separator, prefix=prefix)})"
 
 
 def _is_one_sequence(arguments: tuple[Any, ...]) -> bool:

@@ -64,3 +64,8 @@ def test_misuse_is_a_type_error(misuse):
 
 def test_a_copy_has_no_history():
     assert copy.deepcopy(variable(1) * 2).creator is None
+
+
+def test_printing_separates_elements_as_numpy_does():
+    x = sg.Variable(np.ones(2), name="w")
+    assert (str(x), repr(x)) == ("variable w([1. 1.])", "variable w([1., 1.])")
