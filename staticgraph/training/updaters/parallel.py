@@ -2,14 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any
+
+import numpy as np
 
 from staticgraph.core.device import get_device
 from staticgraph.core.link import Link
 from staticgraph.dataset.convert import call_converter, concat_examples
 from staticgraph.training.steps import call_with, compiled_for
 from staticgraph.training.updater import StandardUpdater
+
+
+def _count_initialized(model: Link) -> int:
+    return sum(1 for _ in model.params(include_uninit=False))
+
+
+def _copy_values(source: Link, target: Link) -> None:
+    # Sizing a parameter draws values for it, which would change the order of later batches.
+    is_unsized = _count_initialized(target) < _count_initialized(source)
+    numbers = np.random.get_state() if is_unsized else None
+    with target.device.create_context():
+        target.copyparams(source)
+    target.to_device(target.device)  # Persistent arrays may be new to it.
+    if numbers is not None:
+        np.random.set_state(numbers)
+
+
+def _add_gradients(source: Link, target: Link) -> None:
+    """Unlike `addgrads`, this counts a parameter once, however many links hold it."""
+    theirs = dict(source.namedparams())
+    pairs = {id(theirs[path]): (param, theirs[path]) for path, param in target.namedparams()}
+    for param, other in pairs.values():
+        if other is not param and other.grad is not None:
+            param.addgrad(other)
+            param._loss_scale = other._loss_scale  # The target's share may not have reached it.
 
 
 class ParallelUpdater(StandardUpdater):
@@ -46,21 +74,23 @@ class ParallelUpdater(StandardUpdater):
         main = self._optimizers["main"].target
         if devices is None:
             devices = {name: model.device for name, model in (models or {}).items()}
-        if "main" not in devices:
+        if not isinstance(devices, Mapping) or "main" not in devices:
             raise ValueError("give devices or models, as in devices={'main': 0, 'second': 1}")
         self._devices = {name: get_device(devices[name]) for name in ("main", *devices)}
+        self._owns_replicas = models is None
         if models is None:
             models = {name: main if name == "main" else main.copy("copy") for name in devices}
         if models.keys() != devices.keys() or models["main"] is not main:
             raise ValueError("models must have the names of devices, and 'main' be the optimizer's")
+        for name, model in models.items():
+            if dict(model.namedparams()).keys() != dict(main.namedparams()).keys():
+                raise ValueError(f"the model {name!r} must have the parameters that 'main' has")
         self._models = {name: models[name].to_device(d) for name, d in self._devices.items()}
-        self._replicas = list(self._models.values())[1:]
         self._steps: dict[str, Callable[..., None]] = {}
-        self._in_step = False  # Whether the replicas have the main model's values.
 
     def connect_trainer(self, trainer: Any) -> None:
         for name, model in self._models.items():
-            if name != "main":
+            if model is not self._models["main"]:
                 trainer.reporter.add_observer(name, model)
                 trainer.reporter.add_observers(name, model.namedlinks(skipself=True))
 
@@ -70,46 +100,58 @@ class ParallelUpdater(StandardUpdater):
 
     def update_core(self) -> None:
         optimizer, shares = self._optimizers["main"], self._next_shares()
-        total, main = sum(map(len, shares)), optimizer.target
+        total, main = sum(map(len, shares)), self._models["main"]
+        self._copy_from(main)  # It may have been loaded or edited since the last update.
+        for model in self._models.values():
+            model.cleargrads()
         for (name, device), share in zip(self._devices.items(), shares, strict=True):
-            self._models[name].cleargrads()
+            model = self._models[name]
+            initialized = _count_initialized(model)
             if len(share):
                 with device.create_context():
                     arrays = call_converter(self.converter, share, device)
                     self._step_of(name)(arrays, len(share) / total, optimizer._loss_scale)
-            if not self._in_step:  # Only now has a model that infers its sizes got its values.
-                self._copy_to_replicas()
+            if _count_initialized(model) > initialized:  # A link has inferred its sizes.
+                self._copy_from(model)
         with self._devices["main"].create_context():
-            for replica in self._replicas:
-                main.addgrads(replica)
+            for replica in self._others(main):
+                _add_gradients(replica, main)
             optimizer.update()
-        self._copy_to_replicas()
+        if not self._owns_replicas:  # The caller can see them.
+            self._copy_from(main)
         if self.auto_new_epoch and self.is_new_epoch:
             optimizer.new_epoch(auto=True)
 
-    def _copy_to_replicas(self) -> None:
-        for replica in self._replicas:
-            with replica.device.create_context():
-                replica.copyparams(self._models["main"])
-            if not self._in_step:
-                replica.to_device(replica.device)  # Persistent arrays may be new to it.
-        self._in_step = True
+    def _others(self, model: Link) -> list[Link]:
+        return list({id(x): x for x in self._models.values() if x is not model}.values())
+
+    def _copy_from(self, source: Link) -> None:
+        for model in self._others(source):
+            _copy_values(source, model)
+
+    def _loss_func_of(self, model: Link) -> Callable[..., Any]:
+        """The main model, or a method of it, stands for the same of each copy."""
+        main, loss_func = self._models["main"], self.loss_func
+        if loss_func is None or loss_func is main:
+            return model
+        if isinstance(loss_func, MethodType) and loss_func.__self__ is main:
+            return MethodType(loss_func.__func__, model)
+        return loss_func
 
     def _step_of(self, name: str) -> Callable[..., None]:
+        wanted = id(self.loss_func), self.static, self.loss_func  # Held, so its id stays its own.
+        if wanted != self._step_was_made_for:
+            self._steps, self._step_was_made_for = {}, wanted
         if name not in self._steps:
             model = self._models[name]
-            loss_func = model if self.loss_func is None else self.loss_func
+            loss_func = self._loss_func_of(model)
 
             def step(arrays: Any, weight: float, loss_scale: float | None) -> None:
                 (call_with(loss_func, arrays) * weight).backward(loss_scale=loss_scale)
 
             self._steps[name] = compiled_for(model, step, self.static)
-            self.step = self._steps["main"]
+            self.step = self._steps.get("main")
         return self._steps[name]
-
-    def serialize(self, serializer: Any) -> None:
-        super().serialize(serializer)
-        self._in_step = False
 
 
 class MultiprocessParallelUpdater(ParallelUpdater):
