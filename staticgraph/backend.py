@@ -37,6 +37,8 @@ def get_device_from_array(*arrays: Any) -> Device:
 def copyto(dst: Array, src: Array) -> None:
     """Overwrite `dst` with `src`, whichever devices they are on."""
     dst, src = as_array(dst), as_array(src)
+    if isinstance(src, int | float | list | tuple):
+        src = np.asarray(src)
     if not is_array(dst) or not (is_array(src) or isinstance(src, np.generic)):
         raise TypeError(f"cannot copy a {type(src).__name__} into a {type(dst).__name__}")
     device = device_of(dst)

@@ -22,21 +22,31 @@ def _version(distribution: str) -> str:
 
 
 def facts() -> Iterator[tuple[str, str]]:
-    from staticgraph_kernels.cpu import host
-
     yield "Platform", platform.platform()
     yield "Python", platform.python_version()
     yield "staticgraph", staticgraph.__version__
     yield "NumPy", np.__version__
     yield "llvmlite", _version("llvmlite")
     yield "mpi4py", _version("mpi4py")
+    for part in (_cpu_facts(), _gpu_facts(), _backend_facts()):
+        try:
+            yield from part
+        except ValueError as error:  # A mistyped setting is what a report is there to show.
+            yield "Error", str(error)
+    yield from settings.in_force()
+
+
+def _cpu_facts() -> Iterator[tuple[str, str]]:
+    from staticgraph_kernels.cpu import host
+
     target = host.current_target()
     yield "CPU", f"{host.cpu()[0]}, {8 * target.vector_bytes}-bit vectors"
     yield "Threads", str(target.threads)
-    yield from _gpu_facts()
+
+
+def _backend_facts() -> Iterator[tuple[str, str]]:
     if settings.emulates_cuda():
         yield "Backend", "cuda-host (CUDA kernels compiled for the CPU; slow, and for testing)"
-    yield from settings.in_force()
 
 
 def _gpu_facts() -> Iterator[tuple[str, str]]:

@@ -30,6 +30,10 @@ def check_cuda_available() -> None:
     devices.require_gpu()
 
 
+class _NeedsCupy(RuntimeError, AttributeError):
+    """As an AttributeError, it lets `hasattr` answer."""
+
+
 class _MissingCupy:
     class ndarray:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -40,8 +44,11 @@ class _MissingCupy:
             check_cuda_available()
 
     def __getattr__(self, name: str) -> NoReturn:
-        if not name.startswith("_"):
-            check_cuda_available()
+        try:
+            if not name.startswith("_"):
+                check_cuda_available()
+        except RuntimeError as error:
+            raise _NeedsCupy(*error.args) from None
         raise AttributeError(name)
 
 
@@ -119,6 +126,8 @@ def get_array_module(*args: Any) -> Any:
 def _sent(array: Any, device: devices.Device, stream: Any) -> Any:
     if isinstance(array, list | tuple):
         return type(array)([_sent(item, device, stream) for item in array])
+    if isinstance(array, Variable) and isinstance(array.device, devices.ChainerxDevice):
+        array = array.array  # An array of `staticgraph.x`.
     if array is None or (device == devices.CPU and isinstance(array, int | float)):
         return array
     if not devices.is_array(array):

@@ -51,7 +51,7 @@ def test_chainer_s_idioms_work_on_the_cpu():
         assert int(found) == found.id == -1
     assert cuda is sg.backends.cuda
     assert cuda.get_array_module(array, sg.Variable(array)) is np is not cuda.cupy
-    assert not isinstance(array, cuda.ndarray)
+    assert not isinstance(array, cuda.ndarray) and not hasattr(cuda.cupy, "no_such_function")
     assert cuda.to_cpu(array) is array and cuda.to_cpu([None, 2.0]) == [None, 2.0]
     assert backend.get_device_from_array(array) == backend.CpuDevice()
     assert not cuda.cudnn_enabled and not sg.backends.intel64.is_ideep_available()
@@ -81,6 +81,13 @@ def test_info_names_the_host_backend_only_when_it_is_on(monkeypatch):
     monkeypatch.setenv("STATICGRAPH_BACKEND", "cuda-host")
     command = [sys.executable, "-m", "staticgraph", "info"]
     assert "Backend: cuda-host" in subprocess.check_output(command, text=True, timeout=60)
+
+
+def test_info_shows_a_mistyped_setting_and_goes_on(monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_BACKEND", "cuda")
+    sg.print_runtime_info(out := io.StringIO())
+    assert "Error: STATICGRAPH_BACKEND is 'cuda'" in out.getvalue()
+    assert "\nSTATICGRAPH_BACKEND: cuda\n" in out.getvalue()
 
 
 def trained(device):
@@ -115,6 +122,8 @@ def test_copyto_crosses_devices(device):
     backend.copyto(there, np.arange(3.0))
     backend.copyto(back, there)
     assert back.tolist() == [0, 1, 2]
+    backend.copyto(there, 7)
+    assert there.tolist() == [7, 7, 7]
 
 
 @attr.gpu
