@@ -1,6 +1,6 @@
 """NumPy-like arrays that carry their own gradients, as ChainerX's do.
 
-Any other function of NumPy's is here too, without a gradient.
+Any other function of NumPy's is here too, most of them without a gradient.
 """
 
 from typing import Any
@@ -11,10 +11,11 @@ from numpy import bool_, float16, float32, float64, int8, int16, int32, int64, u
 from staticgraph.core.configuration import config as _config
 from staticgraph.core.configuration import force_backprop_mode, no_backprop_mode
 from staticgraph.x import creation, devices, random, routines
-from staticgraph.x.arrays import backward, grad, ndarray
+from staticgraph.x.arrays import grad, ndarray
 from staticgraph.x.creation import *
 from staticgraph.x.devices import *
 from staticgraph.x.fallback import fallback as _fallback
+from staticgraph.x.gradients import backward
 from staticgraph.x.routines import *
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "is_backprop_required", "ndarray", "no_backprop_mode", "random", "uint8",
 ]  # fmt: skip
 
+_NUMPY_NAMES = vars(_numpy)  # Calling `vars` for each name would keep a call from replaying.
+
 
 def is_backprop_required() -> bool:
     """Tell whether results are being put on the graph: False within `no_backprop_mode`."""
@@ -30,7 +33,7 @@ def is_backprop_required() -> bool:
 
 
 def __getattr__(name: str) -> Any:
-    found = vars(_numpy).get(name, _numpy)
+    found = _NUMPY_NAMES.get(name, _numpy)
     if name.startswith("_") or isinstance(found, type(_numpy)):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _fallback(name) if callable(found) and not isinstance(found, type) else found

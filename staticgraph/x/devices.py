@@ -24,6 +24,7 @@ class Device(core.ChainerxDevice):
 
     @property
     def backend(self) -> Backend:
+        """The backend that this device belongs to."""
         return Backend(self.name.partition(":")[0])
 
     def synchronize(self) -> None:
@@ -34,6 +35,9 @@ class Device(core.ChainerxDevice):
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self.name,)
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -42,6 +46,7 @@ class Backend:
     name: str = "native"
 
     def get_device(self, index: int) -> Device:
+        """Return this backend's device with the given number."""
         return Device(f"{self.name}:{index}")
 
     def get_device_count(self) -> int:
@@ -50,6 +55,7 @@ class Backend:
 
 
 def get_backend(backend_name: str) -> Backend:
+    """Return the `native` or the `cuda` backend."""
     if backend_name not in ("native", "cuda"):
         raise ValueError(f"the backends are 'native' and 'cuda', not {backend_name!r}")
     return Backend(backend_name)
@@ -69,13 +75,14 @@ def get_device(*args: Any) -> Device:
     return Device("native" if device == core.CPU else device)
 
 
-def home_of(array: Array) -> Device:
-    """Return the device for a NumPy or CuPy array: the default one, if that can hold it."""
-    default = get_default_device()
-    return default if default.is_array_supported(array) else get_device(core.device_of(array))
+def home_of(array: Array, preferred: Device | None = None) -> Device:
+    """Return the device for a NumPy or CuPy array: the preferred or default one, if it will do."""
+    device = get_default_device() if preferred is None else preferred
+    return device if device.is_array_supported(array) else get_device(core.device_of(array))
 
 
 def get_default_device() -> Device:
+    """Return the device on which this thread's new arrays are made: at first, `native:0`."""
     return Device(config.default_device)
 
 

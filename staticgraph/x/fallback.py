@@ -7,33 +7,111 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph import functions as F
 from staticgraph.core.configuration import config
 from staticgraph.core.device import is_array
+from staticgraph.core.variable import Variable
+from staticgraph.ir import ops
 from staticgraph.ir.errors import explained
-from staticgraph.x.arrays import ndarray
+from staticgraph.ir.op import keep_python
+from staticgraph.x import routines
+from staticgraph.x.arrays import as_ndarray, ndarray, promoted_arrays
 from staticgraph.x.creation import placed
 from staticgraph.x.devices import get_device
+
+
+def _flip(m: Any, axis: Any = None) -> Any:
+    axes = ops.normalize_axes(axis, m)
+    return m[tuple([slice(None, None, -1 if i in axes else 1) for i in range(m.ndim)])]
+
+
+_DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
+    "arctan2": lambda x1, x2: F.arctan2(*F.broadcast(*promoted_arrays(x1, x2))),
+    "arctanh": F.arctanh,
+    "cumsum": lambda a, axis=None: F.cumsum(a, axis),
+    "dstack": lambda tup: F.dstack(routines.joinable(tup)),
+    "fabs": routines.abs,
+    "flip": _flip,
+    "fliplr": F.fliplr,
+    "flipud": F.flipud,
+    "hstack": lambda tup: F.hstack(routines.joinable(tup)),
+    "log10": F.log10,
+    "log2": F.log2,
+    "mod": lambda x1, x2: x1 % x2,
+    "moveaxis": lambda a, source, destination: F.moveaxis(a, source, destination),
+    "prod": lambda a, axis=None, *, keepdims=False: F.prod(a, axis, keepdims),
+    "ravel": lambda a: a.ravel(),
+    "repeat": lambda a, repeats, axis=None: F.repeat(a, repeats, axis),
+    "std": lambda a, axis=None, *, keepdims=False: routines.sqrt(a.var(axis, keepdims)),
+    "swapaxes": lambda a, axis1, axis2: a.swapaxes(axis1, axis2),
+    "tile": lambda A, reps: F.tile(A, tuple(reps) if np.iterable(reps) else reps),
+    "true_divide": routines.divide,
+    "vstack": lambda tup: F.vstack(routines.joinable(tup)),
+}
+"""What stands in for NumPy's function, with its main arguments, when a gradient is tracked."""
 
 
 def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
         items = [_mapped(function, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if isinstance(value, dict):
         return {key: _mapped(function, item) for key, item in value.items()}
     return function(value)
+
+
+def _is_tracked(value: Any) -> bool:
+    return isinstance(value, Variable) and value.requires_grad and config.enable_backprop
+
+
+def _leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    _mapped(found.append, value)
+    return found
+
+
+def _is_discrete(result: Any) -> bool:
+    """Tell whether a result is one that has no gradient to lose. None means a write in place."""
+    return (
+        result.dtype.kind in "biu"
+        if hasattr(result, "dtype")
+        else isinstance(result, int | np.dtype)
+    )
 
 
 def fallback(name: str) -> Callable[..., Any]:
     """Return `numpy.<name>` or `cupy.<name>`, whichever the arrays need, as a function of them."""
 
     def routine(*args: Any, **kwargs: Any) -> Any:
-        places: set[str] = set()
+        given = _leaves((args, kwargs))
+        arrays = [value for value in given if isinstance(value, ndarray)]
+        places = {array.device.name for array in arrays}
+        if len(places) > 1:
+            raise TypeError(f"{name} takes arrays on one device, not on {sorted(places)}")
+        device, tracked = get_device(*places), any(map(_is_tracked, given))
+
+        def converted(value: Any) -> Any:
+            return as_ndarray(value, *arrays[:1]) if isinstance(value, Variable) else value
 
         def bare(value: Any) -> Any:
-            if not isinstance(value, ndarray):
+            if not isinstance(value, Variable):
                 return value
-            if value.requires_grad and config.enable_backprop:
+            return value.array.copy() if _is_tracked(value) else value.array  # It may be written.
+
+        def dressed(value: Any) -> Any:
+            if isinstance(value, np.generic):
+                value = np.asarray(value)
+            return placed(value, device) if is_array(value) else value
+
+        if tracked and name in _DIFFERENTIABLE:
+            args, kwargs = _mapped(converted, (args, kwargs))
+            return _DIFFERENTIABLE[name](*args, **kwargs)
+        if not arrays:  # Otherwise their stand-ins tell a recorded call what happens.
+            keep_python(f"it calls NumPy's {name}")
+        args, kwargs = _mapped(bare, (args, kwargs))
+        with device.create_context():
+            result = getattr(device.xp, name)(*args, **kwargs)
+            if tracked and not all(map(_is_discrete, _leaves(result))):
                 raise TypeError(
                     explained(
                         f"{name} has no gradient.",
@@ -41,20 +119,8 @@ def fallback(name: str) -> Callable[..., Any]:
                         fix="pass array.as_grad_stopped(), or look in staticgraph.functions.",
                     )
                 )
-            places.add(value.device.name)
-            return value.array
-
-        def dressed(value: Any) -> Any:
-            if isinstance(value, np.generic):
-                value = np.asarray(value)
-            return placed(value, device) if is_array(value) else value
-
-        args, kwargs = _mapped(bare, (args, kwargs))
-        if len(places) > 1:
-            raise TypeError(f"{name} takes arrays on one device, not on {sorted(places)}")
-        device = get_device(*places)
-        with device.create_context():
-            return _mapped(dressed, getattr(device.xp, name)(*args, **kwargs))
+            return _mapped(dressed, result)
 
     routine.__name__ = routine.__qualname__ = name
+    routine.__doc__ = f"Return `numpy.{name}` or `cupy.{name}` of arrays, on their device."
     return routine

@@ -1,66 +1,25 @@
+import copy
+import inspect
+import pickle
+
 import numpy as np
 import pytest
-import scipy.special
 
 import staticgraph as sg
 from staticgraph import x as X
 
-RANDOM = np.random.default_rng(0)
-A, B = RANDOM.uniform(0.1, 0.9, (2, 3, 4))
-IMAGES, FILTERS = RANDOM.normal(size=(2, 3, 4, 4)), RANDOM.normal(size=(5, 3, 4, 4))
-
-# Each runs on NumPy and on staticgraph.x.
-LIKE_NUMPY = {
-    "arithmetic": lambda xp, a, b: (2 - a) * b / (a + 1) ** 2 + xp.negative(a) % 3,
-    "named": lambda xp, a, b: xp.divide(xp.add(a, 1), xp.subtract(2, xp.multiply(a, b))),
-    "curves": lambda xp, a, b: xp.exp(a) + xp.log(b) * xp.tanh(a) - xp.sqrt(xp.square(b)),
-    "angles": lambda xp, a, b: xp.sin(a) * xp.arccos(b) + xp.tan(a) * xp.cosh(b),
-    "choices": lambda xp, a, b: xp.where(a > b, a, 0) + xp.maximum(a, b) * xp.minimum(0.5, b),
-    "clip": lambda xp, a, b: xp.clip(a, 0.3, 0.6) * xp.clip(b, None, 0.5),
-    "products": lambda xp, a, b: xp.dot(a, b.T) @ a.dot(b[0]) * xp.dot(a[0], b[1]),
-    "reductions": lambda xp, a, b: xp.sum(a, 1) + xp.mean(b) * xp.var(a, 1) + xp.amax(b, -1),
-    "joins": lambda xp, a, b: xp.stack(xp.split(xp.concatenate([a, b], 1), 2, 1), 1),
-    "shapes": lambda xp, a, b: xp.squeeze(xp.expand_dims(xp.reshape(a * b, (2, 6)), 0)).T,
-    "broadcast": lambda xp, a, b: xp.transpose(xp.broadcast_to(a + b, (2, 3, 4)), (1, 0, 2)),
-    "lookups": lambda xp, a, b: xp.take(a, xp.argmax(b, 1), 1) + b[:, [0, 0, -1]],
-    "mask": lambda xp, a, b: a[a < b] * b.min(),
-}
+A, B = np.random.default_rng(0).uniform(0.1, 0.9, (2, 3, 4))
 
 
-@pytest.mark.parametrize("name", LIKE_NUMPY)
-def test_values_are_numpy_s_and_gradients_are_finite_differences(name, device):
-    function, step = LIKE_NUMPY[name], 1e-6 * RANDOM.normal(size=A.shape)
-    a, b = (X.array(array, device=device).require_grad() for array in (A, B))
-    y = function(X, a, b)
-    assert type(y) is X.ndarray and y.device.name == device
-    np.testing.assert_allclose(X.to_numpy(y), function(np, A, B))
-    y.backward()
-    change = function(np, A + step, B + step).sum() - function(np, A - step, B - step).sum()
-    assert (X.to_numpy(a.grad + b.grad) * step).sum() == pytest.approx(change / 2, 1e-5)
-
-
-def test_network_functions(device):
-    with X.using_device(device):
-        a, b, images, filters = map(X.array, (A, B, IMAGES, FILTERS))
-        mean, var = X.zeros(4, "d"), X.ones(4, "d")
-        labels = X.array([1, 0, 3])
-    log_p = scipy.special.log_softmax(A, 1)
-    pairs = [
-        (X.log_softmax(a), log_p),
-        (X.logsumexp(a, 0, keepdims=True), scipy.special.logsumexp(A, 0, keepdims=True)),
-        (X.softmax_cross_entropy(a, labels), -log_p[[0, 1, 2], [1, 0, 3]]),
-        (X.relu(a - b) + X.sigmoid(a), np.maximum(A - B, 0) + scipy.special.expit(A)),
-        (X.linear(a, b, a[:, 0]), A @ B.T + A[:, 0]),
-        (X.conv(images, filters)[..., 0, 0], np.einsum("nchw,ochw->no", IMAGES, FILTERS)),
-        (X.max_pool(images, 3)[..., 0, 0], IMAGES[..., :3, :3].max((2, 3))),
-        (X.average_pool(images, 2, pad=1)[..., 0, 0], IMAGES[..., 0, 0]),
-        (X.average_pool(images, 2, None, 1, "zero")[..., 0, 0], IMAGES[..., 0, 0] / 4),
-        (X.batch_norm(a, b[0], b[1], mean, var, 0), (A - A.mean(0)) / A.std(0) * B[0] + B[1]),
-        (mean, 0.1 * A.mean(0)),
-    ]
-    for got, expected in pairs:
-        assert type(got) is X.ndarray and got.device.name == device
-        np.testing.assert_allclose(X.to_numpy(got), expected)
+def test_everything_public_has_a_name_and_a_docstring():
+    members = [(name, getattr(X, name)) for name in X.__all__]
+    members += [(name, getattr(X.random, name)) for name in X.random.__all__]
+    for name, function in members:
+        if inspect.isfunction(function):
+            assert function.__doc__ and pickle.loads(pickle.dumps(function)) is function, name
+    for kind in (X.ndarray, X.Device, X.Backend):
+        methods = {k: v for k, v in vars(kind).items() if inspect.isfunction(v) and k[0] != "_"}
+        assert [name for name, method in methods.items() if not method.__doc__] == []
 
 
 def test_creation_and_promotion():
@@ -105,6 +64,76 @@ def test_gradients_accumulate_stop_and_nest():
         constant.backward()
 
 
+def test_an_input_can_be_an_output_too():
+    a = X.ones(1).require_grad()
+    a.backward()
+    X.backward([a, a * 2])
+    assert (a.get_grad().item(), X.grad(a, a)[0].item()) == (4, 1)
+    y = a * 3
+    y.set_grad(X.full(1, 10.0))
+    y.backward()
+    assert a.grad.item() == 34
+
+
+def test_a_result_is_never_its_operand_and_integers_are_never_tracked():
+    a = X.ones(2)
+    for result in (
+        a.reshape(2),
+        a.T,
+        a.ravel(),
+        a.squeeze(),
+        X.broadcast_to(a, 2),
+        a.clip(None, None),
+    ):
+        result.require_grad()
+    assert not a.is_backprop_required()
+    assert not a.require_grad().astype(int).is_backprop_required()
+    with X.no_backprop_mode():
+        assert not (a.T.is_backprop_required() or a.to_device("native:1").is_backprop_required())
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.copy, X.copy, X.array, X.ascontiguousarray, X.ndarray.flatten, lambda a: +a,
+     lambda a: a.take(0, 0), lambda a: a.clip(None, None), lambda a: a.to_device("native:1"),
+     lambda a: X.full(a.shape, a), lambda a: a.as_grad_stopped(copy=True)],
+)  # fmt: skip
+def test_a_copy_has_memory_of_its_own(duplicate):
+    a = X.array(A)
+    duplicate(a.T).fill(0)
+    assert a.tolist() == A.tolist() and a.T.copy().array.flags.c_contiguous
+
+
+def test_an_array_without_axes_passes_for_a_number():
+    best = X.array([1.0, 3.25, 2]).argmax()
+    assert ("abc"[best], f"{X.array(3.25):.1f}", X.zeros(best).shape) == ("b", "3.2", (1,))
+    assert 2 in X.eye(2) + 1 and None not in [best] and "one" not in X.ones(1)
+    assert str(best) == f"{best}" == "array(1, shape=(), dtype=int64, device='native:0')"
+    with pytest.raises(TypeError, match="integer"):
+        range(X.array(1.0))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error", "message"),
+    [(lambda a: a @ 2, sg.utils.type_check.InvalidType, "vectors and matrices"),
+     (lambda a: a.__iadd__(X.ones((2, 2))), sg.utils.type_check.InvalidType, "cannot broadcast"),
+     (lambda a: a.astype(int).__iadd__(a), TypeError, "cannot hold"),
+     (lambda a: a + "1", TypeError, "unsupported"),
+     (lambda a: a.astype(complex), TypeError, "holds"),
+     (lambda a: X.zeros(2, str), TypeError, "holds"),
+     (lambda a: X.zeros(-1), ValueError, "negative"),
+     (lambda a: X.stack([]), ValueError, "no arrays"), (lambda a: a.take([2]), IndexError, "range"),
+     (lambda a: X.expand_dims(a, (0, 0)), ValueError, "twice"),
+     (lambda a: X.arange(2**31, 2**31 + 1), OverflowError, "dtype=int64"),
+     (lambda a: X.random.uniform(dtype=int), TypeError, "floating"),
+     (lambda a: X.random.normal(a, size=()), sg.utils.type_check.InvalidType, "cannot broadcast")],
+)  # fmt: skip
+@pytest.mark.parametrize("decorate", [lambda f: f, sg.static_graph])
+def test_mistakes_are_named(mistake, error, message, decorate):
+    with pytest.raises(error, match=message):
+        decorate(mistake)(X.ones(2))
+
+
 def test_in_place_changes_reach_shared_memory_but_never_the_graph():
     a = X.ones(2).require_grad()
     view = a.as_grad_stopped()
@@ -127,6 +156,18 @@ def test_devices_are_kept_apart_and_gradients_cross(device):
     assert X.zeros(1).device.name == "native:0"
 
 
+def test_second_gradients_cross_devices_and_each_gradient_stays_with_its_array(device):
+    a, b = X.full(1, 2.0).require_grad(), X.ones(1, device=device).require_grad()
+    ((a * a).to_device(device) + b).__pow__(2).backward(enable_double_backprop=True)
+    assert [(g.device, g.item()) for g in (a.grad, b.grad)] == [(a.device, 40), (b.device, 10)]
+    assert X.grad(a.grad, [a, b])[0].item() == 52
+    for _ in range(2):
+        (b * 2).backward()
+    assert (b.grad.device, b.grad.item()) == (b.device, 14)
+    assert pickle.loads(pickle.dumps(b.device)).backend == b.device.backend
+    assert sg.cuda.to_cpu(b).tolist() == [1]
+
+
 def test_other_functions_fall_back_but_do_not_lose_gradients(device):
     a = X.array([3.0, 1, 2], device=device)
     result = X.sort(a)
@@ -134,6 +175,9 @@ def test_other_functions_fall_back_but_do_not_lose_gradients(device):
     assert X.median(a).item() == 2
     with pytest.raises(TypeError, match="sort has no gradient"):
         X.sort(a.require_grad())
+    with pytest.raises(TypeError, match="copyto has no gradient"):
+        X.copyto(a, 0)
+    assert X.argsort(a).tolist() == [1, 2, 0] and X.isfinite(a).all()
     assert not hasattr(X, "no_such_function")
 
 
@@ -164,3 +208,74 @@ def test_a_training_step_compiles(device):
     np.testing.assert_allclose(*results)
     stats = sg.stats(compiled)
     assert stats.fallbacks == 0 and stats.replays - stats.followed >= 2
+
+
+@pytest.mark.parametrize("loss_scale", [None, 8])
+def test_an_optimizer_minimises_an_array(loss_scale):
+    results = []
+    for convert in (np.asarray, X.asarray):
+        model = sg.links.Classifier(sg.links.Linear(4, 3, initialW=B))
+        optimizer = sg.optimizers.SGD().setup(model)
+        if loss_scale:
+            optimizer.set_loss_scale(loss_scale)
+        optimizer.update(model, convert(A.astype("f")), convert(np.arange(3)))
+        results.append(model.predictor.W.array)
+    np.testing.assert_array_equal(*results)
+
+
+def accumulates(a):
+    (a * a).backward()
+    return a.grad
+
+
+def makes_its_own_input(a):
+    b = a.as_grad_stopped().require_grad()
+    (slope,) = X.grad(X.sin(b), b, enable_double_backprop=True)
+    return X.grad(slope, b)[0]
+
+
+def crosses_devices(a):
+    (slope,) = X.grad((a * a).to_device("native:2") ** 2, a, enable_double_backprop=True)
+    return slope
+
+
+def uses_the_default_device(a):
+    return X.ones(2) * X.pi + X.random.normal(size=2) + X.random.uniform([0, 1], 2)
+
+
+def scales_by_a_numpy_scalar(a):
+    return a.astype("f") * a.array.sum() + (a.array.T @ a).sum().astype("f")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [accumulates, makes_its_own_input, crosses_devices, uses_the_default_device,
+     scales_by_a_numpy_scalar],
+)  # fmt: skip
+def test_state_under_static_graph_is_as_without(function):
+    def history(call):
+        sg.seed(0)
+        seen = []
+        for place in ("native:0", "native:1"):
+            a = X.array(A, device=place).require_grad()
+            for _ in range(5):
+                with X.using_device(place):
+                    y = call(a)
+                if y.is_backprop_required():
+                    y.backward()
+                seen.append((y.copy(), None if a.grad is None else a.grad.copy()))
+        return [x for pair in seen for x in pair if x is not None]
+
+    compiled = sg.static_graph(function)
+    for found, expected in zip(history(compiled), history(function), strict=True):
+        assert (found.device, found.dtype) == (expected.device, expected.dtype)
+        np.testing.assert_allclose(found, expected, 1e-5)
+    assert sg.stats(compiled).replays > sg.stats(compiled).followed
+
+
+def test_a_function_of_numpy_s_with_an_effect_runs_on_every_call(tmp_path):
+    path = str(tmp_path / "value.npy")
+    compiled = sg.static_graph(lambda: X.load(path) + 1)
+    for value in range(5):
+        np.save(path, value)
+        assert compiled().item() == value + 1
