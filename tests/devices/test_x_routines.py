@@ -68,8 +68,8 @@ ROWS = {
     "operators": ("dddddd", lambda xp, a, v, s, e: (
         (2 - a) * v / (s + 1) ** 2, 2**a % 0.3 + a**v, e + v, abs(-s), +a // 0.3, 2 / s)),
     "other operands": ("dddd?d", lambda xp, a, i: (
-        [1, 2, 3, 4] - a, np.float32(2) * a, [[0.5, 1, 2]] @ i, [[1, 2, 3]] @ a, np.float64(0.5) < a,
-        sum(divmod(a, 0.3)))),
+        [1, 2, 3, 4] - a, np.float32(2) * a, [[0.5, 1, 2]] @ i, [[1, 2, 3]] @ a,
+        np.float64(0.5) < a, sum(divmod(a, 0.3)))),
     "integers": ("iiiffBi?i?", lambda xp, i, u, m: (
         i // 2, 7 % (i + 4), i**2, i / 2, i * 0.5, -u + 1, u + i, ~m | m & (m ^ True), m + 1,
         m + m)),
