@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from staticgraph.core.device import find_gpus, require_gpu
+from staticgraph_kernels.cuda import emulator
+from tests.cuda import assembler
 from tests.cuda.backends import Backend
 
 # `make test-gpu` sets this, so that a missing GPU fails instead of skipping.
@@ -13,21 +15,33 @@ _GPU = pytest.param(
 )
 
 
-def _backend(name, monkeypatch):
-    monkeypatch.setenv("STATICGRAPH_BACKEND", "cuda-host" if name == "host" else "cpu")
-    return Backend(np if name == "host" else require_gpu())
-
-
 @pytest.fixture(params=["host", _GPU])
 def backend(request, monkeypatch):
-    return _backend(request.param, monkeypatch)
+    return request.getfixturevalue("host") if request.param == "host" else _on_gpu(monkeypatch)
 
 
 @pytest.fixture(params=[_GPU])
-def gpu(request, monkeypatch):
-    return _backend(request.param, monkeypatch)
+def gpu(monkeypatch):
+    return _on_gpu(monkeypatch)
+
+
+def _on_gpu(monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_BACKEND", "cpu")
+    return Backend(require_gpu())
 
 
 @pytest.fixture
 def host(monkeypatch):
-    return _backend("host", monkeypatch)
+    """Emulates a test's launches, and afterwards has NVIDIA's assembler check their PTX."""
+    launches, compile_ = {}, emulator._compile
+
+    def note(parts, *rest):
+        launches[parts] = None
+        return compile_(parts, *rest)
+
+    monkeypatch.setenv("STATICGRAPH_BACKEND", "cuda-host")
+    monkeypatch.setattr(emulator, "_compile", note)
+    yield Backend(np)
+    if assembler.is_installed():
+        for parts in launches:
+            assembler.assemble_launch(parts)

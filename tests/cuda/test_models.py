@@ -1,17 +1,11 @@
-"""Whole decorated calls against eager mode on the CPU, and their PTX against NVIDIA's assembler."""
+"""Whole decorated calls against eager mode on the CPU."""
 
-import os
-import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import staticgraph as sg
-from staticgraph_kernels.cuda import emulator, ptx
-from staticgraph_kernels.cuda.thread import Gpu
-from tests.compiler.random_graphs import check_program
 from tests.cuda.backends import to_host
 from tests.functions import table
 from tests.functions.test_table import arrays_of, assert_close
@@ -26,8 +20,6 @@ SMALL = {
     "pinn": {"batch": 50},
     "policy_infer": {},
 }
-# Assembling takes far longer than running, so by default it takes a sample of the rows.
-ASSEMBLY_STRIDE = 1 if os.environ.get("STATICGRAPH_TEST_ALL_PTX") else 8
 
 
 def gradient_step(case):
@@ -91,42 +83,3 @@ def test_race_model_is_eager(backend, losses_of, name, mode):
     np.testing.assert_allclose(losses, losses_of(name, "eager", -1), 1e-3, 1e-5)
     if mode == "step":
         np.testing.assert_array_equal(losses, losses_of(name, mode, backend.device))
-
-
-@pytest.fixture
-def assembler(host, monkeypatch, tmp_path):
-    """Returns a function that assembles every launch that has been emulated so far."""
-    if not (shutil.which("ptxas") and ptx.find_libdevice()):
-        pytest.skip("needs ptxas and libdevice, from the CUDA toolkit")
-    launches, compile_ = {}, emulator._compile
-
-    def note(parts, *rest):
-        launches[parts] = None
-        return compile_(parts, *rest)
-
-    def assemble():
-        assert launches
-        for capability in (80, 90):
-            for parts in launches:
-                (tmp_path / "k.ptx").write_bytes(ptx.ptx_of(parts, Gpu(capability)))
-                command = ["ptxas", f"-arch=sm_{capability}", "-O0", "k.ptx"]
-                done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-                assert (done.returncode, done.stderr) == (0, ""), parts
-
-    monkeypatch.setattr(emulator, "_compile", note)
-    return assemble
-
-
-@pytest.mark.parametrize("name", SMALL)
-def test_race_model_assembles(assembler, losses_of, name):
-    losses_of(name, "step", -1)
-    assembler()
-
-
-@pytest.mark.parametrize("part", range(4))
-def test_rows_and_random_programs_assemble(host, assembler, part):
-    for case in CASES[::ASSEMBLY_STRIDE][part::4]:
-        check_row(host, case, sg.static_graph)
-    for seed in range(part, 320 // ASSEMBLY_STRIDE, 4):
-        check_program(seed, host.compile)
-    assembler()
