@@ -3,13 +3,17 @@ VENV ?= .venv
 CUDA ?= cuda13
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-gpu lint docs
+.PHONY: demo test test-gpu test-simulated-gpu lint docs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto
+	$(MAKE) test-simulated-gpu
+
+test-simulated-gpu: $(VENV)/installed-test
+	STATICGRAPH_TEST_GPU=1 PYTHONPATH=$(CURDIR)/tests/simulated_gpu $(BIN)/python -m pytest -q -n auto -m gpu
 
 test-gpu: $(VENV)/installed-test $(VENV)/installed-$(CUDA)
 	STATICGRAPH_TEST_GPU=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 12 -m gpu

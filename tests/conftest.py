@@ -1,5 +1,8 @@
 import os
+import sys
 import tempfile
+
+import pytest
 
 
 def pytest_configure(config):
@@ -8,3 +11,11 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="staticgraph-tests-")
         os.environ["STATICGRAPH_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+
+
+@pytest.fixture(autouse=True)
+def _simulated_gpu_is_used_rightly():
+    """Some misuse shows in no result and no status."""
+    yield
+    if faults := getattr(sys.modules.get("cupy._machine"), "faults", None):
+        pytest.fail("\n".join([faults.pop(0) for _ in range(len(faults))]), pytrace=False)

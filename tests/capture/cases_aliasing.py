@@ -20,6 +20,7 @@ from tests.capture.kit import (
     snap,
     train,
     training_step,
+    zeros,
 )
 
 
@@ -80,7 +81,7 @@ def results_are_new_each_time(fw, jit):
 
 @case(MUST_COMPILE)
 def buffer_reused_within_a_call(fw, jit):
-    buffer = np.zeros(4, np.float32)
+    buffer = zeros(4)
 
     @jit
     def f(x):
@@ -132,7 +133,7 @@ def parameter_held_but_not_read(fw, jit):
 def parameters_share_a_buffer(fw, jit):
     model = mlp(fw)()
     step = training_step(fw, jit, model, fw.optimizers.SGD(0.1))
-    seen, flat = train(step, model), np.zeros(8, np.float32)
+    seen, flat = train(step, model), zeros(8)
     model.l1.b.array, model.l2.b.array = flat[:5], flat[5:]
     seen += train(step, model)
     model.l2.b.array = flat[3:6]
@@ -182,7 +183,7 @@ def arrays_kept_by_the_call(fw, jit):
     for x in batches(5):
         out = []
         f(x, out)
-        seen += [type(out[0]).__name__, snap(out), np.array(kept["last"]), kept["last"] @ x.T]
+        seen += [type(out[0]).__name__, snap(out), np.copy(kept["last"]), kept["last"] @ x.T]
     return seen
 
 

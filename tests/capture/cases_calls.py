@@ -175,7 +175,7 @@ def same_array_as_two_arguments(fw, jit):
             return self.body(a) - 2 * self.body(b)
 
     seen = []
-    for wrap in [np.asarray, fw.Variable]:
+    for wrap in [lambda array: array, fw.Variable]:
         model = Net()
         for i, (a, b) in enumerate(zip(batches(12), batches(12, seed=3), strict=True)):
             a = wrap(a)

@@ -10,7 +10,17 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.capture.cases_python import after_each
-from tests.capture.kit import MUST_COMPILE, MUST_REPLAY, batches, calls, case, mlp, probes, snap
+from tests.capture.kit import (
+    MUST_COMPILE,
+    MUST_REPLAY,
+    batches,
+    calls,
+    case,
+    mlp,
+    probes,
+    snap,
+    zeros,
+)
 
 
 def typed(*values):
@@ -244,8 +254,8 @@ def persistents_updated_by_the_user(fw, jit):
             return self.body(x - self.average)
 
     model = Net()
-    model.add_persistent("average", np.zeros(4, np.float32))
-    model.add_persistent("total", np.zeros(4, np.float32))
+    model.add_persistent("average", zeros(4))
+    model.add_persistent("total", zeros(4))
     seen = []
     for x in batches(8):
         before = model.total
@@ -293,7 +303,7 @@ def rare_protocols_of_arrays(fw, jit):
 
 @case(MUST_COMPILE, max_traces=2)
 def captured_array_updated(fw, jit):
-    holder = SimpleNamespace(total=np.zeros((6, 4), np.float32))
+    holder = SimpleNamespace(total=zeros((6, 4)))
 
     @jit
     def f(x):

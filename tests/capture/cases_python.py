@@ -26,6 +26,7 @@ from tests.capture.kit import (
     snap,
     train,
     training_step,
+    zeros,
 )
 
 
@@ -175,7 +176,7 @@ def kinds_of_configuration_object(fw, jit):
 
 @case(MUST_COMPILE)
 def hidden_counters(fw, jit):
-    ticks, host, total = itertools.count(), np.zeros(1, np.float32), 0
+    ticks, host, total = itertools.count(), zeros(1), 0
 
     def remembering(x, seen=[]):  # noqa: B006
         seen.append(None)
@@ -367,6 +368,8 @@ def update_rule_of_the_users(fw, jit):
             h = self.state["h"]
             h += param.grad**2
             param.array -= self.hyperparam.lr * param.grad / (np.sqrt(h) + 0.1)
+
+        update_core_gpu = update_core_cpu
 
     class Method(fw.GradientMethod):
         def create_update_rule(self):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from staticgraph.core.device import CPU
+from staticgraph.ir.gpu import is_gpu_array
 
 device = CPU
 """Where the data is made. The GPU tests change it."""
@@ -32,6 +33,10 @@ def labels(count, size=6, classes=3, seed=2):
     )
 
 
+def zeros(shape):
+    return device.xp.zeros(shape, np.float32)
+
+
 def snap(value):
     """Copy a value as it is right now, with Variables turned into arrays."""
     if isinstance(value, dict):
@@ -39,7 +44,7 @@ def snap(value):
     if isinstance(value, (list, tuple)):
         return type(value)(snap(item) for item in value)
     value = getattr(value, "array", value)
-    if device is not CPU and isinstance(value, device.xp.ndarray):
+    if is_gpu_array(value):
         return value.get()
     return np.array(value) if isinstance(value, (np.ndarray, np.generic)) else value
 
@@ -125,6 +130,8 @@ def train(step, model, count=4):
 def assert_same(expected, seen, where=""):
     """Compare types, shapes and dtypes exactly, and floats to rounding."""
     assert type(seen) is type(expected), where
+    if is_gpu_array(expected):
+        expected, seen = expected.get(), seen.get()
     if isinstance(expected, dict):
         assert list(seen) == list(expected), where
         for key in expected:

@@ -49,8 +49,7 @@ def observe(module, name, jit):
     return seen, [w for w in caught if issubclass(w.category, sg.FallbackWarning)]
 
 
-@pytest.mark.parametrize(("module", "name"), CASES, ids=[name for _, name in CASES])
-def test_decorated_is_undecorated(module, name):
+def check_case(module, name):
     decorated = []
 
     def jit(function):
@@ -73,3 +72,8 @@ def test_decorated_is_undecorated(module, name):
     assert all("tests" in warning.filename for warning in fallback_warnings)
     if case.way == MUST_REPLAY and sys.gettrace() is None:
         assert followed < replays, [function._static.why_followed() for function in decorated]
+
+
+@pytest.mark.parametrize(("module", "name"), CASES, ids=[name for _, name in CASES])
+def test_decorated_is_undecorated(module, name):
+    check_case(module, name)

@@ -4,7 +4,12 @@ import pytest
 
 import staticgraph as sg
 from tests.capture import kit
-from tests.capture.test_hazards import CASES, observe
+from tests.capture.test_hazards import CASES as ALL_CASES
+from tests.capture.test_hazards import check_case
+
+# They are about what only NumPy's arrays can do: `np.asarray`, `__index__` and setting `flat`.
+NUMPY_ONLY = ("numpy_on_raw_argument", "computed_scalar_as_an_option", "rare_protocols_of_arrays")
+CASES = [(module, name) for module, name in ALL_CASES if name not in NUMPY_ONLY]
 
 
 @pytest.mark.parametrize(("module", "name"), CASES, ids=[name for _, name in CASES])
@@ -13,9 +18,4 @@ def test_decorated_is_undecorated(gpu, module, name, monkeypatch):
     monkeypatch.setattr(kit, "device", device)
     monkeypatch.setattr(sg.Parameter, "_initial_device", device)
     monkeypatch.setattr(sg.Link, "_device", device)
-    try:
-        expected, _ = observe(module, name, lambda function: function)
-    except Exception as error:
-        pytest.skip(f"the case needs NumPy even undecorated: {type(error).__name__}")
-    seen, _ = observe(module, name, sg.static_graph)
-    kit.assert_same(expected, seen)
+    check_case(module, name)

@@ -158,6 +158,54 @@ def test_runs_are_ordered_with_the_callers_stream(gpu):
             assert [float(y) for y in outputs] == [4000 * n for n in range(2, 32)]
 
 
+def doubling_update(gpu):
+    """`total = 2 * total + n`, whose result shows the order of the runs."""
+    total, n = gpu.xp.zeros(1 << 20, "f"), np.array(0, "f")
+    graph = trace(lambda total, n: total * 2 + n, total, n)
+    graph = Graph(graph.inputs, (), ((graph.inputs[0], graph.outputs[0]),))
+    executable = compile_graph(graph, [total, n])
+    gpu.xp.cuda.Device().synchronize()
+    return lambda n: executable([total, np.array(n, "f")]), total
+
+
+def test_a_run_on_another_stream_waits_for_the_last_one(gpu):
+    run, total = doubling_update(gpu)
+    streams = [gpu.xp.cuda.Stream(non_blocking=True) for _ in range(2)]
+    for n in range(1, 5):
+        with streams[n % 2]:
+            run(n)
+    with streams[0]:
+        assert_equal(total, 26)
+
+
+def test_threads_do_not_share_the_per_thread_stream(gpu):
+    run, total = doubling_update(gpu)
+
+    def work(n):
+        with gpu.xp.cuda.Stream.ptds:
+            run(n)
+            return total.get() if n == 2 else None
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        first.submit(work, 1).result()
+        assert_equal(second.submit(work, 2).result(), 4)
+
+
+def test_a_run_outlives_its_executable(gpu):
+    """Its arena was taken on one stream, and is still in use on another when it is dropped."""
+    cupy, x = gpu.xp, gpu.xp.ones((2000, 2000), "f")
+    graph = trace(lambda x: x + ops.sum(ops.max(x, 1)), x)
+    executable, stream = compile_graph(graph, [x]), cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        (y,) = executable([x])
+    del executable
+    gc.collect()
+    cupy.zeros(1 << 12, "f")
+    compile_graph(graph, [x])
+    with stream:
+        assert_equal(y, 2001)
+
+
 def test_memory_is_freed_with_its_executable(gpu):
     pool = gpu.xp.get_default_memory_pool()
     gc.collect()
