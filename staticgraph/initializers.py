@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.ir.gpu import working_on
 from staticgraph.ir.spec import Array, Shape, array_module
 
 __path__: list[str] = []  # Lets `initializers.normal` and its like be imported.
@@ -29,7 +30,8 @@ class Initializer:
 
 
 def _fill(array: Array, values: Any) -> None:
-    array[...] = array_module(array).asarray(values)
+    with working_on(array):
+        array[...] = array_module(array).asarray(values)
 
 
 class Constant(Initializer):

@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from staticgraph.core.configuration import config
-from staticgraph.core.device import CPU
+from staticgraph.core.device import CPU, overwrite
 from staticgraph.core.hooks import LinkHook
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable
 from staticgraph.functions.normalization import inverse_deviation, moments
 from staticgraph.ir import Value, assign, concrete, lift, ops
+from staticgraph.ir.gpu import working_on
 from staticgraph.links import DeconvolutionND, Linear
 from staticgraph.utils.timing import Stopwatch
 
@@ -134,14 +135,15 @@ class SpectralNormalization(_Reparameterization):
         if self.use_gamma:
             largest = np.linalg.norm(np.asarray(matrix, np.float64), 2)
             link.gamma.initialize(())
-            link.gamma.array[...] = largest
+            overwrite(link.gamma.array, largest)
 
     def _vector(self, link: Any) -> Any:
         # A decorated call cannot replay an update of state that it reaches by a computed name.
         return link.W_u if self.vector_name == "W_u" else getattr(link, self.vector_name)
 
     def _unit(self, vector: Value) -> Value:
-        return vector / (ops.sqrt(ops.sum(vector * vector)) + float(self.eps))
+        with working_on(vector):
+            return vector / (ops.sqrt(ops.sum(vector * vector)) + float(self.eps))
 
     def _transformed(self, link: Any, weight: Variable) -> Variable:
         if self._vector(link) is None:

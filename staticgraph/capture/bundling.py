@@ -149,6 +149,8 @@ class _Piece:
 
 def _separable(recording: Recording) -> Steps:
     """Return the live steps, from a point after which no other creator lies between two."""
+    if len(recording.tape_devices) > 1:  # A compiled backward pass has one device.
+        return []
     for start in (0, recording.steps_before_read):
         steps: Steps = []
         for reference, signature in recording.steps[start:]:

@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.capture import numpy_rules
+from staticgraph.capture import gpus, numpy_rules
 from staticgraph.capture.shortcuts import record_binary
-from staticgraph.core.device import is_gpu_array
 from staticgraph.core.variable import Variable, apply
 from staticgraph.ir.errors import PACKAGE_FOLDER, explained
+from staticgraph.ir.gpu import is_gpu_array, working_on
 from staticgraph.ir.op import Op, Operand, evaluate, slot
 from staticgraph.ir.spec import Array, Shape, Value
 
@@ -74,7 +74,7 @@ class Duck(Operand):
         if not is_gpu_array(self):
             return "cpu"
         root = root_of(self)
-        return (self._recorder.on_gpu[root._index] if root._real is None else root._real).device
+        return (self._recorder.gpu if root._real is None else root._real).device
 
     @property
     def __cupy_get_ndarray__(self) -> Callable[[], Array]:
@@ -193,8 +193,15 @@ def real_of(value: Any) -> Any:
 def array_of(duck: Duck) -> Array:
     if duck._real is None:
         assert duck._base is not None
-        duck._real = duck._signature.op.reference(array_of(duck._base))
+        duck._real = view_of(duck._signature.op, array_of(duck._base))
     return duck._real
+
+
+def view_of(op: Op, base: Array) -> Array:
+    if type(base) is np.ndarray:
+        return op.reference(base)
+    with working_on(base):  # Reshaping may copy.
+        return op.reference(base)
 
 
 def root_of(duck: Duck) -> Duck:
@@ -219,12 +226,24 @@ def read(value: Any, keeps: bool = True) -> Any:
 
 def _dispatch(rule: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Record by `rule` if it can. Otherwise NumPy does the work, or raises its own error."""
-    if rule is not None and slot.recorder is not None:
+    if rule is not None and slot.recorder is not None and _suits_devices(rule, args, kwargs):
         try:
             return rule(*args, **kwargs)
         except numpy_rules.NOT_RECORDABLE:
             pass
     return on_real(*read(args), **read(kwargs))
+
+
+def _suits_devices(rule: Any, args: Any, kwargs: Any) -> bool:
+    if "cupy" not in sys.modules:
+        return True
+    operands = gpus.arrays_among([*args, *kwargs.values()])
+    if rule is numpy_rules.get_item and is_gpu_array(args[0]):  # CuPy takes indices from the host.
+        operands = list(filter(is_gpu_array, operands))
+    if gpus.is_for_cupy_to_judge(operands):
+        return False
+    slot.recorder.turn_to_gpu_of(operands)
+    return True
 
 
 def _reader(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -240,6 +259,8 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
     def takes_shortcut(duck: Duck, other: Any) -> bool:
         recorder = duck._recorder
         if not is_arithmetic or recorder is not slot.recorder or duck.dtype.char not in "fd":
+            return False
+        if "cupy" in sys.modules and not _suits_devices(rule, (duck, other), _NO_OPTIONS):
             return False
         if type(other) is Duck:
             return other._recorder is recorder and other.dtype.char in "fdlq"

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import is_array, is_gpu_array
+from staticgraph.core.device import is_array
 from staticgraph.ir import elementwise, indexing, movement, ops
 from staticgraph.ir.errors import InvalidType
+from staticgraph.ir.gpu import is_gpu_array
 from staticgraph.ir.op import Op, lift, slot
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES, Array
 
@@ -108,7 +109,7 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
 
 
 def _store(value: Array, target: Any, casting: Any = "same_kind") -> Array:
-    _require(_is_plain_array(target))
+    _require(_is_plain_array(target) and is_gpu_array(target) == is_gpu_array(value))
     if value.dtype != target.dtype:
         _require(np.can_cast(value.dtype, target.dtype, casting))
         value = ops.cast(value, _real_valued(target).dtype)
@@ -290,7 +291,8 @@ def get_item(a: Any, key: Any) -> Array:
     items = key if isinstance(key, tuple) else (key,)
     _require(not any(getattr(item, "dtype", None) == BOOL for item in items))
     result = indexing.get_item(_viewable(a), key)
-    if not result.shape and not any(item is ... for item in items):
+    # NumPy gives a scalar for one element, and CuPy a view.
+    if not (result.shape or is_gpu_array(result) or any(item is ... for item in items)):
         return _fresh(result)
     copies = any(is_array(item) or isinstance(item, list | tuple | range) for item in items)
     return slot.recorder.copy(result) if copies else result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import sys
 import threading
 import weakref
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture.duck import Duck, array_of, read, root_of
+from staticgraph.capture.gpus import GpuWork
 from staticgraph.capture.trace import (
     Entry,
     Program,
@@ -23,11 +25,12 @@ from staticgraph.capture.trace import (
     type_token,
     used_inputs,
 )
-from staticgraph.core.device import is_gpu_array
+from staticgraph.core.device import device_of
 from staticgraph.ir.errors import Site, explained, user_site
+from staticgraph.ir.gpu import is_gpu_array
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.op import Kind, Op, evaluate, slot
-from staticgraph.ir.spec import SCALAR_TYPES, Array, array_module
+from staticgraph.ir.spec import SCALAR_TYPES, Array
 
 MAX_NODES = 200_000
 """A call that records more operations than this is not compiled."""
@@ -77,7 +80,7 @@ class Source:
         if not self.changed:
             return real
         kept = np.frombuffer(self.content, real.dtype).reshape(real.shape).copy()
-        return array_module(real).asarray(kept)
+        return device_of(real).send_array(kept)
 
 
 class Recorder:
@@ -110,6 +113,7 @@ class Recorder:
         self.peeked: dict[int, Array] = {}
         self.has_effects = False
         self.on_gpu: dict[int, Array] = {}  # For entries whose values are: an array on that GPU.
+        self.gpu: GpuWork | None = None
 
     def _run(self, program: Program, inputs: list[Array], cut: str | None) -> list[Array]:
         """Compute the outputs and apply the writes. `cut` is why, if the call has not ended."""
@@ -118,6 +122,18 @@ class Recorder:
     def keep_python(self, reason: str) -> None:
         if self.obstacle is None:
             self.obstacle = (reason, user_site())
+
+    def turn_to_gpu_of(self, arrays: Sequence[Array]) -> None:
+        """Call this before recording on `arrays`: a schedule has one GPU, so another ends it."""
+        for array in filter(is_gpu_array, arrays):
+            if self.gpu is not None and array.device.id != self.gpu.device.id:
+                self.flush("it uses several GPUs")
+            self.gpu = self.gpu or GpuWork(array)
+            self.gpu.note_stream()
+            return
+
+    def _on_its_gpu(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.gpu is None else self.gpu.running()
 
     def lift(self, array: Array, shared: bool = True) -> Duck:
         if type(array) is Duck:
@@ -165,6 +181,8 @@ class Recorder:
 
     def copy(self, array: Array, acts_as: type | None = None) -> Duck:
         """Return a copy, which costs nothing until both are needed."""
+        if "cupy" in sys.modules:
+            self.turn_to_gpu_of([array])
         duck = self.pending_duck(self.index_of(array))
         if acts_as is not None and duck._index not in self.on_gpu:
             duck._acts_as = acts_as
@@ -205,6 +223,8 @@ class Recorder:
         if len(self.entries) >= self.max_nodes:
             self.overflowed = True
             self.flush(f"it records more than {MAX_NODES} operations")
+        if "cupy" in sys.modules:
+            self.turn_to_gpu_of(arrays)
         if op.kind is Kind.SOURCE:
             if arrays and is_gpu_array(arrays[0]):  # As an input, it takes the schedule there.
                 like = self.index_of(arrays[0])
@@ -264,7 +284,7 @@ class Recorder:
         values = self.peeked
         missing = needed_by(self.entries, [operand], values)
         sources = {source.index: source for source in self.sources} if missing else {}
-        with self._suspended(), np.errstate(all="ignore"):
+        with self._suspended(), self._on_its_gpu(), np.errstate(all="ignore"):
             for index in missing:
                 signature, *operands = self.entries[index]
                 if index in sources:
@@ -289,6 +309,8 @@ class Recorder:
                 sys.settrace(watcher)
 
     def assign(self, target: Array, value: Array) -> None:
+        if "cupy" in sys.modules:
+            self.turn_to_gpu_of([target, value])
         duck = self.lift(target)
         real = duck._real
         if (value.shape, value.dtype) != (duck.shape, duck.dtype):
@@ -375,9 +397,11 @@ class Recorder:
             self.keep_python(cut)
         outputs = [duck for reference in self.pending if (duck := reference()) is not None]
         if outputs or self.written or self.has_effects:
-            inputs = [source.array() for source in self.sources]
-            with self._suspended():
+            with self._suspended(), self._on_its_gpu():
+                inputs = [source.array() for source in self.sources]
                 results = self._run(self.program(outputs), inputs, cut)
+                if self.gpu is not None:
+                    results = self._placed(self.gpu, results, outputs)
             for duck, result in zip(outputs, results, strict=True):
                 duck._real, duck._index = result, -1
                 if not isinstance(result, np.ndarray):
@@ -386,6 +410,12 @@ class Recorder:
             source.duck._entry, source.duck._index = None, -1
         self._restart()
         return outputs
+
+    def _placed(self, gpu: GpuWork, results: list[Array], ducks: list[Duck]) -> list[Array]:
+        placed = list(map(gpu.placed, results, map(is_gpu_array, ducks)))
+        if any(map(operator.is_not, placed, results)):
+            self.keep_python("it returns arrays both on the host and on a GPU")
+        return placed
 
 
 SHARED_WRITE = "it updates an array that other code can reach, not as an argument or a persistent"

@@ -18,7 +18,7 @@ from staticgraph.capture.recorder import Recorder
 from staticgraph.capture.rule_steps import record_step
 from staticgraph.capture.trace import Signature
 from staticgraph.core.cell import Cell
-from staticgraph.core.device import is_array
+from staticgraph.core.device import Device, device_of, is_array
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.tape import Application, Creator
@@ -55,6 +55,7 @@ class Recording(Recorder):
         self._unnoted = Use(_NOBODY)
         self.steps: list[tuple[weakref.ref[Application], Signature]] = []
         self.steps_before_read = 0
+        self.tape_devices: set[Device] = set()  # Where the steps that need a gradient ran.
         self.walked_tape = False
         self.links: dict[int, Link] = {}
         self.retained: list[tuple[weakref.ref[Any], Array]] = []  # By `retain_data`.
@@ -147,6 +148,8 @@ class Recording(Recorder):
 
     def note_step(self, step: Application, result: Duck) -> None:
         self.steps.append((weakref.ref(step), result._signature))
+        if "cupy" in sys.modules and any([node.requires_grad for node in step.inputs]):
+            self.tape_devices.add(device_of(result))
 
     def gradients_of(self, step: Creator, *arguments: Any) -> Any:
         """Record a step's gradients. A built-in `vjp` reads no state, so it need not be watched."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from staticgraph.capture import recorder
 from staticgraph.capture.coverage import Coverage
 from staticgraph.capture.definitions import Snapshot
-from staticgraph.capture.duck import Duck
+from staticgraph.capture.duck import Duck, view_of
 from staticgraph.capture.kinds import is_rebuildable
 from staticgraph.capture.layout import LONE_SPENT
 from staticgraph.capture.purity import Impure, Origin, differs, is_constant, origin_of_class
@@ -26,6 +27,7 @@ from staticgraph.core.reporter import report
 from staticgraph.core.tape import VariableNode
 from staticgraph.core.variable import Variable
 from staticgraph.ir.errors import Site
+from staticgraph.ir.gpu import duplicate, is_gpu_array
 from staticgraph.ir.op import slot
 from staticgraph.ir.spec import Array
 
@@ -68,6 +70,7 @@ class Writer:
         self.source = walk.source
         self.built: dict[int, str] = {}  # Expressions for what the call made, by id.
         self.copied: list[Array] = []  # Constants of which each replay hands out a copy.
+        self.made_on_gpu = False
         self.outputs = {id(duck): f"o{index}" for index, duck in enumerate(run.outputs)}
 
     def write(self, coverage: Coverage, result: Any, needs_training: bool) -> Replay:
@@ -83,22 +86,34 @@ class Writer:
         inputs = self._inputs()
         if needs_training:
             source.miss_if("not config.train")
-        lines = [
-            "def replay(args, kwargs):",
-            "    if slot.recorder or not config.use_static_graph or gettrace(): return MISS",
-            "    if config.debug: return MISS",
-            "    try:",
-            *source.take(2),
-            "    except (AttributeError, LookupError, TypeError, ValueError): return MISS",
-        ]
+        guards = source.take(2)
         self._run(inputs)
         self._effects(stores)
         returned = self.value(result)
         self._segment()
         source.lines += ["hits[0] += 1", "if interrupt: raise interrupt", f"return {returned}"]
+        work = source.take(1)
+        self._guard_current_gpu()
+        lines = [
+            "def replay(args, kwargs):",
+            "    if slot.recorder or not config.use_static_graph or gettrace(): return MISS",
+            "    if config.debug: return MISS",
+            "    try:",
+            *guards,
+            *source.take(2),
+            "    except (AttributeError, LookupError, TypeError, ValueError): return MISS",
+        ]
         source.namespace.update(_RUNTIME, hits=hits)
-        call = source.define("replay", lines + source.take(1))
+        call = source.define("replay", lines + work)
         return Replay(call, hits, self.run.schedule, self.walk.facts)
+
+    def _guard_current_gpu(self) -> None:
+        """CuPy makes its arrays on the current GPU."""
+        if self.made_on_gpu or any([is_gpu_array(used.duck) for used in self.run.sources]):
+            runtime = sys.modules["cupy"].cuda.runtime
+            if runtime.getDeviceCount() > 1:
+                current = f"{self.source.constant(runtime.getDevice)}()"
+                self.source.require_value(current, runtime.getDevice())
 
     def _stores(self, snapshot: Snapshot) -> list[tuple[Any, str, Any]]:
         """Return the attributes that the call set. Any other change makes it impure."""
@@ -203,7 +218,7 @@ class Writer:
             elif id(array) in self.run.written:
                 raise Impure("it updates an array whose origin cannot be checked")
             else:  # The call made it from values that are all guarded.
-                inputs.append(source.constant(used.array().copy()))
+                inputs.append(source.constant(duplicate(used.array())))
         for array in walk.unchecked.values():
             name, shape, dtype = self._name_of(array), array.shape, array.dtype
             shape_name, dtype_name = source.constant(shape), source.constant(dtype)
@@ -311,7 +326,11 @@ class Writer:
                 if shares or not value.flags.writeable:
                     raise Impure("it hands out a view of a constant array")
                 self.copied.append(value)
-            return constant(value.copy()) + ("" if is_private else ".copy()")
+            kept = constant(duplicate(value))
+            if is_gpu_array(value):
+                self.made_on_gpu = True
+                return kept if is_private else f"{constant(duplicate)}({kept})"
+            return kept if is_private else f"{kept}.copy()"
         is_ours = isinstance(value, Variable) and origin_of_class(type(value)) is Origin.FRAMEWORK
         if is_ours and value._call == self.recording.serial:
             return self._variable(value)
@@ -331,7 +350,10 @@ class Writer:
 
     def _duck(self, duck: Duck, is_private: bool) -> str:
         if duck._base is not None:
-            view = self.source.constant(duck._signature.op.reference)
+            op = duck._signature.op
+            view = self.source.constant(
+                partial(view_of, op) if is_gpu_array(duck) else op.reference
+            )
             return f"{view}({self.value(duck._base, is_private)})"
         array = self.outputs.get(id(duck)) or self.value(duck._real, is_private)
         if is_private or not (

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from staticgraph import compiler
 from staticgraph.capture.trace import Scalars
 from staticgraph.capture.verification import Verified
-from staticgraph.core.device import is_gpu_array
+from staticgraph.ir.gpu import is_gpu_array
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.spec import Array

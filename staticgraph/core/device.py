@@ -12,6 +12,7 @@ import numpy as np
 
 from staticgraph.core.configuration import config, using_config
 from staticgraph.ir.errors import explained
+from staticgraph.ir.gpu import is_gpu_array, working_on
 from staticgraph.ir.op import concrete
 from staticgraph.ir.spec import Array, describe
 
@@ -19,11 +20,6 @@ from staticgraph.ir.spec import Array, describe
 def is_array(value: Any) -> bool:
     """Tell whether a Variable can hold `value`."""
     return isinstance(value, np.ndarray) or is_gpu_array(value)
-
-
-def is_gpu_array(value: Any) -> bool:
-    # Whoever has a CuPy array has imported CuPy.
-    return "cupy" in sys.modules and isinstance(value, getattr(sys.modules["cupy"], "ndarray", ()))
 
 
 def find_gpus() -> tuple[int, str]:
@@ -193,6 +189,17 @@ def _gpu(index: int) -> Device:
 
 def device_of(array: Array) -> Device:
     return _gpu(array.device.id) if is_gpu_array(array) else CPU
+
+
+def sent_beside(neighbour: Array, array: Array) -> Array:
+    """Return `array` on the device of `neighbour`."""
+    return device_of(neighbour).send_array(array)
+
+
+def overwrite(array: Array, values: Array) -> None:
+    """Do `array[...] = values`, wherever the two are."""
+    with working_on(array):
+        array[...] = sent_beside(array, values)
 
 
 def require_one_device(what: str, arrays: Sequence[Array]) -> None:

@@ -18,6 +18,7 @@ from staticgraph.core.tape import Application, Creator
 from staticgraph.core.variable import Variable, VariableLike, as_variable, wrap
 from staticgraph.ir import ops
 from staticgraph.ir.errors import explained
+from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import concrete, keep_python, slot
 from staticgraph.ir.spec import Array, Value, array_module, describe
 from staticgraph.utils import type_check
@@ -30,7 +31,8 @@ def on_real_arrays(label: str, *groups: Iterable[Array]) -> Iterator[list[tuple[
     real = [tuple([None if x is None else concrete(x) for x in group]) for group in groups]
     recorder, slot.recorder = slot.recorder, None
     try:
-        yield real
+        with working_on(next((x for group in real for x in group if x is not None), None)):
+            yield real
     finally:
         slot.recorder = recorder
 

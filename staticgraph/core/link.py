@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from staticgraph.core.configuration import config
-from staticgraph.core.device import CPU, DeviceResident, get_device, is_array
+from staticgraph.core.device import CPU, DeviceResident, get_device, is_array, overwrite
 from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
 from staticgraph.initializers import as_initializer
@@ -178,7 +178,7 @@ class Link(Hookable, DeviceResident):
         for name in self._persistent if copy_persistent else ():
             mine, value = getattr(self, name), getattr(link, name)
             if is_array(mine) and is_array(value):
-                mine[...] = self.device.send(value)
+                overwrite(mine, value)
             else:
                 setattr(self, name, copy.deepcopy(value))
         theirs = dict(link._named_children())
@@ -247,7 +247,7 @@ class Link(Hookable, DeviceResident):
             stored = serializer(name, param.array)
             if param._data is None and stored is not None:
                 param.initialize(stored.shape)
-                param.array[...] = param.device.send(stored)
+                overwrite(param.array, stored)
         for name in sorted(self._persistent):
             setattr(self, name, serializer(name, getattr(self, name)))
         for name, child in self._named_children():

@@ -17,6 +17,7 @@ from staticgraph.core.update_rule import (
     Stepping,
     UpdateRule,
 )
+from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import slot
 
 __all__ = ["GradientMethod", "Hyperparameter", "HyperparameterProxy", "Optimizer", "UpdateRule"]
@@ -88,7 +89,8 @@ class Optimizer(Stepping):
     def call_hook(self, hook: Any) -> None:
         if getattr(hook, "call_for_each_param", False):
             for param in self.target.params():
-                hook(param.update_rule, param)
+                with working_on(param):
+                    hook(param.update_rule, param)
         else:
             hook(self)
 
@@ -118,7 +120,9 @@ class Optimizer(Stepping):
             return
         self._overflowed = False
         for path, param in self.target.namedparams():
-            if param.grad is not None and not np.isfinite(param.grad).all():
+            with working_on(param):
+                is_finite = param.grad is None or np.isfinite(param.grad).all()
+            if not is_finite:
                 self._overflowed = self._ever_overflowed = True
                 warnings.warn(
                     f"the gradient of {path} is not finite at loss scale {self._loss_scale}, "

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from staticgraph.ir import ops
-from staticgraph.ir.elementwise import GOLDEN_GAMMA, Uniform, add
+from staticgraph.ir.elementwise import GOLDEN_GAMMA, Uniform, add, multiply
+from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import assign, keep_python, slot
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import Shape, Value
@@ -60,7 +61,7 @@ def uniform(shape: Shape, dtype: Any, like: Value) -> Value:
     size, counter = math.prod(shape), generator.position()
     steps = ops.reshape(Iota(size, _COUNTER)(getattr(like, "_data", like)), shape)
     with np.errstate(over="ignore"):
-        numbers = Uniform(np.dtype(dtype))(add(steps * GOLDEN_GAMMA, counter))
+        numbers = Uniform(np.dtype(dtype))(add(multiply(steps, GOLDEN_GAMMA), counter))
         assign(counter, add(counter, size * GOLDEN_GAMMA % 2**64))
     return numbers
 
@@ -68,5 +69,6 @@ def uniform(shape: Shape, dtype: Any, like: Value) -> Value:
 def normal(shape: Shape, dtype: Any, like: Value) -> Value:
     """Return an array of standard normal numbers, by the Box-Muller transform."""
     working = np.promote_types(dtype, np.float32)
-    radius = ops.sqrt(ops.log(1 - uniform(shape, working, like)) * -2)
-    return ops.cast(radius * ops.cos(uniform(shape, working, like) * (2 * math.pi)), dtype)
+    with working_on(like):
+        radius = ops.sqrt(ops.log(1 - uniform(shape, working, like)) * -2)
+        return ops.cast(radius * ops.cos(uniform(shape, working, like) * (2 * math.pi)), dtype)

@@ -15,6 +15,7 @@ import numpy as np
 from staticgraph.core.configuration import config
 from staticgraph.core.serializer import Deserializer
 from staticgraph.core.variable import Variable, as_array, wrap
+from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import keep_python, slot
 
 __all__ = ["DictSummary", "Reporter", "Summary", "get_current_reporter", "report", "report_scope"]
@@ -134,17 +135,26 @@ class Summary:
         # Python's floats sum in double precision, and ten times faster than NumPy's scalars.
         if (type(value) is np.ndarray and value.ndim == 0) or isinstance(value, np.generic):
             value = value.item()
+        if type(value) is float:
+            self._accumulate(value, weight)
+        else:  # Reading a value from a GPU would wait for it.
+            with working_on(value):
+                self._accumulate(value, weight)
+
+    def _accumulate(self, value: Any, weight: Any) -> None:
         self._x = self._x + weight * value
         self._x2 = self._x2 + weight * value * value
         self._n = self._n + weight
 
     def compute_mean(self) -> Any:
-        return self._x / self._n
+        with working_on(self._x):
+            return self._x / self._n
 
     def make_statistics(self) -> tuple[Any, Any]:
         """Return the mean and the standard deviation."""
         mean = self.compute_mean()
-        return mean, np.sqrt(np.maximum(self._x2 / self._n - mean * mean, 0))
+        with working_on(mean):
+            return mean, np.sqrt(np.maximum(self._x2 / self._n - mean * mean, 0))
 
     def serialize(self, serializer: Any) -> None:
         try:

@@ -16,6 +16,7 @@ from staticgraph.core.configuration import config
 from staticgraph.core.device import is_array
 from staticgraph.core.hooks import gradients_observed
 from staticgraph.ir import ops
+from staticgraph.ir.gpu import going_between_gpus
 from staticgraph.ir.movement import Slice, box_slices
 from staticgraph.ir.op import Op, lift, slot
 from staticgraph.ir.spec import Array, Shape, Spec, Value, array_module
@@ -283,6 +284,21 @@ def backpropagate(
     If `relevant` is given, only those nodes receive gradients. `gradients` is used up.
     With `stepwise`, bundles are expanded.
     """
+    if "cupy" not in sys.modules:
+        _carry_back(gradients, taped, finished, relevant, stepwise, None)
+        return
+    with going_between_gpus() as turn_to:  # CuPy's operators work on the current GPU.
+        _carry_back(gradients, taped, finished, relevant, stepwise, turn_to)
+
+
+def _carry_back(
+    gradients: dict[VariableNode, Value],
+    taped: bool,
+    finished: Callable[[VariableNode, Value], None],
+    relevant: set[VariableNode] | None,
+    stepwise: bool,
+    turn_to: Callable[[Value], None] | None,
+) -> None:
     queue: list[tuple[int, int, Creator]] = []
     queued: set[Creator] = set()
     arrivals = itertools.count()
@@ -309,6 +325,8 @@ def backpropagate(
             for reference in creator.outputs
         ]
         gys = [gradients.pop(node, None) for node in outputs]  # type: ignore[arg-type]
+        if turn_to:
+            turn_to(next((gy for gy in gys if gy is not None), None))
         inputs = creator.inputs
         wanted = [
             index
@@ -332,11 +350,15 @@ def backpropagate(
             if gx is not None:
                 node = inputs[index]
                 earlier = gradients.get(node)
+                if turn_to:
+                    turn_to(gx)
                 gradients[node] = gx if earlier is None else earlier + gx
                 if debug and earlier is not None:
                     debugging.check_sum(gradients[node], earlier, creator)
                 enqueue(node)
     for node, gradient in gradients.items():
+        if turn_to:
+            turn_to(gradient)
         finished(node, gradient)
 
 

@@ -11,6 +11,7 @@ from staticgraph.core.device import is_array
 from staticgraph.core.serializer import Deserializer
 from staticgraph.core.variable import Variable
 from staticgraph.ir import ops
+from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import slot
 from staticgraph.ir.spec import Array
 
@@ -160,8 +161,11 @@ class UpdateRule(Stepping):
         if not self.enabled:
             return
         self._steps.advance()
-        if param._data is None:
-            return
+        if param._data is not None:
+            with working_on(param):
+                self._update_in_its_precision(param)
+
+    def _update_in_its_precision(self, param: Variable) -> None:
         if self._use_fp32_update and param.dtype == np.float16:
             if self._fp32_param is None:
                 self._fp32_param = Variable(param.array.astype(np.float32), name=param.name)

@@ -19,6 +19,7 @@ from staticgraph.core.device import (
     device_of,
     get_device,
     is_array,
+    overwrite,
     require_one_device,
 )
 from staticgraph.core.hooks import evaluate_observed
@@ -26,6 +27,7 @@ from staticgraph.core.tape import Application, Creator, VariableNode, unchain_be
 from staticgraph.ir import indexing, ops
 from staticgraph.ir.composite import Composite
 from staticgraph.ir.errors import explained
+from staticgraph.ir.gpu import is_gpu_array, working_on
 from staticgraph.ir.op import Op, Operand, concrete, evaluate, keep_python, slot
 from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.spec import SCALAR_TYPES, Array, Shape, Value, describe
@@ -241,12 +243,13 @@ class Variable(Operand, Arithmetic, DeviceResident):
         """Add another Variable's gradient, from any device, to this one's."""
         if var.grad is not None:
             theirs = self.device.send(var.grad)
-            total = theirs.copy() if self.grad is None else self.grad + theirs
+            with working_on(theirs):
+                total = theirs.copy() if self.grad is None else self.grad + theirs
             self.grad = np.asarray(total) if isinstance(total, np.generic) else total
 
     def copydata(self, var: Variable) -> None:
         """Copy another Variable's contents, from any device, into this one's array."""
-        self.array[...] = self.device.send(var.array)
+        overwrite(self.array, var.array)
 
     def retain_data(self) -> None:
         keep_python("it keeps an array on the tape")
@@ -395,8 +398,9 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
         arrays = [x._data if isinstance(x, Variable) else x for x in operands]
     else:
         arrays = [recorder.data_of(x) if isinstance(x, Variable) else x for x in operands]
-    if "cupy" in sys.modules:  # Users' data comes as Variables; a bare array is a host table.
+    if "cupy" in sys.modules:  # Users' data comes as Variables; a bare host array is a table.
         require_one_device(op.name, [x._data for x in operands if isinstance(x, Variable)])
+        require_one_device(op.name, list(filter(is_gpu_array, arrays)))
     run = evaluate_observed if config.function_hooks else evaluate
     try:
         if recorder is None or expands:  # A recorder checks each combination of types only once.

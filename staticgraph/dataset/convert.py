@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import Device, device_of, get_device, is_array
+from staticgraph.core.device import Device, device_of, get_device
 from staticgraph.dataset.gather import Batch
 from staticgraph.ir.errors import explained
+from staticgraph.ir.gpu import is_gpu_array, working_on
 from staticgraph.ir.spec import Array
 
 __all__ = ["ConcatWithAsyncTransfer", "Converter", "concat_examples", "converter", "to_device"]
@@ -96,8 +97,13 @@ class ConcatWithAsyncTransfer:
 
 
 def _stack(values: Sequence[Any], padding: Any) -> Array:
-    on_host = not is_array(values[0]) or isinstance(values[0], np.ndarray)
-    xp = np if on_host else device_of(values[0]).xp
+    if not is_gpu_array(values[0]):
+        return _stack_with(np, values, padding)
+    with working_on(values[0]):
+        return _stack_with(device_of(values[0]).xp, values, padding)
+
+
+def _stack_with(xp: Any, values: Sequence[Any], padding: Any) -> Array:
     if padding is not None:
         arrays = [xp.asarray(value) for value in values]
         shape = tuple(map(max, zip(*[array.shape for array in arrays], strict=True)))
@@ -107,7 +113,7 @@ def _stack(values: Sequence[Any], padding: Any) -> Array:
             result[(row, *map(slice, array.shape))] = array
         return result
     try:
-        return np.array(values) if on_host else xp.stack(values)
+        return np.array(values) if xp is np else xp.stack(values)
     except ValueError:
         shapes = list(dict.fromkeys(np.shape(value) for value in values))
         if len(shapes) == 1:

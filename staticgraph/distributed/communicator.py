@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
 
-from staticgraph.core.device import CPU, is_array
+from staticgraph.core.device import CPU, is_array, overwrite
 from staticgraph.core.link import Link
 from staticgraph.distributed.gradients import Averager, require_same_models
 from staticgraph.distributed.transport import Transport
@@ -156,10 +156,10 @@ class CommunicatorBase:
         """Give every rank the parameters of rank 0. Those without values yet are left out."""
         require_same_models(self, model)
         with self._on_parameters(model) as params:
-            for param, array in params:
+            for _, array in params:
                 values = self.bcast(CPU.send(array) if self.rank == 0 else None)
                 if self.rank:
-                    array[...] = param.device.send(values)
+                    overwrite(array, values)
 
     @contextlib.contextmanager
     def _on_parameters(self, model: Link) -> Iterator[list[tuple[Any, Array]]]:

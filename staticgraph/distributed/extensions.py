@@ -16,6 +16,7 @@ from staticgraph.core.variable import as_array
 from staticgraph.dataset.convert import call_converter, concat_examples
 from staticgraph.dataset.convert import converter as as_converter
 from staticgraph.distributed.communicator import CommunicatorBase
+from staticgraph.ir.gpu import working_on
 from staticgraph.training.extension import PRIORITY_WRITER, Extension
 from staticgraph.training.extensions import Evaluator
 from staticgraph.training.steps import call_with
@@ -92,8 +93,9 @@ class AllreducePersistent(Extension):
             for name in sorted(link._persistent):
                 array = getattr(link, name)
                 if is_array(array) and array.dtype.kind == "f":
-                    wide = array.astype(np.promote_types(array.dtype, np.float32))
-                    array[...] = self.comm.allreduce(wide) / self.comm.size
+                    with working_on(array):
+                        wide = array.astype(np.promote_types(array.dtype, np.float32))
+                        array[...] = self.comm.allreduce(wide) / self.comm.size
 
 
 def multi_node_snapshot(

@@ -13,6 +13,7 @@ from staticgraph.functions.activation import softmax
 from staticgraph.functions.arguments import as_alike, as_float
 from staticgraph.functions.dense import as_rows, linear
 from staticgraph.ir import Array, Shape, ops
+from staticgraph.ir.elementwise import add, multiply
 
 __all__ = ["dropout", "gaussian", "gumbel_softmax", "rrelu", "simplified_dropconnect"]
 
@@ -35,7 +36,7 @@ def dropout(
     if config.train:
         if mask is None:
             kept = keep_mask(x.shape, ratio, as_float("dropout", x))
-            mask = ops.cast(kept, x.dtype) * (1 / (1 - float(ratio)))
+            mask = multiply(ops.cast(kept, x.dtype), 1 / (1 - float(ratio)))
         y = x * mask
     return (y, mask) if return_mask else y
 
@@ -92,7 +93,7 @@ def rrelu(
     if not config.train:
         r = ops.full(x.shape, (l + u) / 2, x.array)
     elif r is None:
-        r = random.uniform(x.shape, x.dtype, x) * float(u - l) + float(l)
+        r = add(multiply(random.uniform(x.shape, x.dtype, x), float(u - l)), float(l))
     y = ops.where(ops.less(x, 0), x * r, x)
     return (y, r) if return_r else y
 

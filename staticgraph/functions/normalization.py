@@ -24,6 +24,7 @@ from staticgraph.ir import (
     operation,
     ops,
 )
+from staticgraph.ir.gpu import working_on
 
 __all__ = [
     "batch_normalization", "batch_renormalization", "fixed_batch_normalization",
@@ -176,7 +177,8 @@ def move_average(average: Array, value: Value, decay: float, weight: float = 1.0
     if config.in_recomputing:
         return
     value, decay = ops.reshape(as_array(value), average.shape), float(decay)
-    moved = ops.cast(lift(average), value.dtype) * decay + value * ((1 - decay) * weight)
+    with working_on(value):
+        moved = ops.cast(lift(average), value.dtype) * decay + value * ((1 - decay) * weight)
     assign(average, ops.cast(moved, average.dtype))
 
 
@@ -254,9 +256,10 @@ def batch_renormalization(
     axes = batch_axes(wide, None, gamma, beta, running_mean, running_var)
     mean, var = moments(wide, axes)
     seen_mean, seen_var = (ops.reshape(as_array(v), gamma.shape) for v in (mean, var))
-    inv_running = inverse_deviation(ops.cast(lift(running_var), wide.dtype), eps)
-    ratio = ops.sqrt(seen_var + float(eps)) * inv_running
-    offset = (seen_mean - ops.cast(lift(running_mean), wide.dtype)) * inv_running
+    with working_on(wide):
+        inv_running = inverse_deviation(ops.cast(lift(running_var), wide.dtype), eps)
+        ratio = ops.sqrt(seen_var + float(eps)) * inv_running
+        offset = (seen_mean - ops.cast(lift(running_mean), wide.dtype)) * inv_running
     ratio, offset = clipped(ratio, 1 / rmax, rmax), clipped(offset, -dmax, dmax)
     if update_statistics:
         track_moments(running_mean, running_var, wide, mean, var, decay)

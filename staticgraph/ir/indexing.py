@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from staticgraph.ir import ops
+from staticgraph.ir.elementwise import add, multiply
+from staticgraph.ir.gpu import working_on
 from staticgraph.ir.movement import Slice
 from staticgraph.ir.op import concrete
 from staticgraph.ir.spec import Value, array_module, describe
@@ -55,7 +57,7 @@ def _look_up(x: Value, lookups: dict[int, Value], adjacent: bool) -> Value:
     flat = None
     for axis, indices in lookups.items():
         if indices is not None:
-            flat = indices if flat is None else flat * x.shape[axis] + indices
+            flat = indices if flat is None else add(multiply(flat, x.shape[axis]), indices)
     assert flat is not None
     others = [axis for axis in range(len(x.shape)) if axis not in lookups]
     rows = math.prod(x.shape[axis] for axis in lookups)
@@ -76,7 +78,8 @@ def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
     for item in key:
         if isinstance(item, list | tuple | range):
             listed = np.asarray(item) if len(item) else np.empty(0, np.int64)
-            item = array_module(getattr(x, "_data", x)).asarray(listed)
+            with working_on(x):
+                item = array_module(getattr(x, "_data", x)).asarray(listed)
         if item is None or item is ... or isinstance(item, slice):
             items.append(item)
         elif isinstance(item, bool | np.bool_):
@@ -85,7 +88,8 @@ def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
             items.append(operator.index(item))
         elif item.dtype.kind == "b":
             masks.append((len(items), item.shape))
-            items += concrete(getattr(item, "_data", item)).nonzero()
+            with working_on(item):
+                items += concrete(getattr(item, "_data", item)).nonzero()
         else:
             items.append(item)
     ellipses = [position for position, item in enumerate(items) if item is ...]

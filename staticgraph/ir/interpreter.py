@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.op import evaluate, slot
+from staticgraph.ir.op import assign_now, evaluate, slot
 from staticgraph.ir.spec import Array, array_module
 
 
@@ -14,8 +16,12 @@ def interpret(
     graph: Graph, inputs: Sequence[Array], observe: Callable[[Node, Array], None] | None = None
 ) -> list[Array]:
     """Return the outputs as new C-contiguous arrays, and apply the writes to `inputs`."""
+    xp = array_module(*inputs)
+    like = [array for array in inputs if array_module(array) is xp][:1]
+    if xp is not np and like[0].device != xp.cuda.Device():
+        with like[0].device:
+            return interpret(graph, inputs, observe)
     values = dict(zip(graph.inputs, inputs, strict=True))
-    like = [array for array in inputs if array_module(array) is array_module(*inputs)][:1]
     uses = Counter([*graph.roots, *graph.inputs])
     uses.update(source for node in graph.nodes for source in node.inputs)
     recorder, slot.recorder = slot.recorder, None
@@ -38,7 +44,7 @@ def interpret(
     # A new value may be a view of an input that an earlier write changes.
     updates = [(values[target], values[value].copy()) for target, value in graph.writes]
     for target, value in updates:
-        target[...] = array_module(target).asarray(value)
+        assign_now(target, value)
     return outputs
 
 

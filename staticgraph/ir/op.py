@@ -174,9 +174,14 @@ def lift(array: Array) -> Array:
 def assign(target: Array, value: Array) -> None:
     """Overwrite a state array in place with a value of the same shape and dtype."""
     recorder = slot.recorder
-    if recorder is not None:
+    if recorder is None:
+        assign_now(target, value)
+    else:
         recorder.assign(target, value)
-    elif "cupy" not in sys.modules or array_module(target, value) is np:
+
+
+def assign_now(target: Array, value: Array) -> None:
+    if "cupy" not in sys.modules or array_module(target, value) is np:
         target[...] = value
     elif isinstance(target, np.ndarray):
         target[...] = value.get()

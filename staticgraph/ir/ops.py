@@ -1,6 +1,7 @@
 """The vocabulary of composites, gradients and update rules.
 
-Every function here takes arrays, Variables or graph nodes, and returns the same kind.
+Every function here takes arrays, Variables or graph nodes, and returns the same kind. Each runs
+on its operands' GPU, whereas an operator between bare CuPy arrays runs on the current one.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from staticgraph.ir.composite import Composite
 from staticgraph.ir.elementwise import (
     Cast,
     absolute,
+    add,
     bitwise_and,
     bitwise_or,
     bitwise_xor,
@@ -288,7 +290,7 @@ def check_range(indices: Value, low: int, high: int, what: str = "index") -> Val
 def wrap_indices(indices: Value, size: int, what: str = "index") -> Value:
     """Check indices as NumPy would, and count the negative ones from the end."""
     indices = cast(check_range(indices, -size, size, what), INDEX)
-    return where(less(indices, 0), indices + size, indices)
+    return where(less(indices, 0), add(indices, size), indices)
 
 
 def scatter_add(updates: Value, indices: Value, rows: int) -> Value:

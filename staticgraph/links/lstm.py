@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from staticgraph import functions as F
+from staticgraph.core.device import overwrite
 from staticgraph.core.link import Chain
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.recurrent import interleaved_gates, leading_rows, with_leading_rows
@@ -88,7 +89,7 @@ class _LSTMWeights(Chain):
         for gate in range(4):
             as_initializer(self.forget_bias_init if gate == 2 else self.bias_init)(bias[:, :, gate])
         for parameter, values in zip((lateral.W, upward.W, upward.b), (*blocks, bias), strict=True):
-            parameter.array[...] = self.device.send(values.reshape(parameter.shape))
+            overwrite(parameter.array, values.reshape(parameter.shape))
 
     def _step(self, c: Any, h: Any, x: Variable) -> tuple[Variable, Variable]:
         if not self.upward.W.is_initialized:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.device import sent_beside
 from staticgraph.core.optimizer import Optimizer
+from staticgraph.ir.gpu import working_on
 
 
 class GradientClipping:
@@ -23,15 +25,18 @@ class GradientClipping:
         grads = [grad for grad in grads if grad is not None]
         if not grads:
             return
-        norm = np.sqrt(sum([_sum_of_squares(grad) for grad in grads]))
-        # A NaN norm compares false, and so leaves the gradients as they are.
-        rate = np.where(norm > self.threshold, self.threshold / np.maximum(norm, 1e-30), 1)
+        with working_on(grads[0]):
+            norm = np.sqrt(sum([sent_beside(grads[0], _sum_of_squares(grad)) for grad in grads]))
+            # A NaN norm compares false, and so leaves the gradients as they are.
+            rate = np.where(norm > self.threshold, self.threshold / np.maximum(norm, 1e-30), 1)
         for grad in grads:
-            grad *= rate
+            with working_on(grad):
+                grad *= sent_beside(grad, rate)
 
 
 def _sum_of_squares(grad: Any) -> Any:
-    flat = grad.reshape(-1)
-    if flat.dtype == np.float16:
-        flat = flat.astype(np.float32)
-    return flat.dot(flat)
+    with working_on(grad):
+        flat = grad.reshape(-1)
+        if flat.dtype == np.float16:
+            flat = flat.astype(np.float32)
+        return flat.dot(flat)

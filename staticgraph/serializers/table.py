@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from staticgraph.core.device import CPU, device_of, is_array
+from staticgraph.core.device import CPU, is_array, overwrite
 from staticgraph.core.serializer import Deserializer, Serializer
 from staticgraph.core.variable import as_array
 from staticgraph.ir.errors import explained
@@ -129,7 +129,7 @@ class TableDeserializer(_Group, Deserializer):
         if stored is None:
             return None
         if is_array(value):
-            value[...] = device_of(value).send(stored)
+            overwrite(value, stored)
             return value
         return stored.copy() if value is None else type(value)(stored)
 

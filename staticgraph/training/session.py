@@ -142,7 +142,7 @@ class Session:
         Give each input's shape, batch axis included, or a pair of a shape and a dtype.
         """
         specs = [s if s and np.iterable(s[0]) else (s, get_dtype()) for s in shapes]
-        with _inference():
+        with _inference(), self.devices[0].create_context():
             self.model(*[self.devices[0].xp.zeros(shape, dtype) for shape, dtype in specs])
         for link in self.model.links():
             if hasattr(link, "reset_state"):

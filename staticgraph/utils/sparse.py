@@ -8,6 +8,8 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, as_array
 from staticgraph.ir import Array, Value, concrete, ops
+from staticgraph.ir.elementwise import add, multiply
+from staticgraph.ir.gpu import working_on
 from staticgraph.ir.spec import array_module
 
 
@@ -44,7 +46,9 @@ class CooMatrix:
         for indices, size in zip((self.row, self.col), self.shape, strict=True):
             indices = ops.check_range(ops.where(present, indices, 0), 0, size, "coordinate")
             indices = ops.cast(indices, np.int64)
-            counted.append(indices + ops.iota(indices, 0) * size if indices.ndim > 1 else indices)
+            if indices.ndim > 1:
+                indices = add(indices, multiply(ops.iota(indices, 0), size))
+            counted.append(indices)
         row, column = counted[::-1] if transposed else counted
         return row, column, present
 
@@ -53,7 +57,8 @@ class CooMatrix:
         (row, column, present), width = self.positions(), self.shape[1]
         shape = (*self.data.shape[:-1], *self.shape)
         values = ops.where(present, self.data.array, 0)
-        flat = ops.scatter_add(values, row * width + column % width, math.prod(shape))
+        with working_on(values):
+            flat = ops.scatter_add(values, row * width + column % width, math.prod(shape))
         return ops.reshape(flat, shape)
 
 

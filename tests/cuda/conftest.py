@@ -25,6 +25,12 @@ def gpu(monkeypatch):
     return _on_gpu(monkeypatch)
 
 
+@pytest.fixture
+def far_gpu(gpu):
+    """The number of the last GPU, which is not the current one if there are several."""
+    return find_gpus()[0] - 1
+
+
 def _on_gpu(monkeypatch):
     monkeypatch.setenv("STATICGRAPH_BACKEND", "cpu")
     return Backend(require_gpu())

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
+from staticgraph.core.device import CPU, device_of
+from staticgraph.testing import attr
 from tests.cuda.backends import to_host
 from tests.functions import table
 from tests.functions.test_table import arrays_of, assert_close
@@ -42,6 +44,7 @@ def check_row(backend, case, decorate):
         actual = decorated(send(case.draw(seed)), send(weights))
         assert [x.dtype for x in actual] == [x.dtype for x in expected]
         assert [type(x) for x in actual] == kinds
+        assert {device_of(x) for x in actual} <= {CPU, sg.get_device(backend.device)}
         assert_close(list(map(to_host, actual)), expected, case.tolerance)
     return decorated
 
@@ -56,6 +59,14 @@ def test_compiled_row_is_eager(backend, case):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_eager_row_is_the_same_on_a_gpu(gpu, case):
     check_row(gpu, case, lambda step: step)
+
+
+@attr.multi_gpu(2)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_row_is_the_same_on_a_gpu_that_is_not_the_current_one(gpu, case):
+    gpu.device = 1
+    check_row(gpu, case, lambda step: step)
+    check_row(gpu, case, sg.static_graph)
 
 
 @pytest.fixture

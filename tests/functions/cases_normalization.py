@@ -45,7 +45,7 @@ def whitened(x, groups):
 
 
 def batch_normalization(x, gamma, beta, mean, var):
-    mean, var = mean.copy(), var.copy()
+    mean, var = F.copy(mean, x.device).array, F.copy(var, x.device).array
     y = F.batch_normalization(x, gamma, beta, running_mean=mean, running_var=var, decay=0.8)
     return y, mean, var
 
@@ -55,7 +55,7 @@ def batch_with_averages(x, gamma, beta, mean, var):
 
 
 def batch_renormalization(x, gamma, beta, rmax, dmax, mean, var):
-    mean, var = mean.copy(), var.copy()
+    mean, var = F.copy(mean, x.device).array, F.copy(var, x.device).array
     y = F.batch_renormalization(x, gamma, beta, rmax, dmax, 2e-5, mean, var, 0.8, True)
     return y, mean, var
 

@@ -9,6 +9,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import link_hooks
+from staticgraph.backends.cuda import to_cpu
 from tests.functions.table import leaves
 
 IMAGES, ROWS, STATE = (2, 4, 5, 6), (3, 4), (3, 2)
@@ -17,10 +18,11 @@ RAGGED = [(2, 4), (3, 4), (1, 4), (3, 4)]
 
 def state_of(model):
     """Return copies of the parameters and persistent values, by path."""
-    state = {path: param.array.copy() for path, param in model.namedparams()}
+    state = {path: to_cpu(param.array).copy() for path, param in model.namedparams()}
     for path, link in model.namedlinks():
         for name in sorted(link._persistent):
-            state[f"{path}:{name}"] = np.array(getattr(link, name))
+            value = getattr(link, name)
+            state[f"{path}:{name}"] = np.array(value if np.isscalar(value) else to_cpu(value))
     return state
 
 
@@ -33,8 +35,9 @@ def drawn(shapes, rng, wrap=np.asarray):
 def layer(build, *shapes, **options):
     """Call a layer twice while training, and once at test time."""
 
-    def program(decorate):
+    def program(decorate, device=-1):
         link, rng, results = build(), np.random.RandomState(1), {}
+        link.to_device(device)
 
         @decorate
         def step(inputs):
@@ -46,14 +49,14 @@ def layer(build, *shapes, **options):
             return ys
 
         for call, train in enumerate((True, True, False)):
-            inputs = drawn(list(shapes), rng, sg.Variable)
+            inputs = drawn(list(shapes), rng, lambda x: sg.Variable(link.device.send(x)))
             with sg.using_config("train", train):
                 ys = step(inputs)
             results |= {f"call {call} output {i}": y.array for i, y in enumerate(ys)}
         results |= {f"input {i} grad": x.grad for i, x in enumerate(leaves(inputs))}
         for path, param in link.namedparams():
-            results[f"{path} grad"] = param.array * 0 if param.grad is None else param.grad
-        return results | state_of(link)
+            results[f"{path} grad"] = np.zeros(param.shape) if param.grad is None else param.grad
+        return {name: to_cpu(array) for name, array in results.items()} | state_of(link)
 
     return program
 

@@ -14,9 +14,9 @@ EVERY = [(topic, name) for topic, programs in PROGRAMS.items() for name in progr
 PROGRAMS["vision"] = programs_vision.PROGRAMS
 
 
-def assert_is_chainers(topic, name, decorate):
+def assert_is_chainers(topic, name, decorate, *device):
     np.random.seed(0)
-    results = PROGRAMS[topic][name](decorate)
+    results = PROGRAMS[topic][name](decorate, *device)
     with np.load(Path(__file__).with_name(f"{topic}.npz")) as recorded:
         values, layout = recorded[name], recorded[f"{name}:layout"]
     assert [f"{key} {x.shape}".encode() for key, x in results.items()] == layout.tolist()

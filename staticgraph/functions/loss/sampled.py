@@ -9,6 +9,7 @@ from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import log_softmax, softplus
 from staticgraph.functions.arguments import as_float, as_labels, checked_labels, reduced, require
 from staticgraph.ir import Array, Shape, ops
+from staticgraph.ir.gpu import working_on
 
 __all__ = ["black_out", "negative_sampling"]
 
@@ -52,7 +53,8 @@ def negative_sampling(
     the labels that were scored, each sample's true one first.
     """
     x, t, W = as_samples("negative_sampling", x, t, W)
-    drawn = as_labels("negative_sampling", sampler((len(t), sample_size + 1)))
+    with working_on(t):
+        drawn = as_labels("negative_sampling", sampler((len(t), sample_size + 1)))
     samples = _label_first(t, drawn[:, 1:])
     scores = scores_of(x, W, checked_labels(samples, len(W), -1))
     terms = softplus(ops.where(ops.equal(ops.iota(scores, 1), 0), -scores, scores))

@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph.core.device import CPU
 from staticgraph.core.reporter import report
 from staticgraph.core.variable import as_array
+from staticgraph.ir.gpu import working_on
 from staticgraph.training.extension import (
     PRIORITY_EDITOR,
     PRIORITY_WRITER,
@@ -73,7 +74,9 @@ class FailOnNonNumber(Extension):
     def __call__(self, trainer: Any) -> None:
         for name, optimizer in trainer.updater.get_all_optimizers().items():
             for path, param in optimizer.target.namedparams(False):
-                if not param.xp.isfinite(param.array).all():
+                with working_on(param):
+                    is_finite = np.isfinite(param.array).all()
+                if not is_finite:
                     raise RuntimeError(f"{name}{path} holds NaN or infinity: training has diverged")
 
 
@@ -121,7 +124,8 @@ class ParameterStatistics(Averaging, Extension):
                 for attr in self._attrs:
                     if (array := getattr(param, attr)) is not None:
                         names = {"link_name": link.name, "param_name": path, "attr_name": attr}
-                        values.update(self._measure(array.ravel(), names))
+                        with working_on(array):
+                            values.update(self._measure(array.ravel(), names))
         if (means := self._observe(trainer, values)) is not None:
             report(means)
 
