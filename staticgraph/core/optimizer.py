@@ -14,6 +14,7 @@ from staticgraph.core.update_rule import (
     BuiltInRule,
     Hyperparameter,
     HyperparameterProxy,
+    NoStoredState,
     Stepping,
     UpdateRule,
 )
@@ -101,8 +102,12 @@ class Optimizer(Stepping):
         self.epoch = serializer("epoch", self.epoch)
         for path, param in self.target.namedparams():
             if param.update_rule is not None:
-                _check_stored_state(param, serializer[path[1:]])
-                param.update_rule.serialize(serializer[path[1:]])
+                try:
+                    _check_stored_state(param, serializer[path[1:]])
+                    param.update_rule.serialize(serializer[path[1:]])
+                except NoStoredState:
+                    if param.array is not None:  # One that was never sized counts steps too.
+                        raise
 
     def loss_scaling(self, interval: int = 1000, scale: float | None = None) -> None:
         """Scale gradients by `scale`, or by a factor that doubles every `interval` good steps."""

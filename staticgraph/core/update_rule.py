@@ -231,13 +231,21 @@ class UpdateRule(Stepping):
             self.init_state(Variable(np.zeros(1, np.float32)))
         finally:
             self._state = None
-        try:
-            state = {name: serializer(name, None) for name in names}
-        except KeyError:
-            if self.enabled and self.t:
-                raise
+        state, missing = {}, None
+        for name in names:
+            try:
+                state[name] = serializer(name, None)
+            except KeyError as error:
+                missing = missing or error
+        if missing and self.enabled and self.t:
+            raise missing if state else NoStoredState(*missing.args)
+        if missing:
             return None  # The rule had not run when it was saved.
         return None if any(value is None for value in state.values()) else state
+
+
+class NoStoredState(KeyError):
+    """A file holds a rule's count of steps, and none of its arrays."""
 
 
 class BuiltInRule(UpdateRule):

@@ -55,6 +55,22 @@ def saved(save, tmp_path):
     return tmp_path / "model"
 
 
+def test_an_optimizer_resumes_although_a_parameter_was_never_sized(save, load, tmp_path):
+    def stepped(optimizer):
+        optimizer.update(lambda: sg.functions.sum(optimizer.target.W**2))
+        return optimizer
+
+    first, second = stepped(sg.optimizers.Adam().setup(Leaf(1))), sg.optimizers.Adam()
+    save(tmp_path / "adam", first)
+    load(tmp_path / "adam", second.setup(first.target.copy("copy")))
+    np.testing.assert_array_equal(stepped(second).target.W.array, stepped(first).target.W.array)
+    assert second.target.unsized.update_rule.state is None
+
+    save(tmp_path / "sgd", stepped(sg.optimizers.SGD().setup(Leaf(1))))
+    with pytest.raises(KeyError, match="W/m"):
+        load(tmp_path / "sgd", sg.optimizers.Adam().setup(Leaf(1)))
+
+
 def test_round_trip_fills_existing_arrays_and_sizes_empty_ones(saved, load):
     model = tree(1, last=None)
     weight = model.a.W.array
