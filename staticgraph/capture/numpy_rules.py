@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.capture.views import reshaping_copies
 from staticgraph.core.device import is_array
 from staticgraph.ir import elementwise, indexing, movement, ops
 from staticgraph.ir.errors import InvalidType
@@ -197,25 +198,10 @@ def _viewable(a: Any) -> Array:
 
 
 def _reshape(a: Any, shape: Any, needs_contiguous: bool = False) -> Array:
-    root = _viewable(a)
-    result, views = ops.reshape(root, shape if np.iterable(shape) else (shape,)), []
-    while root._base is not None:
-        views.append(root._signature)
-        root = root._base
-    if views and _reshaping_copies(root.shape, tuple(views), result.shape, needs_contiguous):
-        return slot.recorder.copy(result)
-    return result
-
-
-@functools.lru_cache(maxsize=1024)
-def _reshaping_copies(start: Any, views: Any, shape: Any, needs_contiguous: bool) -> bool:
-    """Ask NumPy, since a write to a copy must not be taken for a write to a view."""
-    array = np.empty(start, BOOL)
-    for view in reversed(views):
-        array = view.op.reference(array)
-    if needs_contiguous:
-        return not array.flags.c_contiguous
-    return not np.may_share_memory(array, array.reshape(shape))
+    a = _viewable(a)
+    result = ops.reshape(a, shape if np.iterable(shape) else (shape,))
+    copies = reshaping_copies(a, result.shape, needs_contiguous)
+    return slot.recorder.copy(result) if copies else result
 
 
 def _expand_dims(a: Any, axis: int) -> Array:

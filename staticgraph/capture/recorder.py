@@ -25,10 +25,12 @@ from staticgraph.capture.trace import (
     type_token,
     used_inputs,
 )
+from staticgraph.capture.views import reshaping_copies
 from staticgraph.core.device import device_of
 from staticgraph.ir.errors import Site, explained, user_site
 from staticgraph.ir.gpu import is_gpu_array
 from staticgraph.ir.interpreter import interpret
+from staticgraph.ir.movement import Reshape
 from staticgraph.ir.op import Kind, Op, evaluate, slot
 from staticgraph.ir.spec import SCALAR_TYPES, Array
 
@@ -112,6 +114,8 @@ class Recorder:
         self.written: dict[int, Duck] = {}
         self.peeked: dict[int, Array] = {}
         self.has_effects = False
+        # Reshapes that copy in eager mode. They pass for views until their source may change.
+        self.copies_to_make: list[weakref.ref[Duck]] = []
         self.on_gpu: dict[int, Array] = {}  # For entries whose values are: an array on that GPU.
         self.gpu: GpuWork | None = None
 
@@ -259,7 +263,22 @@ class Recorder:
         view._signature, view._base, view._slot = signature, self.lift(arrays[0]), index
         if index in self.on_gpu:
             view._acts_as = type(self.on_gpu[index])
+        may_copy = view._base._base is not None and type(op) is Reshape
+        if may_copy and reshaping_copies(view._base, view.shape):
+            self.copies_to_make.append(weakref.ref(view))
         return view
+
+    def make_copies(self, source: Duck | None = None) -> None:
+        """Give the reshapes of `source`, or of any array, the value that they had when made."""
+        waiting, self.copies_to_make = self.copies_to_make, []
+        for reference in waiting:
+            if (view := reference()) is None or view._base is None:
+                continue
+            if source is None or root_of(view) is source:
+                view._base, view._index = None, view._slot
+                self.pending.append(reference)
+            else:
+                self.copies_to_make.append(reference)
 
     def _check(self, signature: Signature, operands: list[int]) -> None:
         """Check indices now, so that an error rises where it would in eager mode."""
@@ -312,6 +331,8 @@ class Recorder:
         if "cupy" in sys.modules:
             self.turn_to_gpu_of([target, value])
         duck = self.lift(target)
+        if self.copies_to_make:
+            self.make_copies(root_of(duck))
         real = duck._real
         if (value.shape, value.dtype) != (duck.shape, duck.dtype):
             raise ValueError(f"cannot overwrite {duck.dtype}{duck.shape} with another type")
@@ -358,6 +379,9 @@ class Recorder:
         root = root_of(duck)
         if self.closed or self._is_another_threads_business(root):
             return
+        if self.copies_to_make:
+            self.make_copies(root)
+            root = root_of(duck)
         self.keep_python(reason)
         unguarded = keeps and root._entry is not None and not root._shared
         if root._real is None or id(root) in self.written or unguarded:
@@ -395,6 +419,7 @@ class Recorder:
         """Run what is pending. Return the ducks that had been waiting for a value."""
         if cut is not None:
             self.keep_python(cut)
+            self.make_copies()
         outputs = [duck for reference in self.pending if (duck := reference()) is not None]
         if outputs or self.written or self.has_effects:
             with self._suspended(), self._on_its_gpu():

@@ -259,3 +259,50 @@ def new_shape_meets_a_pending_update(fw, jit):
     f, twin = (jit(lambda x: fw.functions.linear(norm(x), x)) for _ in range(2))
     calls(twin)  # Shape rules run once for each shape, so `f` first meets them at 37 rows.
     return [snap([f(x), norm.avg_var]) for rows in (6, 37, 41) for x in batches(4, (rows, 4))]
+
+
+@case(MUST_REPLAY)
+def reshape_that_copies_misses_later_writes(fw, jit):
+    F = fw.functions
+
+    @jit
+    def f(x):
+        h = fw.Variable(x * 2)
+        copied, viewed = F.reshape(F.transpose(h), (-1,)), F.reshape(h[1:], (-1,))
+        part = copied[2:]
+        h.array += 1
+        return copied.array, viewed.array, (part * 2).array
+
+    return calls(f, 5)
+
+
+@case(MUST_REPLAY)
+def reshape_that_copies_misses_an_update(fw, jit):
+    F, model = fw.functions, mlp(fw)()
+    optimizer = fw.optimizers.SGD(0.1).setup(model)
+
+    @jit
+    def step(x, t):
+        before = F.reshape(F.transpose(model.l1.W), (-1,)).array
+        optimizer.update(lambda: F.softmax_cross_entropy(model(x), t))
+        return before
+
+    return train(step, model, 6)
+
+
+@case(MUST_COMPILE)
+def reshape_that_copies_is_apart_from_its_source(fw, jit):
+    F = fw.functions
+
+    @jit
+    def f(x):
+        h = fw.Variable(x * 2)
+        first, second, third = (F.reshape(F.transpose(h), (-1,)).array for _ in range(3))
+        first += 1
+        second[:2] = 0
+        h.array[0] = 7
+        fourth = F.reshape(F.transpose(h), (-1,)).array
+        fourth += float(fourth[0])
+        return h.array, first, second, third, fourth
+
+    return calls(f, 5)
