@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from staticgraph_kernels.cpu.body import BodyEmitter, Point, only_if
+from staticgraph_kernels.body import BodyEmitter, Point, only_if
 from staticgraph_kernels.cpu.frame import Frame, Source
 from staticgraph_kernels.cpu.host import Target
 from staticgraph_kernels.cpu.packing import Packer

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.cpu.body import BodyEmitter, Point, cycles_per_vector
+from staticgraph_kernels.body import BodyEmitter, Point, cycles_per_vector
 from staticgraph_kernels.cpu.frame import Frame, Source, parts_for
 from staticgraph_kernels.cpu.host import Target
 from staticgraph_kernels.description import Map, Reduce, Store, itemsize, operand_count

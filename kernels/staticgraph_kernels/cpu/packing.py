@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from staticgraph_kernels.cpu.body import load_strided, only_if
+from staticgraph_kernels.body import load_strided, only_if
 from staticgraph_kernels.cpu.tile import Stream
 from staticgraph_kernels.cpu.tiling import Tiling
 from staticgraph_kernels.description import Contract, itemsize

@@ -10,7 +10,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from staticgraph_kernels.cpu.body import cycles_per_vector
+from staticgraph_kernels.body import cycles_per_vector
 from staticgraph_kernels.cpu.frame import parts_for
 from staticgraph_kernels.cpu.host import Target
 from staticgraph_kernels.description import Contract, itemsize, reaches

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.cpu.body import Point, only_if
+from staticgraph_kernels.body import Point, only_if
 from staticgraph_kernels.cuda.thread import THREADS, AlignedEmitter, Thread, ceil_div
 from staticgraph_kernels.cuda.tiling import QUAD, Side, Tile, as_matrices
 from staticgraph_kernels.description import Contract, itemsize

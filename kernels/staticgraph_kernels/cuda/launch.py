@@ -10,7 +10,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from staticgraph_kernels.cpu.body import only_if
+from staticgraph_kernels.body import only_if
 from staticgraph_kernels.cuda import library
 from staticgraph_kernels.cuda.contract import emit_contract
 from staticgraph_kernels.cuda.loops import choose_teams, emit_loops

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.cpu.body import only_if
+from staticgraph_kernels.body import only_if
 from staticgraph_kernels.cuda.thread import THREADS, WARP, Thread, ceil_div
 from staticgraph_kernels.description import ScatterAdd
 from staticgraph_kernels.llvm import Index, constant, element_type

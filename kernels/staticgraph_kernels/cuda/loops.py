@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from staticgraph_kernels import elementwise
-from staticgraph_kernels.cpu.body import Point, only_if
+from staticgraph_kernels.body import Point, only_if
 from staticgraph_kernels.cuda.thread import (
     THREADS,
     WARP,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.cpu.body import BodyEmitter, Point
+from staticgraph_kernels.body import BodyEmitter, Point
 from staticgraph_kernels.description import Access, itemsize
 from staticgraph_kernels.llvm import Function, Index, Vector, memory_dtype, vector_type
 
