@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
+from staticgraph.compiler.cuda import CudaExecutable
 from staticgraph.core.device import CPU, device_of
+from staticgraph.ir import Kind
 from staticgraph.testing import attr
 from tests.cuda.backends import to_host
 from tests.functions import table
@@ -94,3 +96,18 @@ def test_race_model_is_eager(backend, losses_of, name, mode):
     np.testing.assert_allclose(losses, losses_of(name, "eager", -1), 1e-3, 1e-5)
     if mode == "step":
         np.testing.assert_array_equal(losses, losses_of(name, mode, backend.device))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_race_step_is_one_graph_and_leaves_the_host_only_numbers(
+    backend, losses_of, name, monkeypatch
+):
+    ran, run = [], CudaExecutable.run
+    monkeypatch.setattr(CudaExecutable, "run", lambda self, *xs: ran.append(self) or run(self, *xs))
+    steps = len(losses_of(name, "step", backend.device))
+    assert ran == [ran[0]] * steps
+    program, split = ran[0].program, ran[0]._split
+    assert len(program._stretches) == 1 and not program.has_references
+    assert not split.fetched
+    tables = [node for node in split.host.nodes if node.shape]
+    assert all(node.op.kind is Kind.SOURCE for node in tables)
