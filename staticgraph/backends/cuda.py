@@ -61,9 +61,7 @@ def __getattr__(name: str) -> Any:
         return devices.find_gpus()[0] > 0
     if name not in ("cupy", "ndarray", "Device"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        import cupy
-    except ImportError:
+    if (cupy := devices.find_cupy()) is None:
         return _MISSING if name == "cupy" else getattr(_MISSING, name)
     return {"cupy": cupy, "ndarray": cupy.ndarray, "Device": cupy.cuda.Device}[name]
 

@@ -83,6 +83,13 @@ class Duck(Operand):
             raise AttributeError("__cupy_get_ndarray__")
         return lambda: read(self)
 
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """How CuPy's ufuncs, and so its operators, hand over a call."""
+        name = kernel.name.removeprefix("cupy_")
+        is_plain = getattr(sys.modules["cupy"], name, None) is kernel and not kwargs
+        twin = vars(np).get(name) if is_plain and gpus.are_on_gpus(args) else None
+        return dispatch(numpy_rules.UFUNCS.get(twin), kernel, args, kwargs)
+
     @property
     def flat(self) -> Any:
         return read(self).flat
@@ -106,21 +113,21 @@ class Duck(Operand):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:
-        return _dispatch(numpy_rules.get_item, operator.getitem, (self, key), {})
+        return dispatch(numpy_rules.get_item, operator.getitem, (self, key), {})
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _dispatch(numpy_rules.set_item, operator.setitem, (self, key, value), {})
+        dispatch(numpy_rules.set_item, operator.setitem, (self, key, value), {})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Array:
         if any([isinstance(x, Variable) for x in args]):
             return NotImplemented
         rule = numpy_rules.UFUNCS.get(ufunc) if method == "__call__" else None
-        return _dispatch(rule, getattr(ufunc, method), args, kwargs)
+        return dispatch(rule, getattr(ufunc, method), args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Array:
         if function in numpy_rules.NEED_NO_VALUES:
             return function._implementation(*args, **kwargs)
-        return _dispatch(numpy_rules.FUNCTIONS.get(function), function, args, kwargs)
+        return dispatch(numpy_rules.FUNCTIONS.get(function), function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(read(self, keeps=not copy), dtype, copy=copy)
@@ -135,7 +142,7 @@ class Duck(Operand):
             return getattr(array, name)(*args, **kwargs)
 
         rule = numpy_rules.METHODS.get(name)
-        return lambda *args, **kwargs: _dispatch(rule, on_real, (self, *args), kwargs)
+        return lambda *args, **kwargs: dispatch(rule, on_real, (self, *args), kwargs)
 
     def item(self, *index: Any) -> Any:
         return read(self, keeps=False).item(*index)
@@ -224,7 +231,7 @@ def read(value: Any, keeps: bool = True) -> Any:
     return value
 
 
-def _dispatch(rule: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def dispatch(rule: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Record by `rule` if it can. Otherwise NumPy does the work, or raises its own error."""
     if rule is not None and slot.recorder is not None and _suits_devices(rule, args, kwargs):
         try:
@@ -274,14 +281,14 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
                 pass
         if type(other) is not Duck and getattr(other, "__array_ufunc__", ...) is None:
             return NotImplemented
-        return _dispatch(rule, plain, (self, other), _NO_OPTIONS)
+        return dispatch(rule, plain, (self, other), _NO_OPTIONS)
 
     def reflected(self: Duck, other: Any) -> Any:
         if type(other) is int and is_arithmetic and self.dtype.kind == "f" and abs(other) < 1 << 53:
             other = float(other)
         if type(other) is float and takes_shortcut(self, other):
             return record_binary(self._recorder, rule, other, self)
-        return _dispatch(rule, plain, (other, self), _NO_OPTIONS)
+        return dispatch(rule, plain, (other, self), _NO_OPTIONS)
 
     def in_place(self: Duck, other: Any) -> Any:
         if self._acts_as in (float, int) or issubclass(self._acts_as, np.generic):
@@ -289,7 +296,7 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
         if takes_shortcut(self, other) and (type(other) is float or other._type == self._type):
             self._recorder.assign(self, record_binary(self._recorder, rule, self, other))
         else:
-            _dispatch(numpy_rules.UFUNCS.get(ufunc), ufunc, (self, other), {"out": (self,)})
+            dispatch(numpy_rules.UFUNCS.get(ufunc), ufunc, (self, other), {"out": (self,)})
         return self
 
     if ufunc in numpy_rules.COMPARISONS:
@@ -298,7 +305,7 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
 
 
 def _unary(function: Callable[[Any], Any], ufunc: np.ufunc) -> Callable[[Duck], Any]:
-    return lambda self: _dispatch(numpy_rules.OPERATORS.get(ufunc), function, (self,), _NO_OPTIONS)
+    return lambda self: dispatch(numpy_rules.OPERATORS.get(ufunc), function, (self,), _NO_OPTIONS)
 
 
 _NO_OPTIONS: dict[str, Any] = {}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from staticgraph.capture.cupy_calls import cupy_taking_ducks
 from staticgraph.capture.duck import Duck, real_of, root_of
 from staticgraph.capture.recording import Recording, Use
 from staticgraph.core import reporter
@@ -13,6 +14,7 @@ from staticgraph.core.device import is_array
 from staticgraph.core.link import Link
 from staticgraph.core.variable import Variable, apply, as_array, wrap
 from staticgraph.ir.errors import explained
+from staticgraph.ir.gpu import duplicate
 from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.op import Kind, Op, operation, slot
 from staticgraph.ir.spec import Array, Spec
@@ -76,7 +78,7 @@ class DryRun(Recording):
         self, name: str, function: Any, operands: Sequence[Any], run: Callable[[list[Any]], Any]
     ) -> Any:
         """Record `run(operands)` as one step. It runs on the example, to give the result types."""
-        arrays = [self._peek(self.index_of(as_array(x))).copy() for x in operands]
+        arrays = [duplicate(self._peek(self.index_of(as_array(x)))) for x in operands]
         pairs = zip(operands, arrays, strict=True)
         with self._suspended():
             self.in_foreign_call = True
@@ -156,7 +158,7 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
     def as_input(value: Any) -> Any:
         # A copy, so that an array which is given twice still makes two inputs.
         array = value._data if isinstance(value, Variable) else value
-        given.append(recording.private(array.copy()))
+        given.append(recording.private(duplicate(array)))
         recording.index_of(given[-1])
         if not isinstance(value, Variable):
             return given[-1]
@@ -169,7 +171,7 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
     outputs: list[int] = []
     outer, slot.recorder = slot.recorder, recording
     try:
-        with reporter.silenced():
+        with reporter.silenced(), cupy_taking_ducks():
             if isinstance(owner, Link):
                 for link in owner.links():
                     recording.enter_link(link)

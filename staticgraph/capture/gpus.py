@@ -50,6 +50,12 @@ def arrays_among(values: Iterable[Any]) -> list[Array]:
     return [x for x in flat if isinstance(x, np.ndarray) or is_gpu_array(x)]
 
 
+def are_on_gpus(values: Iterable[Any]) -> bool:
+    """Tell whether a CuPy function does with these what NumPy's of the same name does."""
+    arrays = arrays_among(values)
+    return bool(arrays) and all(map(is_gpu_array, arrays))
+
+
 def is_for_cupy_to_judge(arrays: list[Array]) -> bool:
     """Tell whether user code mixes devices, or works on a GPU that is not the current one.
 

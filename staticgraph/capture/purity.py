@@ -136,11 +136,21 @@ _ARRAY_FUNCTIONS_WITH_EFFECTS = (
 )  # fmt: skip
 
 
+def _numpys_twin(function: Any) -> Any:
+    """CuPy's functions do as NumPy's do, but come from private modules."""
+    name = str(getattr(function, "__name__", "")).removeprefix("cupy_")
+    for numpys in (np, np.linalg, np.fft):
+        cupys = sys.modules.get(numpys.__name__.replace("numpy", "cupy"))
+        if name in vars(numpys) and getattr(cupys, name, None) is function:
+            return vars(numpys)[name]
+    return function
+
+
 def is_pure(function: Any) -> bool:
     """Tell whether a library's callable depends on its arguments alone, and changes only them."""
+    if "cupy" in sys.modules:
+        function = _numpys_twin(function)
     name = getattr(function, "__name__", "")
-    if name in vars(np) and getattr(sys.modules.get("cupy"), name, None) is function:
-        function = vars(np)[name]  # CuPy's do as NumPy's do, but come from private modules.
     if id(function) in _PURE_IDS or isinstance(function, np.ufunc):
         return True
     if isinstance(function, type) and issubclass(function, BaseException):

@@ -16,6 +16,7 @@ from typing import Any
 
 from staticgraph.capture import schedules
 from staticgraph.capture.bundling import bundle
+from staticgraph.capture.cupy_calls import cupy_taking_ducks
 from staticgraph.capture.differences import difference
 from staticgraph.capture.duck import array_of, real_of
 from staticgraph.capture.proving import Proof, Prover
@@ -160,7 +161,7 @@ class StaticFunction:
         with self.prover.attempt(recording, arguments, kwargs) as proof:
             recording.proof = proof
             try:
-                with proof.watcher if proof else contextlib.nullcontext():
+                with cupy_taking_ducks(), proof.watcher if proof else contextlib.nullcontext():
                     slot.recorder = recording
                     result = self.function(*arguments.values(), **kwargs)
             finally:

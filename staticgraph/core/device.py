@@ -13,13 +13,22 @@ import numpy as np
 from staticgraph.core.configuration import config, using_config
 from staticgraph.ir.errors import explained
 from staticgraph.ir.gpu import is_gpu_array, working_on
-from staticgraph.ir.op import concrete
+from staticgraph.ir.op import concrete, keep_python
 from staticgraph.ir.spec import Array, describe
 
 
 def is_array(value: Any) -> bool:
     """Tell whether a Variable can hold `value`."""
     return isinstance(value, np.ndarray) or is_gpu_array(value)
+
+
+def find_cupy() -> Any:
+    """Return CuPy, or None. Importing it here leaves a decorated call free to replay."""
+    try:
+        import cupy
+    except ImportError:
+        return None
+    return cupy
 
 
 def find_gpus() -> tuple[int, str]:
@@ -194,6 +203,16 @@ def device_of(array: Array) -> Device:
 def sent_beside(neighbour: Array, array: Array) -> Array:
     """Return `array` on the device of `neighbour`."""
     return device_of(neighbour).send_array(array)
+
+
+def move_beside(variable: Any, arrays: dict[str, Any]) -> None:
+    """Replace those of the arrays that are not on the Variable's device with copies that are."""
+    if "cupy" in sys.modules:
+        device = device_of(variable._data)
+        for name, value in arrays.items():
+            if is_array(value) and device_of(value) is not device:
+                keep_python("it moves state to another device")
+                arrays[name] = device.send_array(value)
 
 
 def overwrite(array: Array, values: Array) -> None:

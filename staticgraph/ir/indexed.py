@@ -91,9 +91,11 @@ class ScatterAdd(Op):
 
     def reference(self, updates: Any, indices: Any) -> Array:
         xp = array_module(updates)
-        table = xp.zeros(self.infer(updates, indices).shape, updates.dtype)
-        xp.add.at(table, _clamped(indices, self.rows), updates)
-        return table
+        # CuPy adds few kinds of integer atomically. Sums of this kind wrap round to any of them.
+        dtype = updates.dtype if xp is np or updates.dtype.kind == "f" else np.uint64
+        table = xp.zeros(self.infer(updates, indices).shape, dtype)
+        xp.add.at(table, _clamped(indices, self.rows), updates.astype(dtype, copy=False))
+        return table.astype(updates.dtype, copy=False)
 
     def vjp(self, wrt: int, gy: Any, y: Any, updates: Any, indices: Any) -> Value:
         return take(gy, indices)

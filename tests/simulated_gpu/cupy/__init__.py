@@ -5,12 +5,13 @@ array is on, the order of streams, lifetimes and the driver's arguments. It says
 or of what PTX does on a GPU.
 """
 
+import sys
 import types
 
 import numpy as _np
 
 from cupy import _libraries, _machine, cuda
-from cupy._arrays import Ufunc, compute, ndarray
+from cupy._arrays import Ufunc, asked_for, compute, ndarray
 
 __version__ = "14.0+simulated"
 _libraries.install()
@@ -32,7 +33,7 @@ def _on_the_device(function):
         return compute(function, args, kwargs, name in _TAKE_HOST_ARRAYS.split())
 
     on_the_device.__name__ = on_the_device.__qualname__ = name
-    on_the_device.__module__ = "cupy"
+    on_the_device.__module__ = "cupy._private"
     return Ufunc(function) if isinstance(function, _np.ufunc) else on_the_device
 
 
@@ -47,7 +48,10 @@ def _mirror(module):
 
 
 globals().update(_mirror(_np))
-linalg, fft = (types.SimpleNamespace(**_mirror(module)) for module in (_np.linalg, _np.fft))
+linalg = sys.modules["cupy.linalg"] = types.ModuleType("cupy.linalg")
+fft = sys.modules["cupy.fft"] = types.ModuleType("cupy.fft")
+vars(linalg).update(_mirror(_np.linalg))
+vars(fft).update(_mirror(_np.fft))
 lib = types.SimpleNamespace(
     stride_tricks=types.SimpleNamespace(**_mirror(_np.lib.stride_tricks)),
 )
@@ -65,6 +69,7 @@ def _conversion(function):
     """These also copy from another device."""
 
     def convert(value, *args, **kwargs):
+        value = asked_for(value)
         if type(value) is ndarray and value.device != cuda.Device():
             value = value.copy()
         return compute(function, (value, *args), kwargs, True)
@@ -85,8 +90,7 @@ def empty(shape, dtype=float):
 
 
 def asnumpy(value):
-    if hasattr(value, "__cupy_get_ndarray__"):
-        value = value.__cupy_get_ndarray__()
+    value = asked_for(value)
     return value.get() if isinstance(value, ndarray) else _np.asarray(value)
 
 

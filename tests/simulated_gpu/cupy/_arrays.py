@@ -109,6 +109,7 @@ class ndarray:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key):
+        key = asked_for(key)
         return compute(lambda a, key: a[_as_cupy_takes(key, a.shape)], (self, key), {}, True)
 
     def __setitem__(self, key, value):
@@ -123,6 +124,13 @@ class ndarray:
 
     def take(self, indices, axis=None, out=None):
         return compute(np.take, (self, indices, axis, out, "wrap"), {}, True)
+
+
+def asked_for(value):
+    """Only ufuncs, conversions and indices are sure to ask an object for its array."""
+    if type(value) is tuple:
+        return tuple(map(asked_for, value))
+    return value.__cupy_get_ndarray__() if hasattr(value, "__cupy_get_ndarray__") else value
 
 
 def _suits_a_ufunc(value):
@@ -156,7 +164,7 @@ def _unwrapped(value, found, takes_host_arrays):
     if type(value) is dict:
         return {key: _unwrapped(item, found, takes_host_arrays) for key, item in value.items()}
     if hasattr(value, "__cupy_get_ndarray__"):
-        value = value.__cupy_get_ndarray__()
+        raise TypeError(f"Argument has incorrect type (expected cupy.ndarray, got {type(value)})")
     if type(value) is ndarray:
         found.append(value)
         return value._values
@@ -208,23 +216,34 @@ def compute(function, args, kwargs, takes_host_arrays=False):
     return result
 
 
+_ADDED_ATOMICALLY = ("int32", "uint32", "uint64", "float16", "float32", "float64")
+
+
 class Ufunc:
     __module__ = "cupy._core._kernel"
 
     def __init__(self, ufunc):
-        self._ufunc, self.__name__ = ufunc, f"cupy_{ufunc.__name__}"
+        self._ufunc = ufunc
+        self.name = self.__name__ = f"cupy_{ufunc.__name__}"
 
     def __call__(self, *args, **kwargs):
         if "where" in kwargs:
             raise TypeError("Wrong arguments {'where': ...}")
+        if self._ufunc is np.matmul:  # It is no ufunc in CuPy.
+            return compute(np.matmul, args, kwargs)
+        for arg in args:
+            if hasattr(arg, "__cupy_override_elementwise_kernel__"):
+                return arg.__cupy_override_elementwise_kernel__(self, *args, **kwargs)
         if not all(map(_suits_a_ufunc, args)):
             raise TypeError(f"Unsupported type among {list(map(type, args))}")
-        return compute(self._ufunc, args, kwargs)
+        return compute(self._ufunc, asked_for(args), {k: asked_for(x) for k, x in kwargs.items()})
 
     def at(self, array, key, values):
         def update(array, key, values):
             self._ufunc.at(array, _as_cupy_takes(key, array.shape), values)
 
+        if self._ufunc is np.add and array.dtype.name not in _ADDED_ATOMICALLY:
+            raise TypeError(f"cupy.add.at only supports {_ADDED_ATOMICALLY} as data type")
         compute(update, (array, key, values), {}, True)
 
     def reduce(self, *args, **kwargs):
@@ -249,6 +268,8 @@ def _on_the_host(function):
 
 def _operators(name, ufunc):
     def forward(self, other):
+        if isinstance(other, ndarray):  # NumPy is not asked.
+            return getattr(sys.modules["cupy"], ufunc.__name__)(self, other)
         return (
             NotImplemented if getattr(other, "__array_ufunc__", 0) is None else ufunc(self, other)
         )
