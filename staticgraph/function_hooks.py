@@ -7,13 +7,16 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from staticgraph.core.device import CPU
+from staticgraph.core.device import CPU, Device, device_of
 from staticgraph.core.hooks import FunctionHook
 from staticgraph.ir import concrete, describe
-from staticgraph.ir.spec import array_module
 from staticgraph.utils.timing import Stopwatch
 
 __all__ = ["PrintHook", "TimerHook"]
+
+
+def _busy_device(arrays: Any) -> Device:
+    return next((device for device in map(device_of, arrays) if device is not CPU), CPU)
 
 
 class TimerHook(Stopwatch, FunctionHook):
@@ -23,13 +26,13 @@ class TimerHook(Stopwatch, FunctionHook):
     _heading = "FunctionName"
 
     def forward_preprocess(self, function: Any, in_data: Any) -> None:
-        self._start(array_module(*in_data))
+        self._start(_busy_device(in_data))
 
     def forward_postprocess(self, function: Any, in_data: Any) -> None:
         self._stop(function.label)
 
     def backward_preprocess(self, function: Any, in_data: Any, out_grad: Any) -> None:
-        self._start(array_module(*out_grad))
+        self._start(_busy_device(out_grad))
 
     def backward_postprocess(self, function: Any, in_data: Any, out_grad: Any) -> None:
         self._stop(function.label)

@@ -11,9 +11,11 @@ import numpy as np
 
 from staticgraph.core import backprop
 from staticgraph.core.configuration import force_backprop_mode, using_config
-from staticgraph.core.device import CPU
+from staticgraph.core.device import CPU, sent_beside
 from staticgraph.core.variable import Variable, as_array
-from staticgraph.ir.spec import Array, array_module
+from staticgraph.ir import ops
+from staticgraph.ir.gpu import working_on
+from staticgraph.ir.spec import Array
 
 __all__ = ["NondifferentiableError", "check_backward", "check_double_backward", "numerical_grad"]
 
@@ -67,13 +69,15 @@ def numerical_grad(
     def outputs_at(x: Array, index: tuple[int, ...], step: float) -> list[Array]:
         if step == 0 and center_outputs is not None:
             return list(map(_on_host, center_outputs))
-        original = x[index].copy()
-        x[index] = original + step
+        with working_on(x):
+            original = x[index].copy()
+            x[index] = original + step
         try:
             with using_config("type_check", False):
                 return list(map(_on_host, _as_tuple(f())))
         finally:
-            x[index] = original
+            with working_on(x):
+                x[index] = original
 
     steps = (-1, -0.5, 0, 0.5, 1) if detect_nondifferentiable else (-1, 1)
     gradients = []
@@ -86,7 +90,7 @@ def numerical_grad(
             for low, high, gy in zip(samples[0], samples[-1], gys, strict=True):
                 if gy is not None and low is not None:
                     gx[index] += ((high - low) * gy).sum() / (2 * eps)
-        gradients.append(array_module(x).asarray(gx.astype(x.dtype)))
+        gradients.append(sent_beside(x, gx.astype(x.dtype)))
     return gradients
 
 
@@ -104,7 +108,7 @@ def _starting_gradients(ys: Sequence[Any], y_grad: Any) -> tuple[Array, ...]:
     if y_grad is None:
         if len(ys) != 1 or ys[0].size != 1:
             raise ValueError("y_grad may be None only if the function returns one number")
-        return (ys[0].xp.ones_like(ys[0].array),)
+        return (ops.full(ys[0].shape, 1, ys[0].array),)
     gys = _as_tuple(y_grad)
     if len(gys) != len(ys):
         raise ValueError(f"the function has {len(ys)} outputs but y_grad has {len(gys)}")
@@ -153,7 +157,7 @@ def check_backward(
     def moved() -> Any:
         for x, start, direction in zip(variables, starts, directions, strict=True):
             array = np.asarray(_on_host(start) + distance * direction, dtype or start.dtype)
-            x.array = array_module(start).asarray(array)
+            x.array = sent_beside(start, array)
         with force_backprop_mode():
             return func(*xs)
 

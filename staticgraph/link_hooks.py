@@ -28,7 +28,7 @@ class TimerHook(Stopwatch, LinkHook):
     _heading = "LinkName"
 
     def forward_preprocess(self, args: Any) -> None:
-        self._start(args.link.xp)
+        self._start(args.link.device)
 
     def forward_postprocess(self, args: Any) -> None:
         self._stop(type(args.link).__name__)

@@ -8,6 +8,7 @@ import numpy as np
 
 from staticgraph import compiler
 from staticgraph.core.device import CPU
+from staticgraph.ir.gpu import duplicate
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.op import Kind
@@ -38,7 +39,7 @@ class Verified(compiler.Executable):
     def run(self, *arrays: Array) -> None:
         graph = self.graph
         inputs, outputs = arrays[: len(graph.inputs)], arrays[len(graph.inputs) :]
-        before = [array.copy() for array in inputs]
+        before = list(map(duplicate, inputs))
         self.inner.run(*arrays)
         values = tuple([value for _, value in graph.writes])
         written = [inputs[graph.inputs.index(target)] for target, _ in graph.writes]

@@ -105,7 +105,7 @@ def _seeds(
         if gradient is not None:
             output._check_grad(gradient)
             seed, earlier = _flowing(gradient, taped), seeds.get(output.node)
-            seeds[output.node] = seed if earlier is None else earlier + seed
+            seeds[output.node] = seed if earlier is None else ops.add(earlier, seed)
     return seeds
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from staticgraph.ir.errors import PACKAGE_FOLDER, Site, explained
+from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import concrete, slot
 from staticgraph.ir.spec import Value
 
@@ -23,7 +24,12 @@ def _has_nan(values: Iterable[Value | None]) -> bool:
         return False
     arrays = [getattr(value, "_data", value) for value in values]
     floats = [concrete(x) for x in arrays if x is not None and x.dtype.kind == "f"]
-    return any((x != x).any() for x in floats)
+    return any(map(_holds_nan, floats))
+
+
+def _holds_nan(array: Value) -> bool:
+    with working_on(array):
+        return bool((array != array).any())
 
 
 def _refuse(where: str, cause: str, fix: str, creator: Any = None) -> None:

@@ -16,7 +16,7 @@ from staticgraph.core.configuration import config
 from staticgraph.core.device import is_array
 from staticgraph.core.hooks import gradients_observed
 from staticgraph.ir import ops
-from staticgraph.ir.gpu import going_between_gpus
+from staticgraph.ir.gpu import going_between_gpus, is_gpu_array
 from staticgraph.ir.movement import Slice, box_slices
 from staticgraph.ir.op import Op, lift, slot
 from staticgraph.ir.spec import Array, Shape, Spec, Value, array_module
@@ -209,12 +209,20 @@ class Application(Creator):
         if "cupy" in sys.modules and (xp := array_module(gys[0])) is not np:
             # The forward pass took host tables and numbers, which CuPy's operators refuse.
             operands = [xp.asarray(x) if type(x) is np.ndarray else x for x in operands]
+        elif taped and saves_inputs and is_gpu_array(getattr(gys[0], "_data", None)):
+            operands = list(map(_bare_if_a_table, operands))
         gradients = []
         for index in wanted:
             gx = op.vjp(positions[index], gys[0], y, *operands)
             shape = self.inputs[index].shape
             gradients.append(gx if gx is None or gx.shape == shape else ops.sum_to(gx, shape))
         return gradients
+
+
+def _bare_if_a_table(operand: Any) -> Value:
+    """A host table may meet a GPU's arrays only as a bare array."""
+    array = getattr(operand, "_data", None)
+    return lift(array) if isinstance(array, np.ndarray) and array.shape else operand
 
 
 def walking_tape() -> None:

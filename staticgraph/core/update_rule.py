@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from staticgraph.core.cell import Cell, Counter
-from staticgraph.core.device import is_array
+from staticgraph.core.device import device_of, move_beside
 from staticgraph.core.serializer import Deserializer
 from staticgraph.core.variable import Variable
 from staticgraph.ir import ops
@@ -170,6 +170,8 @@ class UpdateRule(Stepping):
             if self._fp32_param is None:
                 self._fp32_param = Variable(param.array.astype(np.float32), name=param.name)
             master = self._fp32_param
+            if device_of(master._data) is not device_of(param._data):
+                master.to_device(param.device)
             master.grad = None if param.grad is None else param.grad.astype(np.float32)
             self._update(master, param._loss_scale)
             param.array[...] = master.array
@@ -190,9 +192,7 @@ class UpdateRule(Stepping):
         if self._state is None:
             self._state = {}
             self.init_state(param)
-        for name, value in self._state.items() if slot.recorder is None else ():
-            if type(value) is not type(param._data) and is_array(value):
-                self._state[name] = param.device.send(value)
+        move_beside(param, self._state)  # The state was loaded, or the model has moved.
 
     def _zeros(self, param: Variable, dtype: Any = None) -> Any:
         """Return a state array. It is real, so the first step records what later steps do."""

@@ -343,7 +343,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
         if self._data is not None:
             lines += [f"device: {self.device}", f"shape: {self.shape}", f"dtype: {self.dtype}"]
         for label, array in ("statistics", self.array), ("grad", self.grad):
-            values = None if array is None else concrete(array)
+            values = None if array is None else CPU.send(concrete(array))
             summary = (
                 None if values is None else f"mean={values.mean():.8f}, std={values.std():.8f}"
             )

@@ -11,6 +11,7 @@ import numpy as np
 
 from staticgraph.core.device import device_of, is_array
 from staticgraph.dataset.dataset_mixin import DatasetMixin
+from staticgraph.ir.gpu import working_on
 
 __all__ = ["DelegateDataset", "TabularDataset", "from_data"]
 
@@ -267,7 +268,8 @@ def _listed(key: str, column: Any) -> TabularDataset:
 
 
 def _read_column(column: Any, rows: Indices, columns: Indices) -> Columns:
-    values = column[_as_indices(rows)] if is_array(column) else [column[row] for row in rows]
+    with working_on(column):
+        values = column[_as_indices(rows)] if is_array(column) else [column[row] for row in rows]
     return (values,) * len(columns)
 
 
@@ -332,4 +334,5 @@ def _called(function: Callable[..., Any], dataset: TabularDataset, values: Seque
 def _as_array(column: Any) -> Any:
     if is_array(column):
         return column
-    return device_of(column[0]).xp.stack(column) if is_array(column[0]) else np.array(column)
+    with working_on(column[0]):
+        return device_of(column[0]).xp.stack(column) if is_array(column[0]) else np.array(column)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 import time
-from typing import Any, ClassVar, TextIO
+from typing import ClassVar, TextIO
 
 import numpy as np
+
+from staticgraph.core.device import Device
 
 _UNITS = {"sec": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
@@ -22,15 +24,15 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.call_history: list[tuple[str, float]] = []
-        self._running: list[tuple[Any, float]] = []
+        self._running: list[tuple[Device, float]] = []
         self._total = 0.0
 
-    def _start(self, xp: Any) -> None:
-        self._running.append((xp, _now(xp)))
+    def _start(self, device: Device) -> None:
+        self._running.append((device, _now(device)))
 
     def _stop(self, name: str) -> None:
-        xp, start = self._running.pop()
-        elapsed = _now(xp) - start
+        device, start = self._running.pop()
+        elapsed = _now(device) - start
         self.call_history.append((name, elapsed))
         if not self._running:
             self._total += elapsed
@@ -65,7 +67,8 @@ class Stopwatch:
             print(*map(str.rjust, row, widths), sep="  ", file=file or sys.stdout)
 
 
-def _now(xp: Any) -> float:
-    if xp is not np:
-        xp.cuda.get_current_stream().synchronize()
+def _now(device: Device) -> float:
+    if device.xp is not np:
+        with device.create_context():
+            device.xp.cuda.get_current_stream().synchronize()
     return time.perf_counter()

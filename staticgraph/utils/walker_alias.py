@@ -9,6 +9,7 @@ import numpy as np
 from staticgraph.core import random
 from staticgraph.core.link import Link
 from staticgraph.ir import Array, ops
+from staticgraph.ir.gpu import working_on
 
 
 class WalkerAlias(Link):  # Being a link gives its tables `to_device`.
@@ -41,7 +42,8 @@ class WalkerAlias(Link):  # Being a link gives its tables `to_device`.
     def sample(self, shape: Any) -> Array:
         """Return an int32 array of independent draws."""
         shape = tuple(shape) if np.iterable(shape) else (shape,)
-        position = random.uniform(shape, np.float64, self.threshold) * len(self.threshold)
-        slot = ops.cast(position, np.int32)
-        keeps_own = ops.less(position - ops.floor(position), ops.take(self.threshold, slot))
+        with working_on(self.threshold):
+            position = random.uniform(shape, np.float64, self.threshold) * len(self.threshold)
+            slot = ops.cast(position, np.int32)
+            keeps_own = ops.less(position - ops.floor(position), ops.take(self.threshold, slot))
         return ops.where(keeps_own, slot, ops.take(self.alias, slot))

@@ -15,6 +15,7 @@ from staticgraph.core.device import CPU, is_array
 from staticgraph.core.variable import Variable, apply, as_array, wrap
 from staticgraph.ir import elementwise, ops
 from staticgraph.ir.errors import explained
+from staticgraph.ir.gpu import duplicate, is_gpu_array, working_on
 from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.op import Op, assign, concrete, keep_python, slot
 from staticgraph.ir.spec import BOOL, INDEX, SCALAR_TYPES, Array, Value
@@ -206,7 +207,7 @@ class ndarray(Variable):
 
     def as_grad_stopped(self, copy: bool = False) -> ndarray:
         """Return the same memory, or a copy, as an array that needs no gradient."""
-        return adopted(wrap(self.array.copy() if copy else self.array, False), self._place)
+        return adopted(wrap(duplicate(self.array) if copy else self.array, False), self._place)
 
     # Operators
 
@@ -257,7 +258,11 @@ class ndarray(Variable):
     def __setitem__(self, key: Any, value: Any) -> None:
         self._require_untracked(value)
         key = tuple(map(as_array, key)) if isinstance(key, tuple) else as_array(key)
-        self.array[key] = as_array(value)
+        array, value = self.array, as_array(value)
+        if is_gpu_array(array) and isinstance(value, Sequence | np.ndarray):  # CuPy takes neither.
+            value = self.device.send(np.asarray(value, self.dtype))
+        with working_on(array):
+            array[key] = value
 
     def fill(self, value: Any) -> None:
         """Set every element to `value`, in place."""

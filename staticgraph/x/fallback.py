@@ -13,6 +13,7 @@ from staticgraph.core.device import is_array
 from staticgraph.core.variable import Variable
 from staticgraph.ir import ops
 from staticgraph.ir.errors import explained
+from staticgraph.ir.gpu import duplicate
 from staticgraph.ir.op import keep_python
 from staticgraph.x import routines
 from staticgraph.x.arrays import as_ndarray, ndarray, promoted_arrays
@@ -96,7 +97,7 @@ def fallback(name: str) -> Callable[..., Any]:
         def bare(value: Any) -> Any:
             if not isinstance(value, Variable):
                 return value
-            return value.array.copy() if _is_tracked(value) else value.array  # It may be written.
+            return duplicate(value.array) if _is_tracked(value) else value.array  # It may change.
 
         def dressed(value: Any) -> Any:
             if isinstance(value, np.generic):

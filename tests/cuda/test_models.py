@@ -71,6 +71,21 @@ def test_row_is_the_same_on_a_gpu_that_is_not_the_current_one(gpu, case):
     check_row(gpu, case, sg.static_graph)
 
 
+def second_derivatives(case, device):
+    sg.seed(0)
+    values = case.variables(device.send(case.draw()))
+    weights = device.send(case.weights(case.run(*values)))
+    _, gxs = case.differentiate(values, weights, enable_double_backprop=True)
+    squares = [sg.functions.sum(gx * gx) for gx in gxs if gx is not None]
+    return CPU.send(arrays_of(sg.grad(squares, [x for x in values if isinstance(x, sg.Variable)])))
+
+
+def test_second_derivatives_are_the_cpus(far_gpu):
+    for case in filter(lambda case: case.gradients == 2, CASES):
+        found = second_derivatives(case, sg.get_device(far_gpu))
+        assert_close(found, second_derivatives(case, CPU), 10 * case.tolerance)
+
+
 @pytest.fixture
 def losses_of(monkeypatch):
     monkeypatch.syspath_prepend(str(Path(__file__).parents[2] / "benchmarks/race"))
