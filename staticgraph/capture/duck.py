@@ -90,6 +90,10 @@ class Duck(Operand):
         twin = vars(np).get(name) if is_plain and gpus.are_on_gpus(args) else None
         return dispatch(numpy_rules.UFUNCS.get(twin), kernel, args, kwargs)
 
+    def _scatter_op(self, *args: Any) -> None:
+        """What CuPy's `ufunc.at` and `cupyx.scatter_add` call."""
+        read(self)._scatter_op(*read(args))
+
     @property
     def flat(self) -> Any:
         return read(self).flat

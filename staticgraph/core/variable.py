@@ -131,6 +131,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
             return
         if not (is_array(gradient) or isinstance(gradient, Variable)):
             raise TypeError(f"a gradient must be an array, not a {type(gradient).__name__}")
+        if "cupy" in sys.modules:
+            require_one_device("grad", [self._data, getattr(gradient, "_data", gradient)])
         if gradient.dtype != self.dtype or gradient.shape != self.shape:
             raise (ValueError if gradient.dtype == self.dtype else TypeError)(
                 explained(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,15 @@ class MatrixFunction(Op):
     def reference(self, a: Any) -> Array:
         xp = array_module(a)
         wide = a.astype(np.promote_types(a.dtype, np.float32), copy=False)
-        return xp.asarray(getattr(xp.linalg, self.name)(wide), a.dtype)
+        with _raising_as_numpy_does(xp):
+            return xp.asarray(getattr(xp.linalg, self.name)(wide), a.dtype)
+
+
+def _raising_as_numpy_does(xp: Any) -> contextlib.AbstractContextManager[Any]:
+    """Unless asked, CuPy returns whatever a failed factorization left behind."""
+    if xp is np:
+        return contextlib.nullcontext()
+    return importlib.import_module("cupyx").errstate(linalg="raise")
 
 
 def _transposed(a: Value) -> Value:

@@ -13,6 +13,11 @@ def into_a_buffer(xp, x):
     return buffer
 
 
+def added_at(xp, x):
+    xp.add.at(total := x * 2, xp.array([1, 0, 1]), x)
+    return total
+
+
 RECORDED = {
     "concatenate": lambda xp, x: xp.concatenate([x, x * 2], axis=1),
     "stack": lambda xp, x: xp.stack((x, F.tanh(x).array)),
@@ -30,6 +35,7 @@ READ = {
     "a host array's like": lambda xp, x: xp.zeros_like(sg.as_variable(x.get()).array),
     "a ufunc with out": lambda xp, x: (xp.exp(x, out=x * 1), xp.add(x, 1, xp.empty((3, 4), "f"))),
     "a ufunc of a host scalar": lambda xp, x: xp.exp(sg.as_variable(x.get()).array.sum()),
+    "add.at": added_at,
     "into a buffer": into_a_buffer,
 }
 

@@ -59,6 +59,7 @@ ONE_GPU = {
     "a number on the GPU": lambda x, i, h: (np.ones_like(x.sum()), h * 2),
     "noise on the host": lambda x, i, h: (F.dropout(x), F.dropout(h)),
     "gradients on both": lambda x, i, h: with_gradients(lambda a, b: (a[1:], b[1:]), x, h),
+    "a gradient from the host": lambda x, i, h: sg.grad([F.tanh(v := sg.Variable(x[0]))], [v], [h]),
     "CuPy's own functions": lambda x, i, h: sg.cuda.cupy.exp(x * 2) + sg.cuda.cupy.asarray(h),
     "another stream": lambda x, i, h: (x + 1, on_a_new_stream(lambda: x * 2)),
 }

@@ -73,6 +73,15 @@ def test_tool_is_the_cpus(far_gpu, tool):
         np.testing.assert_allclose(found, wanted, 1e-4, 1e-5, strict=True)
 
 
+@BOTH_WAYS
+@pytest.mark.parametrize("function", [F.inv, F.cholesky])
+def test_a_singular_matrix_raises(far_gpu, function, decorate):
+    zeros = sg.get_device(far_gpu).send(np.zeros((3, 3), "f"))
+    with pytest.raises(np.linalg.LinAlgError):
+        decorate(function)(zeros)
+    assert F.det(zeros).item() == 0
+
+
 def test_a_saved_schedule_is_the_model(far_gpu, tmp_path):
     model = L.Linear(4, 2).to_device(far_gpu)
     example = model.device.send(np.ones((3, 4), "f"))

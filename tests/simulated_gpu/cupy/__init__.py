@@ -5,6 +5,7 @@ array is on, the order of streams, lifetimes and the driver's arguments. It says
 or of what PTX does on a GPU.
 """
 
+import functools
 import sys
 import types
 
@@ -52,6 +53,23 @@ linalg = sys.modules["cupy.linalg"] = types.ModuleType("cupy.linalg")
 fft = sys.modules["cupy.fft"] = types.ModuleType("cupy.fft")
 vars(linalg).update(_mirror(_np.linalg))
 vars(fft).update(_mirror(_np.fft))
+linalg_errors = "ignore"
+
+
+def _failing_quietly(function):
+    @functools.wraps(function)
+    def factorize(a):
+        try:
+            return function(a)
+        except _np.linalg.LinAlgError:
+            if linalg_errors == "raise":
+                raise
+            return a * _np.nan
+
+    return factorize
+
+
+linalg.inv, linalg.cholesky = map(_failing_quietly, (linalg.inv, linalg.cholesky))
 lib = types.SimpleNamespace(
     stride_tricks=types.SimpleNamespace(**_mirror(_np.lib.stride_tricks)),
 )

@@ -122,6 +122,14 @@ class ndarray:
             raise ValueError("non-scalar numpy.ndarray cannot be used for fill")
         compute(store, (self, key, value), {}, True)
 
+    def _scatter_op(self, key, values, ufunc):
+        def update(array, key, values):
+            ufunc.at(array, _as_cupy_takes(key, array.shape), values)
+
+        if ufunc is np.add and self.dtype.name not in _ADDED_ATOMICALLY:
+            raise TypeError(f"cupy.add.at only supports {_ADDED_ATOMICALLY} as data type")
+        compute(update, (self, *asked_for((key, values))), {}, True)
+
     def take(self, indices, axis=None, out=None):
         return compute(np.take, (self, indices, axis, out, "wrap"), {}, True)
 
@@ -239,12 +247,7 @@ class Ufunc:
         return compute(self._ufunc, asked_for(args), {k: asked_for(x) for k, x in kwargs.items()})
 
     def at(self, array, key, values):
-        def update(array, key, values):
-            self._ufunc.at(array, _as_cupy_takes(key, array.shape), values)
-
-        if self._ufunc is np.add and array.dtype.name not in _ADDED_ATOMICALLY:
-            raise TypeError(f"cupy.add.at only supports {_ADDED_ATOMICALLY} as data type")
-        compute(update, (array, key, values), {}, True)
+        array._scatter_op(key, values, self._ufunc)
 
     def reduce(self, *args, **kwargs):
         return compute(self._ufunc.reduce, args, kwargs)
