@@ -114,8 +114,9 @@ class Recorder:
         self.written: dict[int, Duck] = {}
         self.peeked: dict[int, Array] = {}
         self.has_effects = False
-        # Reshapes that copy in eager mode. They pass for views until their source may change.
-        self.copies_to_make: list[weakref.ref[Duck]] = []
+        # Reshapes that copy in eager mode, by their source's id. They pass for views until it may
+        # change, so that a backward pass need not save them.
+        self.copies_to_make: dict[int, list[weakref.ref[Duck]]] = {}
         self.on_gpu: dict[int, Array] = {}  # For entries whose values are: an array on that GPU.
         self.gpu: GpuWork | None = None
 
@@ -265,20 +266,15 @@ class Recorder:
             view._acts_as = type(self.on_gpu[index])
         may_copy = view._base._base is not None and type(op) is Reshape
         if may_copy and reshaping_copies(view._base, view.shape):
-            self.copies_to_make.append(weakref.ref(view))
+            self.copies_to_make.setdefault(id(root_of(view)), []).append(weakref.ref(view))
         return view
 
-    def make_copies(self, source: Duck | None = None) -> None:
-        """Give the reshapes of `source`, or of any array, the value that they had when made."""
-        waiting, self.copies_to_make = self.copies_to_make, []
-        for reference in waiting:
-            if (view := reference()) is None or view._base is None:
-                continue
-            if source is None or root_of(view) is source:
+    def make_copies(self, source: int) -> None:
+        """Give the reshapes of the duck with this id the value that they had when made."""
+        for reference in self.copies_to_make.pop(source, ()):
+            if (view := reference()) is not None:
                 view._base, view._index = None, view._slot
                 self.pending.append(reference)
-            else:
-                self.copies_to_make.append(reference)
 
     def _check(self, signature: Signature, operands: list[int]) -> None:
         """Check indices now, so that an error rises where it would in eager mode."""
@@ -332,7 +328,7 @@ class Recorder:
             self.turn_to_gpu_of([target, value])
         duck = self.lift(target)
         if self.copies_to_make:
-            self.make_copies(root_of(duck))
+            self.make_copies(id(root_of(duck)))
         real = duck._real
         if (value.shape, value.dtype) != (duck.shape, duck.dtype):
             raise ValueError(f"cannot overwrite {duck.dtype}{duck.shape} with another type")
@@ -380,7 +376,7 @@ class Recorder:
         if self.closed or self._is_another_threads_business(root):
             return
         if self.copies_to_make:
-            self.make_copies(root)
+            self.make_copies(id(root))
             root = root_of(duck)
         self.keep_python(reason)
         unguarded = keeps and root._entry is not None and not root._shared
@@ -419,7 +415,8 @@ class Recorder:
         """Run what is pending. Return the ducks that had been waiting for a value."""
         if cut is not None:
             self.keep_python(cut)
-            self.make_copies()
+            for key in list(self.copies_to_make):
+                self.make_copies(key)
         outputs = [duck for reference in self.pending if (duck := reference()) is not None]
         if outputs or self.written or self.has_effects:
             with self._suspended(), self._on_its_gpu():

@@ -44,8 +44,8 @@ def record_step(recorder: Recorder, pinned: list[Cell], rule: Any, data: Any, gr
     arrays = [data, grad, *state.values()]
     if recorder.on_gpu or recorder.initializing or not _are_plain(arrays, recorder):
         return rule._step(data, grad)
-    for duck in arrays if recorder.copies_to_make else ():
-        recorder.make_copies(duck)
+    for source in recorder.copies_to_make.keys() & map(id, arrays):
+        recorder.make_copies(source)
     numbers = [rule._steps.array, *[cell.array for cell in cells.values()]]
     ducks: list[Any] = [*arrays, *[lifted.get(id(array)) for array in numbers]]
     places = [-1 if duck is None else duck._index for duck in ducks]
