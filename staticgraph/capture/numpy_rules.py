@@ -247,7 +247,7 @@ def _where(condition: Any, x: Any, y: Any) -> Array:
 
 
 def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
-    _require(a_min is not None or a_max is not None)
+    _require(not _is_number(a) and (a_min is not None or a_max is not None))
     clipped = a if a_min is None else UFUNCS[np.maximum](a, a_min)
     clipped = clipped if a_max is None else UFUNCS[np.minimum](clipped, a_max)
     return clipped if out is None else _store(clipped, out)

@@ -375,10 +375,11 @@ class Recorder:
         root = root_of(duck)
         if self.closed or self._is_another_threads_business(root):
             return
+        self.keep_python(reason)
+        self.distrust()
         if self.copies_to_make:
             self.make_copies(id(root))
             root = root_of(duck)
-        self.keep_python(reason)
         unguarded = keeps and root._entry is not None and not root._shared
         if root._real is None or id(root) in self.written or unguarded:
             self.flush(reason)
@@ -396,8 +397,6 @@ class Recorder:
     def concrete(self, array: Array) -> Array:
         if array is None:
             return None
-        self.keep_python("it reads the contents of an array")
-        self.distrust()
         duck = self.lift(array)
         self.settle(duck, "it reads the contents of an array", keeps=True)
         return array_of(duck)

@@ -306,3 +306,14 @@ def reshape_that_copies_is_apart_from_its_source(fw, jit):
         return h.array, first, second, third, fourth
 
     return calls(f, 5)
+
+
+@case(MUST_COMPILE)
+def write_after_a_real_array_was_handed_out(fw, jit):
+    @jit
+    def f(x):
+        real = x.view()
+        x *= 2
+        return real + 1
+
+    return calls(f, 8)
