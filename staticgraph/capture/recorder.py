@@ -95,6 +95,7 @@ class Recorder:
         self.arguments: dict[int, str] = {}  # Labels, by the id of the array.
         self.lifted: dict[int, Duck] = {}  # By the id of the real array.
         self.trusted: set[int] = set()  # Arrays that the call is known to reach only as ducks.
+        self.reshaped: set[int] = set()  # Arrays whose strides decided between a view and a copy.
         self.initializing = False  # Whether the call has given an empty parameter its array.
         self.obstacle: tuple[str, Site | None] | None = None  # Why it cannot be replayed.
         self.locating = False  # Whether to note the user's line for each operation.
@@ -264,9 +265,12 @@ class Recorder:
         view._signature, view._base, view._slot = signature, self.lift(arrays[0]), index
         if index in self.on_gpu:
             view._acts_as = type(self.on_gpu[index])
-        may_copy = view._base._base is not None and type(op) is Reshape
-        if may_copy and reshaping_copies(view._base, view.shape):
-            self.copies_to_make.setdefault(id(root_of(view)), []).append(weakref.ref(view))
+        if type(op) is Reshape and reshaping_copies(view._base, view.shape):
+            root = root_of(view)
+            self.copies_to_make.setdefault(id(root), []).append(weakref.ref(view))
+            real = id(root._real)
+            if real in self.arguments or (root._shared and real not in self.trusted):
+                self.make_copies(id(root))  # It may be written to without our seeing it.
         return view
 
     def make_copies(self, source: int) -> None:

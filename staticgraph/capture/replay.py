@@ -19,6 +19,7 @@ from staticgraph.capture.purity import Impure, Origin, differs, is_constant, ori
 from staticgraph.capture.recording import Recording, is_record
 from staticgraph.capture.schedules import Schedule
 from staticgraph.capture.segment import Segment
+from staticgraph.capture.views import any_overlap
 from staticgraph.capture.walk import VARIABLE_INTERNALS, Walk
 from staticgraph.compiler import Rejected
 from staticgraph.core.configuration import config
@@ -82,6 +83,7 @@ class Writer:
         stores = [store for before in self.walk.snapshots for store in self._stores(before)]
         self._guard_uses()
         self._guard_overwritten()
+        self._guard_memory()
         self._guard_distinctness({type(instance) for instance, _, _ in stores})
         inputs = self._inputs()
         if needs_training:
@@ -172,6 +174,19 @@ class Writer:
         for holder, key, before, expression in self.walk.overwritten:
             if _same(before, vars(holder).get(key)) and id(before) in self.walk.reached:
                 self.source.miss_if(f"{expression} is not {self._name_of(before)}")
+
+    def _guard_memory(self) -> None:
+        """Guard the layout and sharing that the call depended on, and the schedule cannot see."""
+        walk, source, written = self.walk, self.source, ""
+        for key in filter(walk.reached.__contains__, walk.state):
+            array, name = walk.reached[key]
+            if key in self.recording.reshaped:
+                source.miss_if(f"{name}.strides != {source.constant(array.strides)}")
+            written += f"{name}, " * (key in self.run.written)
+        # What NumPy computed from these is a constant by now, and would miss a write.
+        compared = "".join([f"{self._name_of(array)}, " for array in walk.compared.values()])
+        if written and compared:
+            source.miss_if(f"{source.constant(any_overlap)}(({written}), ({compared}))")
 
     def _guard_distinctness(self, stored_on: set[type]) -> None:
         """Objects that were different must stay so, wherever the call could tell."""

@@ -317,3 +317,42 @@ def write_after_a_real_array_was_handed_out(fw, jit):
         return real + 1
 
     return calls(f, 8)
+
+
+@case(MUST_REPLAY)
+def written_argument_turns_out_to_be_a_captured_array(fw, jit):
+    table = zeros((6, 4))
+
+    @jit
+    def f(x):
+        x += 1
+        return x + table * 2
+
+    return [calls(f), snap(f(table[::-1]))]
+
+
+@case(MUST_REPLAY)
+def written_persistent_turns_out_to_be_a_captured_array(fw, jit):
+    table = zeros((6, 4))
+    link = fw.Link()
+    link.add_persistent("state", zeros((6, 4)))
+
+    @jit
+    def f(x):
+        link.state += 1
+        return x + link.state + table * 2
+
+    before = calls(f)
+    link.state = table
+    return [before, calls(f, 2)]
+
+
+@case(MUST_REPLAY)
+def reshaped_argument_comes_with_other_strides(fw, jit):
+    @jit
+    def f(x):
+        flat, reshaped = x.ravel(), fw.functions.reshape(x, (-1,))
+        x += 1
+        return flat * 1, reshaped.array * 1
+
+    return [calls(f), calls(lambda x: f(x[::-1]), 6), calls(f)]

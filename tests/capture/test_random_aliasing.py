@@ -20,7 +20,8 @@ EXPRESSIONS = """
     A.flatten()  A.squeeze()  np.expand_dims(A,0)  np.broadcast_to(A,(2,*A.shape))  A*2  A+B  +A
     A.copy()  A.astype('f',copy=False)  A.astype('i')  A.sum()  A.sum(0)  np.where(A>0,A,B)
     np.concatenate([A])  np.zeros_like(A)  A[[1,0]]  A[A>0]  np.asarray(A)  np.array(A)  A.view()
-    np.ascontiguousarray(A)  float(A.sum())  np.clip(1,A,None)  table  link.state  link.w.array
+    np.ascontiguousarray(A)  float(A.sum())  np.clip(1,A,None)  table*2  table
+    link.state  link.w.array
     F.reshape(A,(-1,)).array  F.transpose(A).array  F.identity(A).array  F.relu(A).array
     F.copy(A,-1).array  F.split_axis(A,2,0)[1].array  sg.Variable(A).array
 """
@@ -30,7 +31,17 @@ WRITES = """
     link.state=A  table[0]+=1
 """
 # What the second argument is, from some call on.
-ALIASES = ["y", "y", "x", "x[...]", "table", "link.w.array", "link.w.array[...]"]
+ALIASES = [
+    "y",
+    "y",
+    "x",
+    "x[...]",
+    "x[::-1]",
+    "y.reshape(3, 2).T",
+    "table",
+    "link.w.array",
+    "link.w.array[...]",
+]
 
 
 def observe(lines, returned, decorate, alias="y", start=0, calls=5):
@@ -64,15 +75,17 @@ def is_in_c_order(value):
     return np.asarray(value).flags.c_contiguous
 
 
-def random_program(rng):
+def random_program(rng, alias):
     lines, names = [], ["v0", "v1"]
     for _ in range(rng.randint(2, 10)):
         is_new, name = rng.random() < 0.65, f"v{len(names)}"
         line = rng.choice((EXPRESSIONS if is_new else WRITES).split())
         line = line.replace("A", rng.choice(names[-3:])).replace("B", rng.choice(names))
         line = f"{name}={line}" if is_new else line
-        _, results = observe([*lines, line], [name] * is_new, lambda f: f, calls=1)
-        if results is not None and all(map(is_in_c_order, results)):
+        trials = [
+            observe([*lines, line], [name] * is_new, lambda f: f, y, 0, 1)[1] for y in ("y", alias)
+        ]
+        if all(results is not None and all(map(is_in_c_order, results)) for results in trials):
             lines.append(line)
             names += [name] * is_new
     return lines, [name for name in names if rng.random() < 0.6]
@@ -83,7 +96,8 @@ def random_program(rng):
 def test_decorated_program_is_undecorated(monkeypatch, batch):
     monkeypatch.setattr(compiler, "compile_graph", lambda graph, _: compiler.Interpreted(graph))
     for rng in map(random.Random, range(batch, PROGRAMS, BATCHES)):
-        program, sharing = random_program(rng), (rng.choice(ALIASES), rng.choice([0, 1, 3]))
+        sharing = rng.choice(ALIASES), rng.choice([0, 1, 3])
+        program = random_program(rng, sharing[0])
         expected, _ = observe(*program, lambda f: f, *sharing)
         seen, _ = observe(*program, sg.static_graph, *sharing)
         assert repr(seen) == repr(expected), (program, sharing)
