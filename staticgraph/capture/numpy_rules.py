@@ -198,7 +198,7 @@ def _viewable(a: Any) -> Array:
 
 
 def _reshape(a: Any, shape: Any, needs_contiguous: bool = False) -> Array:
-    a = _viewable(a)
+    a = slot.recorder.lift(_viewable(a))  # It may be left over from another call.
     result = ops.reshape(a, shape if np.iterable(shape) else (shape,))
     copies = reshaping_copies(a, result.shape, needs_contiguous)
     return slot.recorder.copy(result) if copies else result

@@ -356,3 +356,15 @@ def reshaped_argument_comes_with_other_strides(fw, jit):
         return flat * 1, reshaped.array * 1
 
     return [calls(f), calls(lambda x: f(x[::-1]), 6), calls(f)]
+
+
+@case(MUST_COMPILE)
+def array_that_a_generator_kept_is_reshaped_by_a_later_call(fw, jit):
+    kept = jit(lambda x: (a for a in [x * 2, (x * 3)[::-1]]))(zeros((6, 4)) + 1)
+    whole, reversed_rows = kept
+
+    @jit
+    def f(x):
+        return x.ravel() + whole.reshape(-1) + np.ravel(reversed_rows)
+
+    return calls(f)
