@@ -197,11 +197,15 @@ def _viewable(a: Any) -> Array:
     return _array(a)
 
 
-def _reshape(a: Any, shape: Any, needs_contiguous: bool = False) -> Array:
+def _reshape(a: Any, shape: Any) -> Array:
+    return ops.reshape(_viewable(a), shape if np.iterable(shape) else (shape,))
+
+
+def _ravel(a: Any) -> Array:
+    """Unlike reshaping, this copies all that is not contiguous."""
     a = slot.recorder.lift(_viewable(a))  # It may be left over from another call.
-    result = ops.reshape(a, shape if np.iterable(shape) else (shape,))
-    copies = reshaping_copies(a, result.shape, needs_contiguous)
-    return slot.recorder.copy(result) if copies else result
+    copies = reshaping_copies(a, (a.size,), needs_contiguous=True)
+    return _reshape(slot.recorder.copy(a) if copies else a, a.size)
 
 
 def _expand_dims(a: Any, axis: int) -> Array:
@@ -297,7 +301,7 @@ _BOTH: dict[str, Rule] = {
     "astype": _astype,
     "clip": _clip,
     "dot": _dot,
-    "ravel": lambda a: _reshape(a, a.size, needs_contiguous=True),
+    "ravel": _ravel,
     "squeeze": _squeeze,
     "std": lambda *args, **kwargs: UFUNCS[np.sqrt](_variance(*args, **kwargs)),
     "swapaxes": _swapaxes,
@@ -322,7 +326,7 @@ FUNCTIONS: dict[Any, Rule] = {
     np.full_like: _full_like,
     np.linalg.norm: _norm,
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
-    np.reshape: lambda a, shape: _reshape(a, shape),
+    np.reshape: _reshape,
     np.stack: _stack,
     np.transpose: lambda a, axes=None: ops.transpose(_viewable(a), axes),
     np.where: _where,

@@ -363,10 +363,6 @@ class Recorder:
             self.flush(reason)
         self.keep_python(reason)
         array_of(duck)[...] = array_of(value) if type(value) is Duck else value
-        while duck._base is not None and np.may_share_memory(duck._real, array_of(duck._base)):
-            duck = duck._base
-        if duck._base is not None:  # Reshaping made a copy, which now goes its own way.
-            duck._base, duck._shared, self.lifted[id(duck._real)] = None, True, duck
 
     def distrust(self) -> None:
         """Go back to assuming that any holder of an array may look at it."""
