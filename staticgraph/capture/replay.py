@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.capture import recorder
 from staticgraph.capture.coverage import Coverage
-from staticgraph.capture.definitions import Snapshot
+from staticgraph.capture.definitions import ABSENT, Snapshot
 from staticgraph.capture.duck import Duck, view_of
 from staticgraph.capture.kinds import is_rebuildable
 from staticgraph.capture.layout import LONE_SPENT
@@ -32,7 +32,6 @@ from staticgraph.ir.gpu import duplicate, is_gpu_array
 from staticgraph.ir.op import slot
 from staticgraph.ir.spec import Array
 
-_ABSENT = object()
 _RUNTIME = {
     "LONE_SPENT": LONE_SPENT, "Rejected": Rejected, "Segment": Segment, "Variable": Variable,
     "VariableNode": VariableNode, "config": config, "getrefcount": sys.getrefcount,
@@ -127,13 +126,13 @@ class Writer:
             return []
         stores = []
         for key in before | after:
-            value = after.get(key, _ABSENT)
+            value = after.get(key, ABSENT)
             if isinstance(instance, Variable) and key in VARIABLE_INTERNALS:
                 continue
-            if not _same(before.get(key, _ABSENT), value):
+            if not _same(before.get(key, ABSENT), value):
                 # A number that changes in every call would never meet its guard again.
                 counts = value is not None and is_constant(value)
-                if instance is None or instance is config or value is _ABSENT or counts:
+                if instance is None or instance is config or value is ABSENT or counts:
                     self.walk.refuse(f"{path}.{key}", "is changed by the call")
                 stores.append((instance, key, value))
         return stores

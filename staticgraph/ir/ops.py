@@ -112,11 +112,11 @@ def normalize_axis(axis: int, x: Value, extra: int = 0) -> int:
     return operator.index(axis) % rank
 
 
-def normalize_axes(axes: Axes, x: Value) -> tuple[int, ...]:
+def normalize_axes(axes: Axes, x: Value, extra: int = 0) -> tuple[int, ...]:
     if axes is None:
         return tuple(range(len(x.shape)))
     listed = axes if isinstance(axes, Iterable) and np.iterable(axes) else (axes,)
-    result = tuple(sorted([normalize_axis(axis, x) for axis in listed]))
+    result = tuple(sorted([normalize_axis(axis, x, extra) for axis in listed]))
     if len(set(result)) < len(result):
         raise ValueError(f"axis {axes} names an axis twice")
     return result

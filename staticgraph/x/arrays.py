@@ -464,7 +464,7 @@ def as_ndarray(value: Any, near: ndarray | None = None) -> ndarray:
         result._requires_grad &= config.enable_backprop and value.dtype.kind == "f"
         return adopted(result, home_of(value._data, device).name)
     if holds_variables(value):  # NumPy would read them, and so lose their gradients.
-        near = _first_array([*value, near])
+        near = first_array([*value, near])
         parts = [as_ndarray(part, near) for part in value]
         dtype = np.result_type(*[part.dtype for part in parts])
         return F.stack([ops.cast(part, dtype) for part in parts])  # type: ignore[return-value]
@@ -473,7 +473,7 @@ def as_ndarray(value: Any, near: ndarray | None = None) -> ndarray:
     return adopted(wrap(array, False), home_of(array, device).name)
 
 
-def _first_array(values: Sequence[Any]) -> ndarray | None:
+def first_array(values: Sequence[Any]) -> ndarray | None:
     for value in values:
         if isinstance(value, ndarray):
             return value
@@ -482,14 +482,14 @@ def _first_array(values: Sequence[Any]) -> ndarray | None:
 
 def operands(*values: Any, near: ndarray | None = None) -> list[Any]:
     """Leave numbers as they are, and make the rest arrays on the device of those that have one."""
-    near = _first_array([*values, near])
+    near = first_array([*values, near])
     return [x if dtypes.is_number(x) else as_ndarray(x, near) for x in values]
 
 
 def promoted(*values: Any, floating: bool = False, near: ndarray | None = None) -> list[Any]:
     """Give arrays and numbers one dtype. At least one of the results is an array."""
     items = operands(*values, near=near)
-    dtype, first = dtypes.common(items, floating), _first_array(items)
+    dtype, first = dtypes.common(items, floating), first_array(items)
     near = near if first is None else first
     items = [
         ops.cast(x, dtype) if isinstance(x, ndarray) else _number(x, dtype, near) for x in items
@@ -500,9 +500,8 @@ def promoted(*values: Any, floating: bool = False, near: ndarray | None = None) 
 
 
 def _number(x: Any, dtype: np.dtype[Any], near: ndarray | None) -> Any:
-    is_pending = (
-        x.__class__ is not type(x) and slot.recorder is not None
-    )  # A read would end replay.
+    # Reading a pending number would end replay.
+    is_pending = x.__class__ is not type(x) and slot.recorder is not None
     if is_pending and near is not None and (dtype.kind == "f" or np.can_cast(x.dtype, dtype)):
         return adopted(wrap(slot.recorder.copy(ops.cast(x, dtype)), False), near._place)
     return dtype.type(x if isinstance(x, SCALAR_TYPES) else x.item()).item()
@@ -511,7 +510,7 @@ def _number(x: Any, dtype: np.dtype[Any], near: ndarray | None) -> Any:
 def promoted_arrays(*values: Any, floating: bool = False) -> list[Any]:
     """Do as `promoted` does, and make arrays of the numbers too."""
     items = promoted(*values, floating=floating)
-    first: Any = _first_array(items)
+    first: Any = first_array(items)
     return [as_ndarray(first.dtype.type(x) if type(x) in SCALAR_TYPES else x, first) for x in items]
 
 

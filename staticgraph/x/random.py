@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph.core import random
 from staticgraph.ir import ops
 from staticgraph.x import dtypes
-from staticgraph.x.arrays import as_shape, ndarray
+from staticgraph.x.arrays import as_shape, first_array, ndarray
 from staticgraph.x.creation import asarray, placed
 from staticgraph.x.devices import get_device
 
@@ -23,8 +23,8 @@ def _draw(
     """Return standard numbers, and the settings as numbers or as arrays that are like them."""
     if np.dtype(dtype).kind != "f":
         raise TypeError(f"random numbers are floating-point, so they cannot be {np.dtype(dtype)}")
-    if device is None:
-        device = next((x.device for x in settings if isinstance(x, ndarray)), None)
+    if device is None and (first := first_array(settings)) is not None:
+        device = first.device
     device = get_device(device)
     given = [x if dtypes.is_number(x) else asarray(x, dtype, device) for x in settings]
     shapes = [x.shape for x in given if isinstance(x, ndarray)]

@@ -15,6 +15,7 @@ from staticgraph.x.arrays import (
     Axes,
     as_ndarray,
     as_shape,
+    first_array,
     ndarray,
     operands,
     promoted,
@@ -122,7 +123,7 @@ def matmul(x1: Any, x2: Any) -> ndarray:
 
 def _beside(x: Any, *others: Any) -> ndarray:
     """Return `x` as an array, on the device of the others unless it has its own."""
-    return as_ndarray(x, next((other for other in others if isinstance(other, ndarray)), None))
+    return as_ndarray(x, first_array(others))
 
 
 def clip(a: Any, a_min: Any, a_max: Any) -> ndarray:
@@ -154,11 +155,8 @@ def broadcast_to(array: Any, shape: Any) -> ndarray:
 def expand_dims(a: Any, axis: int | Sequence[int]) -> ndarray:
     """Return a view with a new axis of size 1 at each given position of the result."""
     a, given = as_ndarray(a), axis if isinstance(axis, list | tuple) else [axis]
-    axes = sorted({ops.normalize_axis(i, a, len(given)) for i in given})  # type: ignore[arg-type]
-    if len(axes) < len(given):
-        raise ValueError(f"axis {axis} names an axis twice")
     shape = list(a.shape)
-    for position in axes:
+    for position in ops.normalize_axes(given, a, len(given)):  # type: ignore[arg-type]
         shape.insert(position, 1)
     return a.reshape(shape)
 
