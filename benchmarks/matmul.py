@@ -7,7 +7,7 @@ import numpy as np
 
 from staticgraph.compiler import compile_graph
 from staticgraph.ir import ops, trace
-from staticgraph.ir.memory import aligned_empty
+from staticgraph.support.aligned import aligned_empty
 
 FORMS = {"a @ b": "mk,kn->mn", "a @ b.T": "mk,nk->mn", "a.T @ b": "km,kn->mn"}
 SIZES = ["2048,2048,2048", "1000,1000,1000", "100,1000,1000", "1024,512,128", "256,32,32"]

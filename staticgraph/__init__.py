@@ -15,18 +15,6 @@ from staticgraph.capture import (
 )
 from staticgraph.compiler.profiling import profile
 from staticgraph.core.backprop import backward, grad
-from staticgraph.core.configuration import (
-    config,
-    force_backprop_mode,
-    get_dtype,
-    global_config,
-    is_debug,
-    mixed16,
-    no_backprop_mode,
-    set_debug,
-    using_config,
-)
-from staticgraph.core.device import DeviceResident, get_device, using_device
 from staticgraph.core.distribution import Distribution, cross_entropy, kl_divergence, register_kl
 from staticgraph.core.function import Function, FunctionAdapter
 from staticgraph.core.function_node import FunctionNode
@@ -46,7 +34,19 @@ from staticgraph.core.reporter import (
 from staticgraph.core.sequential import Sequential
 from staticgraph.core.serializer import AbstractSerializer, Deserializer, Serializer
 from staticgraph.core.variable import Variable, as_array, as_variable
+from staticgraph.devices.device import DeviceResident, get_device, using_device
 from staticgraph.initializers import Initializer
+from staticgraph.support.configuration import (
+    config,
+    force_backprop_mode,
+    get_dtype,
+    global_config,
+    is_debug,
+    mixed16,
+    no_backprop_mode,
+    set_debug,
+    using_config,
+)
 
 __all__ = [
     "AbstractSerializer", "Chain", "ChainList", "Deserializer", "DeviceResident", "DictSummary",

@@ -8,7 +8,8 @@ import numpy as np
 
 from staticgraph.backends import cuda, intel64
 from staticgraph.backends.cuda import get_array_module
-from staticgraph.core.device import (
+from staticgraph.core.variable import Variable, as_array
+from staticgraph.devices.device import (
     CPU,
     ChainerxDevice,
     CpuDevice,
@@ -16,11 +17,9 @@ from staticgraph.core.device import (
     GpuDevice,
     device_of,
     get_device,
-    is_array,
     using_device,
 )
-from staticgraph.core.variable import Variable, as_array
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array, is_array
 
 __all__ = [
     "ChainerxDevice", "CpuDevice", "Device", "GpuDevice", "copyto", "cuda", "from_chx",

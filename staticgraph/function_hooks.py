@@ -7,8 +7,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from staticgraph.core.device import CPU, Device, device_of
 from staticgraph.core.hooks import FunctionHook
+from staticgraph.devices.device import CPU, Device, device_of
 from staticgraph.ir import concrete, describe
 from staticgraph.utils.timing import Stopwatch
 

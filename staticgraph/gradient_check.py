@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core import backprop
-from staticgraph.core.configuration import force_backprop_mode, using_config
-from staticgraph.core.device import CPU, sent_beside
 from staticgraph.core.variable import Variable, as_array
+from staticgraph.devices.device import CPU, sent_beside
 from staticgraph.ir import ops
-from staticgraph.ir.gpu import working_on
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array, working_on
+from staticgraph.support.configuration import force_backprop_mode, using_config
 
 __all__ = ["NondifferentiableError", "check_backward", "check_double_backward", "numerical_grad"]
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.gpu import working_on
-from staticgraph.ir.spec import Array, Shape, array_module
+from staticgraph.support.arrays import Array, Shape, array_module, working_on
 
 __path__: list[str] = []  # Lets `initializers.normal` and its like be imported.
 __all__ = [
@@ -237,8 +236,8 @@ def generate_array(
     initializer: Any, shape: Shape, xp: Any, dtype: Any = None, device: Any = None
 ) -> Array:
     """Return a new array of the module `xp`, or on `device`, filled by `initializer`."""
-    from staticgraph.core.configuration import get_dtype
-    from staticgraph.core.device import get_device
+    from staticgraph.devices.device import get_device
+    from staticgraph.support.configuration import get_dtype
 
     own = getattr(initializer, "dtype", None)
     if own is not None and dtype is not None and get_dtype(own) != get_dtype(dtype):

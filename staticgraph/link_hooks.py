@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from staticgraph.core.configuration import config
-from staticgraph.core.device import CPU, overwrite
 from staticgraph.core.hooks import LinkHook
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable
+from staticgraph.devices.device import CPU, overwrite
 from staticgraph.functions.normalization import inverse_deviation, moments
 from staticgraph.ir import Value, assign, concrete, lift, ops
-from staticgraph.ir.gpu import working_on
 from staticgraph.links import DeconvolutionND, Linear
+from staticgraph.support.arrays import working_on
+from staticgraph.support.configuration import config
 from staticgraph.utils.timing import Stopwatch
 
 __all__ = ["SpectralNormalization", "TimerHook", "WeightStandardization"]

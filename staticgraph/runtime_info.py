@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 import staticgraph
-from staticgraph import settings
-from staticgraph.core.device import find_gpus
+from staticgraph.devices.device import find_gpus
+from staticgraph.support import settings
 
 
 def _version(distribution: str) -> str:

@@ -11,9 +11,9 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from staticgraph.core import device as devices
 from staticgraph.core.variable import Variable
-from staticgraph.ir.spec import Array
+from staticgraph.devices import device as devices
+from staticgraph.support.arrays import Array, is_array
 
 __all__ = [
     "Device", "available", "check_cuda_available", "copy", "cudnn_enabled", "cupy",  # noqa: F822
@@ -128,7 +128,7 @@ def _sent(array: Any, device: devices.Device, stream: Any) -> Any:
         array = array.array  # An array of `staticgraph.x`.
     if array is None or (device == devices.CPU and isinstance(array, int | float)):
         return array
-    if not devices.is_array(array):
+    if not is_array(array):
         if not isinstance(array, np.generic | int | float):
             raise TypeError(
                 f"only arrays can be sent to {device}, and this is a {type(array).__name__}. "

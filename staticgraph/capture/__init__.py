@@ -2,8 +2,8 @@
 
 from staticgraph.capture import updates
 from staticgraph.capture.decorator import explain, is_decorated, static_code, static_graph, stats
+from staticgraph.capture.dispatch import FallbackWarning, StaticGraphError
 from staticgraph.capture.export import Captured, CaptureError, capture_graph
-from staticgraph.capture.static import FallbackWarning, StaticGraphError
 
 __all__ = [
     "CaptureError", "Captured", "FallbackWarning", "StaticGraphError", "capture_graph", "explain",

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TextIO
 
-from staticgraph.capture.source import MISS
-from staticgraph.capture.static import Options, StaticFunction, Stats
+from staticgraph.capture.dispatch import Options, StaticFunction, Stats
+from staticgraph.capture.guards.codegen import MISS
 from staticgraph.core.link import Link
-from staticgraph.ir.errors import explained
+from staticgraph.errors import explained
 from staticgraph.ir.op import keep_python
 
 

@@ -6,18 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from staticgraph.capture.cupy_calls import cupy_taking_ducks
-from staticgraph.capture.duck import Duck, real_of, root_of
-from staticgraph.capture.recording import Recording, Use
+from staticgraph.capture.tracing.call_recorder import Recording, Use
+from staticgraph.capture.tracing.cupy_calls import cupy_taking_ducks
+from staticgraph.capture.tracing.tracer import Duck, real_of, root_of
 from staticgraph.core import reporter
-from staticgraph.core.device import is_array
 from staticgraph.core.link import Link
 from staticgraph.core.variable import Variable, apply, as_array, wrap
-from staticgraph.ir.errors import explained
-from staticgraph.ir.gpu import duplicate
+from staticgraph.errors import explained
 from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.op import Kind, Op, operation, slot
-from staticgraph.ir.spec import Array, Spec
+from staticgraph.ir.spec import Spec
+from staticgraph.support.arrays import Array, duplicate, is_array
 
 
 class CaptureError(ValueError):

@@ -6,11 +6,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from staticgraph.capture.decorator import is_decorated
-from staticgraph.capture.purity import Origin, origin_of_class
-from staticgraph.capture.source import MISS
-from staticgraph.capture.static import Options, StaticFunction
-from staticgraph.core.cell import Counter
+from staticgraph.capture.dispatch import Options, StaticFunction
+from staticgraph.capture.guards.codegen import MISS
+from staticgraph.capture.guards.purity import Origin, origin_of_class
 from staticgraph.core.optimizer import GradientMethod
+from staticgraph.core.scalars import Counter
 
 # By the optimizer's count of steps, which `setup` replaces.
 _compiled: WeakKeyDictionary[Counter, StaticFunction | None] = WeakKeyDictionary()

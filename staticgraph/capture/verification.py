@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from staticgraph import compiler
-from staticgraph.core.device import CPU
-from staticgraph.ir.gpu import duplicate
+from staticgraph.devices.device import CPU
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.op import Kind
 from staticgraph.ir.printing import format_op, node_names
-from staticgraph.ir.spec import Array, describe
+from staticgraph.ir.spec import describe
+from staticgraph.support.arrays import Array, duplicate
 
 _TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-8}  # By item size, as a share of the largest element.
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import config
 from staticgraph.dataset.convert import concat_examples
-from staticgraph.ir.spec import Array, Shape
+from staticgraph.support.arrays import Array, Shape
+from staticgraph.support.configuration import config
 
 
 def link_hooks() -> dict[str, Any]:

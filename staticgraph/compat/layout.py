@@ -89,7 +89,7 @@ SUBMODULES = {package: frozenset(names.split()) for package, names in _SUBMODULE
 # Modules that offer the names of other modules than the package around them.
 MOVED = {
     "_backend": ("backend",),
-    "configuration": ("core.configuration",),
+    "configuration": ("support.configuration",),
     "cuda": ("backends.cuda",),
     "distribution": ("core.distribution",),
     "function": ("core.function",),

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from staticgraph.compiler.executable import Executable, Interpreted, Rejected
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.spec import Array, array_module
-from staticgraph.settings import emulates_cuda
+from staticgraph.support.arrays import Array, array_module
+from staticgraph.support.settings import emulates_cuda
 
 __all__ = ["Executable", "Interpreted", "Rejected", "compile_graph"]
 

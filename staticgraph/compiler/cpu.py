@@ -13,8 +13,9 @@ from staticgraph.compiler.collectives import final_error, may_stop_after_communi
 from staticgraph.compiler.executable import Executable, Rejected, run_reference
 from staticgraph.compiler.scheduling import guard_margin
 from staticgraph.ir.schedule import Buffer, Layout, Reference, Schedule, Step
-from staticgraph.ir.spec import Array, Spec
-from staticgraph.settings import debugging
+from staticgraph.ir.spec import Spec
+from staticgraph.support.arrays import Array
+from staticgraph.support.settings import debugging
 from staticgraph_kernels.cpu.host import current_target
 from staticgraph_kernels.cpu.jit import source_of
 from staticgraph_kernels.cpu.program import ARENA, Launch, Parameter, Program

@@ -18,7 +18,7 @@ from staticgraph.compiler.cuda_split import split_graph
 from staticgraph.compiler.executable import Executable, Rejected
 from staticgraph.compiler.scheduling import make_schedule
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 from staticgraph_kernels.cuda.device import Device
 from staticgraph_kernels.cuda.thread import ALIGNMENT
 

@@ -18,10 +18,10 @@ from staticgraph.compiler.cuda_waves import Wave, gather_waves, plan_memory, wri
 from staticgraph.compiler.executable import Rejected, run_reference
 from staticgraph.compiler.scheduling import make_schedule
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.memory import CACHE_LINE
 from staticgraph.ir.schedule import Buffer, Layout, Reference, format_bytes
-from staticgraph.ir.spec import Array
-from staticgraph.settings import allows_tf32, debugging
+from staticgraph.support.aligned import CACHE_LINE
+from staticgraph.support.arrays import Array
+from staticgraph.support.settings import allows_tf32, debugging
 from staticgraph_kernels.cuda import launch
 from staticgraph_kernels.cuda.blas import Gemm, GemmCall
 from staticgraph_kernels.cuda.device import Command, Device

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from staticgraph.compiler.cuda_forms import Task
 from staticgraph.compiler.memory import plan_arena
 from staticgraph.ir.schedule import Buffer, Reference, Step
-from staticgraph.settings import debugging
+from staticgraph.support.settings import debugging
 from staticgraph_kernels.cuda.blas import Gemm
 from staticgraph_kernels.cuda.launch import MAX_WORDS, block_count
 from staticgraph_kernels.cuda.thread import Gpu

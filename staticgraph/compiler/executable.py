@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
-from staticgraph.ir.memory import aligned_empty
 from staticgraph.ir.op import Kind, slot
 from staticgraph.ir.schedule import Layout, Reference
-from staticgraph.ir.spec import Array, array_module
+from staticgraph.support.aligned import aligned_empty
+from staticgraph.support.arrays import Array, array_module
 
 
 class Rejected(Exception):

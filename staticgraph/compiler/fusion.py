@@ -16,7 +16,7 @@ from staticgraph.compiler.statements import Axes, Read, Statement, Statements, o
 from staticgraph.ir.graph import Node
 from staticgraph.ir.op import Kind
 from staticgraph.ir.schedule import Buffer
-from staticgraph.ir.spec import Shape
+from staticgraph.support.arrays import Shape
 
 _MOST_OPERATIONS = 160
 _MOST_CANDIDATES = 3

@@ -9,7 +9,8 @@ import numpy as np
 from staticgraph.ir.elementwise import Elementwise
 from staticgraph.ir.op import Kind, Op, operation
 from staticgraph.ir.reductions import Reduction
-from staticgraph.ir.spec import Array, Spec, array_module
+from staticgraph.ir.spec import Spec
+from staticgraph.support.arrays import Array, array_module
 
 
 @operation

@@ -18,7 +18,7 @@ from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Contract
 from staticgraph.ir.schedule import Buffer, Layout, Reference, Step, contiguous_strides
 from staticgraph.ir.sources import Constant
-from staticgraph.ir.spec import Shape
+from staticgraph.support.arrays import Shape
 from staticgraph_kernels import description, normalize
 from staticgraph_kernels.description import Access, Body, Store, Term
 

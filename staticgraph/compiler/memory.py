@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from staticgraph.ir.memory import CACHE_LINE
 from staticgraph.ir.schedule import Buffer, Step
-from staticgraph.ir.spec import Array
+from staticgraph.support.aligned import CACHE_LINE
+from staticgraph.support.arrays import Array
 
 _LARGE = 16 << 10
 _MOST_WASTE = 1.15

@@ -13,7 +13,7 @@ from staticgraph.compiler.simplify import SIMPLIFY
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import Kind
 from staticgraph.ir.verifier import MalformedGraph, verify
-from staticgraph.settings import debugging, skipped_passes
+from staticgraph.support.settings import debugging, skipped_passes
 
 Pass = Callable[[Graph], Graph]
 

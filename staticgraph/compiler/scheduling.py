@@ -15,10 +15,10 @@ from staticgraph.compiler.memory import lifetimes, plan_arena
 from staticgraph.compiler.passes import optimize
 from staticgraph.compiler.statements import Statements
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.memory import CACHE_LINE
 from staticgraph.ir.schedule import Buffer, Reference, Schedule, Step
 from staticgraph.ir.verifier import MalformedGraph
-from staticgraph.settings import debugging
+from staticgraph.support.aligned import CACHE_LINE
+from staticgraph.support.settings import debugging
 from staticgraph_kernels.description import reaches
 
 

@@ -26,7 +26,7 @@ from staticgraph.ir.movement import (
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Prod
 from staticgraph.ir.sources import Constant
-from staticgraph.ir.spec import Shape
+from staticgraph.support.arrays import Shape
 
 
 def filled(like: Node, value: Any) -> Node:

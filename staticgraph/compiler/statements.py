@@ -16,7 +16,8 @@ from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
 from staticgraph.ir.op import Kind
 from staticgraph.ir.schedule import Buffer, Layout
-from staticgraph.ir.spec import INDEX, Shape, Spec
+from staticgraph.ir.spec import INDEX, Spec
+from staticgraph.support.arrays import Shape
 from staticgraph_kernels.elementwise import LONG_OPERATIONS
 
 Axes = tuple[int | None, ...]

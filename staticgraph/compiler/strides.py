@@ -16,7 +16,7 @@ from staticgraph.ir.movement import (
     inverse_axes,
 )
 from staticgraph.ir.schedule import Layout
-from staticgraph.ir.spec import Shape
+from staticgraph.support.arrays import Shape
 
 
 def boxed(layout: Layout, box: Box) -> Layout:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core import debugging
-from staticgraph.core.configuration import config, using_config
 from staticgraph.core.tape import VariableNode, backpropagate, nodes_between, walking_tape
 from staticgraph.core.variable import Variable, as_array, as_variable, wrap
+from staticgraph.errors import explained
 from staticgraph.ir import ops
-from staticgraph.ir.errors import explained
-from staticgraph.ir.gpu import is_gpu_array
 from staticgraph.ir.op import Operand, lift, slot
-from staticgraph.ir.spec import Array, Value, describe
+from staticgraph.ir.spec import Value, describe
+from staticgraph.support.arrays import Array, is_gpu_array
+from staticgraph.support.configuration import config, using_config
 
 
 def _flowing(gradient: Any, taped: bool) -> Value:

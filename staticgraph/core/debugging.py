@@ -7,10 +7,10 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from staticgraph.ir.errors import PACKAGE_FOLDER, Site, explained
-from staticgraph.ir.gpu import working_on
+from staticgraph.errors import PACKAGE_FOLDER, Site, explained
 from staticgraph.ir.op import concrete, slot
 from staticgraph.ir.spec import Value
+from staticgraph.support.arrays import working_on
 
 
 def users_stack() -> traceback.StackSummary:

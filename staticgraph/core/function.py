@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from staticgraph.core.configuration import config, force_backprop_mode, no_backprop_mode
 from staticgraph.core.function_node import ArrayFunction, FunctionNode, on_real_arrays
 from staticgraph.core.hooks import FunctionHook
 from staticgraph.core.variable import Variable, VariableLike
-from staticgraph.ir.spec import Array, array_module
+from staticgraph.support.arrays import Array, array_module
+from staticgraph.support.configuration import config, force_backprop_mode, no_backprop_mode
 
 __all__ = ["Function", "FunctionAdapter", "force_backprop_mode", "no_backprop_mode"]
 

@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core import debugging
-from staticgraph.core.configuration import config
-from staticgraph.core.device import is_array
 from staticgraph.core.hooks import FunctionHook, Hookable, observed
 from staticgraph.core.tape import Application, Creator
 from staticgraph.core.variable import Variable, VariableLike, as_variable, wrap
+from staticgraph.errors import explained
 from staticgraph.ir import ops
-from staticgraph.ir.errors import explained
-from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import concrete, keep_python, slot
-from staticgraph.ir.spec import Array, Value, array_module, describe
+from staticgraph.ir.spec import Value, describe
+from staticgraph.support.arrays import Array, array_module, is_array, working_on
+from staticgraph.support.configuration import config
 from staticgraph.utils import type_check
 
 

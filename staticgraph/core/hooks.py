@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
-from staticgraph.core.configuration import config
 from staticgraph.ir.op import Op, evaluate, keep_python, lift
-from staticgraph.ir.spec import SCALAR_TYPES, Array
+from staticgraph.ir.spec import SCALAR_TYPES
+from staticgraph.support.arrays import Array
+from staticgraph.support.configuration import config
 
 
 class Hook:

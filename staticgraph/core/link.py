@@ -10,12 +10,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from staticgraph.core.configuration import config
-from staticgraph.core.device import CPU, DeviceResident, get_device, is_array, overwrite
 from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
+from staticgraph.devices.device import CPU, DeviceResident, get_device, overwrite
 from staticgraph.initializers import as_initializer
 from staticgraph.ir.op import slot
+from staticgraph.support.arrays import is_array
+from staticgraph.support.configuration import config
 
 
 class Link(Hookable, DeviceResident):

@@ -18,8 +18,8 @@ from staticgraph.core.update_rule import (
     Stepping,
     UpdateRule,
 )
-from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import slot
+from staticgraph.support.arrays import working_on
 
 __all__ = ["GradientMethod", "Hyperparameter", "HyperparameterProxy", "Optimizer", "UpdateRule"]
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import get_dtype
-from staticgraph.core.device import CPU, Device, get_device, is_array
 from staticgraph.core.variable import Variable
+from staticgraph.devices.device import CPU, Device, get_device
 from staticgraph.initializers import as_initializer
-from staticgraph.ir.memory import aligned_empty
+from staticgraph.support.aligned import aligned_empty
+from staticgraph.support.arrays import is_array
+from staticgraph.support.configuration import get_dtype
 
 
 class Parameter(Variable):

@@ -15,10 +15,10 @@ import numpy as np
 
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import GOLDEN_GAMMA, Uniform, add, multiply
-from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import assign, keep_python, slot
 from staticgraph.ir.sources import Iota
-from staticgraph.ir.spec import Shape, Value
+from staticgraph.ir.spec import Value
+from staticgraph.support.arrays import Shape, working_on
 
 _COUNTER = np.dtype(np.uint64)
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import config
 from staticgraph.core.serializer import Deserializer
 from staticgraph.core.variable import Variable, as_array, wrap
-from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import keep_python, slot
+from staticgraph.support.arrays import working_on
+from staticgraph.support.configuration import config
 
 __all__ = ["DictSummary", "Reporter", "Summary", "get_current_reporter", "report", "report_scope"]
 

@@ -12,14 +12,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from staticgraph.core import debugging
-from staticgraph.core.configuration import config
-from staticgraph.core.device import is_array
 from staticgraph.core.hooks import gradients_observed
 from staticgraph.ir import ops
-from staticgraph.ir.gpu import going_between_gpus, is_gpu_array
 from staticgraph.ir.movement import Slice, box_slices
 from staticgraph.ir.op import Op, lift, slot
-from staticgraph.ir.spec import Array, Shape, Spec, Value, array_module
+from staticgraph.ir.spec import Spec, Value
+from staticgraph.support.arrays import (
+    Array,
+    Shape,
+    array_module,
+    going_between_gpus,
+    is_array,
+    is_gpu_array,
+)
+from staticgraph.support.configuration import config
 
 if TYPE_CHECKING:
     from staticgraph.core.variable import Variable

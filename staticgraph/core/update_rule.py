@@ -6,14 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from staticgraph.core.cell import Cell, Counter
-from staticgraph.core.device import device_of, move_beside
+from staticgraph.core.scalars import Cell, Counter
 from staticgraph.core.serializer import Deserializer
 from staticgraph.core.variable import Variable
+from staticgraph.devices.device import device_of, move_beside
 from staticgraph.ir import ops
-from staticgraph.ir.gpu import working_on
 from staticgraph.ir.op import slot
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array, working_on
 
 
 class Hyperparameter:

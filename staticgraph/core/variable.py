@@ -11,26 +11,25 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from staticgraph.core import debugging
-from staticgraph.core.configuration import config
-from staticgraph.core.device import (
+from staticgraph.core.hooks import evaluate_observed
+from staticgraph.core.tape import Application, Creator, VariableNode, unchain_behind, walking_tape
+from staticgraph.devices.device import (
     CPU,
     Device,
     DeviceResident,
     device_of,
     get_device,
-    is_array,
     overwrite,
     require_one_device,
 )
-from staticgraph.core.hooks import evaluate_observed
-from staticgraph.core.tape import Application, Creator, VariableNode, unchain_behind, walking_tape
+from staticgraph.errors import explained
 from staticgraph.ir import indexing, ops
 from staticgraph.ir.composite import Composite
-from staticgraph.ir.errors import explained
-from staticgraph.ir.gpu import is_gpu_array, working_on
 from staticgraph.ir.op import Op, Operand, concrete, evaluate, keep_python, slot
 from staticgraph.ir.operators import Arithmetic
-from staticgraph.ir.spec import SCALAR_TYPES, Array, Shape, Value, describe
+from staticgraph.ir.spec import SCALAR_TYPES, Value, describe
+from staticgraph.support.arrays import Array, Shape, is_array, is_gpu_array, working_on
+from staticgraph.support.configuration import config
 
 VariableLike: TypeAlias = Any
 """A Variable, or an array, which counts as a Variable that needs no gradient."""

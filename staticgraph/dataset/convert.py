@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import Device, device_of, get_device
 from staticgraph.dataset.gather import Batch
-from staticgraph.ir.errors import explained
-from staticgraph.ir.gpu import is_gpu_array, working_on
-from staticgraph.ir.spec import Array
+from staticgraph.devices.device import Device, device_of, get_device
+from staticgraph.errors import explained
+from staticgraph.support.arrays import Array, is_gpu_array, working_on
 
 __all__ = ["ConcatWithAsyncTransfer", "Converter", "concat_examples", "converter", "to_device"]
 

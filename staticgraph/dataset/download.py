@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from staticgraph import settings
-from staticgraph.files import PathLike, atomic_write
-from staticgraph.ir.errors import explained
+from staticgraph.errors import explained
+from staticgraph.support import settings
+from staticgraph.support.files import PathLike, atomic_write
 
 __all__ = [
     "cache_or_load_file", "cached_download", "get_dataset_directory", "get_dataset_root",

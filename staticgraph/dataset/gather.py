@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 
 
 def gather_rows(column: Any, indices: Array) -> Array:

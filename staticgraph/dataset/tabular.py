@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import device_of, is_array
 from staticgraph.dataset.dataset_mixin import DatasetMixin
-from staticgraph.ir.gpu import working_on
+from staticgraph.devices.device import device_of
+from staticgraph.support.arrays import is_array, working_on
 
 __all__ = ["DelegateDataset", "TabularDataset", "from_data"]
 

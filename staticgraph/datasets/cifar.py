@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from staticgraph.datasets.public import Origin, Source, labelled, scaled
-from staticgraph.extras import require
-from staticgraph.files import PathLike
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
+from staticgraph.support.extras import require
+from staticgraph.support.files import PathLike
 
 CIFAR = Source(
     "cifar",

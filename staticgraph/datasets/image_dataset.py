@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import get_dtype
 from staticgraph.dataset.dataset_mixin import DatasetMixin
 from staticgraph.datasets.reading import SharedFile, numbered_lines
 from staticgraph.datasets.tuple_dataset import ConcatenatedDataset
-from staticgraph.extras import require
-from staticgraph.files import PathLike
-from staticgraph.ir.errors import explained
-from staticgraph.ir.spec import Array
+from staticgraph.errors import explained
+from staticgraph.support.arrays import Array
+from staticgraph.support.configuration import get_dtype
+from staticgraph.support.extras import require
+from staticgraph.support.files import PathLike
 
 
 def _read_image(source: Any, dtype: Any) -> Array:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from staticgraph.datasets.public import Origin, Source, labelled, scaled
-from staticgraph.files import PathLike
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
+from staticgraph.support.files import PathLike
 
 
 def _source(name: str, url: str, *checksums: str) -> Source:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from staticgraph.dataset.dataset_mixin import DatasetMixin
 from staticgraph.datasets.reading import SharedFile
-from staticgraph.files import PathLike
+from staticgraph.support.files import PathLike
 
 
 class PickleDatasetWriter(contextlib.AbstractContextManager[Any]):

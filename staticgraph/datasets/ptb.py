@@ -9,8 +9,8 @@ import numpy as np
 
 from staticgraph.datasets.public import Origin, Source
 from staticgraph.datasets.reading import numbered_lines
-from staticgraph.files import PathLike, write_text
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
+from staticgraph.support.files import PathLike, write_text
 
 PTB = Source(
     "ptb",

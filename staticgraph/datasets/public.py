@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import get_dtype
 from staticgraph.dataset.download import download, get_dataset_directory, md5_of
 from staticgraph.datasets.tuple_dataset import TupleDataset
-from staticgraph.files import PathLike
-from staticgraph.ir.spec import Array
 from staticgraph.serializers.npz import save_npz
+from staticgraph.support.arrays import Array
+from staticgraph.support.configuration import get_dtype
+from staticgraph.support.files import PathLike
 
 
 @dataclass

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from staticgraph.files import PathLike
-from staticgraph.ir.errors import explained
+from staticgraph.errors import explained
+from staticgraph.support.files import PathLike
 
 
 class SharedFile:

@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.dataset.dataset_mixin import DatasetMixin
 from staticgraph.dataset.gather import gather
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 
 
 class SubDataset(DatasetMixin):

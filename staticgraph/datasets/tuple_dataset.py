@@ -7,7 +7,7 @@ from typing import Any
 
 from staticgraph.dataset.dataset_mixin import DatasetMixin
 from staticgraph.dataset.gather import gather_rows
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 
 
 def _common_length(datasets: Collection[Any]) -> int:

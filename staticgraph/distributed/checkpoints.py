@@ -8,8 +8,8 @@ from typing import Any
 
 from staticgraph import serializers
 from staticgraph.distributed.communicator import CommunicatorBase
-from staticgraph.files import PathLike
-from staticgraph.ir.errors import explained
+from staticgraph.errors import explained
+from staticgraph.support.files import PathLike
 from staticgraph.training.extension import Extension
 
 

@@ -6,12 +6,12 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
 
-from staticgraph.core.device import CPU, is_array, overwrite
 from staticgraph.core.link import Link
+from staticgraph.devices.device import CPU, overwrite
 from staticgraph.distributed.gradients import Averager, require_same_models
 from staticgraph.distributed.transport import Transport
 from staticgraph.ir.op import Operand, concrete, slot
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array, is_array
 
 
 def run_pending() -> None:

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import config
-from staticgraph.core.device import device_of
 from staticgraph.core.function_node import FunctionNode
 from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.devices.device import device_of
 from staticgraph.distributed.communicator import CommunicatorBase, run_pending
-from staticgraph.ir.spec import Array, Spec
+from staticgraph.ir.spec import Spec
+from staticgraph.support.arrays import Array
+from staticgraph.support.configuration import config
 
 __all__ = ["allgather", "alltoall", "bcast", "gather", "pseudo_connect", "recv", "scatter", "send"]
 

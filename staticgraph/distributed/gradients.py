@@ -11,9 +11,10 @@ import numpy as np
 
 from staticgraph.core.link import ChainList, Link
 from staticgraph.core.parameter import Parameter
+from staticgraph.errors import explained
 from staticgraph.ir import elementwise, ops
-from staticgraph.ir.errors import explained
-from staticgraph.ir.spec import Shape, Spec, describe
+from staticgraph.ir.spec import Spec, describe
+from staticgraph.support.arrays import Shape
 
 BUCKET_BYTES = 1 << 20
 """Large enough to hide a message's latency, and small enough to start while backward goes on."""

@@ -6,8 +6,8 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, Self
 
-from staticgraph.core.device import CPU
 from staticgraph.core.link import Link
+from staticgraph.devices.device import CPU
 from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.distributed.gradients import Averager
 

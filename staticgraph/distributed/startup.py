@@ -8,8 +8,8 @@ import numpy as np
 
 from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.distributed.failure import end_job_on_failure
-from staticgraph.extras import require
-from staticgraph.ir.errors import explained
+from staticgraph.errors import explained
+from staticgraph.support.extras import require
 from staticgraph_kernels.cpu import host
 
 _WITH_NCCL = ("pure_nccl", "hierarchical", "two_dimensional", "single_node")

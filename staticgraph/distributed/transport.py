@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import CPU, device_of
+from staticgraph.devices.device import CPU, device_of
+from staticgraph.errors import explained
 from staticgraph.ir.collective import Allreduce, Sums
-from staticgraph.ir.errors import explained
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 from staticgraph_kernels.description import MPI_HANDLES
 
 

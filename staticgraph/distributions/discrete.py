@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph import extras
 from staticgraph import functions as F
-from staticgraph.core.device import CPU
 from staticgraph.core.distribution import register_kl
 from staticgraph.core.variable import Variable, VariableLike
+from staticgraph.devices.device import CPU
 from staticgraph.distributions.family import Family, require_one, safe_log, weighted, within
 from staticgraph.functions.arguments import as_labels, checked_labels
 from staticgraph.functions.noise import gumbel_noise, open_uniform
 from staticgraph.functions.special import Special
 from staticgraph.ir import Array, Shape, operation, ops
-from staticgraph.ir.spec import array_module
+from staticgraph.support import extras
+from staticgraph.support.arrays import array_module
 
 __all__ = ["Bernoulli", "Categorical", "Geometric", "OneHotCategorical", "Poisson"]
 

@@ -21,10 +21,10 @@ from staticgraph.exporters.frozen import (
     label_of,
     refusal,
 )
-from staticgraph.files import PathLike, atomic_write, folder_for
 from staticgraph.functions import activation, convolution_ops, dense, normalization, pooling
 from staticgraph.ir import Array, Graph, Node, describe, elementwise, interpret, movement
 from staticgraph.ir.graph import ancestry
+from staticgraph.support.files import PathLike, atomic_write, folder_for
 
 __all__ = ["export"]
 

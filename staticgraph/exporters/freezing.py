@@ -12,13 +12,13 @@ import numpy as np
 from staticgraph.capture import CaptureError, capture_graph
 from staticgraph.capture.export import is_tensor
 from staticgraph.core.backprop import grad
-from staticgraph.core.configuration import force_backprop_mode, using_config
-from staticgraph.core.device import CPU, device_of
 from staticgraph.core.link import Link
 from staticgraph.core.random import generator
 from staticgraph.core.variable import Variable, as_array, as_variable
+from staticgraph.devices.device import CPU, device_of
 from staticgraph.exporters.frozen import ExportError, Frozen, label_of, leaves, refusal, with_leaves
 from staticgraph.ir import Array, Graph, Kind, Node, describe, interpret
+from staticgraph.support.configuration import force_backprop_mode, using_config
 
 
 def _indices(tree: Any) -> Any:

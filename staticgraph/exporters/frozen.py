@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir import Array, Composite, Graph, Kind, Node, ShapeError, Site, Spec, describe
+from staticgraph.errors import ShapeError, Site, explained
+from staticgraph.ir import Array, Composite, Graph, Kind, Node, Spec, describe
 from staticgraph.ir.composite import expansion
-from staticgraph.ir.errors import explained
 from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.reductions import Sum
 from staticgraph.ir.sources import Constant, Input

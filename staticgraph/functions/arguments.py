@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.ir import ShapeError, Value, describe, ops
+from staticgraph.errors import ShapeError, explained
+from staticgraph.ir import Value, describe, ops
 from staticgraph.ir.elementwise import common_dtype
-from staticgraph.ir.errors import explained
 
 
 def require(holds: bool, summary: str, fix: str, **operands: Value) -> None:

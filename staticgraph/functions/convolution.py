@@ -6,9 +6,10 @@ import operator
 from typing import Any
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.errors import ShapeError
 from staticgraph.functions.convolution_ops import MAX_RANK, Convolution, Deconvolution
 from staticgraph.functions.sliding import Sizes, Unfold, as_images, with_rank
-from staticgraph.ir import ShapeError, describe, ops
+from staticgraph.ir import describe, ops
 
 __all__ = [
     "convolution_1d", "convolution_2d", "convolution_3d", "convolution_nd", "deconvolution_1d",

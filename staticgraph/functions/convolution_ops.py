@@ -15,7 +15,7 @@ import numpy as np
 from staticgraph.functions.sliding import Fold, Sliding
 from staticgraph.ir import Array, Spec, Value, operation, ops
 from staticgraph.ir.movement import Assemble, Slice
-from staticgraph.ir.spec import array_module
+from staticgraph.support.arrays import array_module
 
 MAX_RANK = 8
 _POSITION_LETTERS, _TAP_LETTERS = "stuvzdhw", "abeflkij"

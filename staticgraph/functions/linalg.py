@@ -12,7 +12,7 @@ from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.arguments import as_alike, as_float, require
 from staticgraph.functions.joining import separate, stack
 from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, operation, ops
-from staticgraph.ir.spec import array_module
+from staticgraph.support.arrays import array_module
 
 __all__ = ["batch_det", "batch_inv", "cholesky", "det", "fft", "ifft", "inv"]
 

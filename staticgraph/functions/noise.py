@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core import random
-from staticgraph.core.configuration import config
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import softmax
 from staticgraph.functions.arguments import as_alike, as_float
 from staticgraph.functions.dense import as_rows, linear
 from staticgraph.ir import Array, Shape, ops
 from staticgraph.ir.elementwise import add, multiply
+from staticgraph.support.configuration import config
 
 __all__ = ["dropout", "gaussian", "gumbel_softmax", "rrelu", "simplified_dropconnect"]
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import config
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
+from staticgraph.errors import ShapeError
 from staticgraph.functions.elementwise import clipped
 from staticgraph.ir import (
     Array,
     Composite,
     Shape,
-    ShapeError,
     Spec,
     Value,
     assign,
@@ -24,7 +23,8 @@ from staticgraph.ir import (
     operation,
     ops,
 )
-from staticgraph.ir.gpu import working_on
+from staticgraph.support.arrays import working_on
+from staticgraph.support.configuration import config
 
 __all__ = [
     "batch_normalization", "batch_renormalization", "fixed_batch_normalization",

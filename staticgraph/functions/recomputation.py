@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from staticgraph.core import backprop
-from staticgraph.core.configuration import (
-    config,
-    force_backprop_mode,
-    no_backprop_mode,
-    using_config,
-)
 from staticgraph.core.random import generator
 from staticgraph.core.tape import Creator
 from staticgraph.core.variable import Variable, VariableLike, as_variable, wrap
 from staticgraph.functions.shapes import identity
 from staticgraph.ir import Array, assign, lift
 from staticgraph.ir.op import keep_python
+from staticgraph.support.configuration import (
+    config,
+    force_backprop_mode,
+    no_backprop_mode,
+    using_config,
+)
 
 __all__ = ["forget"]
 

@@ -19,7 +19,8 @@ from staticgraph.functions.resampling import interpolate
 from staticgraph.functions.sliding import Sizes, as_images, per_axis
 from staticgraph.ir import Array, Kind, Op, Spec, Value, concrete, operation, ops
 from staticgraph.ir.sources import Iota
-from staticgraph.ir.spec import INDEX, array_module
+from staticgraph.ir.spec import INDEX
+from staticgraph.support.arrays import array_module
 
 __all__ = [
     "roi_average_align_2d", "roi_average_pooling_2d", "roi_max_align_2d", "roi_max_pooling_2d",

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import config
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_labels, on_device_of, require
 from staticgraph.functions.shapes import as_tuple, flatten, materialized, moveaxis
 from staticgraph.ir import Value, concrete, ops
+from staticgraph.support.configuration import config
 
 __all__ = [
     "as_strided", "diagonal", "get_item", "permutate", "repeat", "scatter_add", "select_item",

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import Device, get_device
 from staticgraph.core.function_node import FunctionNode
 from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.devices.device import Device, get_device
 from staticgraph.functions.arguments import as_variables, require
 from staticgraph.ir import Array, ops
 from staticgraph.ir.elementwise import broadcast_shape

@@ -11,10 +11,11 @@ from dataclasses import field
 from typing import Any, Self, TypeAlias, TypeVar
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.ir import Array, Composite, Saves, Shape, ShapeError, Spec, Value, describe, ops
+from staticgraph.errors import ShapeError
+from staticgraph.ir import Array, Composite, Saves, Shape, Spec, Value, describe, ops
 from staticgraph.ir.movement import Window
 from staticgraph.ir.op import operation
-from staticgraph.ir.spec import array_module
+from staticgraph.support.arrays import array_module
 from staticgraph.utils.conv import get_conv_outsize, get_deconv_outsize
 
 __all__ = [

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph import extras
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_float, as_labels
 from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import broadcast_shape, common_dtype
-from staticgraph.ir.spec import array_module
+from staticgraph.support import extras
+from staticgraph.support.arrays import array_module
 
 __all__ = [
     "arccos", "arcsin", "arctan", "arctan2", "arctanh", "digamma", "erf", "erfc", "erfcinv",

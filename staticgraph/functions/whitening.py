@@ -8,7 +8,7 @@ from typing import Any
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.normalization import in_working_dtype, move_average, require_shape
 from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, describe, operation, ops
-from staticgraph.ir.spec import array_module
+from staticgraph.support.arrays import array_module
 
 __all__ = ["decorrelated_batch_normalization", "fixed_decorrelated_batch_normalization"]
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from staticgraph.ir.op import Kind, Op, bind
-from staticgraph.ir.spec import Array, Spec, Value, describe
+from staticgraph.ir.spec import Spec, Value, describe
+from staticgraph.support.arrays import Array
 
 MOST_ELEMENTS = 2**31 - 1
 """MPI counts with a C int."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from staticgraph.ir.graph import Graph, trace
 from staticgraph.ir.op import Kind, Op
-from staticgraph.ir.spec import SCALAR_TYPES, Array, Spec, Value
+from staticgraph.ir.spec import SCALAR_TYPES, Spec, Value
+from staticgraph.support.arrays import Array
 
 
 class Composite(Op):

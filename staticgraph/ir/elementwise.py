@@ -8,18 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from staticgraph.ir.errors import ShapeError
+from staticgraph.errors import ShapeError
 from staticgraph.ir.op import Kind, Op, Saves, operation
-from staticgraph.ir.spec import (
-    BOOL,
-    SCALAR_TYPES,
-    Array,
-    Shape,
-    Spec,
-    Value,
-    array_module,
-    describe,
-)
+from staticgraph.ir.spec import BOOL, SCALAR_TYPES, Spec, Value, describe
+from staticgraph.support.arrays import Array, Shape, array_module
 
 _KIND_NAMES = {"f": "floating-point", "fiu": "numeric", "biu": "boolean or integer"}
 

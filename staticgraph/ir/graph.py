@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.errors import Site
+from staticgraph.errors import Site
 from staticgraph.ir.op import Kind, Op, Operand
 from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.sources import Constant, Input
-from staticgraph.ir.spec import SCALAR_TYPES, Shape, Spec, Value, describe
+from staticgraph.ir.spec import SCALAR_TYPES, Spec, Value, describe
+from staticgraph.support.arrays import Shape
 
 _serials = itertools.count()
 

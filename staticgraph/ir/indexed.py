@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.errors import ShapeError, explained
+from staticgraph.errors import ShapeError, explained
 from staticgraph.ir.op import Kind, Op, operation
-from staticgraph.ir.spec import Array, Spec, Value, array_module, describe
+from staticgraph.ir.spec import Spec, Value, describe
+from staticgraph.support.arrays import Array, array_module
 
 
 def _require_integers(indices: Any) -> None:

@@ -10,10 +10,10 @@ import numpy as np
 
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import add, multiply
-from staticgraph.ir.gpu import working_on
 from staticgraph.ir.movement import Slice
 from staticgraph.ir.op import concrete
-from staticgraph.ir.spec import Value, array_module, describe
+from staticgraph.ir.spec import Value, describe
+from staticgraph.support.arrays import array_module, working_on
 
 
 def get_item(x: Value, key: Any) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import assign_now, evaluate, slot
-from staticgraph.ir.spec import Array, array_module
+from staticgraph.support.arrays import Array, array_module
 
 
 def interpret(

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.errors import ShapeError
 from staticgraph.ir.elementwise import common_dtype
-from staticgraph.ir.errors import ShapeError
 from staticgraph.ir.op import Kind, Op, Saves, operation
-from staticgraph.ir.spec import Array, Shape, Spec, Value, array_module, describe
+from staticgraph.ir.spec import Spec, Value, describe
+from staticgraph.support.arrays import Array, Shape, array_module
 
 Box = tuple[range, ...]
 """The indices taken along each axis."""

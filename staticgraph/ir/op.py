@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Protocol, TypeVar, dataclass_transform
 
 import numpy as np
 
-from staticgraph.ir.spec import SCALAR_TYPES, Array, Spec, Value, array_module
+from staticgraph.ir.spec import SCALAR_TYPES, Spec, Value
+from staticgraph.support.arrays import Array, array_module
 
 
 class Kind(enum.Enum):

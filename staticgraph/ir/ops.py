@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.errors import ShapeError
 from staticgraph.ir.composite import Composite
 from staticgraph.ir.elementwise import (
     Cast,
@@ -44,7 +45,6 @@ from staticgraph.ir.elementwise import (
     tanh,
     where,
 )
-from staticgraph.ir.errors import ShapeError
 from staticgraph.ir.indexed import CheckRange, ScatterAdd, take
 from staticgraph.ir.movement import (
     Assemble,
@@ -58,7 +58,8 @@ from staticgraph.ir.movement import (
 from staticgraph.ir.op import operation
 from staticgraph.ir.reductions import Contract, Max, Min, Prod, Reduction, Sum
 from staticgraph.ir.sources import Constant, Iota
-from staticgraph.ir.spec import INDEX, Array, Shape, Value, describe
+from staticgraph.ir.spec import INDEX, Value, describe
+from staticgraph.support.arrays import Array, Shape
 
 __all__ = [
     "absolute", "argmax", "argmin", "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_to",

@@ -6,11 +6,12 @@ import functools
 import math
 from typing import Any, ClassVar
 
+from staticgraph.errors import ShapeError
 from staticgraph.ir.elementwise import common_dtype, equal, where
-from staticgraph.ir.errors import ShapeError
 from staticgraph.ir.movement import Broadcast
 from staticgraph.ir.op import Kind, Op, Saves, operation
-from staticgraph.ir.spec import Array, Spec, Value, describe
+from staticgraph.ir.spec import Spec, Value, describe
+from staticgraph.support.arrays import Array
 
 
 @operation

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.ir.errors import Site
+from staticgraph.errors import Site
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.op import Op
-from staticgraph.ir.spec import Shape, Spec
+from staticgraph.ir.spec import Spec
+from staticgraph.support.arrays import Shape
 
 
 @dataclass(eq=False)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from staticgraph.ir.op import Kind, Op, operation
-from staticgraph.ir.spec import Array, Shape, Spec, array_module
+from staticgraph.ir.spec import Spec
+from staticgraph.support.arrays import Array, Shape, array_module
 
 
 class Source(Op):

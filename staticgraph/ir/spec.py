@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-Shape: TypeAlias = tuple[int, ...]
-Array: TypeAlias = Any
-"""A NumPy or CuPy array, or the stand-in for one while a call is being recorded."""
+from staticgraph.support.arrays import Shape
+
 Value: TypeAlias = Any
 """Whatever `bind` takes: an array, a Variable, a graph node or a Python scalar."""
 
@@ -47,13 +46,3 @@ def describe(value: Value) -> str:
     dtype = value.dtype
     name = f"{dtype.kind}{dtype.itemsize * 8}" if dtype.kind in "fiu" else dtype.name
     return f"{name}[{','.join(map(str, value.shape))}]"
-
-
-def array_module(*arrays: Array) -> Any:
-    """Return CuPy if any of the arrays is on a GPU, otherwise NumPy."""
-    for array in arrays:
-        if type(array) is not np.ndarray and type(array).__module__.startswith("cupy"):
-            import cupy
-
-            return cupy
-    return np

@@ -12,8 +12,8 @@ import numpy as np
 
 from staticgraph.core.serializer import Deserializer, optional
 from staticgraph.dataset.iterator import Iterator
-from staticgraph.ir.spec import Array
 from staticgraph.iterators.order_samplers import ShuffleOrderSampler
+from staticgraph.support.arrays import Array
 
 
 @dataclass(slots=True)

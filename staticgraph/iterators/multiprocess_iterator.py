@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.serializer import optional
-from staticgraph.ir.errors import explained
+from staticgraph.errors import explained
 from staticgraph.iterators.prefetch import Chunk, PrefetchingIterator, at_least_one, split
 
 

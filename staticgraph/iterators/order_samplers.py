@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.spec import Array
 from staticgraph.serializers.random_state import serialize_numpy_state
+from staticgraph.support.arrays import Array
 
 
 class OrderSampler:

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from typing import Any
 
 from staticgraph.core.serializer import Deserializer
-from staticgraph.ir.spec import Array
 from staticgraph.iterators.cursor import Cursor, CursorIterator
+from staticgraph.support.arrays import Array
 
 Chunk = Future[list[Any]]
 

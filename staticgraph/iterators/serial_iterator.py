@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from staticgraph.core.device import Device
 from staticgraph.dataset.convert import call_converter, concat_examples, send_all
 from staticgraph.dataset.gather import Batch, gather
+from staticgraph.devices.device import Device
 from staticgraph.iterators.cursor import CursorIterator
 
 

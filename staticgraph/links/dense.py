@@ -12,8 +12,9 @@ from staticgraph import functions as F
 from staticgraph.core.link import Chain, Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
+from staticgraph.errors import ShapeError
 from staticgraph.initializers import Normal, as_initializer
-from staticgraph.ir import ShapeError, describe
+from staticgraph.ir import describe
 
 __all__ = ["Bilinear", "EmbedID", "Highway", "Linear", "Maxout", "SimplifiedDropconnect"]
 

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from staticgraph import functions as F
-from staticgraph.core.device import overwrite
 from staticgraph.core.link import Chain
 from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.devices.device import overwrite
+from staticgraph.errors import explained
 from staticgraph.functions.recurrent import interleaved_gates, leading_rows, with_leading_rows
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import describe, ops
-from staticgraph.ir.errors import explained
 from staticgraph.links.dense import Linear
 
 __all__ = [

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.configuration import config, get_dtype, using_config
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions import normalization, whitening
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import Array, ops
+from staticgraph.support.configuration import config, get_dtype, using_config
 
 __all__ = [
     "BatchNormalization", "BatchRenormalization", "DecorrelatedBatchNormalization",

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph.errors import Site
 from staticgraph.exporters.frozen import ExportError, Frozen, Names, label_of, refusal
-from staticgraph.extras import require
-from staticgraph.ir import Array, Composite, Graph, Node, Op, Shape, Site, trace
+from staticgraph.ir import Array, Composite, Graph, Node, Op, Shape, trace
 from staticgraph.ir.composite import expansion
+from staticgraph.support.extras import require
 
 Rule = Callable[..., str | None]
 """Takes the builder, a node and its operands' names. Returns its name, or None to decline."""

@@ -12,13 +12,13 @@ from typing import Any
 from staticgraph.core.variable import Variable, as_array
 from staticgraph.exporters.freezing import Example, require_stateless
 from staticgraph.exporters.frozen import Frozen, Names, leaves, refusal
-from staticgraph.extras import require
-from staticgraph.files import PathLike, atomic_write, folder_for
 from staticgraph.onnx import composites, primitives, routines  # noqa: F401 (they register rules)
 from staticgraph.onnx.builder import Builder, parameter_name
 from staticgraph.onnx.converters import Converters
 from staticgraph.onnx.probing import generalize, symbols_of
 from staticgraph.onnx.protos import Model, Port, tensor
+from staticgraph.support.extras import require
+from staticgraph.support.files import PathLike, atomic_write, folder_for
 
 MINIMUM_OPSET_VERSION = 17
 MAXIMUM_OPSET_VERSION = 23

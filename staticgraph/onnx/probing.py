@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.errors import InvalidType
 from staticgraph.exporters.frozen import ExportError, Frozen, refusal
-from staticgraph.extras import require
-from staticgraph.ir import Array, Graph, InvalidType, interpret
+from staticgraph.ir import Array, Graph, interpret
 from staticgraph.onnx.builder import Builder
 from staticgraph.onnx.protos import Model, Port
 from staticgraph.onnx.symbolic import (
@@ -19,6 +19,7 @@ from staticgraph.onnx.symbolic import (
     first_difference,
     general_pads,
 )
+from staticgraph.support.extras import require
 
 Sizes = dict[str, int]
 

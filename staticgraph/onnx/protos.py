@@ -11,10 +11,10 @@ import numpy as np
 
 from staticgraph._version import __version__
 from staticgraph.exporters.frozen import refusal
-from staticgraph.extras import require
-from staticgraph.files import atomic_write
 from staticgraph.ir import Array
 from staticgraph.onnx.builder import Builder, Step, element_type
+from staticgraph.support.extras import require
+from staticgraph.support.files import atomic_write
 
 INLINE_BYTES = 2**31 - 2**26
 """Arrays past this total go to a second file; protobuf's limit is 2 GiB, the graph included."""

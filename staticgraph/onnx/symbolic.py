@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.errors import Site
 from staticgraph.exporters.frozen import ExportError, Frozen, refusal
-from staticgraph.ir import Array, Node, Site
+from staticgraph.ir import Array, Node
 from staticgraph.onnx.builder import Builder, Step
 
 Series = tuple[Any, ...]

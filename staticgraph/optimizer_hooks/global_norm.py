@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import sent_beside
 from staticgraph.core.optimizer import Optimizer
-from staticgraph.ir.gpu import working_on
+from staticgraph.devices.device import sent_beside
+from staticgraph.support.arrays import working_on
 
 
 class GradientClipping:

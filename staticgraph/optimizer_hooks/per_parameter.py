@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph.core import random
 from staticgraph.core.variable import Variable
 from staticgraph.ir.op import lift
-from staticgraph.ir.spec import Array, Shape
+from staticgraph.support.arrays import Array, Shape
 
 
 class _GradientHook:

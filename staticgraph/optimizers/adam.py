@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.cell import Cell
 from staticgraph.core.optimizer import GradientMethod
+from staticgraph.core.scalars import Cell
 from staticgraph.core.update_rule import BuiltInRule, Hyperparameter, HyperparameterProxy
 from staticgraph.core.variable import Variable
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 
 
 def _corrected_alpha(number: Callable[[str], Any], t: Any) -> Any:

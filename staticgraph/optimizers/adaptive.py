@@ -7,7 +7,7 @@ import numpy as np
 from staticgraph.core.optimizer import GradientMethod
 from staticgraph.core.update_rule import BuiltInRule, HyperparameterProxy
 from staticgraph.core.variable import Variable
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 
 
 def _blend(average: Array, value: Array, kept: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from staticgraph.core.optimizer import GradientMethod
 from staticgraph.core.update_rule import BuiltInRule, HyperparameterProxy
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 
 
 class SGDRule(BuiltInRule):

@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from staticgraph.capture.export import Foreign
+from staticgraph.errors import InvalidType
 from staticgraph.exporters.frozen import Frozen, label_of, primitives_of, refusal
-from staticgraph.ir import Array, Graph, InvalidType, Kind, Node, Spec
+from staticgraph.ir import Array, Graph, Kind, Node, Spec
 from staticgraph.ir.movement import Assemble, Window
 from staticgraph.ir.schedule import format_bytes
 from staticgraph.ir.sources import Input

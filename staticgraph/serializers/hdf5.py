@@ -8,9 +8,6 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.serializer import Serializer
-from staticgraph.extras import require
-from staticgraph.files import PathLike, atomic_write
-from staticgraph.ir.spec import Array
 from staticgraph.serializers.table import (
     TableDeserializer,
     Unread,
@@ -19,6 +16,9 @@ from staticgraph.serializers.table import (
     reading,
     to_stored,
 )
+from staticgraph.support.arrays import Array
+from staticgraph.support.extras import require
+from staticgraph.support.files import PathLike, atomic_write
 
 __all__ = ["HDF5Deserializer", "HDF5Serializer", "load_hdf5", "save_hdf5"]
 

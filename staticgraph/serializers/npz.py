@@ -14,8 +14,6 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from staticgraph.files import atomic_write
-from staticgraph.ir.spec import Array
 from staticgraph.serializers.table import (
     DictionarySerializer,
     Table,
@@ -26,6 +24,8 @@ from staticgraph.serializers.table import (
     load_table,
     reading,
 )
+from staticgraph.support.arrays import Array
+from staticgraph.support.files import atomic_write
 
 __all__ = ["DictionarySerializer", "NpzDeserializer", "load_npz", "save_npz"]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.extras import require
-from staticgraph.files import PathLike, atomic_write
 from staticgraph.serializers.table import collect, load_table, reading
+from staticgraph.support.extras import require
+from staticgraph.support.files import PathLike, atomic_write
 
 __all__ = ["load_safetensors", "save_safetensors"]
 

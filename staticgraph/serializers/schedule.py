@@ -15,19 +15,19 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from staticgraph.compiler import Rejected, compile_graph
-from staticgraph.core.device import CPU
 from staticgraph.core.function_node import on_real_arrays
 from staticgraph.core.variable import Variable, VariableLike, as_array
+from staticgraph.devices.device import CPU
+from staticgraph.errors import explained
 from staticgraph.exporters.freezing import Example
 from staticgraph.exporters.frozen import Frozen, leaves, refusal, with_leaves
-from staticgraph.files import PathLike, atomic_write
 from staticgraph.ir import Array, Spec, interpret
-from staticgraph.ir.errors import explained
-from staticgraph.ir.memory import aligned_empty
 from staticgraph.ir.schedule import format_bytes
 from staticgraph.serializers import graph_json
 from staticgraph.serializers.table import reading
 from staticgraph.serializers.vocabulary import Malformed, check
+from staticgraph.support.aligned import aligned_empty
+from staticgraph.support.files import PathLike, atomic_write
 
 __all__ = ["load_schedule", "save_schedule"]
 

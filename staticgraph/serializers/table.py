@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from staticgraph.core.device import CPU, is_array, overwrite
 from staticgraph.core.serializer import Deserializer, Serializer
 from staticgraph.core.variable import as_array
-from staticgraph.ir.errors import explained
-from staticgraph.ir.spec import Array
+from staticgraph.devices.device import CPU, overwrite
+from staticgraph.errors import explained
+from staticgraph.support.arrays import Array, is_array
 
 Table = Mapping[str, Array]
 """Keys and NumPy arrays. None stands for a value that did not exist yet."""

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import CPU, is_array
+from staticgraph.devices.device import CPU
+from staticgraph.support.arrays import is_array
 
 
 def assert_allclose(

@@ -6,7 +6,7 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
-from staticgraph.core.device import find_gpus
+from staticgraph.devices.device import find_gpus
 
 __all__ = ["gpu", "multi_gpu", "slow"]
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from staticgraph.core.configuration import get_dtype, no_backprop_mode, using_config
-from staticgraph.core.device import get_device
 from staticgraph.core.link import Link
 from staticgraph.core.reporter import DictSummary
 from staticgraph.core.variable import Variable, as_array
 from staticgraph.dataset.convert import concat_examples
+from staticgraph.devices.device import get_device
 from staticgraph.initializers import as_initializer
 from staticgraph.iterators.serial_iterator import SerialIterator, next_converted
+from staticgraph.support.configuration import get_dtype, no_backprop_mode, using_config
 from staticgraph.training.metrics import Metrics
 from staticgraph.training.steps import call_with, compiled
 

@@ -15,8 +15,8 @@ from typing import Any
 
 from staticgraph.core.reporter import DictSummary, Reporter
 from staticgraph.core.serializer import optional
-from staticgraph.files import PathLike
 from staticgraph.serializers.random_state import serialize_global_state
+from staticgraph.support.files import PathLike
 from staticgraph.training.extension import Extension
 from staticgraph.training.trigger import get_trigger, serialize_if_able
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from staticgraph.core.device import CPU, Device, get_device
 from staticgraph.dataset.convert import concat_examples
+from staticgraph.devices.device import CPU, Device, get_device
 from staticgraph.iterators.serial_iterator import next_converted
 from staticgraph.training.steps import by_name, call_with, compiled_for
 from staticgraph.training.trigger import serialize_if_able

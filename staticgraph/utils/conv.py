@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 
 
 def get_conv_outsize(size: int, k: int, s: int, p: int, cover_all: bool = False, d: int = 1) -> int:

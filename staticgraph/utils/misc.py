@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
 
 
 def force_array(x: Any, dtype: Any = None) -> Array:

@@ -9,8 +9,7 @@ import numpy as np
 from staticgraph.core.variable import Variable, as_array
 from staticgraph.ir import Array, Value, concrete, ops
 from staticgraph.ir.elementwise import add, multiply
-from staticgraph.ir.gpu import working_on
-from staticgraph.ir.spec import array_module
+from staticgraph.support.arrays import array_module, working_on
 
 
 class CooMatrix:

@@ -8,7 +8,7 @@ from typing import ClassVar, TextIO
 
 import numpy as np
 
-from staticgraph.core.device import Device
+from staticgraph.devices.device import Device
 
 _UNITS = {"sec": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 

@@ -11,8 +11,8 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from staticgraph.ir.errors import InvalidType, user_site
-from staticgraph.ir.spec import Array
+from staticgraph.errors import InvalidType, user_site
+from staticgraph.support.arrays import Array
 
 __all__ = [
     "Expr", "InvalidType", "TypeInfo", "TypeInfoTuple", "Variable", "eval", "expect",

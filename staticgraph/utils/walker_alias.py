@@ -9,7 +9,7 @@ import numpy as np
 from staticgraph.core import random
 from staticgraph.core.link import Link
 from staticgraph.ir import Array, ops
-from staticgraph.ir.gpu import working_on
+from staticgraph.support.arrays import working_on
 
 
 class WalkerAlias(Link):  # Being a link gives its tables `to_device`.

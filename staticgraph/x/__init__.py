@@ -8,8 +8,8 @@ from typing import Any
 import numpy as _numpy
 from numpy import bool_, float16, float32, float64, int8, int16, int32, int64, uint8
 
-from staticgraph.core.configuration import config as _config
-from staticgraph.core.configuration import force_backprop_mode, no_backprop_mode
+from staticgraph.support.configuration import config as _config
+from staticgraph.support.configuration import force_backprop_mode, no_backprop_mode
 from staticgraph.x import creation, devices, random, routines
 from staticgraph.x.arrays import grad, ndarray
 from staticgraph.x.creation import *

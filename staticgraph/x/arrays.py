@@ -10,15 +10,15 @@ import numpy as np
 
 from staticgraph import functions as F
 from staticgraph.core import backprop
-from staticgraph.core.configuration import config, force_backprop_mode, no_backprop_mode
-from staticgraph.core.device import CPU, is_array
 from staticgraph.core.variable import Variable, apply, as_array, wrap
+from staticgraph.devices.device import CPU
+from staticgraph.errors import explained
 from staticgraph.ir import elementwise, ops
-from staticgraph.ir.errors import explained
-from staticgraph.ir.gpu import duplicate, is_gpu_array, working_on
 from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.op import Op, assign, concrete, keep_python, slot
-from staticgraph.ir.spec import BOOL, INDEX, SCALAR_TYPES, Array, Value
+from staticgraph.ir.spec import BOOL, INDEX, SCALAR_TYPES, Value
+from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array, working_on
+from staticgraph.support.configuration import config, force_backprop_mode, no_backprop_mode
 from staticgraph.x import dtypes
 from staticgraph.x.devices import Device, get_device, home_of
 from staticgraph.x.gradients import backward, checks, crossing_devices, with_seeds

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import CPU, is_array
 from staticgraph.core.variable import Variable, wrap
+from staticgraph.devices.device import CPU
 from staticgraph.ir import ops
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array, is_array
 from staticgraph.x import dtypes
 from staticgraph.x.arrays import adopted, as_ndarray, as_shape, holds_variables, ndarray
 from staticgraph.x.devices import get_device

@@ -6,10 +6,10 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from staticgraph.core import device as core
-from staticgraph.core.configuration import config
+from staticgraph.devices import device as core
 from staticgraph.ir.op import keep_python
-from staticgraph.ir.spec import Array
+from staticgraph.support.arrays import Array
+from staticgraph.support.configuration import config
 
 __all__ = [
     "Backend", "Context", "Device", "get_backend", "get_default_device", "get_device",

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from staticgraph import functions as F
-from staticgraph.core.configuration import config
-from staticgraph.core.device import is_array
 from staticgraph.core.variable import Variable
+from staticgraph.errors import explained
 from staticgraph.ir import ops
-from staticgraph.ir.errors import explained
-from staticgraph.ir.gpu import duplicate
 from staticgraph.ir.op import keep_python
+from staticgraph.support.arrays import duplicate, is_array
+from staticgraph.support.configuration import config
 from staticgraph.x import routines
 from staticgraph.x.arrays import as_ndarray, ndarray, promoted_arrays
 from staticgraph.x.creation import placed

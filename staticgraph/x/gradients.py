@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from staticgraph.core import backprop
-from staticgraph.core.configuration import force_backprop_mode
 from staticgraph.core.variable import Variable
+from staticgraph.errors import explained
 from staticgraph.ir import ops
-from staticgraph.ir.errors import explained
 from staticgraph.ir.movement import Reshape
+from staticgraph.support.configuration import force_backprop_mode
 
 
 class _Checks(threading.local):

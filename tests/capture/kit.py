@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from staticgraph.core.device import CPU
-from staticgraph.ir.gpu import is_gpu_array
+from staticgraph.devices.device import CPU
+from staticgraph.support.arrays import is_gpu_array
 
 device = CPU
 """Where the data is made. The GPU tests change it."""

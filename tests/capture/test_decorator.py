@@ -13,7 +13,10 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import compiler
-from staticgraph.capture import is_decorated, recorder, schedules, static, updates
+from staticgraph.capture import cache as schedules
+from staticgraph.capture import dispatch as static
+from staticgraph.capture import is_decorated, updates
+from staticgraph.capture.tracing import array_recorder as recorder
 from staticgraph.capture.verification import VerificationError
 from tests.capture.kit import batches, decorated_mlp, labels, mlp, probes, train, training_step
 

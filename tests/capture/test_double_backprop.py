@@ -5,7 +5,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.capture.segment import Segment
+from staticgraph.capture.backward.segment import Segment
 from tests.capture.kit import assert_same, grads, mlp, snap
 
 

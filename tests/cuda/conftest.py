@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from staticgraph.core.device import find_gpus, require_gpu
+from staticgraph.devices.device import find_gpus, require_gpu
 from staticgraph_kernels.cuda import emulator
 from tests.cuda import assembler
 from tests.cuda.backends import Backend

@@ -7,7 +7,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.compiler.cuda import CudaExecutable
-from staticgraph.core.device import CPU, device_of
+from staticgraph.devices.device import CPU, device_of
 from staticgraph.ir import Kind
 from staticgraph.testing import attr
 from tests.cuda.backends import to_host

@@ -5,7 +5,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
-from staticgraph.core.device import device_of
+from staticgraph.devices.device import device_of
 from staticgraph.testing import attr
 from tests.cuda.backends import to_host
 

@@ -9,8 +9,8 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import gradient_check, x
-from staticgraph.core.device import CPU, device_of
 from staticgraph.dataset import tabular
+from staticgraph.devices.device import CPU, device_of
 from staticgraph.ir import ops
 from tests.cuda.test_placement import leaves
 from tests.cuda.test_training import BOTH_WAYS

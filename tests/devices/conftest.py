@@ -1,6 +1,6 @@
 import pytest
 
-from staticgraph.core.device import find_gpus
+from staticgraph.devices.device import find_gpus
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not find_gpus()[0], reason="needs a GPU")]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from staticgraph.core.device import find_gpus
+from staticgraph.devices.device import find_gpus
 from tests.data_loading import samples
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -7,7 +7,7 @@ import staticgraph as sg
 import staticgraph.distributions as D
 import staticgraph.functions as F
 import staticgraph.links as L
-from staticgraph.ir import InvalidType
+from staticgraph.errors import InvalidType
 
 
 def f(*shape):

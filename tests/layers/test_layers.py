@@ -9,8 +9,9 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
+from staticgraph.errors import ShapeError
 from staticgraph.functions.convolution_ops import Convolution, Deconvolution
-from staticgraph.ir import ShapeError, Spec, trace
+from staticgraph.ir import Spec, trace
 from staticgraph.ir.reductions import Contract
 from staticgraph.links.model.vision import classifier
 from staticgraph.utils import conv

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from staticgraph import settings
+from staticgraph.support import settings
 from tests.manual import pages
 
 ROOT = Path(__file__).parents[2]

@@ -9,7 +9,7 @@ from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import log_softmax, softplus
 from staticgraph.functions.arguments import as_float, as_labels, checked_labels, reduced, require
 from staticgraph.ir import Array, Shape, ops
-from staticgraph.ir.gpu import working_on
+from staticgraph.support.arrays import working_on
 
 __all__ = ["black_out", "negative_sampling"]
 

@@ -19,7 +19,7 @@ from staticgraph.functions.arguments import (
     widened,
 )
 from staticgraph.ir import Array, Composite, Spec, Value, operation, ops
-from staticgraph.ir.spec import array_module
+from staticgraph.support.arrays import array_module
 
 __all__ = ["softmax_cross_entropy"]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from staticgraph.core.link import Chain, Link
 from staticgraph.core.variable import Variable, VariableLike
-from staticgraph.ir.errors import explained
+from staticgraph.errors import explained
 from staticgraph.links.caffe.layers import LAYER_TYPES, LayerType, blob_array
 from staticgraph.links.caffe.wire import Message
 

@@ -7,10 +7,10 @@ import os
 from typing import Any
 
 from staticgraph.computational_graph import build_computational_graph
-from staticgraph.core.configuration import config, using_config
 from staticgraph.core.serializer import optional
 from staticgraph.core.variable import Variable
-from staticgraph.files import write_text
+from staticgraph.support.configuration import config, using_config
+from staticgraph.support.files import write_text
 from staticgraph.training.extension import Extension
 
 

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from staticgraph.files import write_text
+from staticgraph.support.files import write_text
 from staticgraph.training.extension import Extension
 from staticgraph.training.trigger import Averaging, serialize_if_able
 

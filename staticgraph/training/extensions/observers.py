@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import CPU
 from staticgraph.core.reporter import report
 from staticgraph.core.variable import as_array
-from staticgraph.ir.gpu import working_on
+from staticgraph.devices.device import CPU
+from staticgraph.support.arrays import working_on
 from staticgraph.training.extension import (
     PRIORITY_EDITOR,
     PRIORITY_WRITER,

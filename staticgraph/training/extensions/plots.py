@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import CPU
 from staticgraph.core.link import Link
-from staticgraph.extras import require
-from staticgraph.files import atomic_write
+from staticgraph.devices.device import CPU
+from staticgraph.support.extras import require
+from staticgraph.support.files import atomic_write
 from staticgraph.training.extension import Extension
 from staticgraph.training.extensions.observers import SIGMA_PERCENTILES
 from staticgraph.training.trigger import Averaging, get_trigger

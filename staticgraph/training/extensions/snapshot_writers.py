@@ -9,8 +9,8 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
-from staticgraph.files import PathLike, atomic_write
 from staticgraph.serializers.npz import save_npz
+from staticgraph.support.files import PathLike, atomic_write
 
 __all__ = [
     "ProcessQueueWriter", "ProcessWriter", "QueueWriter", "SimpleWriter", "ThreadQueueWriter",

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.device import get_device
 from staticgraph.core.link import Link
 from staticgraph.dataset.convert import call_converter, concat_examples
+from staticgraph.devices.device import get_device
 from staticgraph.training.steps import call_with, compiled_for
 from staticgraph.training.updater import StandardUpdater
 

@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from staticgraph import functions as F
-from staticgraph.core.configuration import get_dtype, no_backprop_mode, using_config
 from staticgraph.core.link import Chain
 from staticgraph.core.variable import Variable, VariableLike
-from staticgraph.extras import require
+from staticgraph.errors import explained
 from staticgraph.ir import Array
-from staticgraph.ir.errors import explained
+from staticgraph.support.configuration import get_dtype, no_backprop_mode, using_config
+from staticgraph.support.extras import require
 
 Stages = dict[str, list[Callable[[Any], Any]]]
 Size = tuple[int, int] | None

@@ -1,0 +1,1 @@
+"""Autodiff through a decorated call, whose whole tape is one step of the caller's."""

@@ -1,0 +1,237 @@
+"""Takes a call's steps off the tape and describes them, so that one segment can replace them.
+
+Whatever the tape holds has to be an output of the schedule, so this decides what is saved.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from staticgraph.capture.backward.tape_template import LONE_SPENT, Layout, Place
+from staticgraph.capture.tracing.call_recorder import Recording
+from staticgraph.capture.tracing.trace import Signature
+from staticgraph.capture.tracing.tracer import Duck
+from staticgraph.core.tape import Application, VariableNode
+from staticgraph.ir.op import Kind
+from staticgraph.ir.spec import Spec
+from staticgraph.support.arrays import Shape
+
+Steps = list[tuple[Application, Signature]]
+
+
+class Bundle(NamedTuple):
+    """The arguments for a segment."""
+
+    layout: Layout
+    inputs: tuple[VariableNode, ...]
+    outputs: list[VariableNode]
+    saved: list[Duck]
+    scalars: list[Any]
+
+
+class _Held(NamedTuple):
+    """An array that the tape held: a chain of views of a root, which others may hold too."""
+
+    views: tuple[Signature, ...]
+    root: Any  # A weak reference while the value is pending, otherwise the duck.
+    entry: int
+
+
+def bundle(recording: Recording, keep_graph: bool) -> Bundle | None:
+    """Cut the live steps out of the tape. Return None if no segment has to take their place."""
+    piece = _Piece(recording, keep_graph)
+    outputs = piece.survivors()
+    if not outputs:
+        return None
+    usable = piece.usable_steps(outputs)
+    inputs = piece.inputs()
+    if not usable and len(outputs) == 1 and all(x.creator_node is None for x in inputs.values()):
+        (output,) = outputs.values()
+        if output.requires_grad:
+            output.set_creator_node(LONE_SPENT)
+            return None
+    values = _Values(recording, piece, inputs)
+    steps: list[Any] = []
+    reads: set[int] = set()
+    for position, (signature, result, operands, _) in enumerate(piece.steps):
+        if position not in usable:
+            steps.append((None, result, tuple([i for i in operands if i >= 0])))
+            continue
+        numbered = [i if i >= 0 else values.scalar(piece.scalars[~i]) for i in operands]
+        steps.append((signature, result, tuple(numbered)))
+        saves = signature.op.saves._value_
+        reads.update([i for i in operands if i >= 0] if saves & 1 else ())
+        reads.update([result] if saves & 2 else ())
+    found = values.of_places(sorted(reads))
+    places = [
+        Place(Spec(shape, dtype), requires_grad, found.get(place))
+        for place, (shape, dtype, requires_grad) in enumerate(piece.kinds)
+    ]
+    layout = Layout(tuple(places), tuple(inputs), tuple(outputs), tuple(steps), tuple(values.table))
+    return Bundle(layout, tuple(inputs.values()), [*outputs.values()], values.saved, values.scalars)
+
+
+class _Piece:
+    """A description of the steps, made while they are taken apart."""
+
+    def __init__(self, recording: Recording, keep_graph: bool) -> None:
+        self.recording = recording
+        self.kinds: list[tuple[Shape, Any, bool]] = []
+        self.boundary: dict[int, VariableNode] = {}
+        self.results: dict[int, weakref.ref[VariableNode]] = {}
+        self.held: dict[int, _Held] = {}
+        self.steps: list[tuple[Signature, int, list[int], bool]] = []
+        self.scalars: list[Any] = []
+        steps = _separable(recording)
+        places: dict[VariableNode, int] = {}
+        self._keeps_values = keep_graph or not all([step.spent for step, _ in steps])
+        for step, signature in steps:
+            operands = []
+            for node in step.operands:
+                if type(node) is not VariableNode:
+                    operands.append(~len(self.scalars))
+                    self.scalars.append(node)
+                    continue
+                if node not in places:
+                    places[node] = self._place(node, node.data)
+                    self.boundary[places[node]] = node
+                operands.append(places[node])
+            output: Any = step.outputs[0]()
+            places[output] = self._place(
+                output, step.result if output.data is None else output.data
+            )
+            self.results[places[output]] = step.outputs[0]  # type: ignore[assignment]
+            spent = step.spent and not keep_graph
+            self.steps.append((signature, places[output], operands, spent))
+        for place in self.results:
+            node = self.results[place]()
+            assert node is not None
+            node.creator_node = node.data = None
+
+    def _place(self, node: VariableNode, data: Any) -> int:
+        place = len(self.kinds)
+        self.kinds.append((node.shape, node.dtype, node.requires_grad))
+        if data is not None and self._keeps_values:
+            duck, views = self.recording.lift(data), []
+            while duck._base is not None:
+                views.append(duck._signature)
+                duck = duck._base
+            root = weakref.ref(duck) if duck._real is None else duck
+            self.held[place] = _Held(tuple(views[::-1]), root, duck._index)
+        return place
+
+    def survivors(self) -> dict[int, VariableNode]:
+        nodes = ((place, reference()) for place, reference in self.results.items())
+        return {place: node for place, node in nodes if node is not None}
+
+    def inputs(self) -> dict[int, VariableNode]:
+        """Return the nodes from outside that are more than a constant of this call."""
+        serial, found = self.recording.serial, {}
+        for place, node in self.boundary.items():
+            variable = node.get_variable_or_none()
+            if node.creator_node is not None or (
+                variable is not None and (node.requires_grad or variable._call != serial)
+            ):
+                found[place] = node
+        return found
+
+    def usable_steps(self, outputs: dict[int, VariableNode]) -> set[int]:
+        """Return the steps that a later backward pass can get to and through."""
+        reached, usable = set(outputs), set()
+        for position in reversed(range(len(self.steps))):
+            _, result, operands, spent = self.steps[position]
+            if result in reached and not spent and self.kinds[result][2]:
+                usable.add(position)
+                reached.update(operands)
+        return usable
+
+
+def _separable(recording: Recording) -> Steps:
+    """Return the live steps, from a point after which no other creator lies between two."""
+    if len(recording.tape_devices) > 1:  # A compiled backward pass has one device.
+        return []
+    for start in (0, recording.steps_before_read):
+        steps: Steps = []
+        for reference, signature in recording.steps[start:]:
+            step = reference()
+            output = None if step is None else step.outputs[0]()
+            if step is not None and output is not None and output.creator_node is step:
+                steps.append((step, signature))
+        if _is_convex([step for step, _ in steps]):
+            return steps
+    return []
+
+
+def _is_convex(steps: Sequence[Application]) -> bool:
+    inside = set(steps)
+    stack = [x.creator_node for step in steps for x in step.inputs if x.creator_node not in inside]
+    seen = set()
+    while stack:
+        creator = stack.pop()
+        if creator in inside:
+            return False
+        # Operations and segments that are not among the steps came before all of them.
+        if creator is None or type(creator) is Application or creator.bundled or creator in seen:
+            continue
+        seen.add(creator)
+        stack += [node.creator_node for node in creator.inputs]
+    return True
+
+
+class _Values:
+    """Chooses, for each array that a gradient reads, between saving and recomputing it."""
+
+    def __init__(self, recording: Recording, piece: _Piece, inputs: dict[int, Any]) -> None:
+        self.recording, self.piece = recording, piece
+        self.positions = {place: position for position, place in enumerate(inputs)}
+        self.table: list[tuple[Any, ...]] = []
+        self.saved: list[Duck] = []
+        self.scalars: list[Any] = []
+        self._of_duck: dict[int, int] = {}
+        self._of_entry: dict[int, int] = {}  # Only values that nothing else can change.
+
+    def scalar(self, value: Any) -> int:
+        self.scalars.append(value)
+        return ~(len(self.scalars) - 1)
+
+    def _add(self, *description: Any) -> int:
+        self.table.append(description)
+        return len(self.table) - 1
+
+    def _save(self, duck: Duck) -> int:
+        self.saved.append(duck)
+        return self._add("saved", len(self.saved) - 1, Spec(duck.shape, duck.dtype))
+
+    def of_places(self, places: list[int]) -> dict[int, int]:
+        held = {place: self.piece.held[place] for place in places if place not in self.positions}
+        ducks = {place: h.root if type(h.root) is Duck else h.root() for place, h in held.items()}
+        for index in sorted({h.entry for place, h in held.items() if ducks[place] is None}):
+            self._of_entry[index] = self._private(index)
+        found = {}
+        for place in places:
+            if place in self.positions:
+                # Read when backward runs, as a parameter may have been updated by then.
+                spec = Spec(*self.piece.kinds[place][:2])
+                found[place] = self._add("input", self.positions[place], spec)
+                continue
+            duck = ducks[place]
+            if duck is not None and id(duck) not in self._of_duck:
+                self._of_duck[id(duck)] = self._save(duck)
+            value = self._of_entry[held[place].entry] if duck is None else self._of_duck[id(duck)]
+            for view in held[place].views:
+                value = self._add(view, value)
+            found[place] = value
+        return found
+
+    def _private(self, index: int) -> int:
+        recording = self.recording
+        signature, *operands = recording.entries[index]
+        cheap = signature.op.kind is Kind.ELEMENTWISE and not signature.op.costly
+        if not cheap or not all(operand < 0 or operand in self._of_entry for operand in operands):
+            return self._save(recording.pending_duck(index))
+        parts = [
+            self._of_entry[i] if i >= 0 else self.scalar(recording.scalars[~i]) for i in operands
+        ]
+        return self._add(signature, *parts)

@@ -1,0 +1,92 @@
+"""The kinds of object that the walk tells apart."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture.guards.purity import (
+    Origin,
+    is_plain,
+    origin_of_class,
+    origin_of_module,
+)
+from staticgraph.core.distribution import Distribution
+from staticgraph.core.link import Chain, Link
+from staticgraph.core.update_rule import UpdateRule
+from staticgraph.core.variable import Variable
+from staticgraph.devices.device import Device
+from staticgraph.ir.op import Op, slot
+from staticgraph.support.configuration import GlobalConfig
+
+PARTS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+
+def is_built_in(value: Any) -> bool:
+    is_ours = origin_of_class(type(value)) is Origin.FRAMEWORK
+    return is_ours and isinstance(value, Link | UpdateRule) and not isinstance(value, Chain)
+
+
+def is_constant_name(name: str) -> bool:
+    return name.startswith("c")
+
+
+def is_rebuildable(value: Any) -> bool:
+    """Tell whether a new instance with the same attributes could stand for this one."""
+    kind = type(value)
+    if kind is SimpleNamespace:
+        return True
+    if origin_of_class(kind) is not Origin.USER and not isinstance(value, Distribution):
+        return False
+    if kind.__new__ is not object.__new__ or hasattr(kind, "__del__") or not is_plain(kind):
+        return False
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    return bool(kind.__dictoffset__) and not has_slots and not isinstance(value, Variable | Link)
+
+
+def keeps_its_identity(value: Any) -> bool:
+    if isinstance(value, FunctionType):
+        return value.__closure__ is None  # A closure could hold a model.
+    if isinstance(value, ModuleType | type | Op | Device | enum.Enum | GlobalConfig):
+        return True
+    is_librarys = origin_of_class(type(value)) is Origin.LIBRARY
+    return is_librarys and callable(value) and type(value) not in PARTS
+
+
+def is_framework_fixture(value: Any) -> bool:
+    if value is slot or isinstance(value, Op) or value is np:
+        return True
+    if isinstance(value, ModuleType):
+        return origin_of_module(value.__name__) is Origin.FRAMEWORK
+    module = getattr(value, "__module__", None) if callable(value) else None
+    return origin_of_module(module) is Origin.FRAMEWORK or module in ("typing", "types")
+
+
+def functions_of(member: Any) -> list[Any]:
+    if isinstance(member, classmethod | staticmethod):
+        return [member.__func__]
+    if isinstance(member, property):
+        return [function for function in (member.fget, member.fset, member.fdel) if function]
+    if isinstance(member, functools.cached_property):
+        return [member.func]
+    return [member] if isinstance(member, FunctionType) else []
+
+
+def is_plumbing(member: Any) -> bool:
+    """Tell whether a class member only gives access to an instance's own slot or item."""
+    return type(member).__name__ in ("member_descriptor", "getset_descriptor", "_tuplegetter")
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)

@@ -1,0 +1,1 @@
+"""Runs the user's Python on tracers, and records what it computes."""

@@ -1,0 +1,49 @@
+"""Whether arrays share memory, which only a write to one of them can show."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir.spec import BOOL
+from staticgraph.support.arrays import Array, Shape, working_on
+
+
+def reshaping_copies(duck: Any, shape: Shape, needs_contiguous: bool = False) -> bool:
+    """Tell whether NumPy would copy. An array that is still pending is taken to be in C order."""
+    views = []
+    while duck._base is not None:
+        views.append(duck._signature)
+        duck = duck._base
+    if (real := duck._real) is not None:
+        duck._recorder.reshaped.add(id(real))
+        if not real.flags.c_contiguous:
+            with working_on(real):
+                return _copies(real, views, shape, needs_contiguous)
+    return bool(views) and _copies_in_c_order(duck.shape, tuple(views), shape, needs_contiguous)
+
+
+@functools.lru_cache(maxsize=1024)
+def _copies_in_c_order(start: Shape, views: Any, shape: Shape, needs_contiguous: bool) -> bool:
+    return _copies(np.empty(start, BOOL), views, shape, needs_contiguous)
+
+
+def _copies(array: Array, views: Any, shape: Shape, needs_contiguous: bool) -> bool:
+    for view in reversed(views):
+        array = view.op.reference(array)
+    if needs_contiguous:
+        return not array.flags.c_contiguous
+    return not np.may_share_memory(array, array.reshape(shape))
+
+
+def any_overlap(written: Sequence[Array], read: Sequence[Array]) -> bool:
+    """Tell whether a write to one of the first arrays might show in one of the others."""
+    owners = [x if x.base is None else x.base for x in read]
+    if all([getattr(owner, "base", owner) is None for owner in owners]):
+        # Arrays that own their memory are apart, which spares most of the slow comparisons.
+        keys = set(map(id, owners))
+        written = [x for x in written if x.base is not None or id(x) in keys]
+    return any(type(a) is type(b) and np.may_share_memory(a, b) for a in written for b in read)

@@ -1,0 +1,91 @@
+"""Lets CuPy's functions take ducks while a call is recorded.
+
+NumPy asks its arguments to dispatch. In CuPy only ufuncs and conversions ask for the array behind
+an argument, and functions such as `stack` insist on the class. So they are shadowed meanwhile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture.tracing import numpy_rules
+from staticgraph.capture.tracing.gpus import are_on_gpus
+from staticgraph.capture.tracing.tracer import Duck, dispatch
+
+_CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray", "matmul")
+_METHODS = ("__setitem__", "__matmul__", "dot", "take")
+_NEED_NO_VALUES = (*numpy_rules.NEED_NO_VALUES, np.result_type, np.can_cast)
+
+_lock = threading.Lock()
+_shadowed: list[tuple[Any, str, Any, Any]] = []  # An owner, a name, its own value and the shadow.
+_recordings = 0
+
+
+def _holds_duck(value: Any) -> bool:
+    return any(map(_holds_duck, value)) if type(value) in (list, tuple) else type(value) is Duck
+
+
+@functools.cache
+def _shadow(function: Callable[..., Any], rule: Any) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def taking_ducks(*args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        if not _holds_duck(given):
+            return function(*args, **kwargs)
+        return dispatch(rule if are_on_gpus(given) else None, function, args, kwargs)
+
+    return taking_ducks
+
+
+@functools.cache
+def _places(cupy: Any) -> list[tuple[Any, str, Any]]:
+    """Return the owner, the name and the rule of each function that may refuse a duck."""
+    places: list[tuple[Any, str, Any]] = [(cupy.ndarray, name, None) for name in _METHODS]
+    for ours, theirs in ((cupy, np), (cupy.linalg, np.linalg), (cupy.fft, np.fft)):
+        for name, twin in vars(theirs).items():
+            takes_arrays = type(twin) is type(np.stack) or name in _CONVERSIONS
+            if takes_arrays and twin not in _NEED_NO_VALUES and name in vars(ours):
+                places.append((ours, name, numpy_rules.FUNCTIONS.get(twin)))
+    return places
+
+
+def _cast_shadows() -> None:
+    for owner, name, rule in _places(sys.modules["cupy"]):
+        shadow = _shadow(getattr(owner, name), rule)
+        _shadowed.append((owner, name, vars(owner).get(name), shadow))
+        setattr(owner, name, shadow)
+
+
+def _lift_shadows() -> None:
+    while _shadowed:
+        owner, name, own, shadow = _shadowed.pop()
+        if vars(owner).get(name) is shadow:
+            delattr(owner, name) if own is None else setattr(owner, name, own)
+
+
+@contextlib.contextmanager
+def _shadowing() -> Iterator[None]:
+    global _recordings
+    try:
+        with _lock:
+            _recordings += 1
+            if _recordings == 1:
+                _cast_shadows()
+        yield
+    finally:
+        with _lock:
+            _recordings -= 1
+            if not _recordings:
+                _lift_shadows()
+
+
+def cupy_taking_ducks() -> contextlib.AbstractContextManager[None]:
+    """Return a context within which CuPy, if it is in use, takes ducks."""
+    return _shadowing() if hasattr(sys.modules.get("cupy"), "linalg") else contextlib.nullcontext()

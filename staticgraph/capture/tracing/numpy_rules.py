@@ -1,0 +1,334 @@
+"""NumPy's operations in terms of the IR, with NumPy's promotion and result types.
+
+A rule gives up by raising one of `NOT_RECORDABLE`, before it has changed anything.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture.tracing.aliasing import reshaping_copies
+from staticgraph.errors import InvalidType
+from staticgraph.ir import elementwise, indexing, movement, ops
+from staticgraph.ir.op import Op, lift, slot
+from staticgraph.ir.spec import BOOL, SCALAR_TYPES
+from staticgraph.support.arrays import Array, is_array, is_gpu_array
+
+NOT_RECORDABLE = (InvalidType, TypeError, ValueError, OverflowError, IndexError)
+"""An option with no rule shows as a TypeError. Real mistakes are then raised again by NumPy."""
+
+Rule = Callable[..., Any]
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise TypeError("not recordable")
+
+
+def _is_number(x: Any) -> bool:
+    """Tell whether `x` is a Python number or stands for one, and so adapts its dtype."""
+    return x.__class__ in SCALAR_TYPES
+
+
+def _operand(x: Any) -> Any:
+    if type(x) in SCALAR_TYPES:
+        return x
+    _require(x.__class__ in SCALAR_TYPES or isinstance(x, np.generic) or _is_plain_array(x))
+    return _real_valued(x if hasattr(x, "_recorder") else lift(x))
+
+
+def _is_plain_array(x: Any) -> bool:
+    return is_array(x) and (x.__class__ is np.ndarray or not isinstance(x, np.ndarray))
+
+
+def _real_valued(x: Array) -> Array:
+    _require(x.dtype.kind in "fiub" and x.dtype.itemsize <= 8)
+    return x
+
+
+def _array(x: Any) -> Array:
+    _require(not _is_number(x))
+    return _operand(x)
+
+
+def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
+    if type(x) not in SCALAR_TYPES:
+        return ops.cast(x, dtype)
+    return float(x) if dtype.kind == "f" else np.array(x, dtype).item()
+
+
+def _entered(x: Any) -> Any:
+    """Put an operand into the trace now, which is the order that a shortcut repeats."""
+    if type(x) not in SCALAR_TYPES:
+        slot.recorder.index_of(x)
+    return x
+
+
+def _fresh(x: Array) -> Array:
+    """Return a result that shares no memory. NumPy gives a scalar where it has no axes."""
+    return slot.recorder.copy(x, x.dtype.type if not x.shape else None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _loop_dtype(ufunc: np.ufunc, *kinds: Any) -> np.dtype[Any]:
+    """Return the one dtype that NumPy converts all operands to."""
+    *operands, _ = ufunc.resolve_dtypes((*(BOOL if kind is bool else kind for kind in kinds), None))
+    _require(operands.count(operands[0]) == len(operands) and operands[0].kind in "fiub")
+    # NumPy refuses negative powers of integers, which only the values can show.
+    _require(ufunc is not np.power or operands[0].kind == "f")
+    return operands[0]
+
+
+def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
+    single = isinstance(function, Op)
+
+    def rule(*args: Any, out: Any = None) -> Array:
+        operands = [_operand(x) for x in args]
+        kinds: list[Any] = [
+            x.__class__ if x.__class__ in SCALAR_TYPES else x.dtype for x in operands
+        ]
+        dtype = _loop_dtype(ufunc, *kinds)
+        converted = [_entered(_converted(x, dtype)) for x in operands]
+        result = slot.recorder.record(function, converted) if single else function(*converted)
+        if out is not None:
+            return _store(result, *out)
+        if result.shape or is_gpu_array(result):
+            return result
+        if is_operator and result.dtype.kind != "b" and all(map(_is_number, operands)):
+            result._acts_as = float if result.dtype.kind == "f" else int
+        else:
+            result._acts_as = result.dtype.type
+        return result
+
+    return rule
+
+
+def _store(value: Array, target: Any, casting: Any = "same_kind") -> Array:
+    _require(_is_plain_array(target) and is_gpu_array(target) == is_gpu_array(value))
+    if value.dtype != target.dtype:
+        _require(np.can_cast(value.dtype, target.dtype, casting))
+        value = ops.cast(value, _real_valued(target).dtype)
+    slot.recorder.assign(target, ops.broadcast_to(value, target.shape))
+    return target
+
+
+def _logical(function: Rule) -> Rule:
+    def rule(*args: Any) -> Array:
+        return _fresh(function(*[ops.cast(_array(x), BOOL) for x in args]))
+
+    return rule
+
+
+def _matmul(a: Any, b: Any) -> Array:
+    a, b = _array(a), _array(b)
+    dtype = np.promote_types(a.dtype, b.dtype)
+    return _fresh(ops.matmul(ops.cast(a, dtype), ops.cast(b, dtype)))
+
+
+_SAME_NAME = (
+    "add subtract multiply divide floor_divide remainder power maximum minimum negative absolute "
+    "sign floor rint sqrt exp expm1 log log1p tanh sin cos less less_equal equal not_equal "
+    "bitwise_and bitwise_or bitwise_xor invert"
+)
+_ELEMENTWISE: dict[Any, Rule] = {
+    **{getattr(np, name): getattr(elementwise, name) for name in _SAME_NAME.split()},
+    np.greater: ops.greater,
+    np.greater_equal: ops.greater_equal,
+    np.square: lambda x: elementwise.multiply(x, x),
+    np.ceil: lambda x: elementwise.negative(ops.floor(elementwise.negative(x))),
+    np.isnan: lambda x: ops.not_equal(x, x),
+}
+COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+OPERATORS: dict[Any, Rule] = {
+    **{ufunc: _elementwise(ufunc, rule, True) for ufunc, rule in _ELEMENTWISE.items()},
+    np.matmul: _matmul,
+}
+UFUNCS: dict[Any, Rule] = {
+    **{ufunc: _elementwise(ufunc, rule, False) for ufunc, rule in _ELEMENTWISE.items()},
+    np.matmul: _matmul,
+    np.logical_and: _logical(ops.bitwise_and),
+    np.logical_or: _logical(ops.bitwise_or),
+    np.logical_not: _logical(ops.invert),
+}
+
+
+def _reduction(name: str) -> Rule:
+    def rule(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+        a = _array(a)
+        options = {} if dtype is None else {"dtype": dtype}
+        result = _real_valued(getattr(np.ones(1, a.dtype), name)(**options)).dtype
+        _require(result.kind == "f" or name != "mean")
+        reduce = getattr(ops, {"any": "max", "all": "min"}.get(name, name))
+        return _fresh(reduce(ops.cast(a, result), axis, keepdims))
+
+    return rule
+
+
+def _position(function: Rule) -> Rule:
+    return lambda a, axis=None: _fresh(function(_array(a), axis))
+
+
+def _variance(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    _require(_array(a).dtype.char in "fd")
+    centered = _array(a) - ops.mean(_array(a), axis, keepdims=True)
+    return _fresh(ops.mean(centered * centered, axis, keepdims))
+
+
+def _norm(x: Any, *, axis: int | None = None, keepdims: bool = False) -> Array:
+    _require(_array(x).dtype.char in "fd")
+    return _fresh(ops.sqrt(ops.sum(_array(x) * x, axis, keepdims)))
+
+
+def _sequence(values: tuple[Any, ...]) -> Any:
+    """Read `f(2, 3)` as `f((2, 3))`."""
+    return (
+        values[0] if len(values) == 1 and (values[0] is None or np.iterable(values[0])) else values
+    )
+
+
+def _viewable(a: Any) -> Array:
+    _require(_is_plain_array(a))
+    return _array(a)
+
+
+def _reshape(a: Any, shape: Any) -> Array:
+    return ops.reshape(_viewable(a), shape if np.iterable(shape) else (shape,))
+
+
+def _ravel(a: Any) -> Array:
+    """Unlike reshaping, this copies all that is not contiguous."""
+    a = slot.recorder.lift(_viewable(a))  # It may be left over from another call.
+    copies = reshaping_copies(a, (a.size,), needs_contiguous=True)
+    return _reshape(slot.recorder.copy(a) if copies else a, a.size)
+
+
+def _expand_dims(a: Any, axis: int) -> Array:
+    axis = ops.normalize_axis(axis, a, extra=1)
+    return _reshape(a, (*a.shape[:axis], 1, *a.shape[axis:]))
+
+
+def _broadcast_to(array: Any, shape: Any) -> Array:
+    # Even to the same shape it is a new view, since NumPy's is read-only.
+    return movement.Broadcast(tuple(map(operator.index, shape)))(_viewable(array))
+
+
+def _squeeze(a: Any, axis: Any = None) -> Array:
+    axes = ops.normalize_axes(axis, a)
+    _require(axis is None or all(a.shape[i] == 1 for i in axes))
+    return _reshape(a, [size for i, size in enumerate(a.shape) if size != 1 or i not in axes])
+
+
+def _swapaxes(a: Any, axis1: int, axis2: int) -> Array:
+    order = list(range(a.ndim))
+    order[axis1], order[axis2] = order[axis2], order[axis1]
+    return ops.transpose(_viewable(a), order)
+
+
+def _astype(a: Any, dtype: Any, *, copy: bool = True) -> Array:
+    if not copy and a.dtype == dtype:
+        return a
+    converted = _real_valued(ops.cast(_array(a), _real_valued(np.empty(0, dtype)).dtype))
+    return slot.recorder.copy(converted) if is_array(a) else _fresh(converted)
+
+
+def _promoted(*values: Any) -> list[Any]:
+    operands = [_operand(x) for x in values]
+    dtype = np.result_type(*[x.__class__(0) if _is_number(x) else x.dtype for x in operands])
+    return [_converted(x, dtype) for x in operands]
+
+
+def _where(condition: Any, x: Any, y: Any) -> Array:
+    condition, (x, y) = ops.cast(_array(condition), BOOL), _promoted(x, y)
+    if type(x) in SCALAR_TYPES and type(y) in SCALAR_TYPES:
+        x = ops.full((), x, condition, np.result_type(x, y))
+    return ops.where(condition, x, y)
+
+
+def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
+    _require(not _is_number(a) and (a_min is not None or a_max is not None))
+    clipped = a if a_min is None else UFUNCS[np.maximum](a, a_min)
+    clipped = clipped if a_max is None else UFUNCS[np.minimum](clipped, a_max)
+    return clipped if out is None else _store(clipped, out)
+
+
+def _concatenate(arrays: Any, axis: int = 0) -> Array:
+    _require(len(arrays) > 0)
+    return ops.concat(_promoted(*map(_array, arrays)), axis)
+
+
+def _stack(arrays: Any, axis: int = 0) -> Array:
+    return _concatenate([_expand_dims(_array(a), axis) for a in arrays], axis)
+
+
+def _dot(a: Any, b: Any) -> Array:
+    _require(_array(a).ndim <= 2 and _array(b).ndim <= 2)
+    return _matmul(a, b)
+
+
+def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Array:
+    _require(type(fill_value) in SCALAR_TYPES)
+    dtype = _real_valued(np.empty(0, a.dtype if dtype is None else dtype)).dtype
+    return ops.full(a.shape, fill_value, _array(a), dtype)
+
+
+def get_item(a: Any, key: Any) -> Array:
+    items = key if isinstance(key, tuple) else (key,)
+    _require(not any(getattr(item, "dtype", None) == BOOL for item in items))
+    result = indexing.get_item(_viewable(a), key)
+    # NumPy gives a scalar for one element, and CuPy a view.
+    if not (result.shape or is_gpu_array(result) or any(item is ... for item in items)):
+        return _fresh(result)
+    copies = any(is_array(item) or isinstance(item, list | tuple | range) for item in items)
+    return slot.recorder.copy(result) if copies else result
+
+
+def set_item(a: Any, key: Any, value: Any) -> None:
+    _require(key is ... or (type(key) is slice and key == slice(None) and a.ndim > 0))
+    value = _full_like(a, value) if type(value) in SCALAR_TYPES else _operand(value)
+    _store(value, a, "unsafe")
+
+
+_BOTH: dict[str, Rule] = {
+    **{name: _reduction(name) for name in ("sum", "prod", "mean", "max", "min", "any", "all")},
+    "argmax": _position(ops.argmax),
+    "argmin": _position(ops.argmin),
+    "astype": _astype,
+    "clip": _clip,
+    "dot": _dot,
+    "ravel": _ravel,
+    "squeeze": _squeeze,
+    "std": lambda *args, **kwargs: UFUNCS[np.sqrt](_variance(*args, **kwargs)),
+    "swapaxes": _swapaxes,
+    "var": _variance,
+}
+METHODS: dict[str, Rule] = {
+    **_BOTH,
+    "copy": lambda a: _astype(a, a.dtype),
+    "fill": lambda a, value: set_item(a, ..., value),
+    "flatten": lambda a: slot.recorder.copy(_reshape(a, a.size)),
+    "reshape": lambda a, *shape: _reshape(a, _sequence(shape)),
+    "transpose": lambda a, *axes: ops.transpose(_viewable(a), _sequence(axes) or None),
+}
+FUNCTIONS: dict[Any, Rule] = {
+    **{getattr(np, name): rule for name, rule in _BOTH.items()},
+    np.amax: _BOTH["max"],
+    np.amin: _BOTH["min"],
+    np.broadcast_to: _broadcast_to,
+    np.concatenate: _concatenate,
+    np.copy: lambda a: slot.recorder.copy(_array(a)),
+    np.expand_dims: _expand_dims,
+    np.full_like: _full_like,
+    np.linalg.norm: _norm,
+    np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
+    np.reshape: _reshape,
+    np.stack: _stack,
+    np.transpose: lambda a, axes=None: ops.transpose(_viewable(a), axes),
+    np.where: _where,
+    np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
+}
+NEED_NO_VALUES = {np.shape, np.ndim, np.size}

@@ -1,0 +1,170 @@
+"""The trace: a recorded graph as plain tuples, which are quick to append, hash and compare.
+
+An entry is `(signature, *operands)`. An operand is the index of an earlier entry, or `~n` for the
+n-th Python scalar. Graph nodes are built only when a trace has to be compiled.
+"""
+
+from __future__ import annotations
+
+import functools
+import marshal
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from staticgraph.errors import Site
+from staticgraph.ir.composite import Composite, expansion
+from staticgraph.ir.graph import Graph, Node, ancestry
+from staticgraph.ir.op import Kind, Op
+from staticgraph.ir.sources import Constant, Input
+from staticgraph.ir.spec import SCALAR_TYPES, Spec
+from staticgraph.support.arrays import Array, Shape
+
+Entry = tuple[Any, ...]
+MAX_SIGNATURES = 1 << 16
+
+
+@functools.lru_cache(maxsize=4096)
+def type_token(shape: Shape, dtype: np.dtype[Any]) -> str:
+    return f"{dtype.str}{shape}"
+
+
+class Signature:
+    """An operation on operands of given types. There is one of each, so identity compares them."""
+
+    __slots__ = ("checks", "dtype", "is_effect", "is_view", "op", "scalar_dtype", "shape", "type")
+
+    def __init__(self, op: Op, operands: Sequence[Any]) -> None:
+        self.op = op
+        self.shape, self.dtype = op.infer(*operands)
+        self.type = type_token(self.shape, self.dtype)
+        self.is_view = op.kind is Kind.VIEW
+        has_scalars = any(type(x) in SCALAR_TYPES for x in operands)
+        self.scalar_dtype = op.scalar_dtype(operands) if has_scalars else self.dtype
+        specs = [
+            Spec((), self.scalar_dtype) if type(x) in SCALAR_TYPES else Spec(x.shape, x.dtype)
+            for x in operands
+        ]
+        self.checks = _checks(op, specs)
+        self.is_effect = self.checks is not None or op.kind in (Kind.OPAQUE, Kind.COLLECTIVE)
+
+
+def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:
+    """Return the part of an operation that can raise, as a graph on its operands."""
+    if op.kind is Kind.CHECK:
+        inputs = tuple([Node(Input(spec)) for spec in specs])
+        return Graph(inputs, (), effects=(Node(op, inputs),))
+    if not isinstance(op, Composite):
+        return None
+    whole = expansion(op, *specs)
+    raising = [node for node in whole.nodes if _checks(node.op, [x.spec for x in node.inputs])]
+    return Graph(whole.inputs, (), effects=tuple(raising)) if raising else None
+
+
+signatures: dict[tuple[Any, ...], Signature] = {}
+"""By an operation's class, its settings and its operands' types."""
+
+
+def new_signature(key: tuple[Any, ...], op: Op, operands: Sequence[Any]) -> Signature:
+    if len(signatures) >= MAX_SIGNATURES:
+        signatures.clear()  # Traces then stop matching their schedules, and compile again.
+    return signatures.setdefault(key, Signature(op, operands))
+
+
+def input_entry(shape: Shape, dtype: np.dtype[Any], token: str) -> Entry:
+    key = (token,)
+    return (signatures.get(key) or new_signature(key, Input(Spec(shape, dtype)), ()),)
+
+
+class Program(NamedTuple):
+    """All that decides a schedule, but for the values of its scalars."""
+
+    entries: tuple[Entry, ...]
+    outputs: tuple[int, ...]
+    writes: tuple[tuple[int, int], ...]
+
+    def graph(
+        self,
+        scalars: Sequence[Any],
+        varying: Sequence[int] = (),
+        labels: Sequence[str] = (),
+        sites: Sequence[Site | None] = (),
+    ) -> Graph:
+        """Build the graph. The scalars at the positions in `varying` become its last inputs."""
+        nodes: list[Node] = []
+        inputs: list[Node] = []
+        numbers: dict[int, Any] = dict.fromkeys(varying)
+        for index, (signature, *operands) in enumerate(self.entries):
+            op, sources = signature.op, []
+            for operand in operands:
+                if operand >= 0:
+                    sources.append(nodes[operand])
+                elif ~operand in numbers:
+                    numbers[~operand] = Node(Input(Spec((), signature.scalar_dtype), "scalar"))
+                    sources.append(numbers[~operand])
+                else:
+                    sources.append(Node(Constant.of(scalars[~operand], signature.scalar_dtype)))
+            if type(op) is Input and labels:
+                op = Input(op.spec, labels[len(inputs)])
+            spec = Spec(signature.shape, signature.dtype)
+            nodes.append(Node(op, sources, sites[index] if sites else None, spec))
+            if type(op) is Input:
+                inputs.append(nodes[-1])
+        effects = [
+            node for node, entry in zip(nodes, self.entries, strict=True) if entry[0].is_effect
+        ]
+        return Graph(
+            (*inputs, *numbers.values()),
+            tuple([nodes[index] for index in self.outputs]),
+            tuple([(nodes[target], nodes[value]) for target, value in self.writes]),
+            tuple(effects),
+        )
+
+
+class Scalars:
+    """The Python scalars of one structure. One that is seen to change is an input from then on."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.first = list(values)
+        self.bits = _bits(self.first)
+        self.varying: tuple[int, ...] = ()
+
+    def observe(self, values: Sequence[Any]) -> tuple[int, ...]:
+        """Return the positions that have to be inputs."""
+        varying, fixed = self.varying, list(values)
+        for position in varying:
+            fixed[position] = self.first[position]
+        if _bits(fixed) != self.bits:
+            pairs = enumerate(zip(fixed, self.first, strict=True))
+            changed = [position for position, (a, b) in pairs if _bits(a) != _bits(b)]
+            varying = self.varying = tuple(sorted([*varying, *changed]))
+        return varying
+
+
+def _bits(value: Any) -> bytes:
+    """Tell apart what `==` does not, such as the two zeros, and let NaN equal itself."""
+    return marshal.dumps(value, 2)
+
+
+def scalar_arrays(graph: Graph, values: Sequence[Any], varying: Sequence[int]) -> list[Array]:
+    """Return the arrays for a graph's last inputs, which stand for the scalars that vary."""
+    nodes = graph.inputs[len(graph.inputs) - len(varying) :]
+    pairs = zip(varying, nodes, strict=True)
+    return [np.array(Constant.of(values[position], node.dtype).value) for position, node in pairs]
+
+
+def needed_by(entries: Sequence[Entry], wanted: Iterable[int], known: Any) -> list[int]:
+    """Return the entries that `wanted` depends on, in order, without going past `known` ones."""
+    stack, found = list(wanted), set()
+    while stack:
+        index = stack.pop()
+        if index >= 0 and index not in found and index not in known:
+            found.add(index)
+            stack += entries[index][1:]
+    return sorted(found)
+
+
+def used_inputs(graph: Graph) -> list[bool]:
+    used = set(ancestry(graph.roots))
+    return [node in used for node in graph.inputs]

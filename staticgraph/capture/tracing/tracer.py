@@ -1,0 +1,344 @@
+"""Duck arrays: what user code sees in place of an array while a call is recorded.
+
+A duck records the NumPy operations that have a counterpart in the IR. Anything else is a real
+read: what is pending runs, and NumPy gets the real array.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture.tracing import gpus, numpy_rules
+from staticgraph.capture.tracing.memo import record_binary
+from staticgraph.core.variable import Variable, apply
+from staticgraph.errors import PACKAGE_FOLDER, explained
+from staticgraph.ir.op import Op, Operand, evaluate, slot
+from staticgraph.ir.spec import Value
+from staticgraph.support.arrays import Array, Shape, is_gpu_array, working_on
+
+
+class Duck(Operand):
+    """Stands for an array: one that exists, one that is pending, or a view of either."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    _recorder: Any
+    _type: str  # Shape and dtype, in a form that is quick to hash.
+    _signature: Any = None  # Of the operation that made it.
+    _index = -1  # Its value's place in the trace, if that can be used without further checks.
+    _slot = -1  # The same, for a view or a shared array.
+    _real: Array = None
+    _base: Duck | None = None  # What it is a view of.
+    _entry: Any = None  # Set while the real array is an input of the trace.
+    _shared = False  # Whether code can reach the real array other than through this duck.
+    _acts_as: type = np.ndarray  # Or the type of a NumPy scalar, or `float` or `int`.
+
+    __class__ = property(operator.attrgetter("_acts_as"))  # type: ignore[assignment]
+
+    def _bind(self, op: Op, operands: Sequence[Value]) -> Value:
+        for operand in operands:
+            if type(operand) is not Duck and isinstance(operand, Variable):
+                return apply(op, operands)
+        return evaluate(op, operands if slot.recorder else read(operands))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> Array:
+        return np.transpose(self)
+
+    @property
+    def device(self) -> Any:
+        if not is_gpu_array(self):
+            return "cpu"
+        root = root_of(self)
+        return (self._recorder.gpu if root._real is None else root._real).device
+
+    @property
+    def __cupy_get_ndarray__(self) -> Callable[[], Array]:
+        """How CuPy's functions get at the array."""
+        if not is_gpu_array(self):
+            raise AttributeError("__cupy_get_ndarray__")
+        return lambda: read(self)
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        """How CuPy's ufuncs, and so its operators, hand over a call."""
+        name = kernel.name.removeprefix("cupy_")
+        is_plain = getattr(sys.modules["cupy"], name, None) is kernel and not kwargs
+        twin = vars(np).get(name) if is_plain and gpus.are_on_gpus(args) else None
+        return dispatch(numpy_rules.UFUNCS.get(twin), kernel, args, kwargs)
+
+    def _scatter_op(self, *args: Any) -> None:
+        """What CuPy's `ufunc.at` and `cupyx.scatter_add` call."""
+        read(self)._scatter_op(*read(args))
+
+    @property
+    def flat(self) -> Any:
+        return read(self).flat
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        read(self).flat = read(values)
+
+    def resize(self, *args: Any, **kwargs: Any) -> None:
+        raise _new_layout_error("shape")
+
+    def __buffer__(self, flags: int) -> memoryview:
+        return memoryview(read(self))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Array:
+        return dispatch(numpy_rules.get_item, operator.getitem, (self, key), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        dispatch(numpy_rules.set_item, operator.setitem, (self, key, value), {})
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Array:
+        if any([isinstance(x, Variable) for x in args]):
+            return NotImplemented
+        rule = numpy_rules.UFUNCS.get(ufunc) if method == "__call__" else None
+        return dispatch(rule, getattr(ufunc, method), args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Array:
+        if function in numpy_rules.NEED_NO_VALUES:
+            return function._implementation(*args, **kwargs)
+        return dispatch(numpy_rules.FUNCTIONS.get(function), function, args, kwargs)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(read(self, keeps=not copy), dtype, copy=copy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self._acts_as, name):
+            raise AttributeError(f"'{self._acts_as.__name__}' object has no attribute {name!r}")
+        if not callable(getattr(self._acts_as, name)):
+            return getattr(read(self), name)
+
+        def on_real(array: Array, *args: Any, **kwargs: Any) -> Any:
+            return getattr(array, name)(*args, **kwargs)
+
+        rule = numpy_rules.METHODS.get(name)
+        return lambda *args, **kwargs: dispatch(rule, on_real, (self, *args), kwargs)
+
+    def item(self, *index: Any) -> Any:
+        return read(self, keeps=False).item(*index)
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: Any) -> Array:
+        return copy.deepcopy(read(self, keeps=False), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return read(self, keeps=False).__reduce_ex__(min(protocol, 4))
+
+
+LAYOUT = ("shape", "dtype", "strides", "real")
+"""Attributes that NumPy lets code assign, and a duck does not."""
+
+
+def _new_layout_error(name: str) -> RuntimeError:
+    return RuntimeError(
+        explained(
+            f"an array's {name} cannot be changed in place inside a static_graph call.",
+            cause="the operations that are already recorded depend on it.",
+            fix="make a new array, as in x = x.reshape(...).",
+        )
+    )
+
+
+@contextlib.contextmanager
+def refusing_new_layouts() -> Iterator[None]:
+    """Within this block, `x.shape = ...` raises. Checking at all times would slow recording."""
+
+    def checked(duck: Duck, name: str, value: Any) -> None:
+        if name in LAYOUT and not sys._getframe(1).f_code.co_filename.startswith(PACKAGE_FOLDER):
+            raise _new_layout_error(name)
+        object.__setattr__(duck, name, value)
+
+    with contextlib.ExitStack() as cleanup:
+        if "__setattr__" not in vars(Duck):
+            Duck.__setattr__ = checked  # type: ignore[method-assign,assignment]
+            cleanup.callback(delattr, Duck, "__setattr__")
+        yield
+
+
+def real_of(value: Any) -> Any:
+    """Return the array or scalar behind a duck whose value has been computed."""
+    if type(value) is not Duck:
+        return value
+    array = array_of(value)
+    if value._acts_as in (float, int):
+        return array.item()
+    return array[()] if issubclass(value._acts_as, np.generic) else array
+
+
+def array_of(duck: Duck) -> Array:
+    if duck._real is None:
+        assert duck._base is not None
+        duck._real = view_of(duck._signature.op, array_of(duck._base))
+    return duck._real
+
+
+def view_of(op: Op, base: Array) -> Array:
+    if type(base) is np.ndarray:
+        return op.reference(base)
+    with working_on(base):  # Reshaping may copy.
+        return op.reference(base)
+
+
+def root_of(duck: Duck) -> Duck:
+    while duck._base is not None:
+        duck = duck._base
+    return duck
+
+
+def read(value: Any, keeps: bool = True) -> Any:
+    """Return `value` with real arrays in place of ducks. `keeps` says if one may be retained."""
+    if type(value) is Duck:
+        value._recorder.settle(value, "it reads the contents of an array", keeps)
+        if slot.recorder is not None and slot.recorder is not value._recorder:
+            slot.recorder.concrete(array_of(value))
+        return real_of(value)
+    if type(value) in (list, tuple):
+        return type(value)([read(item, keeps) for item in value])
+    if type(value) is dict:
+        return {key: read(item, keeps) for key, item in value.items()}
+    return value
+
+
+def dispatch(rule: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Record by `rule` if it can. Otherwise NumPy does the work, or raises its own error."""
+    if rule is not None and slot.recorder is not None and _suits_devices(rule, args, kwargs):
+        try:
+            return rule(*args, **kwargs)
+        except numpy_rules.NOT_RECORDABLE:
+            pass
+    return on_real(*read(args), **read(kwargs))
+
+
+def _suits_devices(rule: Any, args: Any, kwargs: Any) -> bool:
+    if "cupy" not in sys.modules:
+        return True
+    operands = gpus.arrays_among([*args, *kwargs.values()])
+    if rule is numpy_rules.get_item and is_gpu_array(args[0]):  # CuPy takes indices from the host.
+        operands = list(filter(is_gpu_array, operands))
+    if gpus.is_for_cupy_to_judge(operands):
+        return False
+    slot.recorder.turn_to_gpu_of(operands)
+    return True
+
+
+def _reader(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: function(read(self, keeps=False), *args)
+
+
+def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
+    rule = numpy_rules.OPERATORS.get(ufunc)
+    plain = getattr(operator, f"__{name}__")
+
+    is_arithmetic = ufunc in (np.add, np.subtract, np.multiply, np.divide, np.power)
+
+    def takes_shortcut(duck: Duck, other: Any) -> bool:
+        recorder = duck._recorder
+        if not is_arithmetic or recorder is not slot.recorder or duck.dtype.char not in "fd":
+            return False
+        if "cupy" in sys.modules and not _suits_devices(rule, (duck, other), _NO_OPTIONS):
+            return False
+        if type(other) is Duck:
+            return other._recorder is recorder and other.dtype.char in "fdlq"
+        return type(other) is float
+
+    def forward(self: Duck, other: Any) -> Any:
+        if takes_shortcut(self, other):
+            try:
+                return record_binary(self._recorder, rule, self, other)
+            except numpy_rules.NOT_RECORDABLE:
+                pass
+        if type(other) is not Duck and getattr(other, "__array_ufunc__", ...) is None:
+            return NotImplemented
+        return dispatch(rule, plain, (self, other), _NO_OPTIONS)
+
+    def reflected(self: Duck, other: Any) -> Any:
+        if type(other) is int and is_arithmetic and self.dtype.kind == "f" and abs(other) < 1 << 53:
+            other = float(other)
+        if type(other) is float and takes_shortcut(self, other):
+            return record_binary(self._recorder, rule, other, self)
+        return dispatch(rule, plain, (other, self), _NO_OPTIONS)
+
+    def in_place(self: Duck, other: Any) -> Any:
+        if self._acts_as in (float, int) or issubclass(self._acts_as, np.generic):
+            return forward(self, other)
+        if takes_shortcut(self, other) and (type(other) is float or other._type == self._type):
+            self._recorder.assign(self, record_binary(self._recorder, rule, self, other))
+        else:
+            dispatch(numpy_rules.UFUNCS.get(ufunc), ufunc, (self, other), {"out": (self,)})
+        return self
+
+    if ufunc in numpy_rules.COMPARISONS:
+        return {f"__{name}__": forward}
+    return {f"__{name}__": forward, f"__r{name}__": reflected, f"__i{name}__": in_place}
+
+
+def _unary(function: Callable[[Any], Any], ufunc: np.ufunc) -> Callable[[Duck], Any]:
+    return lambda self: dispatch(numpy_rules.OPERATORS.get(ufunc), function, (self,), _NO_OPTIONS)
+
+
+_NO_OPTIONS: dict[str, Any] = {}
+_BINARY: dict[str, Any] = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide,
+    "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power, "matmul": np.matmul,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "lshift": np.left_shift,
+    "rshift": np.right_shift, "lt": np.less, "le": np.less_equal, "gt": np.greater,
+    "ge": np.greater_equal, "eq": np.equal, "ne": np.not_equal,
+}  # fmt: skip
+_UNARY: dict[str, Any] = {
+    "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,
+}  # fmt: skip
+_READERS: dict[str, Any] = {
+    "bool": bool, "int": int, "float": float, "complex": complex, "index": operator.index,
+    "repr": repr, "str": str, "format": format, "contains": operator.contains, "round": round,
+    "divmod": divmod, "hash": hash, "trunc": math.trunc, "floor": math.floor, "ceil": math.ceil,
+    "rdivmod": lambda value, other: divmod(other, value),
+}  # fmt: skip
+
+
+def _add_special_methods() -> None:
+    methods = {f"__{name}__": _reader(function) for name, function in _READERS.items()}
+    for name, ufunc in _UNARY.items():
+        methods[f"__{name}__"] = _unary(getattr(operator, name), ufunc)
+    for name, ufunc in _BINARY.items():
+        methods |= _operators(name, ufunc)
+    for name, method in methods.items():
+        setattr(Duck, name, method)
+
+
+_add_special_methods()

@@ -1,0 +1,115 @@
+"""Finds the ducks that a finished call left in the user's objects, and puts arrays there."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from staticgraph.capture.guards.kinds import nested
+from staticgraph.capture.guards.purity import (
+    Origin,
+    origin_of_class,
+    origin_of_file,
+    origin_of_module,
+)
+from staticgraph.capture.tracing.call_recorder import is_record
+from staticgraph.capture.tracing.tracer import Duck, real_of
+
+MAX_OBJECTS = 5000
+MAX_ITEMS = 256
+"""Of each container, counted from the end, which is where a call adds to a history."""
+
+Place = tuple[Any, Callable[[Any, Any, Any], None], Any, Any]
+"""A value, and the function, holder and key with which to replace it."""
+
+
+def sweep(roots: list[Any], recorder: Callable[[], Any]) -> None:
+    """Search outwards from `roots`, until the weakly referenced `recorder` has no duck left."""
+    queue = deque(roots)
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < MAX_OBJECTS and recorder() is not None:
+        holder = queue.popleft()
+        if id(holder) not in seen:
+            seen[id(holder)] = holder
+            # Another thread may resize a container meanwhile.
+            with contextlib.suppress(RuntimeError, LookupError):
+                _mend(holder, queue)
+
+
+def _mend(holder: Any, queue: deque[Any]) -> None:
+    for value, store, owner, key in _places(holder, queue):
+        real = _real(value, queue)
+        if real is not value:
+            store(owner, key, real)
+
+
+def _real(value: Any, queue: deque[Any]) -> Any:
+    kind = type(value)
+    if kind is Duck:
+        return real_of(value) if value._recorder.closed else value
+    if issubclass(kind, tuple) and is_record(value) and len(value) <= MAX_ITEMS:
+        items = [_real(item, queue) for item in value]
+        changed = any(new is not old for new, old in zip(items, value, strict=True))
+        return tuple.__new__(kind, items) if changed else value
+    if kind not in (int, float, str, bool, type(None)):
+        queue.append(value)
+    return value
+
+
+def _places(holder: Any, queue: deque[Any]) -> Iterator[Place]:
+    """Yield what an object holds. None of the user's code runs."""
+    kind = type(holder)
+    if kind is tuple:
+        queue.extend([item for item in holder[:MAX_ITEMS] if type(item) is not Duck])
+    elif kind is MethodType:
+        queue.extend((holder.__self__, holder.__func__))
+    elif kind is FunctionType:
+        yield from _places_of_function(holder, queue)
+    elif kind is CellType:
+        with contextlib.suppress(ValueError):
+            yield holder.cell_contents, setattr, holder, "cell_contents"
+    elif issubclass(kind, type):
+        if origin_of_class(holder) is Origin.USER:
+            queue.extend(holder.__bases__)
+            yield from ((x, type.__setattr__, holder, key) for key, x in vars(holder).items())
+    elif kind is not ModuleType or origin_of_module(vars(holder).get("__name__")) is Origin.USER:
+        yield from _items(holder)
+        yield from _attributes(holder, queue)
+
+
+def _places_of_function(function: FunctionType, queue: deque[Any]) -> Iterator[Place]:
+    queue.extend((*(function.__closure__ or ()), function.__defaults__))
+    if origin_of_file(function.__code__.co_filename) is Origin.USER:
+        namespace = function.__globals__
+        names = {name for code in nested(function.__code__) for name in code.co_names}
+        for name in names & namespace.keys():
+            yield namespace[name], dict.__setitem__, namespace, name
+
+
+def _items(holder: Any) -> Iterator[Place]:
+    base: Any = next((b for b in (dict, list, deque) if issubclass(type(holder), b)), None)
+    if base is not None:
+        keys = dict.keys(holder) if base is dict else range(base.__len__(holder))
+        for key in itertools.islice(reversed(keys), MAX_ITEMS):
+            yield base.__getitem__(holder, key), base.__setitem__, holder, key
+
+
+def _attributes(holder: Any, queue: deque[Any]) -> Iterator[Place]:
+    kind = type(holder)
+    if issubclass(kind, BaseException):
+        yield holder.args, object.__setattr__, holder, "args"
+    if kind.__dictoffset__:
+        with contextlib.suppress(AttributeError, TypeError):
+            yield from _items(object.__getattribute__(holder, "__dict__"))
+    if origin_of_class(kind) is Origin.USER:
+        queue.append(kind)
+    for base in kind.__mro__:
+        if "__slots__" in vars(base) and origin_of_class(base) is not Origin.LIBRARY:
+            for member in vars(base).values():
+                if type(member) is MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        yield member.__get__(holder), MemberDescriptorType.__set__, member, holder

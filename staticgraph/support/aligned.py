@@ -1,0 +1,36 @@
+"""Host arrays that start on a cache line, so that no vector load straddles two."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from staticgraph.support.arrays import Array, Shape
+
+CACHE_LINE = 64
+_WORTH_ALIGNING = 2048
+
+
+def aligned_empty(shape: Shape, dtype: Any) -> Array:
+    """Return an uninitialised array. Its views refer to it, so its reference count sees them."""
+    dtype = np.dtype(dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    # NumPy points a view of a view at the owner, unless a non-array stands between them.
+    return np.asarray(_Span(raw, start, shape, dtype))
+
+
+class _Span:
+    def __init__(self, raw: Array, start: int, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.raw = raw
+        self.__array_interface__ = {
+            "data": (raw.ctypes.data + start, False),
+            "shape": tuple(shape),
+            "typestr": dtype.str,
+            "version": 3,
+        }
