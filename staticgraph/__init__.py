@@ -13,7 +13,7 @@ from staticgraph.capture import (
     static_graph,
     stats,
 )
-from staticgraph.compiler.profiling import profile
+from staticgraph.compiler.targets.cpu.profiling import profile
 from staticgraph.core.backprop import backward, grad
 from staticgraph.core.distribution import Distribution, cross_entropy, kl_divergence, register_kl
 from staticgraph.core.function import Function, FunctionAdapter

@@ -12,9 +12,9 @@ import numpy as np
 
 import on_gpu
 import workloads as wl
-from staticgraph.compiler import cuda_forms
-from staticgraph.compiler.cuda import CudaExecutable
-from staticgraph.compiler.scheduling import make_schedule
+from staticgraph.compiler.schedule.build import make_schedule
+from staticgraph.compiler.targets.cuda import tasks as cuda_tasks
+from staticgraph.compiler.targets.cuda.executable import CudaExecutable
 from staticgraph_kernels.cuda import launch, tiling
 from staticgraph_kernels.description import Contract
 from worker import run_for
@@ -132,7 +132,7 @@ def try_tiles(job, turn):
         :count
     ]:
         commands = []
-        for task in cuda_forms.tiled(step, tile):
+        for task in cuda_tasks.tiled(step, tile):
             for buffer, _ in task.step.operands:
                 if buffer not in memory:
                     with turn:

@@ -41,3 +41,10 @@ def format_graph(graph: Graph) -> str:
     lines += [f"  {names[target]} <- {names[value]}" for target, value in graph.writes]
     lines.append(f"  return {', '.join(names[node] for node in graph.outputs)}".rstrip())
     return "\n".join(lines)
+
+
+def format_bytes(count: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> shift:
+            return f"{count / (1 << shift):.4g} {unit}"
+    return f"{count} B"

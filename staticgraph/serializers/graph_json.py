@@ -13,7 +13,7 @@ from staticgraph.errors import InvalidType
 from staticgraph.exporters.frozen import Frozen, label_of, primitives_of, refusal
 from staticgraph.ir import Array, Graph, Kind, Node, Spec
 from staticgraph.ir.movement import Assemble, Window
-from staticgraph.ir.schedule import format_bytes
+from staticgraph.ir.printing import format_bytes
 from staticgraph.ir.sources import Input
 from staticgraph.serializers import vocabulary
 from staticgraph.serializers.vocabulary import Malformed, check, fields, integer, items, text

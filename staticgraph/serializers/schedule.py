@@ -22,7 +22,7 @@ from staticgraph.errors import explained
 from staticgraph.exporters.freezing import Example
 from staticgraph.exporters.frozen import Frozen, leaves, refusal, with_leaves
 from staticgraph.ir import Array, Spec, interpret
-from staticgraph.ir.schedule import format_bytes
+from staticgraph.ir.printing import format_bytes
 from staticgraph.serializers import graph_json
 from staticgraph.serializers.table import reading
 from staticgraph.serializers.vocabulary import Malformed, check

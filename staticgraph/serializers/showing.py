@@ -5,8 +5,7 @@ from __future__ import annotations
 from staticgraph.computational_graph import quoted
 from staticgraph.exporters.frozen import Frozen
 from staticgraph.ir import describe
-from staticgraph.ir.printing import node_names
-from staticgraph.ir.schedule import format_bytes
+from staticgraph.ir.printing import format_bytes, node_names
 from staticgraph.ir.sources import Constant, Input
 
 

@@ -5,11 +5,11 @@ import os
 import numpy as np
 import pytest
 
-from staticgraph.compiler import cuda_forms
+from staticgraph.compiler.targets.cuda import tasks as cuda_tasks
 from staticgraph.ir import elementwise, ops
 from staticgraph_kernels.cuda import blas, library, tiling
+from tests.compiler.cpu.test_maths import MOST_ULPS, edges, exact, samples
 from tests.compiler.random_graphs import check_program
-from tests.compiler.test_maths import MOST_ULPS, edges, exact, samples
 
 PROGRAMS = int(os.environ.get("STATICGRAPH_TEST_PROGRAMS", 320))
 BATCHES = 16
@@ -58,7 +58,7 @@ def test_any_tile_gives_the_product(backend, subscripts, sizes, dtype, monkeypat
         tiles = list(tiling.possible_tiles(tiling.as_matrices(kernel), gpu))
         return tiles[rng.integers(len(tiles))]
 
-    monkeypatch.setattr(cuda_forms, "choose_tile", any_tile)
+    monkeypatch.setattr(cuda_tasks, "choose_tile", any_tile)
     for _ in range(PROGRAMS // 64):
         check_product(backend, subscripts, sizes, dtype)
 

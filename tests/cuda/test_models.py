@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from staticgraph.compiler.cuda import CudaExecutable
+from staticgraph.compiler.targets.cuda.executable import CudaExecutable
 from staticgraph.devices.device import CPU, device_of
 from staticgraph.ir import Kind
 from staticgraph.testing import attr

@@ -12,7 +12,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import ir
-from staticgraph.compiler.scheduling import make_schedule
+from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.onnx import ExportError, builder, export, export_testcase, protos
 from staticgraph.onnx.replace_func import as_funcnode
 from tests.export.models import Cube, Residual, branching

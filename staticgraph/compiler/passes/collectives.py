@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from staticgraph.compiler.rewriting import rewrite
+from staticgraph.compiler.passes.rewriting import rewrite
+from staticgraph.compiler.schedule.steps import Reference, Step
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import Kind
-from staticgraph.ir.schedule import Reference, Step
 from staticgraph_kernels.description import Allreduce, Guard
 
 

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from staticgraph.compiler.internal_ops import Contiguous
-from staticgraph.compiler.simplify import squeezed
+from staticgraph.compiler.passes.internal_ops import Contiguous
+from staticgraph.compiler.passes.simplify import squeezed
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import Cast, Comparison, Remainder, Stepwise, Subtract
 from staticgraph.ir.graph import Graph, Node

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from staticgraph.compiler import strides
-from staticgraph.compiler.collectives import with_early_collectives
-from staticgraph.compiler.placement import Placement
-from staticgraph.compiler.roles import Role, Roles
+from staticgraph.compiler.passes.collectives import with_early_collectives
+from staticgraph.compiler.schedule import strides
+from staticgraph.compiler.schedule.materialize import Role, Roles
+from staticgraph.compiler.schedule.placement import Placement
+from staticgraph.compiler.schedule.steps import Buffer, Layout
 from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
 from staticgraph.ir.op import Kind
-from staticgraph.ir.schedule import Buffer, Layout
 from staticgraph.ir.spec import INDEX, Spec
 from staticgraph.support.arrays import Shape
 from staticgraph_kernels.elementwise import LONG_OPERATIONS

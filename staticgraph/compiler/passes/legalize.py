@@ -7,8 +7,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from staticgraph.compiler.internal_ops import Contiguous, Guard, PartialReduction
-from staticgraph.compiler.rewriting import Rules, rewrite
+from staticgraph.compiler.passes.internal_ops import Contiguous, Guard, PartialReduction
+from staticgraph.compiler.passes.rewriting import Rules, rewrite
 from staticgraph.ir import ops
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import CheckRange

@@ -3,7 +3,7 @@
 import llvmlite.binding as llvm
 import pytest
 
-from staticgraph.compiler.scheduling import make_schedule
+from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph_kernels.cpu import frame, jit, native
 from staticgraph_kernels.cpu.host import Target
 from staticgraph_kernels.description import Kernel

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.compiler.internal_ops import Contiguous
-from staticgraph.compiler.simplify import squeezed
+from staticgraph.compiler.passes.internal_ops import Contiguous
+from staticgraph.compiler.passes.simplify import squeezed
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Broadcast, Reshape, Transpose

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from staticgraph.compiler.schedule.steps import Layout, Reference
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.op import Kind, slot
-from staticgraph.ir.schedule import Layout, Reference
 from staticgraph.support.aligned import aligned_empty
 from staticgraph.support.arrays import Array, array_module
 

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.collectives import may_stop_after_communicating
-from staticgraph.compiler.cuda_forms import Task, tasks_for
-from staticgraph.compiler.cuda_waves import Wave, gather_waves, plan_memory, writes_argument
-from staticgraph.compiler.executable import Rejected, run_reference
-from staticgraph.compiler.scheduling import make_schedule
+from staticgraph.compiler.passes.collectives import may_stop_after_communicating
+from staticgraph.compiler.schedule.build import make_schedule
+from staticgraph.compiler.schedule.steps import Buffer, Layout, Reference
+from staticgraph.compiler.targets.base import Rejected, run_reference
+from staticgraph.compiler.targets.cuda.tasks import Task, tasks_for
+from staticgraph.compiler.targets.cuda.waves import Wave, gather_waves, plan_memory, writes_argument
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.schedule import Buffer, Layout, Reference, format_bytes
+from staticgraph.ir.printing import format_bytes
 from staticgraph.support.aligned import CACHE_LINE
 from staticgraph.support.arrays import Array
 from staticgraph.support.settings import allows_tf32, debugging

@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from staticgraph.compiler.cuda_forms import Task
-from staticgraph.compiler.memory import plan_arena
-from staticgraph.ir.schedule import Buffer, Reference, Step
+from staticgraph.compiler.schedule.memory import plan_arena
+from staticgraph.compiler.schedule.steps import Buffer, Reference, Step
+from staticgraph.compiler.targets.cuda.tasks import Task
 from staticgraph.support.settings import debugging
 from staticgraph_kernels.cuda.blas import Gemm
 from staticgraph_kernels.cuda.launch import MAX_WORDS, block_count

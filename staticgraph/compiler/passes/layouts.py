@@ -7,8 +7,8 @@ next contraction absorbs it in its strides.
 
 from __future__ import annotations
 
-from staticgraph.compiler.internal_ops import Contiguous
-from staticgraph.compiler.rewriting import Rules
+from staticgraph.compiler.passes.internal_ops import Contiguous
+from staticgraph.compiler.passes.rewriting import Rules
 from staticgraph.ir import ops
 from staticgraph.ir.graph import Node
 from staticgraph.ir.movement import Assemble, Transpose, inverse_axes

@@ -10,13 +10,13 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
-from staticgraph.compiler import strides
-from staticgraph.compiler.internal_ops import Contiguous
-from staticgraph.compiler.roles import Role, Roles
+from staticgraph.compiler.passes.internal_ops import Contiguous
+from staticgraph.compiler.schedule import strides
+from staticgraph.compiler.schedule.materialize import Role, Roles
+from staticgraph.compiler.schedule.steps import Buffer, Layout
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.movement import Assemble, Box, Reshape
 from staticgraph.ir.op import Kind
-from staticgraph.ir.schedule import Buffer, Layout
 
 _WIDEST_INTERLEAVE = 4
 

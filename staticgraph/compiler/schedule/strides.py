@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from staticgraph.compiler.schedule.steps import Layout
 from staticgraph.ir.graph import Node
 from staticgraph.ir.movement import (
     Box,
@@ -15,7 +16,6 @@ from staticgraph.ir.movement import (
     box_shape,
     inverse_axes,
 )
-from staticgraph.ir.schedule import Layout
 from staticgraph.support.arrays import Shape
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from staticgraph.compiler.scheduling import make_schedule
+from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.functions.convolution_ops import (
     Convolution,
     ConvolutionWeightGradient,

@@ -8,14 +8,14 @@ import itertools
 import sys
 from collections.abc import Iterator
 
-from staticgraph.compiler.fusion import fuse
-from staticgraph.compiler.internal_ops import Contiguous
-from staticgraph.compiler.lowering import lower
-from staticgraph.compiler.memory import lifetimes, plan_arena
-from staticgraph.compiler.passes import optimize
-from staticgraph.compiler.statements import Statements
+from staticgraph.compiler.passes.internal_ops import Contiguous
+from staticgraph.compiler.passes.pipeline import optimize
+from staticgraph.compiler.schedule.fusion import fuse
+from staticgraph.compiler.schedule.lowering import lower
+from staticgraph.compiler.schedule.memory import lifetimes, plan_arena
+from staticgraph.compiler.schedule.statements import Statements
+from staticgraph.compiler.schedule.steps import Buffer, Reference, Schedule, Step
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.schedule import Buffer, Reference, Schedule, Step
 from staticgraph.ir.verifier import MalformedGraph
 from staticgraph.support.aligned import CACHE_LINE
 from staticgraph.support.settings import debugging

@@ -11,7 +11,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from staticgraph.compiler.shaping import unused_letter
+from staticgraph.compiler.passes.legalize import unused_letter
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import Add
 from staticgraph.ir.graph import Graph, Node

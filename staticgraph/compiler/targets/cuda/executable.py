@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.collectives import final_error
-from staticgraph.compiler.cpu import CpuExecutable
-from staticgraph.compiler.cuda_program import CudaProgram
-from staticgraph.compiler.cuda_split import split_graph
-from staticgraph.compiler.executable import Executable, Rejected
-from staticgraph.compiler.scheduling import make_schedule
+from staticgraph.compiler.passes.collectives import final_error
+from staticgraph.compiler.schedule.build import make_schedule
+from staticgraph.compiler.targets.base import Executable, Rejected
+from staticgraph.compiler.targets.cpu.executable import CpuExecutable
+from staticgraph.compiler.targets.cuda.partition import split_graph
+from staticgraph.compiler.targets.cuda.program import CudaProgram
 from staticgraph.ir.graph import Graph
 from staticgraph.support.arrays import Array
 from staticgraph_kernels.cuda.device import Device

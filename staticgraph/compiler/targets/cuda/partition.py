@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from staticgraph.compiler.collectives import chain_collectives
-from staticgraph.compiler.rewriting import rewrite
+from staticgraph.compiler.passes.collectives import chain_collectives
+from staticgraph.compiler.passes.rewriting import rewrite
 from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.op import Kind
 from staticgraph.ir.sources import Input

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.internal_ops import Contiguous
-from staticgraph.compiler.rewriting import Rules
+from staticgraph.compiler.passes.internal_ops import Contiguous
+from staticgraph.compiler.passes.rewriting import Rules
 from staticgraph.ir import ops
 from staticgraph.ir.composite import Composite, expansion
 from staticgraph.ir.elementwise import Cast, Divide, Multiply, Power

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from staticgraph.ir.schedule import Reference, Schedule, Step
+from staticgraph.compiler.schedule.steps import Reference, Schedule, Step
 from staticgraph_kernels.description import Contract, Map, Reduce, reaches
 
 MAX_RUNS = 1000
@@ -120,7 +120,7 @@ class Profile:
 @contextlib.contextmanager
 def profile() -> Iterator[Profile]:
     """Time every kernel that decorated calls run on the CPU within this block, on any thread."""
-    from staticgraph.compiler.cpu import observers
+    from staticgraph.compiler.targets.cpu.executable import observers
     from staticgraph_kernels.cpu.runtime import runtime
 
     result = Profile()

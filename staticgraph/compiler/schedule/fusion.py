@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from staticgraph.compiler.internal_ops import PartialReduction
-from staticgraph.compiler.simplify import squeezed
-from staticgraph.compiler.statements import Axes, Read, Statement, Statements, own_axes
+from staticgraph.compiler.passes.internal_ops import PartialReduction
+from staticgraph.compiler.passes.simplify import squeezed
+from staticgraph.compiler.schedule.statements import Axes, Read, Statement, Statements, own_axes
+from staticgraph.compiler.schedule.steps import Buffer
 from staticgraph.ir.graph import Node
 from staticgraph.ir.op import Kind
-from staticgraph.ir.schedule import Buffer
 from staticgraph.support.arrays import Shape
 
 _MOST_OPERATIONS = 160

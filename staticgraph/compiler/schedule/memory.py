@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from staticgraph.ir.schedule import Buffer, Step
+from staticgraph.compiler.schedule.steps import Buffer, Step
 from staticgraph.support.aligned import CACHE_LINE
 from staticgraph.support.arrays import Array
 

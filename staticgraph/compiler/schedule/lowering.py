@@ -8,15 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.fusion import Group, on_grid, result_axes
-from staticgraph.compiler.internal_ops import Contiguous, PartialReduction
-from staticgraph.compiler.roles import Role, code
-from staticgraph.compiler.statements import Axes, Statement, Statements, operand_axes, own_axes
+from staticgraph.compiler.passes.internal_ops import Contiguous, PartialReduction
+from staticgraph.compiler.schedule.fusion import Group, on_grid, result_axes
+from staticgraph.compiler.schedule.materialize import Role, code
+from staticgraph.compiler.schedule.statements import (
+    Axes,
+    Statement,
+    Statements,
+    operand_axes,
+    own_axes,
+)
+from staticgraph.compiler.schedule.steps import Buffer, Layout, Reference, Step, contiguous_strides
 from staticgraph.ir.graph import Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Contract
-from staticgraph.ir.schedule import Buffer, Layout, Reference, Step, contiguous_strides
 from staticgraph.ir.sources import Constant
 from staticgraph.support.arrays import Shape
 from staticgraph_kernels import description, normalize

@@ -10,6 +10,7 @@ import numpy as np
 from staticgraph.errors import Site
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.op import Op
+from staticgraph.ir.printing import format_bytes
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Shape
 
@@ -96,10 +97,3 @@ class Schedule:
 
 def _place(buffer: Buffer) -> str:
     return f" @{buffer.offset}" if buffer.argument is None else ""
-
-
-def format_bytes(count: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if count >> shift:
-            return f"{count / (1 << shift):.4g} {unit}"
-    return f"{count} B"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from staticgraph.ir.schedule import Buffer, Step, contiguous_strides
+from staticgraph.compiler.schedule.steps import Buffer, Step, contiguous_strides
 from staticgraph.ir.spec import Spec
 from staticgraph_kernels import normalize
 from staticgraph_kernels.cuda.blas import Gemm, Matrix, as_matrix, suits_blas

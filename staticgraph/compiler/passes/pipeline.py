@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from staticgraph.compiler import batching, shaping, winograd
-from staticgraph.compiler.collectives import chain_collectives
-from staticgraph.compiler.layouts import LAYOUTS
-from staticgraph.compiler.rewriting import Rules, rewrite
-from staticgraph.compiler.simplify import SIMPLIFY
+from staticgraph.compiler.passes import batching, legalize
+from staticgraph.compiler.passes.collectives import chain_collectives
+from staticgraph.compiler.passes.layouts import LAYOUTS
+from staticgraph.compiler.passes.rewriting import Rules, rewrite
+from staticgraph.compiler.passes.simplify import SIMPLIFY
+from staticgraph.compiler.targets.cpu import winograd
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import Kind
 from staticgraph.ir.verifier import MalformedGraph, verify
@@ -31,7 +32,7 @@ def _replacing(find: Callable[[Graph], dict[Node, Node]], rules: Rules) -> Pass:
 
 
 _TIDY = _joined(SIMPLIFY, LAYOUTS)
-_FINAL = _joined(SIMPLIFY, LAYOUTS, shaping.KERNEL_FORMS)
+_FINAL = _joined(SIMPLIFY, LAYOUTS, legalize.KERNEL_FORMS)
 
 _REQUIRED = ("chain-collectives", "simplify", "guard-checks", "kernel-forms")
 
@@ -39,18 +40,18 @@ _REQUIRED = ("chain-collectives", "simplify", "guard-checks", "kernel-forms")
 def _passes(threads: int) -> dict[str, Pass]:
     for_cpu = {
         "winograd": _replacing(winograd.transform_convolutions, _TIDY),
-        "split-sums": _replacing(lambda graph: shaping.split_long_sums(graph, threads), _TIDY),
+        "split-sums": _replacing(lambda graph: legalize.split_long_sums(graph, threads), _TIDY),
     }
-    sharing = _replacing(shaping.share_transposed_operands, _FINAL)
+    sharing = _replacing(legalize.share_transposed_operands, _FINAL)
     return {
         "chain-collectives": chain_collectives,
         "simplify": lambda graph: rewrite(graph, _TIDY),
-        "guard-checks": shaping.guard_checks,
+        "guard-checks": legalize.guard_checks,
         "merge-sums": _replacing(batching.merge_sums, _TIDY),
         "batch-early": _replacing(batching.batch_early_products, _TIDY),
         "batch-late": _replacing(batching.batch_late_products, _TIDY),
         **(for_cpu if threads else {}),
-        "kernel-forms": lambda graph: rewrite(graph, _FINAL, revisit=shaping.KERNEL_FORMS),
+        "kernel-forms": lambda graph: rewrite(graph, _FINAL, revisit=legalize.KERNEL_FORMS),
         **({"share-transposes": sharing} if threads else {}),
     }
 

@@ -1,0 +1,1 @@
+"""`Graph -> Graph`: the rewrites that every target shares."""

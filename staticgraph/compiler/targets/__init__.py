@@ -1,0 +1,1 @@
+"""The backends. Each is one folder, with a `Target` and an `Executable`."""

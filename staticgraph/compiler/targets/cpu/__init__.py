@@ -1,0 +1,1 @@
+"""Compiles for the host's processor."""
