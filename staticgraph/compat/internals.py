@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.dataset.convert import concat_examples
+from staticgraph.data.convert import concat_examples
 from staticgraph.support.arrays import Array, Shape
 from staticgraph.support.configuration import config
 

@@ -91,6 +91,9 @@ MOVED = {
     "_backend": ("backend",),
     "configuration": ("support.configuration",),
     "cuda": ("backends.cuda",),
+    "dataset.convert": ("data.convert",),
+    "dataset.download": ("support.downloads",),
+    "dataset.tabular": ("data.tabular",),
     "distribution": ("core.distribution",),
     "function": ("core.function",),
     "initializer": ("initializers",),
@@ -103,8 +106,8 @@ MOVED = {
 # Names outside Chainer's documentation that libraries use, as `module:name`.
 UNDOCUMENTED = {
     "_get_link_hooks": "compat.internals:link_hooks",
-    "dataset.convert._call_converter": "dataset.convert:call_converter",
-    "dataset.convert._concat_arrays": "dataset.convert:_stack",
+    "dataset.convert._call_converter": "data.convert:call_converter",
+    "dataset.convert._concat_arrays": "data.convert:_stack",
     "dataset.convert._concat_arrays_with_padding": "compat.internals:stack_padded",
     "get_array_types": "compat.internals:array_types",
     "get_cpu_array_types": "compat.internals:cpu_array_types",

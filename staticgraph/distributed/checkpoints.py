@@ -10,7 +10,7 @@ from staticgraph import serializers
 from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.errors import explained
 from staticgraph.support.files import PathLike
-from staticgraph.training.extension import Extension
+from staticgraph.training.extensions.base import Extension
 
 
 def create_multi_node_checkpointer(

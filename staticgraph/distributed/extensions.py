@@ -11,14 +11,14 @@ from staticgraph import serializers
 from staticgraph.core.link import Link
 from staticgraph.core.reporter import DictSummary, silenced
 from staticgraph.core.variable import as_array
-from staticgraph.dataset.convert import call_converter, concat_examples
-from staticgraph.dataset.convert import converter as as_converter
+from staticgraph.data.convert import call_converter, concat_examples
+from staticgraph.data.convert import converter as as_converter
 from staticgraph.devices.device import CPU
 from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.support.arrays import is_array, working_on
 from staticgraph.support.configuration import no_backprop_mode, using_config
-from staticgraph.training.extension import PRIORITY_WRITER, Extension
 from staticgraph.training.extensions import Evaluator
+from staticgraph.training.extensions.base import PRIORITY_WRITER, Extension
 from staticgraph.training.steps import call_with
 
 __all__ = ["AllreducePersistent", "GenericMultiNodeEvaluator", "multi_node_snapshot"]

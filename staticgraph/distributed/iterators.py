@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.dataset.iterator import Iterator
+from staticgraph.data.iterators.base import Iterator
+from staticgraph.data.iterators.order_samplers import ShuffleOrderSampler
 from staticgraph.distributed.communicator import CommunicatorBase
-from staticgraph.iterators.order_samplers import ShuffleOrderSampler
 
 __all__ = ["create_multi_node_iterator", "create_synchronized_iterator"]
 

@@ -13,10 +13,10 @@ import numpy as np
 from staticgraph.core.link import Link
 from staticgraph.core.reporter import DictSummary
 from staticgraph.core.variable import Variable, as_array
-from staticgraph.dataset.convert import concat_examples
+from staticgraph.data.convert import concat_examples
+from staticgraph.data.iterators.serial import SerialIterator, next_converted
 from staticgraph.devices.device import get_device
 from staticgraph.initializers import as_initializer
-from staticgraph.iterators.serial_iterator import SerialIterator, next_converted
 from staticgraph.support.configuration import get_dtype, no_backprop_mode, using_config
 from staticgraph.training.metrics import Metrics
 from staticgraph.training.steps import call_with, compiled

@@ -17,8 +17,8 @@ from staticgraph.core.reporter import DictSummary, Reporter
 from staticgraph.core.serializer import optional
 from staticgraph.serializers.random_state import serialize_global_state
 from staticgraph.support.files import PathLike
-from staticgraph.training.extension import Extension
-from staticgraph.training.trigger import get_trigger, serialize_if_able
+from staticgraph.training.extensions.base import Extension
+from staticgraph.training.intervals import get_trigger, serialize_if_able
 
 __all__ = ["Trainer"]
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.serializer import optional
-from staticgraph.training.trigger import (
+from staticgraph.training.intervals import (
     Averaging,
     IntervalTrigger,
     ProgressTrigger,

@@ -9,7 +9,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.devices.device import find_gpus
-from tests.data_loading import samples
+from tests.data import samples
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # For each example: its options, the one that makes it run longer, and the figure to compare.

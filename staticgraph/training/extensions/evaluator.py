@@ -9,11 +9,11 @@ from typing import Any
 from tqdm import tqdm
 
 from staticgraph.core.reporter import DictSummary, Reporter, report, report_scope
-from staticgraph.dataset.convert import concat_examples
+from staticgraph.data.convert import concat_examples
+from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import get_device
-from staticgraph.iterators.serial_iterator import next_converted
 from staticgraph.support.configuration import no_backprop_mode, using_config
-from staticgraph.training.extension import PRIORITY_WRITER, Extension
+from staticgraph.training.extensions.base import PRIORITY_WRITER, Extension
 from staticgraph.training.steps import by_name, call_with, compiled
 
 

@@ -11,7 +11,7 @@ from staticgraph.core.serializer import optional
 from staticgraph.core.variable import Variable
 from staticgraph.support.configuration import config, using_config
 from staticgraph.support.files import write_text
-from staticgraph.training.extension import Extension
+from staticgraph.training.extensions.base import Extension
 
 
 class DumpGraph(Extension):

@@ -12,8 +12,8 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from staticgraph.support.files import write_text
-from staticgraph.training.extension import Extension
-from staticgraph.training.trigger import Averaging, serialize_if_able
+from staticgraph.training.extensions.base import Extension
+from staticgraph.training.intervals import Averaging, serialize_if_able
 
 __all__ = ["LogReport", "PrintReport"]
 

@@ -12,13 +12,13 @@ from staticgraph.core.reporter import report
 from staticgraph.core.variable import as_array
 from staticgraph.devices.device import CPU
 from staticgraph.support.arrays import working_on
-from staticgraph.training.extension import (
+from staticgraph.training.extensions.base import (
     PRIORITY_EDITOR,
     PRIORITY_WRITER,
     Extension,
     make_extension,
 )
-from staticgraph.training.trigger import Averaging, get_trigger, serialize_if_able
+from staticgraph.training.intervals import Averaging, get_trigger, serialize_if_able
 
 # The shares of a normal distribution below -3, -2, ... 3 deviations.
 SIGMA_PERCENTILES = 0.13, 2.28, 15.87, 50, 84.13, 97.72, 99.87

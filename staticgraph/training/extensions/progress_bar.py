@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from staticgraph.training.extension import Extension
+from staticgraph.training.extensions.base import Extension
 
 _TEXT_WIDTH = 66
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from staticgraph.core.serializer import Deserializer, optional
-from staticgraph.training.extension import Extension
+from staticgraph.training.extensions.base import Extension
 
 
 class _Shift(Extension):

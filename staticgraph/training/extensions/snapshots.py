@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from staticgraph import serializers
-from staticgraph.training.extension import Extension
+from staticgraph.training.extensions.base import Extension
 from staticgraph.training.extensions.snapshot_writers import SimpleWriter
 
 _NUMBER = r" *(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"

@@ -1,6 +1,6 @@
 """Updaters, each of which defines one iteration of training."""
 
-from staticgraph.training.updater import StandardUpdater
 from staticgraph.training.updaters.parallel import MultiprocessParallelUpdater, ParallelUpdater
+from staticgraph.training.updaters.standard import StandardUpdater
 
 __all__ = ["MultiprocessParallelUpdater", "ParallelUpdater", "StandardUpdater"]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.link import Link
-from staticgraph.dataset.convert import call_converter, concat_examples
+from staticgraph.data.convert import call_converter, concat_examples
 from staticgraph.devices.device import get_device
 from staticgraph.training.steps import call_with, compiled_for
-from staticgraph.training.updater import StandardUpdater
+from staticgraph.training.updaters.standard import StandardUpdater
 
 
 def _count_initialized(model: Link) -> int:

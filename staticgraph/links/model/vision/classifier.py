@@ -114,7 +114,7 @@ def weights_path(pretrained_model: Any, file_name: str) -> Any:
     """Return the NPZ file to load, or None. 'auto' is the one in Chainer's cache."""
     if pretrained_model != "auto":
         return pretrained_model or None
-    from staticgraph.dataset import get_dataset_root
+    from staticgraph.support.downloads import get_dataset_root
 
     path = os.path.join(get_dataset_root(), "pfnet", "chainer", "models", file_name)
     if not os.path.exists(path):

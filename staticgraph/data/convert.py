@@ -1,0 +1,126 @@
+"""Converters, which turn a list of examples into arrays on a device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.data.gather import Batch
+from staticgraph.devices.device import Device, device_of, get_device
+from staticgraph.errors import explained
+from staticgraph.support.arrays import Array, is_gpu_array, working_on
+
+__all__ = ["ConcatWithAsyncTransfer", "Converter", "concat_examples", "converter", "to_device"]
+
+
+class Converter:
+    """A converter that is given a `Device`, where a plain function is given a device number."""
+
+    def __call__(self, batch: Any, device: Device | None) -> Any:
+        raise NotImplementedError
+
+
+class _FunctionConverter(Converter):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self._function = vars(self).pop("__wrapped__")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._function.__qualname__
+
+
+def converter() -> Callable[[Callable[..., Any]], Any]:
+    """Decorate a function of `(batch, device)` that wants a `Device` or None."""
+    return _FunctionConverter
+
+
+def call_converter(converter: Any, batch: Any, device: Device | None) -> Any:
+    """Call a converter with the device in the form that it expects."""
+    if device is None or isinstance(converter, Converter):
+        return converter(batch, device)
+    return converter(batch, -1 if device.xp is np else int(device.name.rpartition(":")[2]))
+
+
+def to_device(device: Any, x: Array) -> Array:
+    """Return `x` on `device`. None leaves it where it is."""
+    return x if device is None else get_device(device).send(x)
+
+
+def send_all(device: Any, arrays: Any) -> Any:
+    """Send an array, or a tuple or dictionary of arrays."""
+    if isinstance(arrays, dict):
+        return {key: to_device(device, array) for key, array in arrays.items()}
+    return to_device(device, arrays)
+
+
+@converter()
+def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = None) -> Any:
+    """Stack examples into an array, or into a tuple or dictionary of arrays.
+
+    With `padding`, a value or one for each field, examples of different shapes are filled up to
+    the largest.
+    """
+    if len(batch) == 0:
+        raise ValueError("the batch is empty")
+    first = batch[0]
+    if type(batch) is Batch and (arrays := batch.gathered()) is not None:
+        return send_all(device, arrays)
+    if isinstance(first, tuple):
+        fills = padding if isinstance(padding, tuple) else (padding,) * len(first)
+        arrays = tuple([_stack([e[i] for e in batch], fills[i]) for i in range(len(first))])
+    elif isinstance(first, dict):
+        fill = padding if isinstance(padding, dict) else dict.fromkeys(first, padding)
+        arrays = {key: _stack([e[key] for e in batch], fill[key]) for key in first}
+    else:
+        arrays = _stack(batch, padding)
+    return send_all(device, arrays)
+
+
+class ConcatWithAsyncTransfer:
+    """A converter that gives what `concat_examples` gives.
+
+    Despite the name the transfer is synchronous, and neither stream is used.
+    """
+
+    def __init__(self, stream: Any = None, compute_stream: Any = None) -> None:
+        self.compute_stream = compute_stream
+
+    def __call__(self, batch: Sequence[Any], device: Any = None, padding: Any = None) -> Any:
+        return concat_examples(batch, device, padding)
+
+
+def _stack(values: Sequence[Any], padding: Any) -> Array:
+    if not is_gpu_array(values[0]):
+        return _stack_with(np, values, padding)
+    with working_on(values[0]):
+        return _stack_with(device_of(values[0]).xp, values, padding)
+
+
+def _stack_with(xp: Any, values: Sequence[Any], padding: Any) -> Array:
+    if padding is not None:
+        arrays = [xp.asarray(value) for value in values]
+        shape = tuple(map(max, zip(*[array.shape for array in arrays], strict=True)))
+        dtype = xp.result_type(*{array.dtype for array in arrays})
+        result = xp.full((len(arrays), *shape), padding, dtype)
+        for row, array in enumerate(arrays):
+            result[(row, *map(slice, array.shape))] = array
+        return result
+    try:
+        return np.array(values) if xp is np else xp.stack(values)
+    except ValueError:
+        shapes = list(dict.fromkeys(np.shape(value) for value in values))
+        if len(shapes) == 1:
+            raise
+        raise ValueError(
+            explained(
+                "the examples of a batch cannot be stacked.",
+                cause=f"one has the shape {shapes[0]}, another {shapes[1]}.",
+                fix="pass padding= to concat_examples, or use a converter that returns lists.",
+            )
+        ) from None

@@ -1,0 +1,1 @@
+"""The classic public datasets, which are downloaded on first use."""

@@ -1,0 +1,131 @@
+"""Colour images of 32 by 32 pixels: CIFAR and SVHN."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import posixpath
+import tarfile
+import zlib
+from typing import Any
+
+import numpy as np
+
+from staticgraph.data.public.origin import Origin, Source, labelled, scaled
+from staticgraph.support.arrays import Array
+from staticgraph.support.extras import require
+from staticgraph.support.files import PathLike
+
+CIFAR = Source(
+    "cifar",
+    "https://www.cs.toronto.edu/~kriz/",
+    {
+        "cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a",
+        "cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85",
+    },
+)
+SVHN = Source(
+    "svhn",
+    "http://ufldl.stanford.edu/housenumbers/",
+    {
+        "train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373",
+        "test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3",
+        "extra_32x32.mat": "a93ce644f1a588dc4d68dda5feec44a7",
+    },
+)
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    """CIFAR is published as pickles. This reader can build arrays, and call nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        rebuild = np.empty(0).__reduce__()[0]
+        allowed = {"_reconstruct": rebuild, "ndarray": np.ndarray, "dtype": np.dtype}
+        if module.partition(".")[0] != "numpy" or name not in allowed:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        return allowed[name]
+
+
+def _read_cifar(origin: Origin, classes: int) -> dict[str, Array]:
+    path = origin.file(f"cifar-{classes}-python.tar.gz")
+    if classes == 10:
+        parts = {"train": [f"data_batch_{i}" for i in range(1, 6)], "test": ["test_batch"]}
+    else:
+        parts = {"train": ["train"], "test": ["test"]}
+    label_key = "labels" if classes == 10 else "fine_labels"
+    batches, arrays = {}, {}
+    try:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                name = posixpath.basename(member.name)
+                if member.isfile() and name in parts["train"] + parts["test"]:
+                    file: Any = archive.extractfile(member)
+                    batches[name] = _ArrayUnpickler(file, encoding="latin1").load()
+        for part, names in parts.items():
+            arrays[f"{part}_x"] = np.concatenate([batches[name]["data"] for name in names])
+            labels = np.concatenate([batches[name][label_key] for name in names])
+            arrays[f"{part}_y"] = labels.astype(np.uint8)
+    except (tarfile.TarError, pickle.UnpicklingError, zlib.error, EOFError, KeyError) as error:
+        raise ValueError(f"{path} is truncated or is not CIFAR-{classes}: {error}") from error
+    return arrays
+
+
+def _get_cifar(
+    classes: int, withlabel: bool, ndim: int, scale: float, dtype: Any, folder: PathLike | None
+) -> tuple[Any, ...]:
+    if ndim not in (1, 3):
+        raise ValueError(f"ndim must be 1 or 3, not {ndim}")
+    origin, shape = Origin(CIFAR, folder), (-1, 3072) if ndim == 1 else (-1, 3, 32, 32)
+    raw = origin.arrays(f"cifar-{classes}.npz", lambda: _read_cifar(origin, classes))
+    return tuple(
+        labelled(scaled(raw[x].reshape(shape), scale, dtype), raw[y], withlabel, np.int32)
+        for x, y in (("train_x", "train_y"), ("test_x", "test_y"))
+    )
+
+
+def get_cifar10(
+    withlabel: bool = True,
+    ndim: int = 3,
+    scale: float = 1.0,
+    dtype: Any = None,
+    *,
+    folder: PathLike | None = None,
+) -> tuple[Any, ...]:
+    """Return the training and test sets. `folder` holds `cifar-10-python.tar.gz`, if given."""
+    return _get_cifar(10, withlabel, ndim, scale, dtype, folder)
+
+
+def get_cifar100(
+    withlabel: bool = True,
+    ndim: int = 3,
+    scale: float = 1.0,
+    dtype: Any = None,
+    *,
+    folder: PathLike | None = None,
+) -> tuple[Any, ...]:
+    """Like `get_cifar10`, with the 100 fine classes."""
+    return _get_cifar(100, withlabel, ndim, scale, dtype, folder)
+
+
+def _read_svhn(origin: Origin, part: str) -> dict[str, Array]:
+    matlab = require("scipy.io", "special").loadmat(origin.file(f"{part}_32x32.mat"))
+    return {"x": matlab["X"], "y": matlab["y"]}
+
+
+def get_svhn(
+    withlabel: bool = True,
+    scale: float = 1.0,
+    dtype: Any = None,
+    label_dtype: Any = np.int32,
+    add_extra: bool = False,
+    *,
+    folder: PathLike | None = None,
+) -> tuple[Any, ...]:
+    """Return the training, test and optionally extra sets of Street View house numbers."""
+    origin, datasets = Origin(SVHN, folder), []
+    for part in ("train", "test", "extra") if add_extra else ("train", "test"):
+        raw = origin.arrays(f"{part}.npz", functools.partial(_read_svhn, origin, part))
+        images = scaled(raw["x"].transpose(3, 2, 0, 1), scale, dtype)
+        digits = raw["y"].ravel() % 10  # The files call zero 10.
+        datasets.append(labelled(images, digits, withlabel, label_dtype))
+    return tuple(datasets)

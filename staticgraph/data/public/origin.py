@@ -1,0 +1,80 @@
+"""What the public datasets share: where their files come from, and their cached arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from staticgraph.data.combining import TupleDataset
+from staticgraph.serializers.npz import save_npz
+from staticgraph.support.arrays import Array
+from staticgraph.support.configuration import get_dtype
+from staticgraph.support.downloads import download, get_dataset_directory, md5_of
+from staticgraph.support.files import PathLike
+
+
+@dataclass
+class Source:
+    """A dataset's folder in Chainer's cache, its address, and the MD5 of each of its files."""
+
+    name: str
+    url: str
+    files: Mapping[str, str]
+
+
+class Origin:
+    """A dataset's files: those in `folder`, or else the cache's, downloaded when missing."""
+
+    def __init__(self, source: Source, folder: PathLike | None) -> None:
+        self._source = source
+        self.is_cache = folder is None
+        if folder is None:
+            folder = get_dataset_directory(f"pfnet/chainer/{source.name}")
+        self.folder = os.fspath(folder)
+
+    def file(self, name: str, *other_names: str) -> str:
+        """Return the path of one of the source's files, which may also go by `other_names`."""
+        path, md5 = os.path.join(self.folder, name), self._source.files[name]
+        for candidate in (os.path.join(self.folder, n) for n in (name, *other_names)):
+            if os.path.isfile(candidate):
+                if self.is_cache and candidate == path and md5_of(path) != md5:
+                    warnings.warn(f"{path} is not the published file; using it", stacklevel=2)
+                return candidate
+        if not self.is_cache:
+            raise FileNotFoundError(f"{self.folder} has no {' or '.join((name, *other_names))}")
+        download(self._source.url + name, path, md5)
+        return path
+
+    def arrays(self, name: str, read: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        """Return the arrays that the cache keeps as `name`, reading them the first time."""
+        path = os.path.join(self.folder, name)
+        if os.path.exists(path):
+            try:
+                with open(path, "rb") as file, np.load(file) as cached:
+                    return dict(cached)
+            except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+                raise ValueError(f"{path} is damaged; delete it to have it made again") from error
+        arrays = read()
+        if self.is_cache:
+            with contextlib.suppress(PermissionError):  # A shared cache may be read-only.
+                save_npz(path, arrays)
+        return arrays
+
+
+def scaled(pixels: Array, scale: float, dtype: Any) -> Array:
+    """Return bytes as numbers from 0 to `scale`."""
+    images = pixels.astype(get_dtype(dtype), order="C")
+    images *= scale / 255
+    return images
+
+
+def labelled(images: Array, labels: Array, withlabel: bool, label_dtype: Any) -> Any:
+    return TupleDataset(images, labels.astype(label_dtype)) if withlabel else images

@@ -1,0 +1,90 @@
+"""Parts of a dataset, for validation splits."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from typing import Any
+
+import numpy as np
+
+from staticgraph.data.base import DatasetMixin
+from staticgraph.data.gather import gather
+from staticgraph.support.arrays import Array
+
+
+class SubDataset(DatasetMixin):
+    """The examples from `start` to before `finish`, of the dataset permuted by `order`."""
+
+    def __init__(self, dataset: Any, start: int, finish: int, order: Any = None) -> None:
+        if not 0 <= operator.index(start) <= operator.index(finish) <= len(dataset):
+            raise ValueError(f"{start}:{finish} is not a part of {len(dataset)} examples")
+        if order is not None and len(order) != len(dataset):
+            raise ValueError(f"order has {len(order)} indices for {len(dataset)} examples")
+        self._dataset = dataset
+        self._start, self._finish, self._size = start, finish, finish - start
+        self._order = None if order is None else np.asarray(order)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def get_example(self, i: int) -> Any:
+        index = range(self._start, self._finish)[i]
+        return self._dataset[index if self._order is None else self._order[index]]
+
+    def _gather(self, indices: Array) -> Any:
+        if self._order is not None:
+            return gather(self._dataset, self._order[self._start : self._finish][indices])
+        if indices.min() < 0 or indices.max() >= self._size:
+            return None
+        return gather(self._dataset, indices + self._start)
+
+
+def _shuffled(dataset: Any, seed: int | None) -> Array:
+    return np.random.RandomState(seed).permutation(len(dataset))
+
+
+def split_dataset(dataset: Any, split_at: int, order: Any = None) -> tuple[SubDataset, SubDataset]:
+    """Return the first `split_at` examples and the rest."""
+    first = SubDataset(dataset, 0, split_at, order)
+    return first, SubDataset(dataset, split_at, len(dataset), order)
+
+
+def split_dataset_random(
+    dataset: Any, first_size: int, seed: int | None = None
+) -> tuple[SubDataset, SubDataset]:
+    """Split in two at random. Only `seed` makes it repeatable, not `numpy.random.seed`."""
+    return split_dataset(dataset, first_size, _shuffled(dataset, seed))
+
+
+def split_dataset_n(dataset: Any, n: int, order: Any = None) -> list[SubDataset]:
+    """Return `n` parts of equal size, leaving out the remainder."""
+    size = len(dataset) // n
+    return [SubDataset(dataset, i * size, (i + 1) * size, order) for i in range(n)]
+
+
+def split_dataset_n_random(dataset: Any, n: int, seed: int | None = None) -> list[SubDataset]:
+    """`split_dataset_n` in a random order, which `seed` makes repeatable."""
+    return split_dataset_n(dataset, n, _shuffled(dataset, seed))
+
+
+def get_cross_validation_datasets(
+    dataset: Any, n_folds: int | None = None, order: Any = None
+) -> list[tuple[SubDataset, SubDataset]]:
+    """Return `n_folds` pairs of training and validation data; the last examples go first."""
+    if n_folds is None or n_folds < 1:
+        raise ValueError(f"n_folds must be at least 1, not {n_folds}")
+    size = len(dataset)
+    order = np.arange(size) if order is None else np.asarray(order)
+    edges = [size * fold // n_folds for fold in range(n_folds + 1)]
+    return [
+        split_dataset(dataset, size - (stop - start), np.roll(order, -stop))
+        for start, stop in reversed(list(itertools.pairwise(edges)))
+    ]
+
+
+def get_cross_validation_datasets_random(
+    dataset: Any, n_folds: int, seed: int | None = None
+) -> list[tuple[SubDataset, SubDataset]]:
+    """`get_cross_validation_datasets` in a random order, which `seed` makes repeatable."""
+    return get_cross_validation_datasets(dataset, n_folds, _shuffled(dataset, seed))

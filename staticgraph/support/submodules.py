@@ -1,0 +1,22 @@
+"""Submodules as attributes, where no file has imported them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+
+def submodule_getter(package: str) -> Callable[[str], Any]:
+    """Return a `__getattr__` for `package`, so that `dataset.convert` needs no import of its own.
+
+    `compat` supplies Chainer's modules. Below a single file, it needs `__path__ = []` there.
+    """
+
+    def get(name: str) -> Any:
+        try:
+            return importlib.import_module(f"{package}.{name}")
+        except ImportError as error:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}") from error
+
+    return get

@@ -1,0 +1,149 @@
+"""An updater defines one iteration of training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from staticgraph.data.convert import concat_examples
+from staticgraph.data.iterators.serial import next_converted
+from staticgraph.devices.device import CPU, Device, get_device
+from staticgraph.training.intervals import serialize_if_able
+from staticgraph.training.steps import by_name, call_with, compiled_for
+
+__all__ = ["StandardUpdater", "Updater"]
+
+
+class Updater:
+    """What a Trainer needs. Triggers also read `iteration` and `epoch_detail`."""
+
+    def connect_trainer(self, trainer: Any) -> None:
+        """Called by the Trainer that is given this updater."""
+
+    def finalize(self) -> None:
+        """Called when training ends, however it ends."""
+
+    def get_optimizer(self, name: str) -> Any:
+        return self.get_all_optimizers()[name]
+
+    def get_all_optimizers(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def update(self) -> None:
+        raise NotImplementedError
+
+    def serialize(self, serializer: Any) -> None:
+        raise NotImplementedError
+
+
+class StandardUpdater(Updater):
+    """Takes a batch, converts it, and has the optimizer minimise `loss_func` or its target.
+
+    `iterator` and `optimizer` may be dictionaries, for a subclass that overrides `update_core`.
+    Forward, backward and update compile into one schedule if `static` is true, or if it is None
+    and the model holds a `static_graph` chain.
+    """
+
+    static: bool | None = None
+    step: Callable[..., None] | None = None
+    """The function that the last update ran, for `staticgraph.stats` and `staticgraph.explain`."""
+    _step_was_made_for: tuple[Any, ...] = ()
+
+    def __init__(
+        self,
+        iterator: Any,
+        optimizer: Any,
+        converter: Callable[..., Any] = concat_examples,
+        device: Any = None,
+        loss_func: Callable[..., Any] | None = None,
+        loss_scale: float | None = None,
+        auto_new_epoch: bool = True,
+        *,
+        input_device: Any = None,
+        static: bool | None = None,
+    ) -> None:
+        self._iterators, self._optimizers = by_name(iterator), by_name(optimizer)
+        self._device = None if device is None else get_device(device)
+        self._input_device = self._device if input_device is None else get_device(input_device)
+        self.converter, self.loss_func = converter, loss_func
+        self.loss_scale, self.auto_new_epoch = loss_scale, auto_new_epoch
+        self.iteration = 0
+        if static is not None:
+            self.static = static
+        for name, each in self._optimizers.items():
+            if each.target is None:
+                raise ValueError(f"the optimizer {name!r} has no model; call its setup(model)")
+            if self._device not in (None, CPU):
+                each.target.to_device(self._device)
+            if loss_scale is not None:
+                each.set_loss_scale(loss_scale)
+            if auto_new_epoch:
+                each.use_auto_new_epoch = True
+
+    @property
+    def device(self) -> Device | None:
+        return self._device
+
+    @property
+    def input_device(self) -> Device | None:
+        return self._input_device
+
+    @property
+    def epoch(self) -> int:
+        return self._iterators["main"].epoch
+
+    @property
+    def epoch_detail(self) -> float:
+        return self._iterators["main"].epoch_detail
+
+    @property
+    def previous_epoch_detail(self) -> float | None:
+        return self._iterators["main"].previous_epoch_detail
+
+    @property
+    def is_new_epoch(self) -> bool:
+        return self._iterators["main"].is_new_epoch
+
+    def get_iterator(self, name: str) -> Any:
+        return self._iterators[name]
+
+    def get_optimizer(self, name: str) -> Any:
+        return self._optimizers[name]
+
+    def get_all_optimizers(self) -> dict[str, Any]:
+        return dict(self._optimizers)
+
+    def update(self) -> None:
+        self.update_core()
+        self.iteration += 1
+
+    def update_core(self) -> None:
+        """Do one iteration's work. This is the method to override."""
+        iterator, optimizer = self._iterators["main"], self._optimizers["main"]
+        arrays = next_converted(iterator, self.converter, self._input_device)
+        loss_func = optimizer.target if self.loss_func is None else self.loss_func
+        wanted = optimizer, id(loss_func), self.static
+        if self.step is None or wanted != self._step_was_made_for:
+            self.step, self._step_was_made_for = self._make_step(optimizer, loss_func), wanted
+        call_with(self.step, arrays)
+        if self.auto_new_epoch and iterator.is_new_epoch:
+            optimizer.new_epoch(auto=True)
+
+    def _make_step(self, optimizer: Any, loss_func: Callable[..., Any]) -> Callable[..., None]:
+        def step(*args: Any, **kwargs: Any) -> None:
+            optimizer.update(loss_func, *args, **kwargs)
+
+        return compiled_for(optimizer.target, step, self.static)
+
+    def finalize(self) -> None:
+        for iterator in self._iterators.values():
+            if hasattr(iterator, "finalize"):
+                iterator.finalize()
+
+    def serialize(self, serializer: Any) -> None:
+        for name, iterator in self._iterators.items():
+            serialize_if_able(iterator, serializer, f"iterator:{name}")
+        for name, optimizer in self._optimizers.items():
+            optimizer.serialize(serializer[f"optimizer:{name}"])
+            optimizer.target.serialize(serializer[f"model:{name}"])
+        self.iteration = serializer("iteration", self.iteration)

@@ -1,0 +1,168 @@
+"""Every address in these tests is that of a server which they start on the loopback interface."""
+
+import hashlib
+import http.server
+import io
+import os
+import threading
+
+import numpy as np
+import pytest
+import scipy.io
+
+from staticgraph import dataset, datasets
+from staticgraph.data.public import cifar, mnist, ptb
+from tests.data import samples
+
+SOURCES = mnist.MNIST, mnist.FASHION, mnist.KUZUSHIJI, cifar.CIFAR, cifar.SVHN, ptb.PTB
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(name := self.path[1:])
+        if name not in self.server.files:
+            return self.send_error(404)
+        self.send_response(200)
+        self.send_header("Content-Length", len(self.server.files[name]) + self.server.shortfall)
+        self.end_headers()
+        self.wfile.write(self.server.files[name])
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch, tmp_path):
+    monkeypatch.setenv("CHAINER_DATASET_ROOT", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "*")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.requests, server.shortfall = {}, [], 0
+        server.url = f"http://127.0.0.1:{server.server_port}/"
+        for source in SOURCES:
+            monkeypatch.setattr(source, "url", server.url)
+
+        def publish(source, files):
+            server.files.update(files)
+            checksums = {name: hashlib.md5(data).hexdigest() for name, data in files.items()}
+            monkeypatch.setattr(source, "files", checksums)
+
+        server.publish = publish
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("source", "get"),
+    [
+        (mnist.MNIST, datasets.get_mnist),
+        (mnist.FASHION, datasets.get_fashion_mnist),
+        (mnist.KUZUSHIJI, datasets.get_kuzushiji_mnist),
+    ],
+)
+def test_mnist_is_downloaded_once(server, source, get):
+    server.publish(source, samples.mnist_files())
+    train, test = get()
+    image, label = train[4]
+    assert (len(train), len(test), label, label.dtype, image.dtype) == (6, 3, 4, "i", "f")
+    np.testing.assert_allclose(image * 255, samples.pixels(6, 784)[4], rtol=1e-6)
+    images = get(False, 3, 255, np.float64, rgb_format=True)[0]
+    np.testing.assert_array_equal(images, samples.pixels(6, 1, 28, 28).repeat(3, 1))
+    assert len(server.requests) == 4
+
+
+def test_chainers_cache_is_reused(server, tmp_path):
+    (folder := tmp_path / "pfnet/chainer/mnist").mkdir(parents=True)
+    for name in "train.npz", "test.npz":
+        np.savez_compressed(folder / name, x=samples.pixels(2, 784), y=np.uint8([7, 8]))
+    assert datasets.get_mnist()[1][1][1] == 8 and not server.requests
+    (folder / "test.npz").write_bytes((folder / "test.npz").read_bytes()[:99])
+    with pytest.raises(ValueError, match="test.npz is damaged"):
+        datasets.get_mnist()
+
+
+def test_failure_says_where_the_file_goes_and_that_works(server, tmp_path):
+    folder = tmp_path / "pfnet/chainer/mnist"
+    with pytest.raises(OSError, match=f"put it at {folder}/train-images-idx3-ubyte.gz"):
+        datasets.get_mnist()
+    for name, data in samples.mnist_files().items():
+        (folder / name).write_bytes(data)
+    with pytest.warns(UserWarning, match="not the published file"):
+        assert len(datasets.get_mnist()[0]) == 6
+
+
+def test_wrong_checksum_and_cut_transfer_keep_nothing(server, tmp_path):
+    server.files.update(samples.mnist_files())
+    with pytest.raises(OSError, match="MD5"):
+        datasets.get_mnist()
+    server.shortfall = 5
+    with pytest.raises(OSError, match="connection closed"):
+        dataset.cached_download(server.url + "t10k-labels-idx1-ubyte.gz")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_folder_never_downloads_and_names_bad_files(server, tmp_path):
+    with pytest.raises(FileNotFoundError, match="train-images"):
+        datasets.get_mnist(folder=tmp_path)
+    files = samples.mnist_files()
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    assert len(datasets.get_mnist(folder=tmp_path)[1]) == 3
+    name = "t10k-images-idx3-ubyte.gz"
+    for data in files[name][:-20], files["t10k-labels-idx1-ubyte.gz"], b"":
+        (tmp_path / name).write_bytes(data)
+        with pytest.raises(ValueError, match=f"{name} is truncated"):
+            datasets.get_mnist(folder=tmp_path)
+    assert not server.requests and sorted(os.listdir(tmp_path)) == sorted(files)
+
+
+def test_cifar(server, tmp_path):
+    server.publish(cifar.CIFAR, samples.cifar_files())
+    train, test = datasets.get_cifar10(scale=255)
+    assert [label for _, label in train[::4] + test[:1]] == [0, 1, 2, 3, 4, 9]
+    np.testing.assert_array_equal(train[1][0], samples.pixels(4, 3, 32, 32)[1])
+    image, label = datasets.get_cifar100(ndim=1)[1][0]
+    assert (image.shape, label) == ((3072,), 99)
+    with np.load(tmp_path / "pfnet/chainer/cifar/cifar-10.npz") as cached:
+        assert sorted(cached) == ["test_x", "test_y", "train_x", "train_y"]
+
+
+def test_cifar_pickles_can_call_nothing(tmp_path):
+    (tmp_path / "cifar-100-python.tar.gz").write_bytes(samples.tarball({"train": os.getcwd}))
+    with pytest.raises(ValueError, match="asks for .*getcwd"):
+        datasets.get_cifar100(folder=tmp_path)
+
+
+def test_svhn(server):
+    images = samples.pixels(32, 32, 3, 2)
+    scipy.io.savemat(file := io.BytesIO(), {"X": images, "y": np.uint8([[10], [3]])})
+    server.publish(cifar.SVHN, dict.fromkeys(cifar.SVHN.files, file.getvalue()))
+    extra = datasets.get_svhn(scale=255, add_extra=True)[2]
+    assert [label for _, label in extra] == [0, 3]
+    np.testing.assert_array_equal(extra[1][0], images[..., 1].transpose(2, 0, 1))
+
+
+def test_ptb(server):
+    texts = {"train": " a b \n b ç \n", "valid": "\ufeffç\ta\r\n\r\n", "test": "b"}
+    server.publish(ptb.PTB, {f"ptb.{part}.txt": text.encode() for part, text in texts.items()})
+    for _ in range(2):
+        words = datasets.get_ptb_words()
+        assert [part.tolist() for part in words] == [[0, 1, 2, 1, 3, 2], [3, 0, 2], [1, 2]]
+        assert datasets.get_ptb_words_vocabulary() == {"a": 0, "b": 1, "<eos>": 2, "ç": 3}
+    assert words[0].dtype == np.int32 and len(server.requests) == 3
+
+
+def test_cached_download_and_cache_or_load_file(server, tmp_path):
+    server.files["file"] = b"contents"
+    path = dataset.cached_download(url := server.url + "file")
+    assert path == str(tmp_path / "_dl_cache" / hashlib.md5(url.encode()).hexdigest())
+    assert dataset.cached_download(url) == path and server.requests == ["file"]
+
+    def create(name):
+        np.savez(name, a=3)
+        return "created"
+
+    results = [
+        dataset.cache_or_load_file(tmp_path / "a.npz", create, os.path.basename) for _ in "12"
+    ]
+    assert results == ["created", "a.npz"]
