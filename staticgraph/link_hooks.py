@@ -11,7 +11,7 @@ from staticgraph.core.hooks import LinkHook
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import CPU, overwrite
-from staticgraph.functions.normalization import inverse_deviation, moments
+from staticgraph.functions.normalization.standardizing import inverse_deviation, moments
 from staticgraph.ir import Value, assign, concrete, lift, ops
 from staticgraph.links import DeconvolutionND, Linear
 from staticgraph.support.arrays import working_on

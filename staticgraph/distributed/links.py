@@ -9,7 +9,7 @@ from staticgraph.core.link import Chain, ChainList, Link
 from staticgraph.core.variable import Variable
 from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.distributed.functions import pseudo_connect, recv_after, send_after
-from staticgraph.functions import normalization
+from staticgraph.functions.normalization import standardizing
 from staticgraph.ir import ops
 from staticgraph.links.normalization import BatchNormalization
 
@@ -94,15 +94,15 @@ class MultiNodeBatchNormalization(BatchNormalization):
         self.comm = comm
 
     def _train(self, x: Variable, gamma: Any, beta: Any, decay: float) -> Variable:
-        wide, gamma, beta = normalization.in_working_dtype("batch_normalization", x, gamma, beta)
-        axes = normalization.batch_axes(wide, self.axis, gamma, beta, self.avg_mean)
+        wide, gamma, beta = standardizing.in_working_dtype("batch_normalization", x, gamma, beta)
+        axes = standardizing.batch_axes(wide, self.axis, gamma, beta, self.avg_mean)
         mean = self._mean(wide, axes)
         centered = wide - mean
         var = self._mean(centered * centered, axes)
         count = wide.size // max(mean.size, 1) * self.comm.size
-        normalization.move_average(self.avg_mean, mean, decay)
-        normalization.move_average(self.avg_var, var, decay, count / max(count - 1, 1))
-        scale = ops.reshape(gamma, mean.shape) * normalization.inverse_deviation(var, self.eps)
+        standardizing.move_average(self.avg_mean, mean, decay)
+        standardizing.move_average(self.avg_var, var, decay, count / max(count - 1, 1))
+        scale = ops.reshape(gamma, mean.shape) * standardizing.inverse_deviation(var, self.eps)
         return ops.cast(centered * scale + ops.reshape(beta, mean.shape), x.dtype)
 
     def _mean(self, x: Variable, axes: tuple[int, ...]) -> Variable:

@@ -12,8 +12,8 @@ from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.devices.device import CPU
 from staticgraph.distributions.family import Family, require_one, safe_log, weighted, within
 from staticgraph.functions.arguments import as_labels, checked_labels
+from staticgraph.functions.math.special import Special
 from staticgraph.functions.noise import gumbel_noise, open_uniform
-from staticgraph.functions.special import Special
 from staticgraph.ir import Array, Shape, operation, ops
 from staticgraph.support import extras
 from staticgraph.support.arrays import array_module

@@ -8,8 +8,8 @@ from typing import ClassVar
 from staticgraph.core.distribution import Distribution
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_float, require
+from staticgraph.functions.array.shapes import broadcast
 from staticgraph.functions.noise import open_uniform
-from staticgraph.functions.shapes import broadcast
 from staticgraph.ir import Shape, ops
 from staticgraph.ir.elementwise import common_dtype
 

@@ -10,8 +10,8 @@ from staticgraph import functions as F
 from staticgraph.core.distribution import register_kl
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.distributions.family import Family, safe_log, weighted, within
+from staticgraph.functions.math.special import Special
 from staticgraph.functions.noise import open_uniform
-from staticgraph.functions.special import Special
 from staticgraph.ir import operation, ops
 
 __all__ = ["Beta", "Chisquare", "Dirichlet", "Gamma"]

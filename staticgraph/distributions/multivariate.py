@@ -10,7 +10,7 @@ from staticgraph.core.distribution import Distribution, kl_divergence, register_
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.distributions.family import Family
 from staticgraph.functions.arguments import as_float, require
-from staticgraph.functions.linalg import Inv
+from staticgraph.functions.math.linalg import Inv
 from staticgraph.ir import Shape, ops
 
 __all__ = ["Independent", "MultivariateNormal"]

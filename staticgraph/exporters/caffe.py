@@ -21,7 +21,9 @@ from staticgraph.exporters.frozen import (
     label_of,
     refusal,
 )
-from staticgraph.functions import activation, convolution_ops, dense, normalization, pooling
+from staticgraph.functions import activation, dense
+from staticgraph.functions.conv import convolution_ops, pooling
+from staticgraph.functions.normalization import standardizing
 from staticgraph.ir import Array, Graph, Node, describe, elementwise, interpret, movement
 from staticgraph.ir.graph import ancestry
 from staticgraph.support.files import PathLike, atomic_write, folder_for
@@ -152,7 +154,7 @@ class _Net:
                 return self.convolution(node, x)
             case pooling.MaxPooling() | pooling.AveragePooling():
                 return self.pooling(node, x)
-            case normalization.FixedBatchNormalization(axes) if axes == (0, *range(2, node.ndim)):
+            case standardizing.FixedBatchNormalization(axes) if axes == (0, *range(2, node.ndim)):
                 (gamma, beta, mean, var), name = self.weights(node)
                 fixed = {"use_global_stats": True, "eps": op.eps}
                 y = self.add(
@@ -160,7 +162,7 @@ class _Net:
                 )
                 scale = {"axis": 1, "bias_term": True}
                 return self.add("Scale", [y], gamma, beta, name=f"{y}/scale", scale_param=scale)
-            case normalization.LocalResponseNormalization() if node.ndim == 4:
+            case standardizing.LocalResponseNormalization() if node.ndim == 4:
                 size = op.n // 2 * 2 + 1
                 terms = {"local_size": size, "alpha": op.alpha * size, "beta": op.beta, "k": op.k}
                 if op.k != 1 and op.k > 0:

@@ -11,7 +11,7 @@ from staticgraph.core import backprop
 from staticgraph.core.random import generator
 from staticgraph.core.tape import Creator
 from staticgraph.core.variable import Variable, VariableLike, as_variable, wrap
-from staticgraph.functions.shapes import identity
+from staticgraph.functions.array.shapes import identity
 from staticgraph.ir import Array, assign, lift
 from staticgraph.ir.op import keep_python
 from staticgraph.support.configuration import (

@@ -8,7 +8,7 @@ from typing import Any
 from staticgraph import functions as F
 from staticgraph.core.link import Chain, ChainList
 from staticgraph.core.variable import Variable, VariableLike
-from staticgraph.functions.sliding import Sizes
+from staticgraph.functions.conv.sliding import Sizes
 from staticgraph.links.convolution import Convolution2D
 from staticgraph.links.normalization import BatchNormalization
 

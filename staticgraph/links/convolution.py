@@ -9,8 +9,8 @@ from typing import Any, Self
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike, as_array
-from staticgraph.functions import convolution
-from staticgraph.functions.sliding import Sizes, as_images, per_axis
+from staticgraph.functions.conv import convolution
+from staticgraph.functions.conv.sliding import Sizes, as_images, per_axis
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import Shape
 

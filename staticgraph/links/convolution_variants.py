@@ -9,7 +9,7 @@ from staticgraph import functions as F
 from staticgraph.core.link import Chain, Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike
-from staticgraph.functions.sliding import Sizes, Unfold, as_images, per_axis
+from staticgraph.functions.conv.sliding import Sizes, Unfold, as_images, per_axis
 from staticgraph.initializers import as_initializer
 from staticgraph.links.convolution import Convolution2D
 

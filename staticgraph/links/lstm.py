@@ -12,7 +12,7 @@ from staticgraph.core.link import Chain
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.devices.device import overwrite
 from staticgraph.errors import explained
-from staticgraph.functions.recurrent import interleaved_gates, leading_rows, with_leading_rows
+from staticgraph.functions.rnn.recurrent import interleaved_gates, leading_rows, with_leading_rows
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import describe, ops
 from staticgraph.links.dense import Linear

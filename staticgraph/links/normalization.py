@@ -11,7 +11,7 @@ import numpy as np
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions import normalization, whitening
+from staticgraph.functions.normalization import standardizing, whitening
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import Array, ops
 from staticgraph.support.configuration import config, get_dtype, using_config
@@ -116,13 +116,13 @@ class BatchNormalization(_Averaging):
         beta = ops.zeros_like(like) if self.beta is None else self.beta
         if config.train:
             return self._train(x, gamma, beta, self._next_decay(finetune))
-        return normalization.fixed_batch_normalization(
+        return standardizing.fixed_batch_normalization(
             x, gamma, beta, self.avg_mean, self.avg_var, self.eps, self.axis
         )
 
     def _train(self, x: Variable, gamma: Any, beta: Any, decay: float) -> Variable:
         averages = {"running_mean": self.avg_mean, "running_var": self.avg_var}
-        return normalization.batch_normalization(
+        return standardizing.batch_normalization(
             x, gamma, beta, eps=self.eps, decay=decay, axis=self.axis, **averages
         )
 
@@ -151,7 +151,7 @@ class BatchRenormalization(BatchNormalization):
 
     def _train(self, x: Variable, gamma: Any, beta: Any, decay: float) -> Variable:
         settings = self.rmax, self.dmax, self.eps, self.avg_mean, self.avg_var, decay
-        return normalization.batch_renormalization(x, gamma, beta, *settings, True)
+        return standardizing.batch_renormalization(x, gamma, beta, *settings, True)
 
 
 class DecorrelatedBatchNormalization(_Averaging):
@@ -229,7 +229,7 @@ class LayerNormalization(_PerSample):
         super().__init__(size, eps, initial_gamma, initial_beta)
 
     def forward(self, x: VariableLike) -> Variable:
-        return normalization.layer_normalization(self._accept(x), self.gamma, self.beta, self.eps)
+        return standardizing.layer_normalization(self._accept(x), self.gamma, self.beta, self.eps)
 
 
 class GroupNormalization(_PerSample):
@@ -250,4 +250,4 @@ class GroupNormalization(_PerSample):
 
     def forward(self, x: VariableLike) -> Variable:
         x = self._accept(x)
-        return normalization.group_normalization(x, self.groups, self.gamma, self.beta, self.eps)
+        return standardizing.group_normalization(x, self.groups, self.gamma, self.beta, self.eps)

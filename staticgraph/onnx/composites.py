@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from staticgraph.functions import activation, convolution_ops, dense, normalization, pooling
+from staticgraph.functions import activation, dense
+from staticgraph.functions.conv import convolution_ops, pooling
+from staticgraph.functions.normalization import standardizing
 from staticgraph.ir import Node, ops
 from staticgraph.onnx.builder import Builder, translates
 
@@ -80,14 +82,14 @@ def _pooling(b: Builder, node: Any, x: str) -> str | None:
     return b.emit("AveragePool", x, **geometry, count_include_pad=1)
 
 
-@translates(normalization.FixedBatchNormalization)
+@translates(standardizing.FixedBatchNormalization)
 def _batch_normalization(b: Builder, node: Any, *operands: str) -> str | None:
     if node.ndim < 2 or node.op.axes != (0, *range(2, node.ndim)):
         return None
     return b.emit("BatchNormalization", *operands, epsilon=node.op.eps)
 
 
-@translates(normalization.LayerNormalization)
+@translates(standardizing.LayerNormalization)
 def _layer_normalization(b: Builder, node: Any, *operands: str) -> str | None:
     x, _, _, gamma, beta = operands
     first = node.ndim - len(node.op.axes)
@@ -97,7 +99,7 @@ def _layer_normalization(b: Builder, node: Any, *operands: str) -> str | None:
     return b.emit("LayerNormalization", x, gamma, beta, axis=first, epsilon=node.op.eps)
 
 
-@translates(normalization.LocalResponseNormalization)
+@translates(standardizing.LocalResponseNormalization)
 def _local_response_normalization(b: Builder, node: Any, x: str) -> str | None:
     op, size = node.op, node.op.n // 2 * 2 + 1
     if node.ndim != 4 or min(op.alpha, op.beta, size) <= 0:

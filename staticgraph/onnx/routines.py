@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from staticgraph.functions import linalg, special
+from staticgraph.functions.math import linalg, special
 from staticgraph.ir import Node, Value, ops
 from staticgraph.onnx.builder import Builder, translates
 

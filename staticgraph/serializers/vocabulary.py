@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.functions import linalg, special, whitening
+from staticgraph.functions.math import linalg, special
+from staticgraph.functions.normalization import whitening
 from staticgraph.ir import Node, Op, indexed, movement, reductions, sources
 from staticgraph.ir import elementwise as e
 

@@ -11,7 +11,8 @@ import numpy as np
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-from staticgraph.functions import linalg, special, whitening
+from staticgraph.functions.math import linalg, special
+from staticgraph.functions.normalization import whitening
 from staticgraph.ir import elementwise, ops
 from staticgraph.serializers import schedule, vocabulary
 from tests.export.running import eager, normal

@@ -10,7 +10,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph.errors import ShapeError
-from staticgraph.functions.convolution_ops import Convolution, Deconvolution
+from staticgraph.functions.conv.convolution_ops import Convolution, Deconvolution
 from staticgraph.ir import Spec, trace
 from staticgraph.ir.reductions import Contract
 from staticgraph.links.model.vision import classifier

@@ -13,7 +13,7 @@ from staticgraph.functions.arguments import (
     require,
     require_choice,
 )
-from staticgraph.functions.elementwise import safe_sqrt, square
+from staticgraph.functions.math.elementwise import safe_sqrt, square
 from staticgraph.ir import ops
 
 __all__ = [

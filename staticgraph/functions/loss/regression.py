@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.arguments import as_alike, require_choice
-from staticgraph.functions.elementwise import clipped
+from staticgraph.functions.math.elementwise import clipped
 from staticgraph.ir import ops
 
 __all__ = [

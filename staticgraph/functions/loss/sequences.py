@@ -15,10 +15,10 @@ from staticgraph.functions.arguments import (
     require,
     widened,
 )
-from staticgraph.functions.joining import separate, stack
-from staticgraph.functions.recurrent import with_leading_rows
-from staticgraph.functions.reduction import argmax, logsumexp
-from staticgraph.functions.selection import select_item
+from staticgraph.functions.array.joining import separate, stack
+from staticgraph.functions.array.selection import select_item
+from staticgraph.functions.math.reduction import argmax, logsumexp
+from staticgraph.functions.rnn.recurrent import with_leading_rows
 from staticgraph.ir import Array, ops
 
 __all__ = ["argmax_crf1d", "connectionist_temporal_classification", "crf1d"]

@@ -7,7 +7,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.compiler.schedule.build import make_schedule
-from staticgraph.functions.convolution_ops import (
+from staticgraph.functions.conv.convolution_ops import (
     Convolution,
     ConvolutionWeightGradient,
     Deconvolution,

@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_labels, on_device_of, require
-from staticgraph.functions.shapes import as_tuple, flatten, materialized, moveaxis
+from staticgraph.functions.array.shapes import as_tuple, flatten, materialized, moveaxis
 from staticgraph.ir import Value, concrete, ops
 from staticgraph.support.configuration import config
 

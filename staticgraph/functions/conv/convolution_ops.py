@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.functions.sliding import Fold, Sliding
+from staticgraph.functions.conv.sliding import Fold, Sliding
 from staticgraph.ir import Array, Spec, Value, operation, ops
 from staticgraph.ir.movement import Assemble, Slice
 from staticgraph.support.arrays import array_module

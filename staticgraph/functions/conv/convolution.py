@@ -7,8 +7,8 @@ from typing import Any
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.errors import ShapeError
-from staticgraph.functions.convolution_ops import MAX_RANK, Convolution, Deconvolution
-from staticgraph.functions.sliding import Sizes, Unfold, as_images, with_rank
+from staticgraph.functions.conv.convolution_ops import MAX_RANK, Convolution, Deconvolution
+from staticgraph.functions.conv.sliding import Sizes, Unfold, as_images, with_rank
 from staticgraph.ir import describe, ops
 
 __all__ = [

@@ -10,8 +10,8 @@ from typing import Any
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_variables, require
-from staticgraph.functions.selection import diagonal
-from staticgraph.functions.shapes import as_tuple, expand_dims, swapaxes
+from staticgraph.functions.array.selection import diagonal
+from staticgraph.functions.array.shapes import as_tuple, expand_dims, swapaxes
 from staticgraph.ir import ops
 from staticgraph.ir.reductions import Contract
 from staticgraph.utils.sparse import CooMatrix

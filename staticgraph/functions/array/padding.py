@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_variables, require, require_choice
-from staticgraph.functions.joining import separate
+from staticgraph.functions.array.joining import separate
 from staticgraph.ir import ops
 from staticgraph.ir.movement import Assemble
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.errors import ShapeError
-from staticgraph.functions.sliding import Fold, Sizes, Sliding, as_images, with_rank
+from staticgraph.functions.conv.sliding import Fold, Sizes, Sliding, as_images, with_rank
 from staticgraph.ir import Array, Saves, Spec, Value, describe, operation, ops
 from staticgraph.ir.sources import Iota
 

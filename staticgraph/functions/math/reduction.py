@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_float, require, widened
 from staticgraph.functions.dense import as_rows
-from staticgraph.functions.elementwise import safe_sqrt
+from staticgraph.functions.math.elementwise import safe_sqrt
 from staticgraph.ir import Array, Composite, Saves, Shape, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import add, multiply
 from staticgraph.ir.ops import Axes

@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.arguments import as_alike, as_float, require
-from staticgraph.functions.joining import separate, stack
+from staticgraph.functions.array.joining import separate, stack
 from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, operation, ops
 from staticgraph.support.arrays import array_module
 

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, TypeAlias
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.activation import relu, sigmoid
 from staticgraph.functions.arguments import as_alike, as_variables, require, require_choice
+from staticgraph.functions.array.joining import concat, separate, split_axis, stack
 from staticgraph.functions.dense import linear
-from staticgraph.functions.joining import concat, separate, split_axis, stack
 from staticgraph.functions.noise import dropout
-from staticgraph.functions.recurrent import leading_rows, with_leading_rows
+from staticgraph.functions.rnn.recurrent import leading_rows, with_leading_rows
 from staticgraph.ir import ops
 
 __all__ = [

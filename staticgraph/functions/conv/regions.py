@@ -13,10 +13,10 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_labels, require
-from staticgraph.functions.elementwise import clipped
-from staticgraph.functions.joining import separate
-from staticgraph.functions.resampling import interpolate
-from staticgraph.functions.sliding import Sizes, as_images, per_axis
+from staticgraph.functions.array.joining import separate
+from staticgraph.functions.conv.resampling import interpolate
+from staticgraph.functions.conv.sliding import Sizes, as_images, per_axis
+from staticgraph.functions.math.elementwise import clipped
 from staticgraph.ir import Array, Kind, Op, Spec, Value, concrete, operation, ops
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import INDEX

@@ -6,7 +6,11 @@ import math
 from typing import Any
 
 from staticgraph.core.variable import Variable, VariableLike
-from staticgraph.functions.normalization import in_working_dtype, move_average, require_shape
+from staticgraph.functions.normalization.standardizing import (
+    in_working_dtype,
+    move_average,
+    require_shape,
+)
 from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, describe, operation, ops
 from staticgraph.support.arrays import array_module
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
 from staticgraph.errors import ShapeError
-from staticgraph.functions.elementwise import clipped
+from staticgraph.functions.math.elementwise import clipped
 from staticgraph.ir import (
     Array,
     Composite,

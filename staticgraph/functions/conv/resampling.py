@@ -10,10 +10,10 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import on_device_of, require, require_choice, widened
-from staticgraph.functions.convolution import convolution_2d
-from staticgraph.functions.elementwise import clipped
-from staticgraph.functions.joining import separate
-from staticgraph.functions.sliding import Sizes, Unfold, as_images, per_axis
+from staticgraph.functions.array.joining import separate
+from staticgraph.functions.conv.convolution import convolution_2d
+from staticgraph.functions.conv.sliding import Sizes, Unfold, as_images, per_axis
+from staticgraph.functions.math.elementwise import clipped
 from staticgraph.ir import Composite, Saves, Shape, Spec, Value, operation, ops
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import INDEX

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import sigmoid
 from staticgraph.functions.arguments import as_alike, as_float, require
-from staticgraph.functions.joining import separate, split_axis
+from staticgraph.functions.array.joining import separate, split_axis
 from staticgraph.functions.noise import keep_mask
 from staticgraph.ir import ops
 from staticgraph.support.configuration import config

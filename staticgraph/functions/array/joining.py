@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
 from staticgraph.functions.arguments import as_variables, require
-from staticgraph.functions.shapes import expand_dims
+from staticgraph.functions.array.shapes import expand_dims
 from staticgraph.ir import concrete, ops
 
 __all__ = ["concat", "dstack", "hstack", "separate", "split_axis", "stack", "vstack"]

@@ -1,0 +1,1 @@
+"""Functions that move, pick or repeat elements without computing with them."""

@@ -1,0 +1,1 @@
+"""Functions that rescale activations by their own statistics."""
