@@ -1,4 +1,4 @@
-"""The pieces of a transformer that Chainer does not have."""
+"""Attention, which Chainer does not have."""
 
 from __future__ import annotations
 
@@ -8,24 +8,11 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import softmax
-from staticgraph.functions.arguments import as_float, require, widened
+from staticgraph.functions.arguments import as_float, require
 from staticgraph.functions.noise import dropout
 from staticgraph.ir import ops
 
-__all__ = ["rms_norm", "scaled_dot_product_attention"]
-
-
-def rms_norm(x: VariableLike, gamma: VariableLike | None = None, eps: float = 1e-6) -> Variable:
-    """Return `gamma * x / sqrt(mean(x**2) + eps)`, with the mean taken over the last axis."""
-    x = as_float("rms_norm", x)
-    wide = widened(x)
-    y = ops.cast(wide * (1 / ops.sqrt(ops.mean(wide * wide, -1, keepdims=True) + eps)), x.dtype)
-    if gamma is None:
-        return y
-    gamma = as_variable(gamma)
-    summary, fix = "rms_norm takes one gain for each feature.", f"give gamma shape {x.shape[-1:]}."
-    require(gamma.shape == x.shape[-1:], summary, fix, x=x, gamma=gamma)
-    return y * gamma
+__all__ = ["scaled_dot_product_attention"]
 
 
 def scaled_dot_product_attention(

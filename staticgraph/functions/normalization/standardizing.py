@@ -1,4 +1,4 @@
-"""Batch, layer, group and local response normalization."""
+"""Batch, layer, group, RMS and local response normalization."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
 from staticgraph.errors import ShapeError
+from staticgraph.functions.arguments import as_float, require, widened
 from staticgraph.functions.math.elementwise import clipped
 from staticgraph.ir import (
     Array,
@@ -29,7 +30,7 @@ from staticgraph.support.configuration import config
 __all__ = [
     "batch_normalization", "batch_renormalization", "fixed_batch_normalization",
     "fixed_batch_renormalization", "group_normalization", "layer_normalization",
-    "local_response_normalization",
+    "local_response_normalization", "rms_norm",
 ]  # fmt: skip
 
 Axes = int | Sequence[int] | None
@@ -354,3 +355,16 @@ def local_response_normalization(
     ops.normalize_axis(1, wide)
     y = LocalResponseNormalization(int(n), float(k), float(alpha), float(beta))(wide)
     return ops.cast(y, x.dtype)
+
+
+def rms_norm(x: VariableLike, gamma: VariableLike | None = None, eps: float = 1e-6) -> Variable:
+    """Return `gamma * x / sqrt(mean(x**2) + eps)`, with the mean taken over the last axis."""
+    x = as_float("rms_norm", x)
+    wide = widened(x)
+    y = ops.cast(wide * (1 / ops.sqrt(ops.mean(wide * wide, -1, keepdims=True) + eps)), x.dtype)
+    if gamma is None:
+        return y
+    gamma = as_variable(gamma)
+    summary, fix = "rms_norm takes one gain for each feature.", f"give gamma shape {x.shape[-1:]}."
+    require(gamma.shape == x.shape[-1:], summary, fix, x=x, gamma=gamma)
+    return y * gamma
