@@ -8,17 +8,13 @@ import subprocess
 import sys
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).with_name("race")))
-
-import in_chainer
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-import workloads
+from benchmarks.race import in_chainer, workloads
 
 
 def peak_megabytes():
@@ -117,7 +113,7 @@ def main():
         MEASURES[chosen]()
     else:
         for name in MEASURES:  # A peak belongs to a process, so each has its own.
-            subprocess.run([sys.executable, __file__, name], check=True)
+            subprocess.run([sys.executable, "-m", __spec__.name, name], check=True)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,8 @@ runs in the interpreter that RACE_PEERS_PYTHON names, and is left out if that is
 """
 
 import argparse
-import datetime
 import itertools
 import json
-import math
 import os
 import re
 import shutil
@@ -21,16 +19,12 @@ from pathlib import Path
 
 import numpy as np
 
-HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE / "race"))
-
-import workloads as wl  # noqa: E402
-from engines import CHECKED_STEPS, TOLERANCE  # noqa: E402
+from benchmarks.race import workloads as wl
+from benchmarks.race.engines import CHECKED_STEPS, TOLERANCE
 
 WORK = wl.Workload("resnet8", "public")
-PAGE = HERE.parent / "docs" / "distributed.md"
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 SMALL, LARGE = 4, 4 << 20  # Bytes, for latency and for bandwidth.
-ETHERNET = 50e-6, 1.25e9  # Assumed: seconds a message, and bytes a second.
 TIME_LIMIT = 600
 NAMES = {
     "staticgraph": "staticgraph",
@@ -53,8 +47,8 @@ def measure(step, rank, ranks, steps):
 
 
 def run_staticgraph(output, steps):
-    import in_chainer
     import staticgraph as sg
+    from benchmarks.race import in_chainer
 
     comm = sg.distributed.create_communicator()
     model, weights = in_chainer.make_model(sg, WORK, decorate=False), WORK.weights()
@@ -88,7 +82,7 @@ def run_staticgraph(output, steps):
 def run_torch(output, steps, engine, rank, ranks, store):
     import torch
 
-    import in_torch
+    from benchmarks.race import in_torch
 
     torch.set_flush_denormal(True)
     params, stats = in_torch.convert(WORK, WORK.weights(), set())
@@ -139,7 +133,8 @@ def launch(engine, ranks, steps, cache):
         output = Path(folder, "result")
 
         def worker(python, *job):
-            return [python, __file__, "--worker", json.dumps([str(output), steps, *job])]
+            job = json.dumps([str(output), steps, *job])
+            return [python, "-m", __spec__.name, "--worker", job]
 
         if engine == "staticgraph":
             mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
@@ -157,11 +152,6 @@ def launch(engine, ranks, steps, cache):
         return json.loads(output.read_text())
 
 
-def allreduce_seconds(ranks, size, latency, bandwidth):
-    """Halving and then doubling: 2 log2(p) messages, and each byte sent 2 (p - 1) / p times."""
-    return 2 * math.log2(ranks) * latency + 2 * (ranks - 1) / ranks * size / bandwidth
-
-
 def report(results, rounds, steps):
     from staticgraph_kernels.cpu.host import cpu
 
@@ -171,7 +161,7 @@ def report(results, rounds, steps):
     engines = list(dict.fromkeys(engine for engine, _ in results))
     peer = "".join(f", PyTorch {results[e, 1][0]['version']}" for e in engines[1:2])
     lines = [
-        f"Measured on {datetime.date.today()}: {os.cpu_count()} cores ({cpu()[0]}){peer}; "
+        f"On {os.cpu_count()} cores ({cpu()[0]}){peer}; "
         f"the median of {rounds} runs of {steps} steps.",
         "",
         "| | 1 process | 2 ranks | Efficiency |",
@@ -182,26 +172,12 @@ def report(results, rounds, steps):
         times = f"{one * 1e3:.2f} ms | {two * 1e3:.2f} ms"
         lines.append(f"| {NAMES[engine]} | {times} | {one / two:.0%} |")
 
-    one = median("staticgraph", 1)
-    two, small, large = (median("staticgraph", 2, key) for key in ("step", "small", "large"))
-    measured = small / 2, LARGE / (large - small)
-    size = sum(weight.nbytes for weight in WORK.weights().values())
-    compute = max(one, two - allreduce_seconds(2, size, *measured))
-    counts = (4, 8, 16, 32, 64)
+    small, large = (median("staticgraph", 2, key) for key in ("small", "large"))
     lines += [
         "",
         f"Between those two ranks, summing {SMALL} bytes took {small * 1e6:.0f} µs and "
-        f"{LARGE >> 20} MiB {large * 1e3:.2f} ms. What follows is an **estimate** of the "
-        "efficiency, not a measurement. It adds 2 log2(p) latencies and 2(p - 1)/p times the "
-        f"gradient's {size / 1024:.0f} KiB to each step of p ranks, with no overlap or slow rank.",
-        "",
-        f"| Estimated, for a link of | {' | '.join(f'{p} ranks' for p in counts)} |",
-        "|---" * (len(counts) + 1) + "|",
+        f"{LARGE >> 20} MiB {large * 1e3:.2f} ms.",
     ]
-    for name, link in ("as measured", measured), ("10 Gb Ethernet, assumed", ETHERNET):
-        cells = [f"{one / (compute + allreduce_seconds(p, size, *link)):.0%}" for p in counts]
-        label = f"{link[0] * 1e6:.0f} µs and {link[1] / 1e9:.1f} GB/s ({name})"
-        lines.append(f"| {label} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -225,8 +201,8 @@ def main():
             np.testing.assert_allclose(result["losses"], ours, TOLERANCE, err_msg=engine)
     print(text := report(results, args.rounds, args.steps))
     if args.update_docs:
-        figures = re.compile(r"(?s)(?<=<!-- figures -->\n).*(?=\n<!-- end of figures -->)")
-        PAGE.write_text(figures.sub(lambda _: text, PAGE.read_text()))
+        figures = re.compile(r"(?s)(?<=<!-- scaling -->\n).*?(?=\n<!-- end -->)")
+        PAGE.write_text(figures.sub(lambda _: f"\n{text}\n", PAGE.read_text()))
 
 
 if __name__ == "__main__":

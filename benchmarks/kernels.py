@@ -2,15 +2,11 @@
 
 import argparse
 import itertools
-import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).with_name("race")))
 
 import staticgraph
-import workloads
-from in_chainer import make_step
+from benchmarks.race import workloads
+from benchmarks.race.in_chainer import make_step
 
 
 def main():

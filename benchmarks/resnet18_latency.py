@@ -3,19 +3,14 @@
 import argparse
 import os
 import statistics
-import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 import staticgraph as sg
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-
-import resnet18
+from examples import resnet18
 
 ROUNDS = 5
 PAUSE = 0.3  # Seconds for one engine's threads to stop spinning before the other's are timed.

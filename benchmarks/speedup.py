@@ -3,16 +3,12 @@
 import argparse
 import itertools
 import statistics
-import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).with_name("race")))
 
 import staticgraph
-import workloads
-from in_chainer import make_step
-from report import duration
+from benchmarks.race import workloads
+from benchmarks.race.in_chainer import make_step
+from benchmarks.race.report import duration
 
 
 def median_step(workload, mode, seconds):

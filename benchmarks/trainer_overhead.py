@@ -7,16 +7,13 @@ import statistics
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).with_name("race")))
 
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-import workloads
+from benchmarks.race import workloads
 from staticgraph.training import StandardUpdater, Trainer, extensions
 
 WORKLOAD = workloads.Workload("tiny_mlp", "public")

@@ -10,14 +10,14 @@ import time
 
 import numpy as np
 
-import on_gpu
-import workloads as wl
+from benchmarks.race import on_gpu
+from benchmarks.race import workloads as wl
+from benchmarks.race.worker import run_for
 from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.compiler.targets.cuda import tasks as cuda_tasks
 from staticgraph.compiler.targets.cuda.executable import CudaExecutable
 from staticgraph_kernels.cuda import launch, tiling
 from staticgraph_kernels.description import Contract
-from worker import run_for
 
 REPEATS = 20
 STAMPS = []

@@ -1,4 +1,4 @@
-"""Race staticgraph against torch.compile and jax.jit on a GPU. See docs/cuda.md.
+"""Race staticgraph against torch.compile and jax.jit on a GPU. See docs/benchmarks.md.
 
 Every contestant is a process. They compile side by side, and are then timed one at a time.
 """
@@ -19,13 +19,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-import in_chainer
-import on_gpu
-import workloads as wl
-from engines import CHECKED_STEPS, TOLERANCE
-from race import deviation
-from report import duration
-from worker import run_for
+from benchmarks.race import in_chainer, on_gpu
+from benchmarks.race import workloads as wl
+from benchmarks.race.engines import CHECKED_STEPS, TOLERANCE
+from benchmarks.race.report import duration
+from benchmarks.race.runner import deviation
+from benchmarks.race.worker import run_for
 
 PEERS = ("torch-compile", "jax-jit")
 BURST = 50  # Steps between reads, in the second of the two timings.
@@ -72,7 +71,7 @@ class Contestant:
         python = os.environ.get("RACE_PEERS_PYTHON") if self.job[0] != "staticgraph" else None
         self.log, pipe = own + ".log", subprocess.PIPE
         with open(self.log, "w") as log:
-            command = [python or sys.executable, __file__, "--contestant", *self.job]
+            command = [python or sys.executable, "-m", __spec__.name, "--contestant", *self.job]
             self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=env)
         self.result.update(self.reply(timeout) or {})
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-import workloads as wl
+from benchmarks.race import workloads as wl
 
 
 def build(engine, w, weights, variant):

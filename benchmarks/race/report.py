@@ -3,8 +3,8 @@
 import itertools
 import statistics
 
-import workloads as wl
-from engines import ENGINES, OURS, REFERENCES
+from benchmarks.race import workloads as wl
+from benchmarks.race.engines import ENGINES, OURS, REFERENCES
 
 ROW = "  {:<18}{:>9}{:>12}{:>9}{:>8}{:>11}  {}"
 

@@ -14,9 +14,9 @@ import tempfile
 
 import numpy as np
 
-import workloads as wl
-from engines import CHECKED_STEPS, ENGINES, OURS, REFERENCES, TOLERANCE, variants
-from report import duration, report
+from benchmarks.race import workloads as wl
+from benchmarks.race.engines import CHECKED_STEPS, ENGINES, OURS, REFERENCES, TOLERANCE, variants
+from benchmarks.race.report import duration, report
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 
@@ -49,7 +49,7 @@ def spawn(variable, job, threads, cache, timeout):
     python = os.environ.get(variable, sys.executable)
     noise = None if os.environ.get("RACE_DEBUG") else subprocess.DEVNULL
     with tempfile.NamedTemporaryFile("r") as output:
-        command = [python, os.path.join(HERE, "worker.py"), json.dumps(job), output.name]
+        command = [python, "-m", "benchmarks.race.worker", json.dumps(job), output.name]
         try:
             child = subprocess.Popen(
                 command, env=env, stdout=noise, stderr=noise, start_new_session=True

@@ -1,15 +1,13 @@
 """Small versions of the race's models reach replay, with the losses of eager mode."""
 
-import importlib
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import staticgraph as sg
+from benchmarks.race import in_chainer, workloads
 
-RACE = Path(__file__).parents[2] / "benchmarks" / "race"
 SMALL = {
     "tiny_mlp": {},
     "resnet8": {"widths": (2, 3, 4), "side": 8, "batch": 2},
@@ -24,8 +22,6 @@ SMALL = {
 @pytest.mark.parametrize("mode", ["step", "chain"])
 @pytest.mark.parametrize("name", SMALL)
 def test_followed_stops_growing(monkeypatch, name, mode):
-    monkeypatch.syspath_prepend(RACE)
-    workloads, models = map(importlib.import_module, ["workloads", "in_chainer"])
     workload, decorated, decorate = workloads.Workload(name, "public"), [], sg.static_graph
     vars(workload).update(SMALL[name])
 
@@ -35,7 +31,7 @@ def test_followed_stops_growing(monkeypatch, name, mode):
 
     def results(mode):
         with sg.using_config("train", True), sg.force_backprop_mode():  # Inference changes them.
-            step = models.make_step(sg, workload, workload.weights(), mode)
+            step = in_chainer.make_step(sg, workload, workload.weights(), mode)
             return [step(*batch) for batch in workload.batches()[:5]]
 
     monkeypatch.setattr(sg, "static_graph", noting)

@@ -1,11 +1,11 @@
 """Whole decorated calls against eager mode on the CPU."""
 
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import staticgraph as sg
+from benchmarks.race import in_chainer, workloads
 from staticgraph.compiler.targets.cuda.executable import CudaExecutable
 from staticgraph.devices.device import CPU, device_of
 from staticgraph.ir import Kind
@@ -87,11 +87,7 @@ def test_second_derivatives_are_the_cpus(far_gpu):
 
 
 @pytest.fixture
-def losses_of(monkeypatch):
-    monkeypatch.syspath_prepend(str(Path(__file__).parents[2] / "benchmarks/race"))
-    import in_chainer
-    import workloads
-
+def losses_of():
     def losses_of(name, mode, device):
         w = workloads.Workload(name, "public")
         vars(w).update(SMALL[name])

@@ -1,7 +1,5 @@
 import copy
 import io
-import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,16 +9,13 @@ from onnx import helper, numpy_helper
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
+from benchmarks.race import in_chainer, workloads
 from staticgraph import ir
 from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.onnx import ExportError, builder, export, export_testcase, protos
 from staticgraph.onnx.replace_func import as_funcnode
 from tests.export.models import Cube, Residual, branching
 from tests.export.running import assert_same, eager, normal, run, session_of
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "race"))
-import in_chainer  # noqa: E402
-import workloads  # noqa: E402
 
 IMAGES = normal(2, 3, 12, 12)
 

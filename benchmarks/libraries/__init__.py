@@ -1,0 +1,1 @@
+"""Libraries that were written for Chainer, run unmodified."""

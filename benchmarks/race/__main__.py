@@ -1,0 +1,3 @@
+from benchmarks.race.runner import main
+
+main()
