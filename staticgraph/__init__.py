@@ -23,16 +23,10 @@ from staticgraph.core.link import Chain, ChainList, Link
 from staticgraph.core.optimizer import GradientMethod, Optimizer, UpdateRule
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.random import seed
-from staticgraph.core.reporter import (
-    DictSummary,
-    Reporter,
-    Summary,
-    get_current_reporter,
-    report,
-    report_scope,
-)
+from staticgraph.core.reporter import Reporter, get_current_reporter, report, report_scope
 from staticgraph.core.sequential import Sequential
 from staticgraph.core.serializer import AbstractSerializer, Deserializer, Serializer
+from staticgraph.core.summary import DictSummary, Summary
 from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.devices.device import DeviceResident, get_device, using_device
 from staticgraph.initializers import Initializer

@@ -6,7 +6,7 @@ from staticgraph.data.combining import (
     TransformDataset,
     TupleDataset,
 )
-from staticgraph.data.public.cifar import get_cifar10, get_cifar100, get_svhn
+from staticgraph.data.public.cifar import get_cifar10, get_cifar100
 from staticgraph.data.public.mnist import (
     get_fashion_mnist,
     get_fashion_mnist_labels,
@@ -15,6 +15,7 @@ from staticgraph.data.public.mnist import (
     get_mnist,
 )
 from staticgraph.data.public.ptb import get_ptb_words, get_ptb_words_vocabulary
+from staticgraph.data.public.svhn import get_svhn
 from staticgraph.data.readers.images import (
     ImageDataset,
     LabeledImageDataset,

@@ -98,7 +98,7 @@ MOVED = {
     "function": ("core.function",),
     "initializer": ("initializers",),
     "optimizer": ("core.optimizer", "optimizer_hooks"),
-    "reporter": ("core.reporter",),
+    "reporter": ("core.reporter", "core.summary"),
     "training.extensions.util": ("compat.internals",),
     "variable": ("core.variable", "core.parameter"),
 }

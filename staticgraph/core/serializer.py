@@ -35,3 +35,9 @@ def optional(serializer: Any, key: str, value: Any) -> Any:
         return serializer(key, value)
     except KeyError:
         return value
+
+
+def serialize_if_able(obj: Any, serializer: Any, name: str) -> None:
+    """Save or load `obj` under `name`, unless it is a plain function or has no state."""
+    if hasattr(obj, "serialize"):
+        obj.serialize(serializer[name])

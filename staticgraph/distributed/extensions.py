@@ -9,7 +9,8 @@ import numpy as np
 
 from staticgraph import serializers
 from staticgraph.core.link import Link
-from staticgraph.core.reporter import DictSummary, silenced
+from staticgraph.core.reporter import silenced
+from staticgraph.core.summary import DictSummary
 from staticgraph.core.variable import as_array
 from staticgraph.data.convert import call_converter, concat_examples
 from staticgraph.data.convert import converter as as_converter

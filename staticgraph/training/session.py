@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from staticgraph.core.link import Link
-from staticgraph.core.reporter import DictSummary
+from staticgraph.core.summary import DictSummary
 from staticgraph.core.variable import Variable, as_array
 from staticgraph.data.convert import concat_examples
 from staticgraph.data.iterators.serial import SerialIterator, next_converted

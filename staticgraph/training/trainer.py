@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from staticgraph.core.reporter import DictSummary, Reporter
-from staticgraph.core.serializer import optional
+from staticgraph.core.reporter import Reporter
+from staticgraph.core.serializer import optional, serialize_if_able
+from staticgraph.core.summary import DictSummary
 from staticgraph.serializers.random_state import serialize_global_state
 from staticgraph.support.files import PathLike
 from staticgraph.training.extensions.base import Extension
-from staticgraph.training.intervals import get_trigger, serialize_if_able
+from staticgraph.training.intervals import get_trigger
 
 __all__ = ["Trainer"]
 

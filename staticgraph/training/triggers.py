@@ -10,14 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.serializer import optional
-from staticgraph.training.intervals import (
-    Averaging,
-    IntervalTrigger,
-    ProgressTrigger,
-    get_trigger,
-    serialize_if_able,
-)
+from staticgraph.core.serializer import optional, serialize_if_able
+from staticgraph.training.averaging import Averaging
+from staticgraph.training.intervals import IntervalTrigger, ProgressTrigger, get_trigger
 
 __all__ = [
     "BestValueTrigger", "EarlyStoppingTrigger", "IntervalTrigger", "ManualScheduleTrigger",

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 
@@ -26,3 +28,16 @@ def test_a_summary_weighs_scalars_ignores_arrays_and_resumes(tmp_path):
     sg.serializers.save_npz(tmp_path / "summary", summary)
     sg.serializers.load_npz(tmp_path / "summary", resumed)
     assert resumed.make_statistics() == pytest.approx({"a": 2, "a.std": 2**0.5})
+
+
+def test_a_summary_in_a_decorated_function_hears_of_every_call():
+    summary = sg.DictSummary()
+
+    @sg.static_graph
+    def add(x):
+        summary.add({"sum": sg.functions.sum(x)})
+
+    with warnings.catch_warnings(action="ignore", category=sg.FallbackWarning):
+        for i in range(8):
+            add(np.float32([2**24 if i == 0 else 1]))
+    assert summary.compute_mean() == {"sum": (2**24 + 7) / 8}  # float32 would lose the ones.

@@ -11,10 +11,10 @@ import pytest
 import scipy.io
 
 from staticgraph import dataset, datasets
-from staticgraph.data.public import cifar, mnist, ptb
+from staticgraph.data.public import cifar, mnist, ptb, svhn
 from tests.data import samples
 
-SOURCES = mnist.MNIST, mnist.FASHION, mnist.KUZUSHIJI, cifar.CIFAR, cifar.SVHN, ptb.PTB
+SOURCES = mnist.MNIST, mnist.FASHION, mnist.KUZUSHIJI, cifar.CIFAR, svhn.SVHN, ptb.PTB
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -136,7 +136,7 @@ def test_cifar_pickles_can_call_nothing(tmp_path):
 def test_svhn(server):
     images = samples.pixels(32, 32, 3, 2)
     scipy.io.savemat(file := io.BytesIO(), {"X": images, "y": np.uint8([[10], [3]])})
-    server.publish(cifar.SVHN, dict.fromkeys(cifar.SVHN.files, file.getvalue()))
+    server.publish(svhn.SVHN, dict.fromkeys(svhn.SVHN.files, file.getvalue()))
     extra = datasets.get_svhn(scale=255, add_extra=True)[2]
     assert [label for _, label in extra] == [0, 3]
     np.testing.assert_array_equal(extra[1][0], images[..., 1].transpose(2, 0, 1))

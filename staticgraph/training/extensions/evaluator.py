@@ -8,7 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from staticgraph.core.reporter import DictSummary, Reporter, report, report_scope
+from staticgraph.core.reporter import Reporter, report, report_scope
+from staticgraph.core.summary import DictSummary
 from staticgraph.data.convert import concat_examples
 from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import get_device

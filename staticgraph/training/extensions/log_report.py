@@ -11,9 +11,10 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from staticgraph.core.serializer import serialize_if_able
 from staticgraph.support.files import write_text
+from staticgraph.training.averaging import Averaging
 from staticgraph.training.extensions.base import Extension
-from staticgraph.training.intervals import Averaging, serialize_if_able
 
 __all__ = ["LogReport", "PrintReport"]
 

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.reporter import report
+from staticgraph.core.serializer import serialize_if_able
 from staticgraph.core.variable import as_array
 from staticgraph.devices.device import CPU
 from staticgraph.support.arrays import working_on
+from staticgraph.training.averaging import Averaging
 from staticgraph.training.extensions.base import (
     PRIORITY_EDITOR,
     PRIORITY_WRITER,
     Extension,
     make_extension,
 )
-from staticgraph.training.intervals import Averaging, get_trigger, serialize_if_able
+from staticgraph.training.intervals import get_trigger
 
 # The shares of a normal distribution below -3, -2, ... 3 deviations.
 SIGMA_PERCENTILES = 0.13, 2.28, 15.87, 50, 84.13, 97.72, 99.87

@@ -16,9 +16,10 @@ from staticgraph.core.link import Link
 from staticgraph.devices.device import CPU
 from staticgraph.support.extras import require
 from staticgraph.support.files import atomic_write
+from staticgraph.training.averaging import Averaging
 from staticgraph.training.extensions.base import Extension
 from staticgraph.training.extensions.observers import SIGMA_PERCENTILES
-from staticgraph.training.intervals import Averaging, get_trigger
+from staticgraph.training.intervals import get_trigger
 
 
 class _Plot(Extension):

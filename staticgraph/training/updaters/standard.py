@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from staticgraph.core.serializer import serialize_if_able
 from staticgraph.data.convert import concat_examples
 from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import CPU, Device, get_device
-from staticgraph.training.intervals import serialize_if_able
 from staticgraph.training.steps import by_name, call_with, compiled_for
 
 __all__ = ["StandardUpdater", "Updater"]
