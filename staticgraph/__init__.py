@@ -85,7 +85,7 @@ _LAZY_MODULES = {
 
 def print_runtime_info(out: Any = None) -> None:
     """Print versions, the processor, the GPUs and the settings that are in force."""
-    from staticgraph.runtime_info import facts
+    from staticgraph.tools.runtime_info import facts
 
     for label, value in facts():
         print(f"{label}: {value}", file=out, flush=True)

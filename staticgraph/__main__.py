@@ -12,7 +12,7 @@ from staticgraph import compat, print_runtime_info
 
 
 def show(options: argparse.Namespace) -> None:
-    from staticgraph.serializers import schedule, showing
+    from staticgraph.export.saved import schedule, showing
 
     try:
         model = schedule.read_schedule(options.file)

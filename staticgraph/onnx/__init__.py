@@ -1,13 +1,13 @@
 """Export models to ONNX, with the arguments of onnx_chainer."""
 
-from staticgraph.exporters import ExportError
-from staticgraph.onnx import replace_func
-from staticgraph.onnx.exporting import (
+from staticgraph.export.onnx.exporting import (
     MAXIMUM_OPSET_VERSION,
     MINIMUM_OPSET_VERSION,
     export,
     export_testcase,
 )
+from staticgraph.exporters import ExportError
+from staticgraph.onnx import replace_func
 
 __all__ = [
     "MAXIMUM_OPSET_VERSION",

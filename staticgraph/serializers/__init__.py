@@ -1,9 +1,9 @@
 """Save and load links, optimizers and trainers, under Chainer's keys. Nothing is unpickled."""
 
+from staticgraph.export.saved.schedule import load_schedule, save_schedule
 from staticgraph.serializers.hdf5 import HDF5Deserializer, HDF5Serializer, load_hdf5, save_hdf5
 from staticgraph.serializers.npz import NpzDeserializer, load_npz, save_npz
 from staticgraph.serializers.safetensors import load_safetensors, save_safetensors
-from staticgraph.serializers.schedule import load_schedule, save_schedule
 from staticgraph.serializers.table import DictionarySerializer
 
 __all__ = [

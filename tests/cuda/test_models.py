@@ -1,6 +1,5 @@
 """Whole decorated calls against eager mode on the CPU."""
 
-
 import numpy as np
 import pytest
 

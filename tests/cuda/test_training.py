@@ -10,8 +10,8 @@ import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import optimizer_hooks, training
 from staticgraph.training import extensions
-from tests.layers.programs_single import PROGRAMS, state_of
-from tests.layers.test_programs import assert_is_chainers
+from tests.links.programs_single import PROGRAMS, state_of
+from tests.links.test_programs import assert_is_chainers
 
 pytestmark = pytest.mark.filterwarnings("error::staticgraph.FallbackWarning")
 BOTH_WAYS = pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 import staticgraph as sg
-from staticgraph.exporters.frozen import leaves
+from staticgraph.export.frozen import leaves
 
 onnxruntime.disable_telemetry_events()
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 
 import staticgraph as sg
+from staticgraph.export.saved.schedule import read_schedule
 from staticgraph.ir import interpret
-from staticgraph.serializers.schedule import read_schedule
 from tests.compiler.random_graphs import RandomProgram, check_program
 from tests.export.running import run, session_of
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from staticgraph.serializers.schedule import read_schedule
+from staticgraph.export.saved.schedule import read_schedule
 from tests.export.running import assert_same, eager, run, session_of
 from tests.functions import table
 

@@ -1,0 +1,153 @@
+"""A model with its example arguments, from which frozen models are made."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture import CaptureError, capture_graph
+from staticgraph.capture.export import is_tensor
+from staticgraph.core.backprop import grad
+from staticgraph.core.link import Link
+from staticgraph.core.random import generator
+from staticgraph.core.variable import Variable, as_array, as_variable
+from staticgraph.devices.device import CPU, device_of
+from staticgraph.export.frozen import ExportError, Frozen, label_of, leaves, refusal, with_leaves
+from staticgraph.ir import Array, Graph, Kind, Node, describe, interpret
+from staticgraph.support.configuration import force_backprop_mode, using_config
+
+
+def _indices(tree: Any) -> Any:
+    """Return `tree` with each array replaced by its number, and all else by None."""
+    numbers = itertools.count()
+    return with_leaves(tree, (next(numbers) if is_tensor(x) else None for x in leaves(tree)))
+
+
+def _frozen_schedule(model: Any) -> Frozen | None:
+    """Return what a loaded or compiled schedule computes, or None for any other model."""
+    if isinstance(frozen := getattr(model, "_frozen", None), Frozen):
+        return frozen
+    if isinstance(graph := getattr(model, "graph", None), Graph):
+        return Frozen(graph, {}, tuple(range(len(graph.outputs))))
+    return None
+
+
+class Example:
+    """`args` is one input, a list or tuple of arguments, or a dictionary of keyword arguments."""
+
+    def __init__(self, model: Any, args: Any, train: bool = False) -> None:
+        self.model, self.train, self.schedule = model, train, _frozen_schedule(model)
+        if self.schedule is None and not callable(model):
+            raise TypeError(f"give a link, a function or a schedule, not a {type(model).__name__}")
+        if not isinstance(args, list | tuple | dict):
+            if not is_tensor(args):
+                raise TypeError(f"args must hold arrays or Variables, not {type(args).__name__}")
+            args = [args]
+        self.args, self.structure = args, _indices(args)
+        self.arrays = [CPU.send(as_array(x)) for x in leaves(args) if is_tensor(x)]
+
+    def _call(self, function: Any, args: Any, *first: Any) -> Any:
+        with using_config("train", self.train):
+            return function(*first, **args) if isinstance(args, dict) else function(*first, *args)
+
+    def freeze(self) -> Frozen:
+        """Record the model on the example, and make sure that another call would do the same."""
+        if self.schedule is not None:
+            self.schedule.require_arguments(self.arrays)
+            return self.schedule
+        first = self.record()
+        _require_same(first, self.record())
+        return first
+
+    def record(self, arrays: Sequence[Array] | None = None) -> Frozen:
+        """Record the model on the example, or with other arrays in its places."""
+        args = self.args
+        if arrays is not None:
+            others = iter(arrays)
+            args = with_leaves(args, (_like(x, others) for x in leaves(args)))
+        results: list[Any] = []
+        try:
+            captured = self._call(capture_graph, args, self._noting(results))
+        except CaptureError as error:
+            raise ExportError(str(error)) from None
+        graph = captured.graph
+        if not graph.outputs:
+            cause = "it returned no array or Variable."
+            raise refusal("there is nothing to export.", cause, "return the model's results.")
+        weights = zip(graph.inputs[len(self.arrays) :], captured.arrays, strict=True)
+        return Frozen(graph, {node: CPU.send(x) for node, x in weights}, *results)
+
+    def _noting(self, results: list[Any]) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            results.append(_indices(result := self.model(*args, **kwargs)))
+            return result
+
+        # The capture names parameters, and restores state, starting from this link.
+        run.__self__ = getattr(self.model, "__self__", self.model)  # type: ignore[attr-defined]
+        return run
+
+    def evaluate(self, frozen: Frozen) -> list[Array]:
+        graph = frozen.graph
+        return interpret(Graph(graph.inputs, graph.outputs), frozen.inputs(self.arrays))
+
+    def gradients(self, seeds: Sequence[Array] | None) -> dict[str, Array]:
+        """Return the gradient of each parameter by its path, computed on a copy of the model."""
+        if not isinstance(self.model, Link):
+            raise TypeError("gradients are written for a link's parameters, so give a link")
+        self.record()  # It initializes what is uninitialized, for the model and its copy alike.
+        model, counter, started = (
+            copy.deepcopy(self.model),
+            int(generator.counter),
+            generator.started,
+        )
+        with force_backprop_mode(), using_config("use_static_graph", False):
+            ys = [as_variable(y) for y in leaves(self._call(model, self.args)) if is_tensor(y)]
+            generator.counter[...], generator.started = counter, started
+            parameters = dict(model.namedparams(include_uninit=False))
+            gradients = grad(ys, list(parameters.values()), seeds)
+        return {
+            path: CPU.send(np.zeros_like(x.array) if gx is None else gx.array)
+            for (path, x), gx in zip(parameters.items(), gradients, strict=True)
+        }
+
+
+def _like(example: Any, arrays: Any) -> Any:
+    if not is_tensor(example):
+        return example
+    array = device_of(as_array(example)).send(next(arrays))
+    if isinstance(example, Variable):
+        return Variable(array, requires_grad=example.requires_grad)
+    return array
+
+
+def _require_same(first: Frozen, second: Frozen) -> None:
+    twins: dict[Node, Node] = {}
+    for a, b in itertools.zip_longest(first.graph.nodes, second.graph.nodes):
+        same = a and b and b.inputs == tuple(map(twins.get, a.inputs))
+        same = same and (a.op == b.op or a.op.kind is b.op.kind is Kind.OPAQUE)
+        if same and a in first.weights and not label_of(a):
+            same = np.array_equal(first.weights[a], second.weights[b], equal_nan=True)
+        if not same:
+            raise refusal(
+                "the model cannot be exported, since it does something else on each call.",
+                cause="it uses NumPy's or Python's random numbers, or state that changes.",
+                fix="draw with F.gaussian or F.dropout, or pass the value as an argument.",
+                site=(a or b).site or next((x.site for x in first.graph.users.get(a, ())), None),
+            )
+        twins[a] = b
+
+
+def require_stateless(model: Frozen, target: str) -> None:
+    """Refuse a model that overwrites an array, apart from the counter behind random numbers."""
+    for array, value in model.graph.writes:
+        if array.spec != ((), np.uint64):
+            raise refusal(
+                f"the model overwrites {label_of(array) or describe(array)} on each call.",
+                cause=f"a model in {target} keeps no state from one call to the next.",
+                fix="take the state as an argument, and return its new value.",
+                site=value.site,
+            )

@@ -1,0 +1,172 @@
+"""A graph in ONNX's vocabulary, as plain tuples that can be compared and edited."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from staticgraph.errors import Site
+from staticgraph.export.frozen import ExportError, Frozen, Names, label_of, refusal
+from staticgraph.ir import Array, Composite, Graph, Node, Op, Shape, trace
+from staticgraph.ir.composite import expansion
+from staticgraph.support.extras import require
+
+Rule = Callable[..., str | None]
+"""Takes the builder, a node and its operands' names. Returns its name, or None to decline."""
+
+RULES: dict[type[Op], Rule] = {}
+
+
+def translates(*operations: type[Op]) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operations, rule))
+        return rule
+
+    return register
+
+
+def element_type(dtype: Any) -> int:
+    return require("onnx", "onnx").helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def parameter_name(label: str) -> str:
+    return "param_" + re.sub(r"\W", "_", label, flags=re.ASCII)
+
+
+class Step(NamedTuple):
+    kind: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]
+    domain: str = ""
+
+
+class Builder:
+    """Translates a frozen model. The same structure always gets the same names."""
+
+    def __init__(
+        self,
+        opset: int,
+        reserved: Iterable[str],
+        custom: Rule,
+        pads: Mapping[Node, Sequence[tuple[int, int]]],
+    ) -> None:
+        self.opset, self.custom = opset, custom
+        self.pads = pads  # Padding that suits every size, for windows over a symbolic axis.
+        self.names = Names(reserved)
+        self.steps: list[Step] = []
+        self.outputs: list[str] = []
+        self.weights: dict[str, Array] = {}
+        self.literals: dict[str, Array] = {}
+        self.values: dict[Node, str] = {}
+        self.shapes: dict[str, Shape] = {}
+        self.sites: dict[str, Site | None] = {}
+        self.site: Site | None = None
+        self._refusals: dict[str, ExportError] = {}
+
+    def emit(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        name = self.names.numbered(kind)
+        self.add(Step(kind, inputs, (name,), attributes))
+        return name
+
+    def add(self, step: Step) -> None:
+        self.steps.append(step)
+        self.sites.update(dict.fromkeys(step.outputs, self.site))
+
+    def literal(self, value: Any, dtype: Any = np.int64) -> str:
+        name = self.names.numbered("const")
+        self.literals[name] = np.asarray(value, dtype)
+        return name
+
+    def cast(self, x: str, source: Any, target: Any) -> str:
+        return x if source == target else self.emit("Cast", x, to=element_type(target))
+
+    def reshape(self, x: str, shape: Sequence[int]) -> str:
+        options = {"allowzero": 1} if 0 in shape else {}
+        return self.emit("Reshape", x, self.literal(shape), **options)
+
+    def transpose(self, x: str, axes: Sequence[int]) -> str:
+        return x if list(axes) == sorted(axes) else self.emit("Transpose", x, perm=list(axes))
+
+    def full(self, shape: Shape, value: Any, dtype: Any) -> str:
+        scalar = self.literal(value, dtype)
+        return self.emit("Expand", scalar, self.literal(shape)) if shape else scalar
+
+    def ramp(self, count: int, step: int = 1) -> str:
+        return self.emit("Range", *map(self.literal, (0, count * step, step)))
+
+    def formula(self, function: Callable[..., Any], node: Node) -> str:
+        """Translate a function of the node's operands that is written with `ops`."""
+        return self._inline(trace(function, *[x.spec for x in node.inputs]), node)
+
+    def refuse(self, summary: str, cause: str, fix: str) -> str:
+        """Return a value that fails the export if an output depends on it."""
+        name = self.names.numbered("refused")
+        self._refusals[name] = refusal(summary, cause, fix, self.site)
+        return name
+
+    def translate(self, model: Frozen, input_names: Sequence[str]) -> None:
+        self.values.update(zip(model.arguments, input_names, strict=True))
+        for node, array in model.weights.items():
+            self.values[node] = self._weight(label_of(node), array)
+        self.shapes.update({self.values[node]: node.shape for node in model.graph.inputs})
+        self._run(model.graph)
+        self.outputs = [self.values[node] for node in model.graph.outputs]
+        needed = self.prune()
+        for name, error in self._refusals.items():
+            if name in needed:
+                raise error
+
+    def prune(self) -> set[str]:
+        """Drop all that no output depends on, and return the names that are left."""
+        needed, kept = set(self.outputs), []
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs):
+                needed.update(step.inputs)
+                kept.append(step)
+        self.steps = kept[::-1]
+        self.weights = {name: x for name, x in self.weights.items() if name in needed}
+        self.literals = {name: x for name, x in self.literals.items() if name in needed}
+        return needed
+
+    def _weight(self, label: str, array: Array) -> str:
+        if label:
+            name = self.names.like(parameter_name(label))
+            self.weights[name] = array
+            return name
+        # Written as formulas, these two can follow a symbolic size.
+        if array.size and array.tobytes() == array.flat[0].tobytes() * array.size:
+            return self.full(array.shape, array.flat[0], array.dtype)
+        if array.dtype.kind != "b" and np.array_equal(array.ravel(), np.arange(array.size)):
+            ramp = self.cast(self.ramp(array.size), np.int64, array.dtype)
+            return ramp if array.ndim == 1 else self.reshape(ramp, array.shape)
+        return self.literal(array, array.dtype)
+
+    def _run(self, graph: Graph) -> None:
+        inputs = set(graph.inputs)
+        for node in graph.nodes:
+            if node not in inputs:
+                self.site = node.site or self.site
+                self.values[node] = name = self._translate(node)
+                self.shapes[name] = node.shape
+
+    def _translate(self, node: Node) -> str:
+        operands = [self.values[source] for source in node.inputs]
+        for rule in (self.custom, RULES.get(type(node.op))):
+            if rule and (name := rule(self, node, *operands)) is not None:
+                return name
+        if isinstance(node.op, Composite):
+            return self._inline(expansion(node.op, *[x.spec for x in node.inputs]), node)
+        return self.refuse(
+            f"{node.op.name} cannot be exported to ONNX.",
+            cause=f"opset {self.opset} has no operator for it.",
+            fix=f"give external_converters an entry for {type(node.op).__name__!r}.",
+        )
+
+    def _inline(self, graph: Graph, node: Node) -> str:
+        self.values.update(zip(graph.inputs, [self.values[x] for x in node.inputs], strict=True))
+        self._run(graph)
+        return self.values[graph.outputs[0]]

@@ -1,0 +1,144 @@
+"""From a translation to ONNX's messages and files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from staticgraph._version import __version__
+from staticgraph.export.frozen import refusal
+from staticgraph.export.onnx.builder import Builder, Step, element_type
+from staticgraph.ir import Array
+from staticgraph.support.extras import require
+from staticgraph.support.files import atomic_write
+
+INLINE_BYTES = 2**31 - 2**26
+"""Arrays past this total go to a second file; protobuf's limit is 2 GiB, the graph included."""
+_SMALL_BYTES = 1024
+_PAGE = 4096
+
+
+class Port(NamedTuple):
+    """An input or output of the graph. A size is a number or a symbol."""
+
+    name: str
+    dtype: Any
+    shape: Sequence[int | str]
+
+
+def _value_info(port: Port) -> Any:
+    helper = require("onnx", "onnx").helper
+    return helper.make_tensor_value_info(port.name, element_type(port.dtype), port.shape)
+
+
+def _node(step: Step, renamed: Mapping[str, str]) -> Any:
+    onnx = require("onnx", "onnx")
+    inputs, outputs = ([renamed.get(x, x) for x in names] for names in (step.inputs, step.outputs))
+    node = onnx.helper.make_node(step.kind, inputs, outputs, step.outputs[0], None, step.domain)
+    for key, value in step.attributes.items():
+        is_ready = isinstance(value, onnx.AttributeProto)
+        node.attribute.append(value if is_ready else onnx.helper.make_attribute(key, value))
+    return node
+
+
+def tensor(array: Array, name: str) -> Any:
+    return require("onnx", "onnx").numpy_helper.from_array(np.asarray(array), name)
+
+
+class Model:
+    """A ModelProto whose large arrays are added last, once it is known where they go."""
+
+    def __init__(
+        self,
+        b: Builder,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        graph_name: str = "Graph",
+        domains: Mapping[str, int] | None = None,
+        export_params: bool = True,
+    ) -> None:
+        helper = require("onnx", "onnx").helper
+        renamed, arrays, first_with = {}, dict(b.weights), {}  # type: ignore[var-annotated]
+        for name, array in b.literals.items():
+            renamed[name] = first_with.setdefault((array.dtype, array.shape, array.tobytes()), name)
+            arrays[renamed[name]] = array
+        steps, computed = list(b.steps), {name for step in b.steps for name in step.outputs}
+        for name, port in zip(b.outputs, outputs, strict=True):
+            if name in computed and name not in renamed:
+                renamed[name] = port.name
+            else:
+                steps.append(Step("Identity", (name,), (port.name,), {}))
+        given = {} if export_params else {name: arrays.pop(name) for name in b.weights}
+        self.large = {name: x for name, x in arrays.items() if x.nbytes > _SMALL_BYTES}
+        # Large arrays pose as inputs until the checker has run, which spares it a copy of them.
+        ports = [Port(name, x.dtype, x.shape) for name, x in (given | self.large).items()]
+        graph = helper.make_graph(
+            [_node(step, renamed) for step in steps],
+            graph_name,
+            list(map(_value_info, [*inputs, *ports])),
+            list(map(_value_info, outputs)),
+            [tensor(x, name) for name, x in arrays.items() if name not in self.large],
+        )
+        versions = {step.domain: 1 for step in steps} | dict(domains or {}) | {"": b.opset}
+        self.proto = helper.make_model(
+            graph,
+            opset_imports=[helper.make_opsetid(*pair) for pair in sorted(versions.items())],
+            ir_version=helper.find_min_ir_version_for([helper.make_opsetid("", b.opset)]),
+            producer_name="staticgraph",
+            producer_version=__version__,
+        )
+
+    def check(self) -> None:
+        onnx = require("onnx", "onnx")
+        try:
+            onnx.checker.check_model(self.proto, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            raise refusal(
+                "the exported graph is not valid ONNX.",
+                cause=" ".join(str(error).split()),
+                fix="use float32 and int32 values, and give a custom operator its own domain.",
+            ) from error
+
+    def finish(self, filename: Any, save_text: bool) -> Any:
+        """Add the large arrays, write the files if there is a name, and return the ModelProto."""
+        graph = self.proto.graph
+        del graph.input[len(graph.input) - len(self.large) :]
+        is_path = isinstance(filename, str | os.PathLike)
+        with contextlib.ExitStack() as drafts:
+
+            def create(suffix: str) -> Any:
+                draft = drafts.enter_context(atomic_write(os.fspath(filename) + suffix))
+                return open(draft, "wb")
+
+            # Drafts replace their files in reverse order, so the model comes after its data.
+            with create("") if is_path else contextlib.nullcontext(filename) as main:
+                if sum(x.nbytes for x in self.large.values()) <= INLINE_BYTES:
+                    graph.initializer.extend(tensor(x, name) for name, x in self.large.items())
+                elif is_path:
+                    with create(".data") as file:
+                        self._write_externally(file, os.path.basename(filename) + ".data")
+                else:
+                    cause = "ONNX keeps weights past 2 GB in a second file, beside the model."
+                    raise refusal("the model needs a file name.", cause, "give filename a path.")
+                if save_text and is_path:
+                    with create(".txt") as file:
+                        file.write(str(self.proto).encode())
+                if main is not None:
+                    main.write(self.proto.SerializeToString())
+        return self.proto
+
+    def _write_externally(self, file: Any, location: str) -> None:
+        for name, array in self.large.items():
+            file.write(bytes(-file.tell() % _PAGE))
+            stored = self.proto.graph.initializer.add(
+                name=name, dims=array.shape, data_type=element_type(array.dtype)
+            )
+            stored.data_location = stored.EXTERNAL
+            place = {"location": location, "offset": file.tell(), "length": array.nbytes}
+            for key, value in place.items():
+                stored.external_data.add(key=key, value=str(value))
+            file.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)

@@ -1,0 +1,146 @@
+"""Saved schedules: a graph with its weights, which runs without the model's source.
+
+docs/export.md describes the file.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import struct
+import zlib
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from staticgraph.compiler import Rejected, compile_graph
+from staticgraph.core.function_node import on_real_arrays
+from staticgraph.core.variable import Variable, VariableLike, as_array
+from staticgraph.devices.device import CPU
+from staticgraph.errors import explained
+from staticgraph.export.freezing import Example
+from staticgraph.export.frozen import Frozen, leaves, refusal, with_leaves
+from staticgraph.export.saved import graph_json
+from staticgraph.export.saved.vocabulary import Malformed, check
+from staticgraph.ir import Array, Spec, interpret
+from staticgraph.ir.printing import format_bytes
+from staticgraph.serializers.table import reading
+from staticgraph.support.aligned import aligned_empty
+from staticgraph.support.files import PathLike, atomic_write
+
+__all__ = ["load_schedule", "save_schedule"]
+
+MAGIC = b"\x89SGRAPH\n"
+VERSION = 1
+MAX_HEADER_BYTES = 32 << 20
+DEFAULT_MAX_BYTES = 8 << 30
+_PRELUDE = struct.Struct("<8sIII")  # Magic, version, the header's length and its CRC-32.
+_CHECKSUM = struct.Struct("<I")
+
+
+def save_schedule(filename: PathLike, model: Any, args: Any) -> None:
+    """Save what `model` does in test mode to inputs shaped like `args`, with its weights.
+
+    `model` is a link, a function or a schedule. `args` is one example input, a list or tuple of
+    positional arguments, or a dictionary of keyword arguments.
+    """
+    frozen = Example(model, args).freeze()
+    described = graph_json.encode(frozen)
+    try:
+        graph_json.decode(described, lambda spec: None, math.inf)
+        header = json.dumps(described, separators=(",", ":")).encode()
+        check(len(header) <= MAX_HEADER_BYTES, f"it is over {format_bytes(MAX_HEADER_BYTES)}")
+    except Malformed as error:
+        fix = "keep within the limits that docs/export.md lists."
+        raise refusal("the file format cannot hold this graph.", f"{error}.", fix) from None
+    with atomic_write(filename) as draft, open(draft, "wb") as file:
+        file.write(_PRELUDE.pack(MAGIC, VERSION, len(header), zlib.crc32(header)) + header)
+        for node in frozen.graph.inputs:
+            if node in frozen.weights:
+                array = np.ascontiguousarray(frozen.weights[node], node.dtype.newbyteorder("<"))
+                contents = array.reshape(-1).view(np.uint8).data
+                file.write(contents)
+                file.write(_CHECKSUM.pack(zlib.crc32(contents)))
+
+
+class _Newer(Exception):
+    pass
+
+
+def read_schedule(filename: PathLike, max_bytes: float = DEFAULT_MAX_BYTES) -> Frozen:
+    """Read and verify a file, without compiling anything."""
+    name = os.fspath(filename)
+    with open(name, "rb") as file, reading(name, "a schedule", ValueError, RecursionError):
+        try:
+            return _read(file, max_bytes)
+        except _Newer as error:
+            summary = f"{name} was written by a newer staticgraph."
+            cause = f"its format is version {error}, and this release reads up to {VERSION}."
+            fix = "upgrade staticgraph, or save the model again with this release."
+        except graph_json.TooLarge as error:
+            summary = f"{name} needs more memory than is allowed."
+            cause = f"{error}, and max_bytes is {format_bytes(int(max_bytes))}."
+            fix = "if you trust the file, give load_schedule a larger max_bytes."
+    raise ValueError(explained(summary, cause, fix))
+
+
+def _read(file: BinaryIO, max_bytes: float) -> Frozen:
+    prelude, end = file.read(_PRELUDE.size), os.fstat(file.fileno()).st_size
+    check(len(prelude) == _PRELUDE.size and prelude.startswith(MAGIC), "its signature is missing")
+    _, version, length, checksum = _PRELUDE.unpack(prelude)
+    if version > VERSION:
+        raise _Newer(version)
+    check(version, "there is no version 0")
+    check(length <= MAX_HEADER_BYTES, f"its graph is over {format_bytes(MAX_HEADER_BYTES)}")
+    header = file.read(length)
+    check(len(header) == length and zlib.crc32(header) == checksum, "its graph fails the checksum")
+
+    def stored(spec: Spec) -> Array:
+        check(file.tell() + spec.nbytes + _CHECKSUM.size <= end, "it ends inside its weights")
+        array = aligned_empty(spec.shape, spec.dtype.newbyteorder("<"))
+        contents = array.reshape(-1).view(np.uint8)
+        file.readinto(contents)  # type: ignore[attr-defined]
+        intact = file.read(_CHECKSUM.size) == _CHECKSUM.pack(zlib.crc32(contents))
+        check(intact, "its weights fail the checksum")
+        check(spec.dtype.kind != "b" or contents.max(initial=0) < 2, "a boolean is 0 or 1")
+        return array.astype(spec.dtype, copy=False)
+
+    frozen = graph_json.decode(json.loads(header.decode()), stored, max_bytes)
+    check(file.tell() == end, "it goes on after its weights")
+    return frozen
+
+
+class LoadedSchedule:
+    """Takes arrays of the saved types in order, and returns Variables nested as the model's."""
+
+    def __init__(self, frozen: Frozen) -> None:
+        self._frozen = frozen
+        self._executable = compile_graph(frozen.graph)
+
+    def __call__(self, *args: VariableLike) -> Any:
+        frozen = self._frozen
+        with on_real_arrays("a loaded schedule", map(as_array, leaves(args))) as (given,):
+            frozen.require_arguments(given)
+            inputs = frozen.inputs(map(CPU.send, given))
+            try:
+                outputs = self._executable(inputs)
+            except Rejected:  # The references raise the error that eager mode would.
+                outputs = interpret(frozen.graph, inputs)
+        results = (
+            None if index is None else Variable(outputs[index], requires_grad=False)
+            for index in leaves(frozen.results)
+        )
+        return with_leaves(frozen.results, results)
+
+    def __str__(self) -> str:
+        return str(self._executable)
+
+
+def load_schedule(filename: PathLike, max_bytes: float = DEFAULT_MAX_BYTES) -> LoadedSchedule:
+    """Return a saved schedule as a function, compiled for this machine's CPU.
+
+    A file that is damaged, newer than this release, or needs over `max_bytes` for its weights and
+    values raises `ValueError` before anything is compiled.
+    """
+    return LoadedSchedule(read_schedule(filename, max_bytes))

@@ -1,0 +1,275 @@
+import copy
+import itertools
+import json
+import os
+import random
+import struct
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+import staticgraph.links as L
+from staticgraph import ir
+from staticgraph.export.frozen import leaves
+from staticgraph.export.saved import schedule, vocabulary
+from staticgraph.exporters import ExportError
+from staticgraph.serializers import load_schedule, save_schedule
+from tests.export.models import Cube, Residual, branching
+from tests.export.running import assert_same, eager, normal
+
+VERSION_1 = Path(__file__).with_name("version_1.schedule")
+MUTATIONS = int(os.environ.get("STATICGRAPH_TEST_MUTATIONS", 1500))
+
+
+def split(contents):
+    (length,) = struct.unpack_from("<I", contents, 12)
+    return json.loads(contents[20 : 20 + length]), contents[20 + length :]
+
+
+def sealed(header, weights=b"", version=1):
+    """Write a file as docs/export.md describes it."""
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    prelude = struct.pack("<III", version, len(text), zlib.crc32(text))
+    return b"\x89SGRAPH\n" + prelude + text + weights
+
+
+def graph_of(*nodes, shape=(4,), name="x", stored=False, **changes):
+    inputs = [{"name": name, "dtype": "float32", "shape": list(shape), "stored": stored}]
+    header = {"inputs": inputs, "nodes": nodes, "outputs": [len(nodes)], "writes": [], "results": 0}
+    return sealed(header | changes)
+
+
+def python(*arguments, cwd):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=120)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.schedule"
+
+
+def test_another_process_runs_it_without_the_model(path):
+    class Local(Residual):  # No other process can import this.
+        def forward(self, x):
+            return super().forward(x * 2)
+
+    model, x = Local(), normal(2, 3, 12, 12)
+    save_schedule(path, model, np.zeros_like(x))
+    np.save(path.with_name("x.npy"), x)
+    program = (
+        "import numpy, staticgraph; f = staticgraph.serializers.load_schedule('model.schedule');"
+        "numpy.save('y.npy', f(numpy.load('x.npy')).array); print(f)"
+    )
+    done = python("-c", program, cwd=path.parent)
+    assert "kernels" in done.stdout, done.stderr
+    assert_same([np.load(path.with_name("y.npy"))], eager(model, x))
+
+
+def test_the_version_1_file_loads_and_holds_every_operation():
+    with np.load(VERSION_1.with_suffix(".npz")) as stored:
+        image, ids, *expected = stored.values()
+    results = load_schedule(VERSION_1)(image, ids)
+    assert [type(results[key]) for key in ("each", "more")] == [list, tuple]
+    assert_same([y.array for y in leaves(results)], expected)
+    header, _ = split(VERSION_1.read_bytes())
+    assert {name for name, _, _ in header["nodes"]} == vocabulary.WORDS.keys()
+
+
+def test_bad_arguments_raise_as_in_eager_mode(path):
+    ids = np.array([0, 3], np.int32)
+    save_schedule(path, L.EmbedID(4, 2), ids)
+    loaded = load_schedule(path)
+    with pytest.raises(IndexError, match="id 4 is out of range"):
+        loaded(ids + 1)
+    for wrong in ([ids[:1]], [ids.astype("f")], [ids, ids], [], ["text"]):
+        with pytest.raises(ir.ShapeError, match=r"takes \(i32\[2\]\)"):
+            loaded(*wrong)
+    assert_same([loaded(ids[::-1]).array], [loaded(sg.Variable(ids)).array[::-1]])
+
+
+def test_a_model_that_samples_keeps_sampling(path):
+    x = normal(3, 2)
+    sg.seed(3)
+    save_schedule(path, F.gaussian, [x, x])
+    loaded = load_schedule(path)
+    for _ in range(3):
+        assert_same([loaded(x, x).array], eager(F.gaussian, x, x))
+
+
+@pytest.mark.parametrize("model", [branching, lambda x: Cube().apply([x])])
+def test_a_refusal_keeps_the_earlier_file(model, path):
+    path.write_text("earlier")
+    with pytest.raises(ExportError, match=r"\.py:\d+"):
+        save_schedule(path, model, normal(3))
+    assert [file.read_text() for file in path.parent.iterdir()] == ["earlier"]
+
+
+WINDOWS_AS_A_TABLE = [
+    ["window", [0], {"window": [2**19], "strides": [1], "dilations": [1]}],
+    ["iota", [], {"size": 1, "dtype": "int32"}],
+    ["take", [1, 2], {}],
+]
+
+
+def assembled(size, *boxes):
+    return ["assemble", [0] * len(boxes), {"shape": [size], "boxes": boxes, "fill": "0.0"}]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"", "signature"),
+        (b"\x80\x04" + bytes(40), "signature"),
+        (sealed({}, version=2), "newer staticgraph"),
+        (b"\x89SGRAPH\n" + struct.pack("<III", 1, 2**31, 0), "over 32 MiB"),
+        (sealed(b"[" * 100_000), "damaged"),
+        (graph_of() + b"x", "goes on after"),
+        (graph_of(["exec", [0], {}]), "no operation named 'exec'"),
+        (graph_of(["linear", [0, 0], {}]), "no operation named"),
+        (graph_of(["exp", [1], {}]), "value 1 is invalid"),
+        (graph_of(["exp", [-1], {}]), "value 1 is invalid"),
+        (graph_of(["add", [0], {}]), "2 to 2 items"),
+        (graph_of(["cast", [0], {"dtype": "object"}]), "expected one of"),
+        (graph_of(["reshape", [0], {"shape": [4.0]}]), "expected an integer"),
+        (graph_of(["slice", [0], {"box": [[1, 4, 1]]}]), "reaches outside"),
+        (graph_of(["uniform", [0], {"dtype": "float32"}]), "uint64"),
+        (graph_of(["constant", [], {"bits": "00", "dtype": "int32", "shape": []}]), "bits"),
+        (graph_of(["window", [0], {"window": [2], "strides": [], "dilations": [1]}]), "ranks"),
+        (graph_of(assembled(12, [[0, 4, 2]], [[9, 4, -3]])), "overlap"),
+        (graph_of(assembled(4000, *([[i, 4, 1001]] for i in range(-4, 997)))), "an integer"),
+        (graph_of(assembled(5000, *([[i, 4, 1100]] for i in range(1100)))), "comparisons"),
+        (graph_of(["broadcast", [0], {"shape": [2**30, 4]}]), "more memory than is allowed"),
+        (graph_of(*WINDOWS_AS_A_TABLE, shape=[2**20]), "more memory than is allowed"),
+        (graph_of(shape=(0, 2**30, 2**30)), "elements"),
+        (graph_of(shape=(1,) * 33), "32 items"),
+        (graph_of(["sum", [0], {"axes": [0]}], writes=[[0, 1]]), "changes an input's type"),
+        (graph_of(results={"tuple": [1]}), "expected an integer"),
+        (graph_of(name="\x1b[2J"), "printable"),
+        (graph_of(shape=[2**28], stored=True), "ends inside"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)  # fmt: skip
+def test_a_bad_file_is_refused_before_anything_is_compiled(contents, message, path, monkeypatch):
+    monkeypatch.delattr(schedule, "compile_graph")
+    path.write_bytes(contents)
+    with pytest.raises(ValueError, match=message) as caught:
+        load_schedule(path)
+    assert "model.schedule" in str(caught.value)
+
+
+def test_the_memory_limit_can_be_set(path):
+    path.write_bytes(graph_of(["exp", [0], {}]))
+    assert_same([load_schedule(path, max_bytes=48)(normal(4)).array], [np.exp(normal(4))])
+    with pytest.raises(ValueError, match="take 48 B at once, and max_bytes is 47 B"):
+        load_schedule(path, max_bytes=47)
+
+
+def test_overlap_is_decided_exactly():
+    ranges = [range(a, a + n * s, s) for a in range(5) for n in (1, 2, 4) for s in (1, 2, 3, 4, 6)]
+    for a, b in itertools.product(ranges, repeat=2):
+        assert vocabulary._meet(a, b) == bool(set(a) & set(b))
+
+
+def test_any_flipped_or_missing_byte_is_noticed(path):
+    save_schedule(path, L.Linear(2, 2), normal(1, 2))
+    good = path.read_bytes()
+    for at in range(len(good)):
+        for damaged in (good[:at], good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :]):
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match="damaged|newer"):
+                load_schedule(path)
+
+
+ODD_VALUES = [
+    -1, 0, 1, 2, 3, 5, 2**31 - 1, 2**31, 2**64, 1.5, True, None, "", "nan", "é", [], [0], [[]], {},
+    *vocabulary.DTYPES,
+]  # fmt: skip
+
+
+def places(tree):
+    if isinstance(tree, list | dict):
+        for key in tree if isinstance(tree, dict) else range(len(tree)):
+            yield tree, key
+            yield from places(tree[key])
+
+
+def mutate(header, rng):
+    parent, key = rng.choice(list(places(header)))
+    value = parent[key]
+    if rng.random() < 0.1:
+        del parent[key]
+    elif type(value) is int and rng.random() < 0.8:
+        parent[key] = rng.choice([value - 1, value + 1, -value, value * 2, rng.randrange(8)])
+    elif type(value) is str and value in vocabulary.WORDS:
+        parent[key] = rng.choice(list(vocabulary.WORDS))
+    elif type(value) is list and value and rng.random() < 0.7:
+        parent[key] = rng.choice([value[::-1], value + value[-1:]])
+    else:
+        parent[key] = copy.deepcopy(rng.choice(ODD_VALUES))
+
+
+def single_operations():
+    """Return each operation of the version 1 file as a graph of its own, so that damage to it
+    is not always caught by the operations after it.
+    """
+    header, _ = split(VERSION_1.read_bytes())
+    values = schedule.read_schedule(VERSION_1).graph.nodes
+    graphs = {}
+    for name, operands, settings in header["nodes"]:
+        inputs = [
+            {"name": "", "dtype": x.dtype.name, "shape": list(x.shape), "stored": False}
+            for x in (values[number] for number in operands)
+        ]
+        nodes, outputs = [[name, list(range(len(inputs))), settings]], [len(inputs)]
+        graph = {"inputs": inputs, "nodes": nodes, "outputs": outputs, "writes": [], "results": 0}
+        graphs[json.dumps(graph)] = 8 if settings else 1
+    return graphs
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_mutated_graph_is_refused_or_runs_as_its_references_do(path, monkeypatch):
+    """`STATICGRAPH_TEST_MUTATIONS=100000` is the long mode."""
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "guard")
+    rng, graphs, ran = random.Random(0), single_operations(), 0
+    for original in rng.choices(list(graphs), list(graphs.values()), k=MUTATIONS):
+        header = json.loads(original)
+        for _ in range(rng.randint(1, 2)):
+            mutate(header, rng)
+        path.write_bytes(sealed(header))
+        try:
+            frozen = schedule.read_schedule(path, max_bytes=1 << 20)
+        except ValueError as error:
+            assert "model.schedule" in str(error)
+            continue
+        args = [np.asarray(abs(normal(*x.shape)) + 1).astype(x.dtype) for x in frozen.arguments]
+        try:
+            expected = ir.interpret(frozen.graph, args)
+        except (IndexError, np.linalg.LinAlgError):
+            continue
+        if ran < MUTATIONS // 15:
+            loaded = load_schedule(path)
+            loaded(*args)
+            assert_same(loaded._executable(args), expected, 2e-3)
+            ran += 1
+    assert ran > MUTATIONS // 50
+
+
+def test_show_prints_or_draws_a_file(path):
+    save_schedule(path, sg.Sequential(L.Linear(3, 2), F.tanh), normal(4, 3))
+    show = ("-m", "staticgraph", "show", path.name)
+    text = python(*show, cwd=path.parent).stdout
+    assert text.startswith("(f32[4,3]) -> (f32[4,2]), 2 stored arrays, 32 B\n")
+    assert "0/W: f32[2,3]" in text and "= tanh(v1)" in text
+    drawing = python(*show, "--dot", cwd=path.parent).stdout
+    assert drawing.startswith("digraph") and drawing.count("->") == 5
+    path.write_bytes(b"text")
+    failed = python(*show, cwd=path.parent)
+    assert failed.returncode == 1 and "not a schedule file" in failed.stderr
+    assert "Traceback" not in failed.stderr
