@@ -1,6 +1,5 @@
 """Chainer's define-by-run API, with a compiler behind `@static_graph`."""
 
-import importlib
 from typing import Any
 
 from staticgraph import compat, functions, initializers, links, utils
@@ -29,6 +28,7 @@ from staticgraph.core.serializer import AbstractSerializer, Deserializer, Serial
 from staticgraph.core.summary import DictSummary, Summary
 from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.devices.device import DeviceResident, get_device, using_device
+from staticgraph.errors import ExportError, InvalidType, MissingKey, ShapeError
 from staticgraph.initializers import Initializer
 from staticgraph.support.configuration import (
     config,
@@ -44,43 +44,19 @@ from staticgraph.support.configuration import (
 
 __all__ = [
     "AbstractSerializer", "Chain", "ChainList", "Deserializer", "DeviceResident", "DictSummary",
-    "Distribution", "FallbackWarning", "Function", "FunctionAdapter", "FunctionHook",
-    "FunctionNode", "GradientMethod", "Initializer", "Link", "LinkHook", "Optimizer", "Parameter",
-    "Reporter", "Sequential", "Serializer", "StaticGraphError", "Summary", "UpdateRule", "Variable",
-    "as_array", "as_variable", "backward", "compat", "config", "cross_entropy", "explain",
-    "force_backprop_mode", "functions", "get_current_reporter", "get_device", "get_dtype",
-    "global_config", "grad", "initializers", "is_debug", "kl_divergence", "links", "mixed16",
-    "no_backprop_mode", "print_runtime_info", "profile", "register_kl", "report", "report_scope",
-    "seed", "set_debug", "static_code", "static_graph", "stats", "using_config", "using_device",
-    "utils",
+    "Distribution", "ExportError", "FallbackWarning", "Function", "FunctionAdapter", "FunctionHook",
+    "FunctionNode", "GradientMethod", "Initializer", "InvalidType", "Link", "LinkHook",
+    "MissingKey", "Optimizer", "Parameter", "Reporter", "Sequential", "Serializer", "ShapeError",
+    "StaticGraphError", "Summary", "UpdateRule", "Variable", "as_array", "as_variable", "backward",
+    "compat", "config", "cross_entropy", "explain", "force_backprop_mode", "functions",
+    "get_current_reporter", "get_device", "get_dtype", "global_config", "grad", "initializers",
+    "is_debug", "kl_divergence", "links", "mixed16", "no_backprop_mode", "print_runtime_info",
+    "profile", "register_kl", "report", "report_scope", "seed", "set_debug", "static_code",
+    "static_graph", "stats", "using_config", "using_device", "utils",
 ]  # fmt: skip
 
 disable_experimental_feature_warning = False
 """Set it to silence `utils.experimental`."""
-
-# Imported on first use, to keep `import staticgraph` quick.
-_LAZY_MODULES = {
-    "backend",
-    "backends",
-    "cuda",
-    "x",
-    "distributed",
-    "distributions",
-    "computational_graph",
-    "exporters",
-    "function_hooks",
-    "gradient_check",
-    "link_hooks",
-    "dataset",
-    "datasets",
-    "iterators",
-    "onnx",
-    "optimizer_hooks",
-    "optimizers",
-    "serializers",
-    "testing",
-    "training",
-}
 
 
 def print_runtime_info(out: Any = None) -> None:
@@ -92,6 +68,5 @@ def print_runtime_info(out: Any = None) -> None:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY_MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
+    """Import the other modules on first use, to keep `import staticgraph` quick."""
     return compat.modules.own_attribute(name)

@@ -66,3 +66,18 @@ class ShapeError(InvalidType):
 
     def __init__(self, summary: str, *, cause: str, fix: str) -> None:
         super().__init__(fix, cause, explained(summary, cause, fix))
+
+
+class ExportError(ValueError):
+    """A model cannot be written in the format asked for."""
+
+
+def refusal(summary: str, cause: str, fix: str, site: Site | None = None) -> ExportError:
+    return ExportError(explained(summary, cause, fix, site))
+
+
+class MissingKey(KeyError):
+    """A checkpoint lacks a key that the object needs."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would quote the message, and lose its lines.

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.devices.device import get_device
 from staticgraph.support.arrays import Array, Shape, array_module, working_on
+from staticgraph.support.configuration import get_dtype
 
 __path__: list[str] = []  # Lets `initializers.normal` and its like be imported.
 __all__ = [
@@ -236,9 +238,6 @@ def generate_array(
     initializer: Any, shape: Shape, xp: Any, dtype: Any = None, device: Any = None
 ) -> Array:
     """Return a new array of the module `xp`, or on `device`, filled by `initializer`."""
-    from staticgraph.devices.device import get_device
-    from staticgraph.support.configuration import get_dtype
-
     own = getattr(initializer, "dtype", None)
     if own is not None and dtype is not None and get_dtype(own) != get_dtype(dtype):
         raise ValueError(f"the initializer makes {get_dtype(own)}, not {get_dtype(dtype)}")

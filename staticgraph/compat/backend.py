@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.backends import cuda, intel64
-from staticgraph.backends.cuda import get_array_module
+from staticgraph.compat.cuda import get_array_module
 from staticgraph.core.variable import Variable, as_array
 from staticgraph.devices.device import (
     CPU,
@@ -22,8 +21,8 @@ from staticgraph.devices.device import (
 from staticgraph.support.arrays import Array, is_array
 
 __all__ = [
-    "ChainerxDevice", "CpuDevice", "Device", "GpuDevice", "copyto", "cuda", "from_chx",
-    "get_array_module", "get_device", "get_device_from_array", "intel64", "to_chx", "using_device",
+    "ChainerxDevice", "CpuDevice", "Device", "GpuDevice", "copyto", "from_chx",
+    "get_array_module", "get_device", "get_device_from_array", "to_chx", "using_device",
 ]  # fmt: skip
 
 

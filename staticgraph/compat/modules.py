@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from staticgraph.compat.layout import LEFT_OUT, MOVED, SUBMODULES, UNDOCUMENTED
+from staticgraph.compat.layout import LEFT_OUT, MOVED, PACKAGES, SUBMODULES, UNDOCUMENTED
 
 CHAINER_VERSION = "7.8.1"
 
@@ -124,8 +124,8 @@ class Finder:
 
 
 def own_attribute(name: str) -> Any:
-    """Return what `staticgraph.<name>` is when no file defines it."""
-    if _is_listed(name):
+    """Return `staticgraph.<name>` if it is one of Chainer's modules or packages."""
+    if _is_listed(name) or (name and name in PACKAGES.values()):
         return importlib.import_module(f"staticgraph.{name}")
     absence = _absence(f"staticgraph.{name}", name)
     raise AttributeError(absence or f"module 'staticgraph' has no attribute {name!r}")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core import debugging
+from staticgraph.core import debugging, type_check
 from staticgraph.core.hooks import FunctionHook, Hookable, observed
 from staticgraph.core.tape import Application, Creator
 from staticgraph.core.variable import Variable, VariableLike, as_variable, wrap
@@ -20,7 +20,6 @@ from staticgraph.ir.op import concrete, keep_python, slot
 from staticgraph.ir.spec import Value, describe
 from staticgraph.support.arrays import Array, array_module, is_array, working_on
 from staticgraph.support.configuration import config
-from staticgraph.utils import type_check
 
 
 @contextlib.contextmanager

@@ -16,7 +16,8 @@ from staticgraph.core.link import Link
 from staticgraph.core.random import generator
 from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.devices.device import CPU, device_of
-from staticgraph.export.frozen import ExportError, Frozen, label_of, leaves, refusal, with_leaves
+from staticgraph.errors import ExportError, refusal
+from staticgraph.export.frozen import Frozen, label_of, leaves, with_leaves
 from staticgraph.ir import Array, Graph, Kind, Node, describe, interpret
 from staticgraph.support.configuration import force_backprop_mode, using_config
 

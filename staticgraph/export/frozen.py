@@ -9,20 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import ShapeError, Site, explained
+from staticgraph.errors import ShapeError, Site
 from staticgraph.ir import Array, Composite, Graph, Kind, Node, Spec, describe
 from staticgraph.ir.composite import expansion
 from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.reductions import Sum
 from staticgraph.ir.sources import Constant, Input
-
-
-class ExportError(ValueError):
-    """A model cannot be written in the format asked for."""
-
-
-def refusal(summary: str, cause: str, fix: str, site: Site | None = None) -> ExportError:
-    return ExportError(explained(summary, cause, fix, site))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Models in other frameworks' formats. ONNX has its own package, `staticgraph.onnx`."""
 
-from staticgraph.export.frozen import ExportError
+from staticgraph.errors import ExportError
 from staticgraph.exporters import caffe
 
 __all__ = ["ExportError", "caffe"]

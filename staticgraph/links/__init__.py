@@ -1,6 +1,8 @@
 """Layers that own parameters. Each module's `__all__` is published here."""
 
-from staticgraph.links import caffe
+import importlib as _importlib
+import typing as _typing
+
 from staticgraph.links.blocks import *
 from staticgraph.links.classifier import *
 from staticgraph.links.convolution import *
@@ -17,3 +19,10 @@ from staticgraph.links.n_step import *
 from staticgraph.links.normalization import *
 
 __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """Import the reader of Caffe's files on first use."""
+    if name != "caffe":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _importlib.import_module(f"{__name__}.caffe")

@@ -3,3 +3,4 @@
 from staticgraph.export.caffe.reader import CaffeFunction
 
 __all__ = ["CaffeFunction"]
+__path__: list[str] = []  # Lets Chainer's modules below this one be imported.

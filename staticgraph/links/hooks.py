@@ -13,7 +13,8 @@ from staticgraph.core.variable import Variable
 from staticgraph.devices.device import CPU, overwrite
 from staticgraph.functions.normalization.standardizing import inverse_deviation, moments
 from staticgraph.ir import Value, assign, concrete, lift, ops
-from staticgraph.links import DeconvolutionND, Linear
+from staticgraph.links.convolution import DeconvolutionND
+from staticgraph.links.dense import Linear
 from staticgraph.support.arrays import working_on
 from staticgraph.support.configuration import config
 from staticgraph.tools.timing import Stopwatch

@@ -13,7 +13,7 @@ import numpy as np
 from staticgraph.core.serializer import Deserializer, Serializer
 from staticgraph.core.variable import as_array
 from staticgraph.devices.device import CPU, overwrite
-from staticgraph.errors import explained
+from staticgraph.errors import MissingKey, explained
 from staticgraph.support.arrays import Array, is_array
 
 Table = Mapping[str, Array]
@@ -24,13 +24,6 @@ class Unread(NamedTuple):
     """An entry that was left in the file, with the reason."""
 
     reason: str
-
-
-class MissingKey(KeyError):
-    """A KeyError whose message keeps its lines."""
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 def as_prefix(path: str) -> str:

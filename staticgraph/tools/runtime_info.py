@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-import staticgraph
+from staticgraph._version import __version__
 from staticgraph.devices.device import find_gpus
 from staticgraph.support import settings
 
@@ -24,7 +24,7 @@ def _version(distribution: str) -> str:
 def facts() -> Iterator[tuple[str, str]]:
     yield "Platform", platform.platform()
     yield "Python", platform.python_version()
-    yield "staticgraph", staticgraph.__version__
+    yield "staticgraph", __version__
     yield "NumPy", np.__version__
     yield "llvmlite", _version("llvmlite")
     yield "mpi4py", _version("mpi4py")

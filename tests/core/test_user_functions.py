@@ -5,11 +5,11 @@ import weakref
 
 import numpy as np
 import pytest
-from staticgraph.computational_graph import build_computational_graph
 
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph import gradient_check
+from staticgraph.computational_graph import build_computational_graph
 from staticgraph.utils import type_check
 
 X = np.array([[0.5, -1.0, 2.0], [1.5, 0.3, -0.7]])

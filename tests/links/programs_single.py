@@ -4,12 +4,12 @@ A program takes a decorator and returns named arrays. It runs unchanged under Ch
 """
 
 import numpy as np
-from staticgraph.backends.cuda import to_cpu
 
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import link_hooks
+from staticgraph.backends.cuda import to_cpu
 from tests.functions.table import leaves
 
 IMAGES, ROWS, STATE = (2, 4, 5, 6), (3, 4), (3, 2)

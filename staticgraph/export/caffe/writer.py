@@ -10,17 +10,10 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture.export import Foreign
+from staticgraph.errors import ExportError, refusal
 from staticgraph.export.caffe.caffe_messages import Choice, Message, as_binary, as_text
 from staticgraph.export.freezing import Example, require_stateless
-from staticgraph.export.frozen import (
-    ExportError,
-    Frozen,
-    Names,
-    as_mean,
-    concatenation_axis,
-    label_of,
-    refusal,
-)
+from staticgraph.export.frozen import Frozen, Names, as_mean, concatenation_axis, label_of
 from staticgraph.functions import activation, dense
 from staticgraph.functions.conv import convolution_ops, pooling
 from staticgraph.functions.normalization import standardizing

@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from staticgraph.core.variable import Variable, as_array
+from staticgraph.errors import refusal
 from staticgraph.export.freezing import Example, require_stateless
-from staticgraph.export.frozen import Frozen, Names, leaves, refusal
+from staticgraph.export.frozen import Frozen, Names, leaves
 from staticgraph.export.onnx.builder import Builder, parameter_name
 from staticgraph.export.onnx.converters import Converters
 from staticgraph.export.onnx.probing import generalize, symbols_of

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import InvalidType
-from staticgraph.export.frozen import ExportError, Frozen, refusal
+from staticgraph.errors import ExportError, InvalidType, refusal
+from staticgraph.export.frozen import Frozen
 from staticgraph.export.onnx.builder import Builder
 from staticgraph.export.onnx.protos import Model, Port
 from staticgraph.export.onnx.symbolic import (

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph._version import __version__
-from staticgraph.export.frozen import refusal
+from staticgraph.errors import refusal
 from staticgraph.export.onnx.builder import Builder, Step, element_type
 from staticgraph.ir import Array
 from staticgraph.support.extras import require

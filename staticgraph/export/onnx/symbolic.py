@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import Site
-from staticgraph.export.frozen import ExportError, Frozen, refusal
+from staticgraph.errors import ExportError, Site, refusal
+from staticgraph.export.frozen import Frozen
 from staticgraph.export.onnx.builder import Builder, Step
 from staticgraph.ir import Array, Node
 

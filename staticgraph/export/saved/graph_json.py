@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from staticgraph.capture.export import Foreign
-from staticgraph.errors import InvalidType
-from staticgraph.export.frozen import Frozen, label_of, primitives_of, refusal
+from staticgraph.errors import InvalidType, refusal
+from staticgraph.export.frozen import Frozen, label_of, primitives_of
 from staticgraph.export.saved import vocabulary
 from staticgraph.export.saved.vocabulary import Malformed, check, fields, integer, items, text
 from staticgraph.ir import Array, Graph, Kind, Node, Spec

@@ -18,9 +18,9 @@ from staticgraph.compiler import Rejected, compile_graph
 from staticgraph.core.function_node import on_real_arrays
 from staticgraph.core.variable import Variable, VariableLike, as_array
 from staticgraph.devices.device import CPU
-from staticgraph.errors import explained
+from staticgraph.errors import explained, refusal
 from staticgraph.export.freezing import Example
-from staticgraph.export.frozen import Frozen, leaves, refusal, with_leaves
+from staticgraph.export.frozen import Frozen, leaves, with_leaves
 from staticgraph.export.saved import graph_json
 from staticgraph.export.saved.vocabulary import Malformed, check
 from staticgraph.ir import Array, Spec, interpret

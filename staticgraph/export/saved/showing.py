@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from staticgraph.computational_graph import quoted
-
 from staticgraph.export.frozen import Frozen
 from staticgraph.ir import describe
 from staticgraph.ir.printing import format_bytes, node_names
 from staticgraph.ir.sources import Constant, Input
+from staticgraph.tools.computational_graph import quoted
 
 
 def as_text(model: Frozen) -> str:

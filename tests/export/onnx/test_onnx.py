@@ -5,7 +5,6 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from staticgraph.onnx.replace_func import as_funcnode
 
 import staticgraph as sg
 import staticgraph.functions as F
@@ -15,6 +14,7 @@ from staticgraph import ir
 from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.export.onnx import builder, protos
 from staticgraph.onnx import ExportError, export, export_testcase
+from staticgraph.onnx.replace_func import as_funcnode
 from tests.export.models import Cube, Residual, branching
 from tests.export.running import assert_same, eager, normal, run, session_of
 

@@ -1,0 +1,1 @@
+"""Caffe's files: one schema, a reader and a writer."""

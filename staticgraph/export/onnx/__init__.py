@@ -1,0 +1,1 @@
+"""Translation of a frozen model to ONNX."""

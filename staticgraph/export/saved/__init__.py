@@ -1,0 +1,1 @@
+"""Saved schedules, staticgraph's own format for a graph with its weights."""

@@ -1,0 +1,1 @@
+from tests.devices.conftest import device  # noqa: F401
