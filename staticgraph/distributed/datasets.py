@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.datasets import SubDataset
+from staticgraph.data.splitting import SubDataset
 from staticgraph.distributed.communicator import CommunicatorBase
 
 __all__ = ["create_empty_dataset", "scatter_dataset", "scatter_index"]

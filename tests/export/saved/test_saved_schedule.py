@@ -89,7 +89,7 @@ def test_bad_arguments_raise_as_in_eager_mode(path):
     with pytest.raises(IndexError, match="id 4 is out of range"):
         loaded(ids + 1)
     for wrong in ([ids[:1]], [ids.astype("f")], [ids, ids], [], ["text"]):
-        with pytest.raises(ir.ShapeError, match=r"takes \(i32\[2\]\)"):
+        with pytest.raises(sg.ShapeError, match=r"takes \(i32\[2\]\)"):
             loaded(*wrong)
     assert_same([loaded(ids[::-1]).array], [loaded(sg.Variable(ids)).array[::-1]])
 
