@@ -13,6 +13,7 @@ from staticgraph.core.variable import Variable, as_array
 from staticgraph.errors import refusal
 from staticgraph.export.freezing import Example, require_stateless
 from staticgraph.export.frozen import Frozen, Names, leaves
+from staticgraph.export.onnx import composites, primitives, routines  # noqa: F401 (they register)
 from staticgraph.export.onnx.builder import Builder, parameter_name
 from staticgraph.export.onnx.converters import Converters
 from staticgraph.export.onnx.probing import generalize, symbols_of
