@@ -26,24 +26,3 @@ plugins:
             merge_init_into_class: true
             show_root_heading: true
             show_source: false
-
-nav:
-  - index.md
-  - tour.md
-  - static-graph.md
-  - training.md
-  - data.md
-  - checkpoints.md
-  - functions.md
-  - layers.md
-  - custom-functions.md
-  - devices.md
-  - cuda.md
-  - distributed.md
-  - export.md
-  - from-chainer.md
-  - errors.md
-  - benchmarks.md
-  - architecture.md
-  - contributing.md
-  - api.md

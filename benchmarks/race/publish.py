@@ -38,7 +38,7 @@ def step_table(record, size):
         rows.append([name, *cells, f"{floor / ours:.0%}"])
     mean = statistics.geometric_mean(map(ratio, results.values()))
     rows.append(["geometric mean", "", "", "", f"**{mean:.2f}x**", ""])
-    return table(["Workload", "Ours", "Fastest peer", "Its step", "Ratio", "Floor / ours"], rows)
+    return table(["Workload", "Ours", "Fastest peer", "Its step", "Ratio", "Of BLAS peak"], rows)
 
 
 def figure_table(results, columns, show):

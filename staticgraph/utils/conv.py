@@ -6,6 +6,8 @@ import numpy as np
 
 from staticgraph.support.arrays import Array
 
+__all__ = ["col2im_cpu", "get_conv_outsize", "get_deconv_outsize", "im2col_cpu"]
+
 
 def get_conv_outsize(size: int, k: int, s: int, p: int, cover_all: bool = False, d: int = 1) -> int:
     """Return how many places a window takes. With `cover_all` the last may overhang."""

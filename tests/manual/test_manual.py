@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import io
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import staticgraph
 from staticgraph.support import settings
 from tests.manual import pages
 
@@ -45,11 +47,19 @@ def test_docstrings(path):
     assert attempted and not failed
 
 
-def test_every_switch_is_documented():
+def test_every_switch_is_documented_once():
     texts = [*SOURCES.values(), *(p.read_text("utf-8") for p in ROOT.glob("kernels/**/*.py"))]
     switches = set(re.findall(r'"((?:STATICGRAPH|CHAINER)_\w+)"', "".join(texts)))
-    table = (ROOT / "docs" / "contributing.md").read_text("utf-8")
-    assert switches and not {name for name in switches if f"| `{name}" not in table}
+    tables = [(ROOT / f"docs/{p}.md").read_text("utf-8") for p in ("settings", "contributing")]
+    counts = {name: sum(f"| `{name}" in table for table in tables) for name in switches}
+    assert switches and counts == dict.fromkeys(switches, 1)
+
+
+def test_every_setting_is_documented():
+    staticgraph.global_config.show(shown := io.StringIO())
+    names = [line.split()[0] for line in shown.getvalue().splitlines()]
+    page = (ROOT / "docs/settings.md").read_text("utf-8")
+    assert "train" in names and not [name for name in names if f"`{name}`" not in page]
 
 
 def test_a_misspelt_debug_word_is_refused(monkeypatch):
