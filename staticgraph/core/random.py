@@ -15,7 +15,7 @@ import numpy as np
 
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import GOLDEN_GAMMA, Uniform, add, multiply
-from staticgraph.ir.op import assign, keep_python, slot
+from staticgraph.ir.op import assign, keep_python, lift, slot
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import Value
 from staticgraph.support.arrays import Shape, working_on
@@ -46,6 +46,16 @@ class Generator:
             state: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
             self.start(repr({key: np.asarray(v).tolist() for key, v in state.items()}).encode())
         return self.counter if slot.recorder is None else slot.recorder.private(self.counter)
+
+    @property
+    def state(self) -> tuple[Value, bool]:
+        """A copy of the counter, and whether it has started. Assign it to repeat what followed."""
+        return lift(self.position() if self.started else self.counter).copy(), self.started
+
+    @state.setter
+    def state(self, state: tuple[Value, bool]) -> None:
+        counter, self.started = state
+        assign(self.counter, counter)
 
 
 generator = Generator()

@@ -28,7 +28,14 @@ from staticgraph.ir.composite import Composite
 from staticgraph.ir.op import Op, Operand, concrete, evaluate, keep_python, slot
 from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.spec import SCALAR_TYPES, Value, describe
-from staticgraph.support.arrays import Array, Shape, is_array, is_gpu_array, working_on
+from staticgraph.support.arrays import (
+    Array,
+    Shape,
+    is_array,
+    is_gpu_array,
+    one_sequence,
+    working_on,
+)
 from staticgraph.support.configuration import config
 
 VariableLike: TypeAlias = Any
@@ -272,10 +279,10 @@ class Variable(Operand, Arithmetic, DeviceResident):
         return concrete(self._data).item()
 
     def reshape(self, *shape: Any) -> Variable:
-        return ops.reshape(self, shape[0] if _is_one_sequence(shape) else shape)
+        return ops.reshape(self, one_sequence(shape))
 
     def transpose(self, *axes: Any) -> Variable:
-        return ops.transpose(self, axes[0] if _is_one_sequence(axes) else axes or None)
+        return ops.transpose(self, one_sequence(axes) if axes else None)
 
     @property
     def T(self) -> Variable:
@@ -363,10 +370,6 @@ class Variable(Operand, Arithmetic, DeviceResident):
             return f"{prefix}None)"
         array = CPU.send(concrete(self._data))
         return f"{prefix}{np.array2string(array, separator=separator, prefix=prefix)})"
-
-
-def _is_one_sequence(arguments: tuple[Any, ...]) -> bool:
-    return len(arguments) == 1 and (arguments[0] is None or isinstance(arguments[0], list | tuple))
 
 
 def wrap(array: Array, requires_grad: bool) -> Variable:

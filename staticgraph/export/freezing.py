@@ -100,14 +100,10 @@ class Example:
         if not isinstance(self.model, Link):
             raise TypeError("gradients are written for a link's parameters, so give a link")
         self.record()  # It initializes what is uninitialized, for the model and its copy alike.
-        model, counter, started = (
-            copy.deepcopy(self.model),
-            int(generator.counter),
-            generator.started,
-        )
+        model, state = copy.deepcopy(self.model), generator.state
         with force_backprop_mode(), using_config("use_static_graph", False):
             ys = [as_variable(y) for y in leaves(self._call(model, self.args)) if is_tensor(y)]
-            generator.counter[...], generator.started = counter, started
+            generator.state = state
             parameters = dict(model.namedparams(include_uninit=False))
             gradients = grad(ys, list(parameters.values()), seeds)
         return {

@@ -12,7 +12,7 @@ from staticgraph.core.random import generator
 from staticgraph.core.tape import Creator
 from staticgraph.core.variable import Variable, VariableLike, as_variable, wrap
 from staticgraph.functions.array.shapes import identity
-from staticgraph.ir import Array, assign, lift
+from staticgraph.ir import Array
 from staticgraph.ir.op import keep_python
 from staticgraph.support.configuration import (
     config,
@@ -29,7 +29,8 @@ class Forget(Creator):
 
     def __init__(self, func: Callable[..., Any], xs: Sequence[Variable]) -> None:
         self.func, self.train = func, config.train
-        self.position = lift(generator.position()).copy()
+        generator.position()  # Started later, the numbers could be others the second time.
+        self.random_state = generator.state
         # The links inside need their gradients even if no argument does, so one input always does.
         self.inputs = (*(x.node for x in xs), Variable().node)
         self.rank = max(node.rank for node in self.inputs)
@@ -45,13 +46,12 @@ class Forget(Creator):
 
     @contextlib.contextmanager
     def _as_it_first_ran(self) -> Iterator[None]:
-        now = lift(generator.position()).copy()
-        assign(generator.counter, self.position)
+        now, generator.state = generator.state, self.random_state
         try:
             with using_config("train", self.train), using_config("in_recomputing", True):
                 yield
         finally:
-            assign(generator.counter, now)
+            generator.state = now
 
     def _gradients(self, wanted: list[int], gys: list[Any], taped: bool) -> list[Array]:
         if taped:

@@ -30,8 +30,9 @@ def serialize_numpy_state(serializer: Any, key: str, source: Any) -> None:
 
 def serialize_global_state(serializer: Any) -> None:
     """Save or load our generator, NumPy's and Python's. Absent ones stay as they are."""
-    optional(serializer, "counter", generator.counter)
-    generator.started = optional(serializer, "started", generator.started)
+    counter, started = generator.state
+    optional(serializer, "counter", counter)
+    generator.state = counter, optional(serializer, "started", started)
     serialize_numpy_state(serializer, "numpy", np.random)
     if state := _serialize_json(serializer, "python", random.getstate()):
         random.setstate((state[0], tuple(state[1]), state[2]))

@@ -67,3 +67,9 @@ def duplicate(array: Array) -> Array:
     """Return a copy on the same device. CuPy's own `copy` goes to the current one."""
     with working_on(array):
         return array.copy()
+
+
+def one_sequence(arguments: tuple[Any, ...]) -> Any:
+    """Read the sizes or axes in `f(2, 3)` and in `f((2, 3))` alike. A lone None stays None."""
+    is_given_whole = len(arguments) == 1 and (arguments[0] is None or np.iterable(arguments[0]))
+    return arguments[0] if is_given_whole else arguments

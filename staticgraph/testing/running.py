@@ -17,7 +17,7 @@ from staticgraph.core.random import generator, seed
 
 @contextlib.contextmanager
 def _fixed_seeds() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), generator.counter.copy(), generator.started
+    states = random.getstate(), np.random.get_state(), generator.state
     random.seed(0)
     np.random.seed(0)
     seed(0)
@@ -26,7 +26,7 @@ def _fixed_seeds() -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
-        generator.counter[...], generator.started = states[2:]
+        generator.state = states[2]
 
 
 def fix_random(

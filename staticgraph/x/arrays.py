@@ -17,7 +17,14 @@ from staticgraph.ir import elementwise, ops
 from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.op import Op, assign, concrete, keep_python, slot
 from staticgraph.ir.spec import BOOL, INDEX, SCALAR_TYPES, Value
-from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array, working_on
+from staticgraph.support.arrays import (
+    Array,
+    duplicate,
+    is_array,
+    is_gpu_array,
+    one_sequence,
+    working_on,
+)
 from staticgraph.support.configuration import config, force_backprop_mode, no_backprop_mode
 from staticgraph.x import dtypes
 from staticgraph.x.devices import Device, get_device, home_of
@@ -324,12 +331,11 @@ class ndarray(Variable):
 
     def reshape(self, *shape: Any) -> ndarray:
         """Return another shape, on the same memory if possible. One size may be -1."""
-        return self._or_view(ops.reshape(self, _listed(shape)))
+        return self._or_view(ops.reshape(self, one_sequence(shape)))
 
     def transpose(self, *axes: Any) -> ndarray:
         """Return a view with the axes in the given order, by default reversed."""
-        reverses = not axes or axes[0] is None
-        return self._or_view(ops.transpose(self, None if reverses else _listed(axes)))
+        return self._or_view(ops.transpose(self, one_sequence(axes) if axes else None))
 
     @property
     def T(self) -> ndarray:
@@ -418,13 +424,8 @@ class ndarray(Variable):
         return (self == 0).sum(axis, keepdims) == 0
 
 
-def _listed(arguments: tuple[Any, ...]) -> Any:
-    """Read `f((2, 3))` as `f(2, 3)`."""
-    return arguments[0] if len(arguments) == 1 and np.iterable(arguments[0]) else arguments
-
-
 def as_shape(shape: Any) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, _listed((shape,))))
+    sizes = tuple(map(operator.index, one_sequence((shape,))))
     if min(sizes, default=0) < 0:
         raise ValueError(f"the shape {sizes} has a negative size")
     return sizes

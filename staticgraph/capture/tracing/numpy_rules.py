@@ -17,7 +17,7 @@ from staticgraph.errors import InvalidType
 from staticgraph.ir import elementwise, indexing, movement, ops
 from staticgraph.ir.op import Op, lift, slot
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES
-from staticgraph.support.arrays import Array, is_array, is_gpu_array
+from staticgraph.support.arrays import Array, is_array, is_gpu_array, one_sequence
 
 NOT_RECORDABLE = (InvalidType, TypeError, ValueError, OverflowError, IndexError)
 """An option with no rule shows as a TypeError. Real mistakes are then raised again by NumPy."""
@@ -184,13 +184,6 @@ def _norm(x: Any, *, axis: int | None = None, keepdims: bool = False) -> Array:
     return _fresh(ops.sqrt(ops.sum(_array(x) * x, axis, keepdims)))
 
 
-def _sequence(values: tuple[Any, ...]) -> Any:
-    """Read `f(2, 3)` as `f((2, 3))`."""
-    return (
-        values[0] if len(values) == 1 and (values[0] is None or np.iterable(values[0])) else values
-    )
-
-
 def _viewable(a: Any) -> Array:
     _require(_is_plain_array(a))
     return _array(a)
@@ -311,8 +304,8 @@ METHODS: dict[str, Rule] = {
     "copy": lambda a: _astype(a, a.dtype),
     "fill": lambda a, value: set_item(a, ..., value),
     "flatten": lambda a: slot.recorder.copy(_reshape(a, a.size)),
-    "reshape": lambda a, *shape: _reshape(a, _sequence(shape)),
-    "transpose": lambda a, *axes: ops.transpose(_viewable(a), _sequence(axes) or None),
+    "reshape": lambda a, *shape: _reshape(a, one_sequence(shape)),
+    "transpose": lambda a, *axes: ops.transpose(_viewable(a), one_sequence(axes) or None),
 }
 FUNCTIONS: dict[Any, Rule] = {
     **{getattr(np, name): rule for name, rule in _BOTH.items()},
