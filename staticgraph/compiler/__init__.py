@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from staticgraph.compiler.targets.base import Executable, Interpreted, Rejected
+from staticgraph.compiler.executable import Executable, Interpreted, Rejected
 from staticgraph.ir.graph import Graph
 from staticgraph.support.arrays import Array, array_module
 from staticgraph.support.settings import emulates_cuda

@@ -12,8 +12,8 @@ import math
 from staticgraph_kernels.body import BodyEmitter, Point, only_if
 from staticgraph_kernels.cpu.frame import Frame, Source
 from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.cpu.microkernel import LINE, Stream, Tile
 from staticgraph_kernels.cpu.packing import Packer
-from staticgraph_kernels.cpu.tile import LINE, Stream, Tile
 from staticgraph_kernels.cpu.tiling import ceil_div, choose_tiling
 from staticgraph_kernels.description import Access, Contract, itemsize, operand_count
 from staticgraph_kernels.llvm import Index, module_text

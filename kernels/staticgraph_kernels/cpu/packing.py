@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from staticgraph_kernels.body import load_strided, only_if
-from staticgraph_kernels.cpu.tile import Stream
+from staticgraph_kernels.cpu.microkernel import Stream
 from staticgraph_kernels.cpu.tiling import Tiling
 from staticgraph_kernels.description import Contract, itemsize
 from staticgraph_kernels.llvm import Function, Index, Vector, constant

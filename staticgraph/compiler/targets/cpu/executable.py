@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from staticgraph.compiler.executable import Executable, Rejected, run_reference
 from staticgraph.compiler.passes.collectives import final_error, may_stop_after_communicating
 from staticgraph.compiler.schedule.build import guard_margin
 from staticgraph.compiler.schedule.steps import Buffer, Layout, Reference, Schedule, Step
-from staticgraph.compiler.targets.base import Executable, Rejected, run_reference
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array
 from staticgraph.support.settings import debugging

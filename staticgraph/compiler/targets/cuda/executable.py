@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.compiler.executable import Executable, Rejected
 from staticgraph.compiler.passes.collectives import final_error
 from staticgraph.compiler.schedule.build import make_schedule
-from staticgraph.compiler.targets.base import Executable, Rejected
 from staticgraph.compiler.targets.cpu.executable import CpuExecutable
 from staticgraph.compiler.targets.cuda.partition import split_graph
 from staticgraph.compiler.targets.cuda.program import CudaProgram

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.compiler.executable import Rejected, run_reference
 from staticgraph.compiler.passes.collectives import may_stop_after_communicating
 from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.compiler.schedule.steps import Buffer, Layout, Reference
-from staticgraph.compiler.targets.base import Rejected, run_reference
 from staticgraph.compiler.targets.cuda.tasks import Task, tasks_for
 from staticgraph.compiler.targets.cuda.waves import Wave, gather_waves, plan_memory, writes_argument
 from staticgraph.ir.graph import Graph
