@@ -153,7 +153,7 @@ def launch(engine, ranks, steps, cache):
 
 
 def report(results, rounds, steps):
-    from staticgraph_kernels.cpu.host import cpu
+    from staticgraph_kernels.cpu.host import cpu_model
 
     def median(engine, ranks, key="step"):
         return statistics.median(result[key] for result in results[engine, ranks])
@@ -161,7 +161,7 @@ def report(results, rounds, steps):
     engines = list(dict.fromkeys(engine for engine, _ in results))
     peer = "".join(f", PyTorch {results[e, 1][0]['version']}" for e in engines[1:2])
     lines = [
-        f"On {os.cpu_count()} cores ({cpu()[0]}){peer}; "
+        f"On {os.cpu_count()} cores ({cpu_model()[0]}){peer}; "
         f"the median of {rounds} runs of {steps} steps.",
         "",
         "| | 1 process | 2 ranks | Efficiency |",

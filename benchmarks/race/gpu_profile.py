@@ -14,6 +14,7 @@ from benchmarks.race import on_gpu
 from benchmarks.race import workloads as wl
 from benchmarks.race.worker import run_for
 from staticgraph.compiler.schedule.build import make_schedule
+from staticgraph.compiler.target import Target
 from staticgraph.compiler.targets.cuda import tasks as cuda_tasks
 from staticgraph.compiler.targets.cuda.executable import CudaExecutable
 from staticgraph_kernels.cuda import launch, tiling
@@ -114,7 +115,7 @@ def profile(name, turn):
 
 
 def contractions(name, turn):
-    steps = make_schedule(warmed_up(name)[2]._split.device).steps
+    steps = make_schedule(warmed_up(name)[2]._split.device, Target()).steps
     return list({step.work: step for step in steps if isinstance(step.work, Contract)}.values())
 
 

@@ -129,37 +129,35 @@ class ScatterAdd(NamedTuple):
     index_dtype: str
 
 
-class Guard(NamedTuple):
+class Check(NamedTuple):
     """Stops the schedule if its one operand, a boolean, is true."""
 
     dtype: str = "b1"
 
 
-MPI_HANDLES = ("MPI_Iallreduce", "MPI_Wait", "MPI_Abort", "comm", "sum", "f4", "f8", "i4", "i8")
-
-
 class Allreduce(NamedTuple):
-    """Starts a sum over all ranks, or `waits` for it. Only the CPU has it.
+    """Starts a sum over all ranks, or `waits` for it. A backend need not have it.
 
-    Operands: the result, this rank's part, a word for each of `MPI_HANDLES`, and the request.
+    Operands: the result, this rank's part, the library's `handles` as words, and the request.
     """
 
     elements: int
     dtype: str
+    handles: int
     waits: bool
 
 
-Kernel = Map | Reduce | Contract | ScatterAdd | Guard
+Kernel = Map | Reduce | Contract | ScatterAdd | Check
 """What every backend takes."""
 
 
 def reaches(kernel: Kernel | Allreduce) -> Iterator[tuple[int, int, int]]:
     """Yield (operand, first byte, end byte) for everything that a kernel may touch."""
-    if isinstance(kernel, Guard):
+    if isinstance(kernel, Check):
         yield 0, 0, 1
         return
     if isinstance(kernel, Allreduce):
-        sizes = [kernel.elements * itemsize(kernel.dtype)] * 2 + [8 * len(MPI_HANDLES), 8]
+        sizes = [kernel.elements * itemsize(kernel.dtype)] * 2 + [8 * kernel.handles, 8]
         yield from ((operand, 0, size) for operand, size in enumerate(sizes))
         return
     if isinstance(kernel, ScatterAdd):

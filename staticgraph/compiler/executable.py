@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 
-from staticgraph.compiler.schedule.steps import Layout, Reference
+import numpy as np
+
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
-from staticgraph.ir.op import Kind, slot
+from staticgraph.ir.op import Kind
 from staticgraph.support.aligned import aligned_empty
-from staticgraph.support.arrays import Array, array_module
+from staticgraph.support.arrays import Array, array_module, is_array
 
 
 class Rejected(Exception):
@@ -20,16 +22,31 @@ class Rejected(Exception):
     """
 
 
-def run_reference(step: Reference, view: Callable[[Layout], Array]) -> None:
-    """Run a step that has no kernel. These run before any write, so a failure is a refusal."""
-    recorder, slot.recorder = slot.recorder, None
-    try:
-        result = step.op.reference(*map(view, step.inputs))
-    except Exception as error:
-        raise Rejected(f"{step.op.name} failed: {error}") from error
-    finally:
-        slot.recorder = recorder
-    view(step.output)[...] = result
+def require_apart(arrays: Sequence[Array], written: Sequence[bool]) -> None:
+    """Raise `Rejected` if an array that is written is read-only, or shares memory with another."""
+    extents = []
+    for number, array in enumerate(arrays):
+        if written[number] and not getattr(array.flags, "writeable", True):
+            raise Rejected(f"argument {number} is read-only")
+        if array.size and is_array(array):
+            extents.append((*_byte_bounds(array), number))
+    extents.sort()
+    for index, (_, end, low) in enumerate(extents):
+        for start, _, high in itertools.islice(extents, index + 1, None):
+            if start >= end:
+                break
+            a, b = arrays[low], arrays[high]
+            if (written[low] or written[high]) and array_module(a).shares_memory(a, b):
+                raise Rejected(f"arguments {low} and {high} share memory, and one is written")
+
+
+def _byte_bounds(array: Array) -> tuple[int, int]:
+    start = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+    if array.flags.c_contiguous:
+        return start, start + array.nbytes
+    moves = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
+    start += sum(min(move, 0) for move in moves)
+    return start, start + sum(map(abs, moves)) + array.itemsize
 
 
 class Executable:
@@ -62,12 +79,6 @@ class Executable:
         return str(self.graph)
 
 
-def _cannot_be_overwritten(array: Array, others: Sequence[Array]) -> bool:
-    shares = array_module(array).shares_memory
-    is_locked = not getattr(array.flags, "writeable", True)
-    return is_locked or any(type(other) is type(array) and shares(array, other) for other in others)
-
-
 class Interpreted(Executable):
     """Runs each operation's reference."""
 
@@ -77,11 +88,7 @@ class Interpreted(Executable):
             if node.spec != (getattr(array, "shape", None), getattr(array, "dtype", None)):
                 raise Rejected(f"an input is not {node.spec}")
         written = {target for target, _ in self.graph.writes}
-        for index, (node, array) in enumerate(zip(self.graph.inputs, inputs, strict=True)):
-            if node in written and _cannot_be_overwritten(
-                array, inputs[:index] + inputs[index + 1 :]
-            ):
-                raise Rejected("an input that is overwritten is read-only or shares memory")
+        require_apart(inputs, [node in written for node in self.graph.inputs])
         try:
             results = interpret(self.graph, inputs)
         except IndexError as error:

@@ -11,7 +11,7 @@ from staticgraph.devices.device import CPU, device_of
 from staticgraph.errors import explained
 from staticgraph.ir.collective import Allreduce, Sums
 from staticgraph.support.arrays import Array
-from staticgraph_kernels.description import MPI_HANDLES
+from staticgraph_kernels.cpu.mpi import MPI_HANDLES
 
 
 class Transport:

@@ -116,6 +116,11 @@ class Contract(Op):
     result: str
     kind = Kind.CONTRACTION
 
+    @property
+    def unused_letter(self) -> str:
+        """A name for one more axis."""
+        return chr(max(map(ord, self.left + self.right + "#")) + 1)
+
     def infer(self, a: Any, b: Any) -> Spec:
         _matmul_axes(self.left, self.right, self.result)
         sizes = dict(zip(self.left, a.shape, strict=False))

@@ -15,13 +15,13 @@ from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, Shape, array_module
 
 
-class Source(Op):
+class Nullary(Op):
     kind = Kind.SOURCE
     differentiable = False
 
 
 @operation
-class Input(Source):
+class Input(Nullary):
     """An array that the graph is given when it runs."""
 
     spec: Spec
@@ -32,7 +32,7 @@ class Input(Source):
 
 
 @operation
-class Constant(Source):
+class Constant(Nullary):
     """An array filled with one number, kept as bytes so that NaN and -0.0 compare exactly."""
 
     bits: bytes
@@ -56,7 +56,7 @@ class Constant(Source):
 
 
 @operation
-class Iota(Source):
+class Iota(Nullary):
     """0, 1, ..., size - 1."""
 
     size: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-_DEBUG_WORDS = ("passes", "schedule", "source", "retrace", "verify", "guard", "no-reuse")
+_DEBUG_WORDS = ("passes", "schedule", "source", "retrace", "verify", "canary", "no-reuse")
 
 
 def _words(name: str) -> list[str]:

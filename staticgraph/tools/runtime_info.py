@@ -39,8 +39,8 @@ def facts() -> Iterator[tuple[str, str]]:
 def _cpu_facts() -> Iterator[tuple[str, str]]:
     from staticgraph_kernels.cpu import host
 
-    target = host.current_target()
-    yield "CPU", f"{host.cpu()[0]}, {8 * target.vector_bytes}-bit vectors"
+    target = host.current_cpu()
+    yield "CPU", f"{host.cpu_model()[0]}, {8 * target.vector_bytes}-bit vectors"
     yield "Threads", str(target.threads)
 
 

@@ -20,7 +20,7 @@ PROGRAMS = int(os.environ.get("STATICGRAPH_TEST_PROGRAMS", 600))
 def test_compiled_is_interpreted(lanes, threads, monkeypatch, tmp_path):
     monkeypatch.setenv("STATICGRAPH_LANES", str(lanes))
     monkeypatch.setenv("STATICGRAPH_NUM_THREADS", str(threads))
-    monkeypatch.setenv("STATICGRAPH_DEBUG", "guard" if threads > 1 else "")
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "canary" if threads > 1 else "")
     # Small kernels are cut up too. The cache does not know of that, so it gets its own folder.
     monkeypatch.setattr(frame, "_CYCLES_PER_PART", 1)
     monkeypatch.setenv("STATICGRAPH_CACHE_DIR", str(tmp_path))

@@ -63,7 +63,7 @@ def test_every_setting_is_documented():
 
 
 def test_a_misspelt_debug_word_is_refused(monkeypatch):
-    monkeypatch.setenv("STATICGRAPH_DEBUG", "guard, verify")
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "canary, verify")
     assert settings.debugging("verify") and not settings.debugging("source")
     monkeypatch.setenv("STATICGRAPH_DEBUG", "verfy")
     with pytest.raises(ValueError, match="'verfy'.*verify"):

@@ -10,23 +10,23 @@ from __future__ import annotations
 import math
 
 from staticgraph_kernels.body import BodyEmitter, Point, only_if
-from staticgraph_kernels.cpu.frame import Frame, Source
-from staticgraph_kernels.cpu.host import Target
-from staticgraph_kernels.cpu.microkernel import LINE, Stream, Tile
+from staticgraph_kernels.cpu.frame import Frame, KernelText
+from staticgraph_kernels.cpu.host import Cpu
+from staticgraph_kernels.cpu.microkernel import LINE, Microkernel, Stream
 from staticgraph_kernels.cpu.packing import Packer
 from staticgraph_kernels.cpu.tiling import ceil_div, choose_tiling
 from staticgraph_kernels.description import Access, Contract, itemsize, operand_count
 from staticgraph_kernels.llvm import Index, module_text
 
 
-def emit_contract(kernel: Contract, target: Target) -> Source:
-    return _Contraction(kernel, target).emit()
+def emit_contract(kernel: Contract, cpu: Cpu) -> KernelText:
+    return _Contraction(kernel, cpu).emit()
 
 
 class _Contraction:
-    def __init__(self, kernel: Contract, target: Target) -> None:
+    def __init__(self, kernel: Contract, cpu: Cpu) -> None:
         self.kernel, self.dtype, self.rank = kernel, kernel.a.dtype, len(kernel.shape)
-        self.tiling = tiling = choose_tiling(kernel, target)
+        self.tiling = tiling = choose_tiling(kernel, cpu)
         self.frame = frame = Frame(kernel.body)
         *self.pointers, scratch = map(frame.operand, range(operand_count(kernel) + 1))
         self.emitter = BodyEmitter(frame, kernel.body, self.pointers, range(self.rank), self.rank)
@@ -45,9 +45,9 @@ class _Contraction:
         self.scratch_bytes = ceil_div(size * itemsize(self.dtype), 64) * 64
         self.packed = frame.advance(scratch, "u1", frame.affine([(frame.part, self.scratch_bytes)]))
         self.sums = frame.advance(self.packed, self.dtype, packed_size)
-        self.tiles: list[Tile] = []
+        self.microkernels: list[Microkernel] = []
 
-    def emit(self) -> Source:
+    def emit(self) -> KernelText:
         frame, tiling = self.frame, self.tiling
         point = Point()
         if self.kernel.shape[-1] <= tiling.lanes:
@@ -66,8 +66,8 @@ class _Contraction:
             with frame.loop(0, math.prod(self.slabs)) as slab:
                 self._slab(point, slab, tiles, panels, self._next_block(task, slab, grid))
         frame.finish()
-        text = module_text(frame, *self.tiles)
-        return Source(text, tiling.parts, self.scratch_bytes)
+        text = module_text(frame, *self.microkernels)
+        return KernelText(text, tiling.parts, self.scratch_bytes)
 
     def _next_block(self, task: Index, slab: Index, grid: list[int]) -> str | None:
         """Return where the block of `b` that is packed after this one starts, if that is far."""
@@ -169,7 +169,7 @@ class _Contraction:
             streams = self._streams(corner | {self.rank - 1: column}, a, width)
             shapes = list(streams.values())
             runs, run = self.packer.runs(self.pitch)
-            tile = Tile(self.kernel, tiling, width, self.pitch, self.resumes, shapes, run)
+            tile = Microkernel(self.kernel, tiling, width, self.pitch, self.resumes, shapes, run)
             next_runs = b
             if ahead is not None:
                 # Each call takes a tile's height of runs, until none are left.
@@ -178,7 +178,7 @@ class _Contraction:
                     frame.affine([(number, tiling.rows)]), max(runs - tiling.rows, 0)
                 )
                 next_runs = frame.advance(ahead[0], "u1", frame.affine([(first, run.pitch)]))
-            self.tiles.append(tile)
+            self.microkernels.append(tile)
             columns = frame.advance(b, self.dtype, frame.affine([(panel, panel_size)]))
             into = frame.advance(sums, self.dtype, frame.affine([(panel, self.width)]))
             pointers = [f"ptr {pointer}" for pointer in (a, columns, into, next_runs, *streams)]

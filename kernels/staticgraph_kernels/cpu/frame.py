@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from staticgraph_kernels.cpu.host import Target, is_x86
+from staticgraph_kernels.cpu.host import Cpu, is_x86
 from staticgraph_kernels.description import Body
 from staticgraph_kernels.llvm import Function, Index
 
@@ -17,7 +17,7 @@ _CYCLES_PER_PART = 6000
 _FLUSH_TO_ZERO = 0x8000
 
 
-class Source(NamedTuple):
+class KernelText(NamedTuple):
     """A kernel's LLVM IR, the number of parts that it is cut into, and each part's scratch."""
 
     text: str
@@ -69,6 +69,6 @@ def _updates_in_place(body: Body) -> bool:
     return any(store.access in loaded for store in body.stores)
 
 
-def parts_for(cycles: float, target: Target) -> int:
+def parts_for(cycles: float, cpu: Cpu) -> int:
     """Return how many threads are worth giving to work of about this many cycles."""
-    return max(1, min(target.threads, int(cycles / _CYCLES_PER_PART)))
+    return max(1, min(cpu.threads, int(cycles / _CYCLES_PER_PART)))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 MAX_THREADS = 256
 
 
-class Target(NamedTuple):
+class Cpu(NamedTuple):
     """All that shapes a kernel's code, besides its description."""
 
     vector_bytes: int
@@ -31,7 +31,7 @@ def is_x86() -> bool:
 
 
 @functools.cache
-def cpu() -> tuple[str, str]:
+def cpu_model() -> tuple[str, str]:
     """Return LLVM's name for the processor, and its features."""
     import llvmlite.binding as llvm
 
@@ -43,7 +43,7 @@ def cpu() -> tuple[str, str]:
 
 
 def has_feature(name: str) -> bool:
-    return f"+{name}" in cpu()[1].split(",")
+    return f"+{name}" in cpu_model()[1].split(",")
 
 
 def converts_float16() -> bool:
@@ -101,7 +101,7 @@ def _setting(name: str, allowed: range | tuple[int, ...], advice: str) -> int | 
     return int(text)
 
 
-def current_target() -> Target:
+def current_cpu() -> Cpu:
     """Describe the host, as `STATICGRAPH_LANES` and `STATICGRAPH_NUM_THREADS` amend it."""
     native = 16 if has_feature("avx512f") else 8 if has_feature("avx") else 4
     lanes = _setting("STATICGRAPH_LANES", (4, 8, 16), "4, 8 or 16") or native
@@ -109,4 +109,4 @@ def current_target() -> Target:
         "STATICGRAPH_NUM_THREADS", range(1, MAX_THREADS + 1), f"a number from 1 to {MAX_THREADS}"
     )
     registers = 32 if lanes == 16 or not is_x86() else 16
-    return Target(4 * lanes, registers, _l2_bytes(), threads or usable_cores())
+    return Cpu(4 * lanes, registers, _l2_bytes(), threads or usable_cores())

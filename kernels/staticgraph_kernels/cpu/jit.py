@@ -11,12 +11,12 @@ import llvmlite.binding as llvm
 
 from staticgraph_kernels.cache import DiskCache, key_for
 from staticgraph_kernels.cpu.contract import emit_contract
-from staticgraph_kernels.cpu.frame import SYMBOL, Source
-from staticgraph_kernels.cpu.host import Target, cpu, is_x86
-from staticgraph_kernels.cpu.library import emit_guard, emit_scatter_add
+from staticgraph_kernels.cpu.frame import SYMBOL, KernelText
+from staticgraph_kernels.cpu.host import Cpu, cpu_model, is_x86
+from staticgraph_kernels.cpu.library import emit_check, emit_scatter_add
 from staticgraph_kernels.cpu.loops import emit_loops
 from staticgraph_kernels.cpu.mpi import emit_allreduce
-from staticgraph_kernels.description import Allreduce, Contract, Guard, Kernel, ScatterAdd
+from staticgraph_kernels.description import Allreduce, Check, Contract, Kernel, ScatterAdd
 
 _HEADER = struct.Struct("<qq")
 
@@ -28,23 +28,23 @@ class Compiled(NamedTuple):
     scratch_bytes: int
 
 
-def source_of(kernel: Kernel | Allreduce, target: Target) -> Source:
+def text_of(kernel: Kernel | Allreduce, cpu: Cpu) -> KernelText:
     if isinstance(kernel, Contract):
-        return emit_contract(kernel, target)
+        return emit_contract(kernel, cpu)
     if isinstance(kernel, ScatterAdd):
-        return emit_scatter_add(kernel, target)
+        return emit_scatter_add(kernel, cpu)
     if isinstance(kernel, Allreduce):
         return emit_allreduce(kernel)
-    if isinstance(kernel, Guard):
-        return emit_guard()
-    return emit_loops(kernel, target)
+    if isinstance(kernel, Check):
+        return emit_check()
+    return emit_loops(kernel, cpu)
 
 
 def new_machine(optimization: int = 2) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    name, features = cpu()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
+    name, features = cpu_model()
+    target = llvm.Cpu.from_triple(llvm.get_process_triple())
     relocation = "static" if is_x86() else "default"
     return target.create_target_machine(
         name, features, optimization, relocation, "jitdefault", jit=True
@@ -67,9 +67,9 @@ def optimized(text: str) -> Any:
     return module
 
 
-def compiled(identity: object, emit: Callable[[], Source], cache: DiskCache) -> Compiled:
+def compiled(identity: object, emit: Callable[[], KernelText], cache: DiskCache) -> Compiled:
     """Return the object code for `identity`, calling `emit` only if it is not on disk."""
-    key = key_for(identity, llvm.get_process_triple(), cpu())
+    key = key_for(identity, llvm.get_process_triple(), cpu_model())
     symbol, entry = f"kernel_{key}", cache.read(key)
     if entry is None:
         source = emit()
@@ -79,10 +79,10 @@ def compiled(identity: object, emit: Callable[[], Source], cache: DiskCache) -> 
     return Compiled(symbol, entry[_HEADER.size :], *_HEADER.unpack_from(entry))
 
 
-def compile_kernels(kernels: Iterable[Kernel], target: Target) -> dict[Kernel, Compiled]:
+def compile_kernels(kernels: Iterable[Kernel], cpu: Cpu) -> dict[Kernel, Compiled]:
     cache = DiskCache()
     return {
-        kernel: compiled((kernel, target), functools.partial(source_of, kernel, target), cache)
+        kernel: compiled((kernel, cpu), functools.partial(text_of, kernel, cpu), cache)
         for kernel in dict.fromkeys(kernels)
     }
 

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.cpu.frame import Frame, Source, parts_for
-from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.cpu.frame import Frame, KernelText, parts_for
+from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.description import ScatterAdd, itemsize
 from staticgraph_kernels.llvm import Index, module_text
 
 
-def emit_guard() -> Source:
+def emit_check() -> KernelText:
     frame = Frame()
     flag = frame.let(f"load i8, ptr {frame.operand(0)}")
     frame.do(f"ret i32 {frame.let(f'zext i8 {flag} to i32')}")
-    return Source(module_text(frame))
+    return KernelText(module_text(frame))
 
 
-def emit_scatter_add(kernel: ScatterAdd, target: Target) -> Source:
+def emit_scatter_add(kernel: ScatterAdd, cpu: Cpu) -> KernelText:
     """Each thread owns a band of rows, so that the order of additions is fixed."""
     rows, width, count, dtype, index_dtype = kernel
-    lanes = min(target.lanes(itemsize(dtype)), width)
-    parts = min(rows, parts_for((rows + 3 * count) * (width // lanes), target))
+    lanes = min(cpu.lanes(itemsize(dtype)), width)
+    parts = min(rows, parts_for((rows + 3 * count) * (width // lanes), cpu))
     frame = Frame()
     table, updates, indices = map(frame.operand, range(3))
     first, end = frame.share(frame.part, parts, rows)
@@ -49,4 +49,4 @@ def emit_scatter_add(kernel: ScatterAdd, target: Target) -> Source:
             if width % lanes:
                 add(width - width % lanes, width % lanes)
     frame.finish()
-    return Source(module_text(frame), parts)
+    return KernelText(module_text(frame), parts)

@@ -8,22 +8,22 @@ from collections.abc import Callable
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.body import BodyEmitter, Point, cycles_per_vector
-from staticgraph_kernels.cpu.frame import Frame, Source, parts_for
-from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.cpu.frame import Frame, KernelText, parts_for
+from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.description import Map, Reduce, Store, itemsize, operand_count
 from staticgraph_kernels.llvm import Vector, constant, module_text, vector_type
 
 _LONGEST_KEPT_ROW = 8192
 
 
-def emit_loops(kernel: Map | Reduce, target: Target) -> Source:
-    return _LoopNest(kernel, target).emit()
+def emit_loops(kernel: Map | Reduce, cpu: Cpu) -> KernelText:
+    return _LoopNest(kernel, cpu).emit()
 
 
 class _LoopNest:
     """Threads share out the kept axes. At each kept point, sweeps run over the reduced ones."""
 
-    def __init__(self, kernel: Map | Reduce, target: Target) -> None:
+    def __init__(self, kernel: Map | Reduce, cpu: Cpu) -> None:
         self.shape, self.body = kernel.shape, kernel.body
         self.reduced = list(kernel.reduced) if isinstance(kernel, Reduce) else []
         self.kept = [axis for axis in range(len(self.shape)) if axis not in self.reduced]
@@ -35,14 +35,14 @@ class _LoopNest:
         self.sweep_of = self.body.sweeps()
 
         wide = any(term.dtype == "f8" for term in self.body.terms if term.op == "load")
-        native = self.native = target.lanes(8 if wide else 4)
+        native = self.native = cpu.lanes(8 if wide else 4)
         width = self.shape[-1] if self.shape else 1
         cycles = cycles_per_vector(self.body)
-        self.lanes = self._choose_lanes(width, cycles, target.registers)
+        self.lanes = self._choose_lanes(width, cycles, cpu.registers)
         vectors = math.prod(self.shape[:-1]) * -(-width // native)
         # A sparse kernel, such as a border's fill, should write where each thread will go on.
         spread = max(len(range(*at.span(self.shape))) for at, _ in self.body.stores) / native
-        self.parts = parts_for(max(vectors * cycles, spread), target)
+        self.parts = parts_for(max(vectors * cycles, spread), cpu)
 
     def _choose_lanes(self, width: int, cycles: float, registers: int) -> int:
         """Vectors wider than the hardware's are how loops are unrolled: LLVM splits them."""
@@ -55,7 +55,7 @@ class _LoopNest:
             return width  # The row, or what every row shares, stays in registers.
         return min(width, native * (4 if cycles < 24 else 2 if cycles < 48 else 1))
 
-    def emit(self) -> Source:
+    def emit(self) -> KernelText:
         frame, shape = self.frame, self.shape
         point = Point()
         loops = list(self.kept)
@@ -80,7 +80,7 @@ class _LoopNest:
                 inner = point.at(dict(zip(shared, indices, strict=True)))
                 self._nest(inner, loops, self.roots, self._row)
         frame.finish()
-        return Source(module_text(frame), self.parts)
+        return KernelText(module_text(frame), self.parts)
 
     def _nest(
         self,

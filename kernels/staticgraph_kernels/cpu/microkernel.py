@@ -34,7 +34,7 @@ def prefetch(
     )
 
 
-class Tile(Function):
+class Microkernel(Function):
     """`tile(a, b, sums, length, resumed, next, *streams)`. `length` counts the slab's first axis.
 
     The streams are prefetched a row at a time between the steps, so that the epilogue's

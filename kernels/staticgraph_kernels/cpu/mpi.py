@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from staticgraph_kernels.cpu.frame import Frame, Source
-from staticgraph_kernels.description import MPI_HANDLES, Allreduce
+from staticgraph_kernels.cpu.frame import Frame, KernelText
+from staticgraph_kernels.description import Allreduce
 from staticgraph_kernels.llvm import module_text
 
+MPI_HANDLES = ("MPI_Iallreduce", "MPI_Wait", "MPI_Abort", "comm", "sum", "f4", "f8", "i4", "i8")
 
-def emit_allreduce(kernel: Allreduce) -> Source:
+
+def emit_allreduce(kernel: Allreduce) -> KernelText:
+    assert kernel.handles == len(MPI_HANDLES)
     frame = Frame()
     result, source, table, request = map(frame.operand, range(4))
 
@@ -28,4 +31,4 @@ def emit_allreduce(kernel: Allreduce) -> Source:
     with frame.when(frame.let(f"icmp ne i32 {error}, 0")):
         call("MPI_Abort", f"i64 {word('comm')}", "i32 1")
     frame.do("ret i32 0")
-    return Source(module_text(frame))
+    return KernelText(module_text(frame))

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from staticgraph_kernels.cpu.frame import Source
+from staticgraph_kernels.cpu.frame import KernelText
 from staticgraph_kernels.cpu.host import is_x86
 from staticgraph_kernels.llvm import Function, Index, module_text
 
@@ -350,7 +350,7 @@ PYTHON_SYMBOLS = (
 )  # fmt: skip
 
 
-def emit_runtime(fields: ArrayFields) -> Source:
-    return Source(
+def emit_runtime(fields: ArrayFields) -> KernelText:
+    return KernelText(
         module_text(_worker(), _share(), _walk(), _run(), _accept(fields), _entry(fields))
     )

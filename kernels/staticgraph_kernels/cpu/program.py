@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.jit import Library, compile_kernels
 from staticgraph_kernels.cpu.native import Argument, Header, Step
 from staticgraph_kernels.cpu.runtime import runtime
@@ -35,7 +35,7 @@ def _table(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, list[int]]:
     return words, (words.ctypes.data + 8 * starts).tolist()
 
 
-class Program:
+class CpuProgram:
     """Scratch memory follows the `buffer_bytes` that the launches address in the arena."""
 
     def __init__(
@@ -43,11 +43,11 @@ class Program:
         launches: Sequence[Launch],
         parameters: Sequence[Parameter],
         buffer_bytes: int,
-        target: Target,
+        cpu: Cpu,
         margin: int = 0,
     ) -> None:
         self.runtime = runtime()
-        kernels = compile_kernels((launch.kernel for launch in launches), target)
+        kernels = compile_kernels((launch.kernel for launch in launches), cpu)
         self._library = Library(kernels.values())
         addresses = {code: self._library.address(code.symbol) for code in kernels.values()}
         codes = [kernels[launch.kernel] for launch in launches]
@@ -86,14 +86,14 @@ class Program:
         """Return a function of the arrays that runs every launch in one native call.
 
         It hands the call to `otherwise`, having written nothing, if an array is not exactly as
-        compiled for, if no arena is free, or if a guard stops it.
+        compiled for, if no arena is free, or if a check stops it.
         """
         return self.runtime.builtin(self._header, otherwise, self)
 
     def walk(
         self, bases: Sequence[np.ndarray], first: int, end: int, times: np.ndarray | None = None
     ) -> bool:
-        """Run some launches on arrays that the caller has checked. False: a guard stopped them."""
+        """Run some launches on arrays that the caller has checked. False: a check stopped them."""
         table = np.array([base.ctypes.data for base in bases], np.uint64)
         stamps = None if times is None else times.ctypes.data
         return not self.runtime.walk(

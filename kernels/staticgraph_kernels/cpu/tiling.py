@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from staticgraph_kernels.body import cycles_per_vector
 from staticgraph_kernels.cpu.frame import parts_for
-from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.description import Contract, itemsize, reaches
 
 _FMAS_IN_FLIGHT = 8
@@ -50,13 +50,13 @@ def _step_cycles(rows: int, vectors: int) -> float:
     )
 
 
-def _choose_tile(kernel: Contract, row_axes: list[int], target: Target) -> tuple[int, int, int]:
+def _choose_tile(kernel: Contract, row_axes: list[int], cpu: Cpu) -> tuple[int, int, int]:
     size = itemsize(kernel.a.dtype)
-    columns = ceil_div(kernel.shape[-1], target.lanes(size))
+    columns = ceil_div(kernel.shape[-1], cpu.lanes(size))
     choices = []
     for axis, vectors in itertools.product(row_axes, range(1, min(columns, 6) + 1)):
         height, pitch = kernel.shape[axis], kernel.a.strides[axis] * size
-        most = min((target.registers - vectors - 1) // vectors, height, 16)
+        most = min((cpu.registers - vectors - 1) // vectors, height, 16)
         if pitch and pitch % _L1_WAY_BYTES == 0:
             most = min(most, 6)  # All the rows fall into one set of the cache.
         whole, rest = divmod(columns, vectors)
@@ -84,29 +84,29 @@ def _choose_slab(kernel: Contract, row_axis: int, panel_bytes: int, budget: int)
     return axis, min(size, ceil_div(slab, 16) * 16 if most >= 64 else slab)
 
 
-def choose_tiling(kernel: Contract, target: Target) -> Tiling:
+def choose_tiling(kernel: Contract, cpu: Cpu) -> Tiling:
     shape, b, size = kernel.shape, kernel.b, itemsize(kernel.a.dtype)
-    lanes, budget = target.lanes(size), target.l2_bytes * 3 // 8
+    lanes, budget = cpu.lanes(size), cpu.l2_bytes * 3 // 8
     outer = range(len(shape) - 1)
     row_axes = [axis for axis in outer if not b.strides[axis]]
     batch_axes = [axis for axis in outer if b.strides[axis]]
-    row_axis, rows, vectors = _choose_tile(kernel, row_axes, target)
+    row_axis, rows, vectors = _choose_tile(kernel, row_axes, cpu)
     band_axes = [axis for axis in row_axes if axis != row_axis]
     tiles = ceil_div(shape[row_axis], rows) * math.prod(shape[axis] for axis in band_axes)
     panels = ceil_div(shape[-1], lanes * vectors)
     batches = math.prod(shape[axis] for axis in batch_axes)
 
-    panel_bytes = vectors * target.vector_bytes
+    panel_bytes = vectors * cpu.vector_bytes
     depth_axis, slab = _choose_slab(kernel, row_axis, panel_bytes, budget)
     steps, depth = slab * math.prod(kernel.depth[depth_axis + 1 :]), math.prod(kernel.depth)
     dense = b.strides[len(shape) - 1] == 1 and shape[-1] % lanes == 0
     compact = abs(b.strides[-1]) * size <= 2 * panel_bytes
     packs = not dense or not (compact or tiles <= 4)
 
-    is_far = len(range(*b.span(shape + kernel.depth))) * size > target.l2_bytes
+    is_far = len(range(*b.span(shape + kernel.depth))) * size > cpu.l2_bytes
     tile_cycles = rows * vectors * (depth + cycles_per_vector(kernel.body))
     pack_cycles = depth * vectors * ((1 if not packs else 4 if dense else 8) + 12 * is_far)
-    parts = parts_for(batches * panels * (tiles * tile_cycles + pack_cycles), target)
+    parts = parts_for(batches * panels * (tiles * tile_cycles + pack_cycles), cpu)
     fewest_blocks = ceil_div(panels, max(1, budget // (steps * panel_bytes)))
 
     def makespan(cut: tuple[int, int]) -> float:
@@ -125,11 +125,11 @@ def choose_tiling(kernel: Contract, target: Target) -> Tiling:
     for blocks in range(fewest_blocks, min(panels, fewest_blocks + parts) + 1):
         # Between slabs, a task's accumulators wait in scratch memory.
         waiting = tiles * rows * ceil_div(panels, blocks) * panel_bytes * (steps < depth)
-        fewest = min(tiles, max(1, ceil_div(waiting, 2 * target.l2_bytes)))
+        fewest = min(tiles, max(1, ceil_div(waiting, 2 * cpu.l2_bytes)))
         cuts += [(bands, blocks) for bands in range(fewest, min(tiles, fewest + parts) + 1)]
     bands, blocks = min(cuts, key=makespan)
     # Small operands are in the cache already, from the kernels that made them.
-    prefetches = sum(end - first for _, first, end in reaches(kernel)) > target.l2_bytes
+    prefetches = sum(end - first for _, first, end in reaches(kernel)) > cpu.l2_bytes
     looks_ahead = packs and is_far
     return Tiling(
         lanes, rows, vectors, row_axis, band_axes, batch_axes, tiles, panels, bands, blocks,

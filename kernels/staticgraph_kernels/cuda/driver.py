@@ -118,7 +118,7 @@ class _Blas:
 
 class _Queue:
     def __init__(
-        self, device: Driver, arena_bytes: int, call_block: np.ndarray, guards: int
+        self, device: Driver, arena_bytes: int, call_block: np.ndarray, checks: int
     ) -> None:
         self._device, self._call_block = device, call_block
         self._undo: list[Callable[[], Any]] = []
@@ -128,12 +128,12 @@ class _Queue:
             device.release_abandoned()
             self.arena = cupy.empty(arena_bytes + call_block.size, np.uint8)
             self._stream = device.stream()
-            words = _made_by("cuMemHostAlloc", c_size_t(8 * guards + 8), _PORTABLE_AND_MAPPED)
+            words = _made_by("cuMemHostAlloc", c_size_t(8 * checks + 8), _PORTABLE_AND_MAPPED)
             self._undo.append(functools.partial(_cuda.cuMemFreeHost, words))
         self.call_address = self.arena.data.ptr + arena_bytes
         self.verdict_address = words.value or 0  # Under unified addressing, the device's too.
-        mapped = (c_int64 * (guards + 1)).from_address(self.verdict_address)
-        self.verdicts = np.frombuffer(memoryview(mapped), np.int64)[:guards]
+        mapped = (c_int64 * (checks + 1)).from_address(self.verdict_address)
+        self.verdicts = np.frombuffer(memoryview(mapped), np.int64)[:checks]
         self.verdicts[:] = self.code_bytes = 0
         self._upload = c_uint64(self.call_address), c_void_p(call_block.ctypes.data)
         self._upload_size, self._handle = c_size_t(call_block.size), c_void_p(self._stream[0])
@@ -277,8 +277,8 @@ class Driver:
     def view(self, array: Any, dtype: Any, shape: Any, strides: Any, offset: int) -> Any:
         return cupy.ndarray(shape, dtype, array.data + offset, strides)
 
-    def queue(self, arena_bytes: int, call_block: np.ndarray, guards: int) -> _Queue:
-        return _Queue(self, arena_bytes, call_block, guards)
+    def queue(self, arena_bytes: int, call_block: np.ndarray, checks: int) -> _Queue:
+        return _Queue(self, arena_bytes, call_block, checks)
 
 
 driver_for = functools.cache(Driver)

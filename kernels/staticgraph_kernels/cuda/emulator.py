@@ -17,7 +17,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from staticgraph_kernels.cache import DiskCache, key_for
-from staticgraph_kernels.cpu.host import cpu
+from staticgraph_kernels.cpu.host import cpu_model
 from staticgraph_kernels.cpu.jit import Compiled, Library, new_machine
 from staticgraph_kernels.cpu.runtime import aligned_bytes
 from staticgraph_kernels.cuda.blas import GemmCall, Matrix
@@ -147,7 +147,7 @@ _machine = functools.cache(lambda: new_machine(optimization=0))
 
 
 def _compile(parts: tuple[Part, ...], gpu: Gpu, cache: DiskCache) -> Compiled:
-    key = key_for("emulated", parts, gpu, llvm.get_process_triple(), cpu())
+    key = key_for("emulated", parts, gpu, llvm.get_process_triple(), cpu_model())
     symbol, code = f"launch_{key}", cache.read(key)
     if code is None:
         thread, machine = _HostThread(), _machine()
@@ -187,13 +187,13 @@ def _run(entry: Any, words: np.ndarray, blocks: int) -> None:
 
 
 class _Queue:
-    def __init__(self, gpu: Gpu, arena_bytes: int, call_block: np.ndarray, guards: int) -> None:
+    def __init__(self, gpu: Gpu, arena_bytes: int, call_block: np.ndarray, checks: int) -> None:
         self._gpu, self._source = gpu, call_block
         self._memory = aligned_bytes(arena_bytes + call_block.size)
         self._memory[:] = _POISON
         self.arena, self._call = self._memory, self._memory[arena_bytes:]
         self.call_address = self._call.ctypes.data
-        self.verdicts = np.zeros(guards, np.int64)
+        self.verdicts = np.zeros(checks, np.int64)
         self.verdict_address = self.verdicts.ctypes.data
         self.code_bytes = 0
         self._libraries: list[Library] = []
@@ -243,5 +243,5 @@ class Emulator:
     def view(self, array: Any, dtype: Any, shape: Any, strides: Any, offset: int) -> Any:
         return np.ndarray(shape, dtype, array, offset, strides)
 
-    def queue(self, arena_bytes: int, call_block: np.ndarray, guards: int) -> _Queue:
-        return _Queue(self.gpu, arena_bytes, call_block, guards)
+    def queue(self, arena_bytes: int, call_block: np.ndarray, checks: int) -> _Queue:
+        return _Queue(self.gpu, arena_bytes, call_block, checks)

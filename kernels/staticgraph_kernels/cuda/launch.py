@@ -16,7 +16,7 @@ from staticgraph_kernels.cuda.contract import emit_contract
 from staticgraph_kernels.cuda.loops import choose_teams, emit_loops
 from staticgraph_kernels.cuda.thread import Gpu, Thread
 from staticgraph_kernels.cuda.tiling import Tile, as_matrices
-from staticgraph_kernels.description import Contract, Guard, Kernel, ScatterAdd
+from staticgraph_kernels.description import Check, Contract, Kernel, ScatterAdd
 
 STOP, SERIAL, ADDRESSES = 0, 1, 16
 """Words of the call block. Kernels write only the first, which has a cache line to itself."""
@@ -40,7 +40,7 @@ class Part(NamedTuple):
     operands: tuple[Operand, ...]
     tile: Tile | None = None
     gated: bool = False
-    """Whether it does nothing once a guard has failed."""
+    """Whether it does nothing once a check has failed."""
 
 
 class Launch(NamedTuple):
@@ -55,7 +55,7 @@ def block_count(kernel: Kernel, tile: Tile | None, gpu: Gpu) -> int:
         return math.prod(tile.grid(as_matrices(kernel)))
     if isinstance(kernel, ScatterAdd):
         return library.scatter_blocks(kernel)
-    return 1 if isinstance(kernel, Guard) else choose_teams(kernel, gpu).blocks
+    return 1 if isinstance(kernel, Check) else choose_teams(kernel, gpu).blocks
 
 
 def grid_size(parts: tuple[Part, ...], gpu: Gpu) -> int:
@@ -101,8 +101,8 @@ def _pointer(thread: Thread, call: str, word: str, operand: Operand) -> str:
 
 def _emit_part(thread: Thread, part: Part, pointers: list[str], call: str, gpu: Gpu) -> None:
     kernel, thread.shared_in_use = part.kernel, 0
-    if isinstance(kernel, Guard):
-        library.emit_guard(thread, pointers, call, thread.advance(call, "i8", SERIAL))
+    if isinstance(kernel, Check):
+        library.emit_check(thread, pointers, call, thread.advance(call, "i8", SERIAL))
     elif isinstance(kernel, ScatterAdd):
         thread.narrow = max(kernel.rows, kernel.updates) * kernel.width < 2**31
         library.emit_scatter_add(thread, kernel, pointers)

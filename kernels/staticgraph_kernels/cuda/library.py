@@ -14,7 +14,7 @@ _LANES = 4
 _SCANS_AT_ONCE = 4
 
 
-def emit_guard(thread: Thread, pointers: list[str], stop: str, serial: str) -> None:
+def emit_check(thread: Thread, pointers: list[str], stop: str, serial: str) -> None:
     """Tell later kernels to stop, if need be, and the host that this run's verdict is in."""
     flag, verdict = pointers
     with thread.when(thread.compare("eq", thread.index, 0)):

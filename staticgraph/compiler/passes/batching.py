@@ -11,7 +11,6 @@ import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from staticgraph.compiler.passes.legalize import unused_letter
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import Add
 from staticgraph.ir.graph import Graph, Node
@@ -64,7 +63,7 @@ def _merged(terms: list[Node]) -> Node | None:
     terms = sorted(terms, key=lambda term: term.inputs[0].serial)
     stacks = [_stack(operands) for operands in zip(*(term.inputs for term in terms), strict=True)]
     if isinstance(op, Contract):
-        axis = unused_letter(op)
+        axis = op.unused_letter
         return Node(Contract(axis + op.left, axis + op.right, op.result), stacks)
     if isinstance(op, Sum):
         return ops.reshape(Sum((0, *(axis + 1 for axis in op.axes)))(*stacks), terms[0].shape)
@@ -111,7 +110,7 @@ def _batch(graph: Graph, level: dict[Node, int]) -> dict[Node, Node]:
         members.sort(key=lambda member: member.inputs[0].serial)
         op, shared = members[0].op, members[0].inputs[1]
         assert isinstance(op, Contract)
-        axis, stacked = unused_letter(op), _stack([member.inputs[0] for member in members])
+        axis, stacked = op.unused_letter, _stack([member.inputs[0] for member in members])
         together = Node(Contract(axis + op.left, op.right, axis + op.result), [stacked, shared])
         for i, member in enumerate(members):
             replacements[member] = ops.reshape(ops.slice_axis(together, 0, i, i + 1), member.shape)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from staticgraph.compiler.passes.rewriting import rewrite
-from staticgraph.compiler.schedule.steps import Reference, Step
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import Kind
-from staticgraph_kernels.description import Allreduce, Guard
 
 
 def collectives_of(graph: Graph) -> list[Node]:
@@ -22,23 +20,6 @@ def chain_collectives(graph: Graph) -> Graph:
     chained = {node: Node(node.op, (*node.inputs[:2], last), node.site) for last, node in pairs}
     kept = Graph(graph.inputs, graph.outputs, graph.writes, (*graph.effects, found[-1]))
     return rewrite(kept, {}, chained)
-
-
-def may_stop_after_communicating(steps: list[Step]) -> bool:
-    """Tell whether a run could be refused when it can no longer be repeated."""
-    communicated = False
-    for step in steps:
-        kind = step.work.op.kind if isinstance(step.work, Reference) else None
-        if isinstance(step.work, Allreduce) or kind is Kind.COLLECTIVE:
-            communicated = True
-        elif communicated and (kind is not None or isinstance(step.work, Guard)):
-            return True
-    return False
-
-
-def final_error(refusal: Exception) -> BaseException:
-    """Return what eager mode would have raised, for a run that cannot be repeated to find out."""
-    return refusal.__cause__ or IndexError(str(refusal))
 
 
 def with_early_collectives(graph: Graph) -> list[Node]:

@@ -49,7 +49,7 @@ class PartialReduction(Op):
 
 
 @operation
-class Guard(Op):
+class StopIf(Op):
     """Stops the run if its one-element boolean operand is true."""
 
     kind = Kind.CHECK

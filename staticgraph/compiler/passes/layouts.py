@@ -1,7 +1,7 @@
 """Chooses layouts by moving transposes later.
 
-Every buffer is in C order for its own shape. A convolution yields channels last and transposes
-back; pushing that transpose through whatever follows keeps activations channels last until the
+Every buffer is in C order for its own shape. A convolution yields NHWC and transposes
+back; pushing that transpose through whatever follows keeps activations NHWC until the
 next contraction absorbs it in its strides.
 """
 

@@ -1,4 +1,4 @@
-"""The driver that all local rewrites share. It also shares duplicates and drops dead code."""
+"""The driver that all local rewrites share. It also does CSE and drops dead code."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from staticgraph.ir.op import Kind, Op
 Rule = Callable[[Node], Node | None]
 """Returns an equal value, built from the node's inputs, or None to leave the node alone."""
 Rules = Mapping[Kind, Sequence[Rule]]
+Pass = Callable[[Graph], Graph]
 
 
 def rewrite(

@@ -18,7 +18,14 @@ from staticgraph.compiler.schedule.statements import (
     operand_axes,
     own_axes,
 )
-from staticgraph.compiler.schedule.steps import Buffer, Layout, Reference, Step, contiguous_strides
+from staticgraph.compiler.schedule.steps import (
+    Buffer,
+    Layout,
+    ReferenceCall,
+    Step,
+    contiguous_strides,
+    summarize,
+)
 from staticgraph.ir.graph import Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.op import Kind
@@ -31,7 +38,7 @@ from staticgraph_kernels.description import Access, Body, Store, Term
 _NO_OPERAND = -1
 
 
-def lower(statements: Statements, groups: list[Group], on_cpu: bool = False) -> list[Step]:
+def lower(statements: Statements, groups: list[Group], overlaps_collectives: bool) -> list[Step]:
     gaps = dict(statements.placement.gaps)
     # A value that only its own kernel reads never reaches memory.
     needed: set[Statement] = set()
@@ -51,7 +58,7 @@ def lower(statements: Statements, groups: list[Group], on_cpu: bool = False) -> 
         if group.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION):
             steps += _FusedKernel(statements, group, needed).steps()
         elif group.kind is Kind.COLLECTIVE:
-            steps += _collective_step(statements, next(iter(group.members)), on_cpu)
+            steps += _collective_step(statements, next(iter(group.members)), overlaps_collectives)
         else:
             steps += _lone_step(statements, *group.members)
     return steps
@@ -76,31 +83,33 @@ def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
     inputs = tuple(statements.operand_layout(node, i) for i in range(len(node.inputs)))
     work: Any
     if statement.kind is Kind.CHECK:
-        yield Step(description.Guard(), (_pointer(inputs[0]),), (), "guard", node.site)
+        yield Step(description.Check(), (_pointer(inputs[0]),), (), "check", node.site)
         return
     if statement.kind is Kind.INDEXED:
         rows, indices = node.shape[0], node.inputs[1]
         dtypes = code(node.dtype), code(indices.dtype)
         work, summary = description.ScatterAdd(rows, node.size // rows, indices.size, *dtypes), ""
     else:
-        work, summary = Reference(node.op, inputs, target), " by its reference, with no kernel"
+        work, summary = ReferenceCall(node.op, inputs, target), " by its reference, with no kernel"
     operands = tuple(map(_pointer, (target, *inputs)))
     yield Step(work, operands, (target.buffer,), node.op.name + summary, node.site)
 
 
-def _collective_step(statements: Statements, statement: Statement, on_cpu: bool) -> Iterator[Step]:
-    """On a CPU, a start and a wait. Elsewhere the reference does both at the start."""
+def _collective_step(
+    statements: Statements, statement: Statement, overlaps: bool
+) -> Iterator[Step]:
+    """A start and a wait if it `overlaps` other work. Otherwise the reference does both."""
     node, target, waits = statement.value, statement.target, statement.defines
     assert node is not None and target is not None
     inputs = statements.operand_layout(node, 0), statements.operand_layout(node, 1)
     operands = tuple(map(_pointer, (target, *inputs)))
-    if on_cpu:
-        work = description.Allreduce(node.size, code(node.dtype), waits)
+    if overlaps:
+        work = description.Allreduce(node.size, code(node.dtype), node.inputs[1].size, waits)
         operands += ((statements.requests[node], 0),)
         summary = f"{'wait for' if waits else 'start'} {node.op.name}"
         yield Step(work, operands, (target.buffer,), summary, node.site)
     elif not waits:
-        whole = Reference(node.op, inputs, target)
+        whole = ReferenceCall(node.op, inputs, target)
         yield Step(whole, operands, (target.buffer,), node.op.name, node.site)
 
 
@@ -190,7 +199,7 @@ class _FusedKernel:
     def _loops(self, grid: Shape, reduced: tuple[int, ...], body: Body) -> Step:
         starts = self._starts(list(body.accesses()))
         kernel = normalize.loops(grid, reduced, body.with_accesses(lambda a: _rebased(a, starts)))
-        return self._step(kernel, starts, body)
+        return self._step(kernel, starts)
 
     def _in_chunks(self, body: Body) -> Iterator[Step]:
         """Split the first reduced axis into (piece, place in the piece); the rest goes apart."""
@@ -230,7 +239,7 @@ class _FusedKernel:
             _rebased(operands[1], starts),
             body.with_accesses(lambda access: _rebased(access, starts)),
         )
-        return self._step(kernel, starts, body)
+        return self._step(kernel, starts)
 
     def _starts(self, accesses: list[Access]) -> dict[int, int]:
         """Move offsets into the pointers, so that kernels which differ only in them are equal."""
@@ -240,31 +249,12 @@ class _FusedKernel:
                 starts[operand] = min(offset, starts.get(operand, offset))
         return starts
 
-    def _step(self, kernel: description.Kernel, starts: dict[int, int], body: Body) -> Step:
+    def _step(self, kernel: Any, starts: dict[int, int]) -> Step:
         operands = tuple((b, starts[n] * b.spec.dtype.itemsize) for b, n in self.buffers.items())
         sites = (s.value.site for s in self.group.members if s.value is not None)
         results = tuple(dict.fromkeys(self.results))
-        return Step(
-            kernel, operands, results, _summary(kernel, body), next(filter(None, sites), None)
-        )
+        return Step(kernel, operands, results, summarize(kernel), next(filter(None, sites), None))
 
 
 def _rebased(access: Access, starts: dict[int, int]) -> Access:
     return access._replace(offset=access.offset - starts.get(access.operand, 0))
-
-
-_REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
-
-
-def _summary(kernel: Any, body: Body) -> str:
-    silent = ("load", "constant", "index", "cast", "product")
-    words = [
-        _REDUCTION_NAMES[term.detail] if term.op == "reduce" else term.op
-        for term in body.terms
-        if term.op not in silent
-    ]
-    words = list(dict.fromkeys(words))
-    grid = "x".join(map(str, kernel.shape)) or "1"
-    if isinstance(kernel, description.Contract):
-        return " | ".join([f"contract {grid} over {'x'.join(map(str, kernel.depth))}", *words])
-    return " | ".join([f"{type(kernel).__name__.lower()} {grid}", *(words or ["copy"])])

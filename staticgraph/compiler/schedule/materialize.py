@@ -16,8 +16,6 @@ from staticgraph.ir.movement import Broadcast, Reshape, Transpose
 from staticgraph.ir.op import Kind
 from staticgraph.ir.sources import Input, Iota
 from staticgraph_kernels import elementwise
-from staticgraph_kernels.cpu.host import converts_float16
-from staticgraph_kernels.description import DTYPES
 
 _MOST_OPERATIONS = 48
 _MOST_ARRAYS = 8
@@ -30,18 +28,13 @@ class Role(enum.Enum):
     AXIS_VIEW = enum.auto()  # Only renames axes, so terms can be inlined through it.
     MEMORY_VIEW = enum.auto()  # Needs its source in memory.
     ASSEMBLY = enum.auto()
-    KERNEL = enum.auto()  # Reductions, contractions, scatters and guards.
+    KERNEL = enum.auto()  # Reductions, contractions, scatters and checks.
     REFERENCE = enum.auto()
 
 
 def code(dtype: np.dtype[Any]) -> str:
     """Return the kernels' name for a dtype."""
     return dtype.str[1:] if dtype.isnative else dtype.str
-
-
-def has_kernel_dtypes(graph: Graph) -> bool:
-    dtypes = set(map(code, {node.dtype for node in graph.nodes}))
-    return dtypes <= DTYPES and ("f2" not in dtypes or converts_float16())
 
 
 def _has_kernel(node: Node) -> bool:

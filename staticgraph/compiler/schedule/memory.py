@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from staticgraph.compiler.schedule.steps import Buffer, Step
+from staticgraph.ir.verifier import MalformedGraph
 from staticgraph.support.aligned import CACHE_LINE
 from staticgraph.support.arrays import Array
+from staticgraph.support.settings import debugging
 
 _LARGE = 16 << 10
 _MOST_WASTE = 1.15
+
+
+def canary_bytes() -> int:
+    """Return how many canary bytes surround each buffer."""
+    return CACHE_LINE if debugging("canary") else 0
 
 
 def lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
@@ -23,7 +32,7 @@ def lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
 
 
 def plan_arena(
-    spans: dict[Buffer, tuple[int, int]], margin: int = 0, reuse: bool = True, shared: bool = False
+    spans: dict[Buffer, tuple[int, int]], margin: int = 0, shared: bool = False
 ) -> tuple[int, int]:
     """Set each buffer's offset, with `margin` free bytes on both sides.
 
@@ -35,7 +44,7 @@ def plan_arena(
         return 0, 0
     sizes = np.array([-(-b.spec.nbytes // CACHE_LINE) * CACHE_LINE + margin for b in buffers])
     firsts, lasts = np.array([spans[buffer] for buffer in buffers]).T
-    if not reuse:
+    if debugging("no-reuse"):
         firsts[:] = 0
         lasts[:] = lasts.max()
     changes = np.zeros(lasts.max() + 2, np.int64)
@@ -50,6 +59,8 @@ def plan_arena(
             break
     for buffer, offset in zip(buffers, offsets.tolist(), strict=True):
         buffer.offset = offset + margin
+    if debugging("canary"):
+        _check_plan(spans)
     return int((offsets + sizes).max()) + margin, live
 
 
@@ -86,3 +97,12 @@ def _fill_gaps(sizes: Array, firsts: Array, lasts: Array, fixed: list[int]) -> A
         roomy = np.append(offsets[rivals] - free_from[:-1] >= sizes[i], True)
         offsets[i] = free_from[roomy.argmax()]
     return offsets
+
+
+def _check_plan(spans: dict[Buffer, tuple[int, int]]) -> None:
+    ordered = sorted(spans, key=lambda buffer: buffer.offset)
+    for index, low in enumerate(ordered):
+        end = low.offset + low.spec.nbytes
+        for high in itertools.takewhile(lambda b, end=end: b.offset < end, ordered[index + 1 :]):  # type: ignore[misc]
+            if spans[low][0] <= spans[high][1] and spans[high][0] <= spans[low][1]:
+                raise MalformedGraph(f"{low.name} and {high.name} are live in the same memory")

@@ -27,7 +27,7 @@ class Copy(NamedTuple):
 
 
 class Placement:
-    """`early` are the nodes that run before the guards pass, and so may not touch an output."""
+    """`early` are the nodes that run before the checks pass, and so may not touch an output."""
 
     def __init__(self, graph: Graph, roles: Roles, early: set[Node]) -> None:
         self.roles, self._early = roles, early

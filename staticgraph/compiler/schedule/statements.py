@@ -50,7 +50,7 @@ class Read(NamedTuple):
 @dataclass(eq=False)
 class Statement:
     value: Node | None
-    """None marks the gate: what follows it runs only once every guard has passed."""
+    """None marks the gate: what follows it runs only once every check has passed."""
     target: Layout | None = None
     defines: bool = False
     """Whether this computes a stored node, as against copying a value somewhere."""
@@ -163,7 +163,7 @@ class Statements:
         )
         start.after += self._make_dense(node)
         start.after += [self._starts[earlier] for earlier in node.inputs[2:]]
-        # A run that a guard stops is repeated, so it must not have communicated.
+        # A run that a check stops is repeated, so it must not have communicated.
         start.after += [] if self._gate is None else [self._gate]
         for source in operands:
             start.reads.append(Read(source, None))

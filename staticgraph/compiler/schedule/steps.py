@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph.compiler.executable import Rejected
 from staticgraph.errors import Site
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.op import Op
+from staticgraph.ir.op import Kind, Op, suspended
 from staticgraph.ir.printing import format_bytes
 from staticgraph.ir.spec import Spec
-from staticgraph.support.arrays import Shape
+from staticgraph.support.arrays import Array, Shape
+from staticgraph_kernels.description import Allreduce, Check, Contract, Map, Reduce
 
 
 @dataclass(eq=False)
@@ -50,17 +53,26 @@ def contiguous_strides(shape: Shape) -> Shape:
     return tuple(strides[::-1])
 
 
-class Reference(NamedTuple):
+class ReferenceCall(NamedTuple):
     """A step with no kernel: the operation's NumPy or CuPy reference runs on these views."""
 
     op: Op
     inputs: tuple[Layout, ...]
     output: Layout
 
+    def run(self, view: Callable[[Layout], Array]) -> None:
+        """These run before any write, so a failure is a refusal."""
+        try:
+            with suspended():
+                result = self.op.reference(*map(view, self.inputs))
+        except Exception as error:
+            raise Rejected(f"{self.op.name} failed: {error}") from error
+        view(self.output)[...] = result
+
 
 class Step(NamedTuple):
     work: Any
-    """A kernel description, or a `Reference`."""
+    """A kernel description, or a `ReferenceCall`."""
     operands: tuple[tuple[Buffer, int], ...]
     """A buffer and a byte offset for each of the kernel's pointers."""
     results: tuple[Buffer, ...]
@@ -97,3 +109,38 @@ class Schedule:
 
 def _place(buffer: Buffer) -> str:
     return f" @{buffer.offset}" if buffer.argument is None else ""
+
+
+def may_stop_after_communicating(steps: list[Step]) -> bool:
+    """Tell whether a run could be refused when it can no longer be repeated."""
+    communicated = False
+    for step in steps:
+        kind = step.work.op.kind if isinstance(step.work, ReferenceCall) else None
+        if isinstance(step.work, Allreduce) or kind is Kind.COLLECTIVE:
+            communicated = True
+        elif communicated and (kind is not None or isinstance(step.work, Check)):
+            return True
+    return False
+
+
+def final_error(refusal: Exception) -> BaseException:
+    """Return what eager mode would have raised, for a run that cannot be repeated to find out."""
+    return refusal.__cause__ or IndexError(str(refusal))
+
+
+_REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+
+
+def summarize(kernel: Map | Reduce | Contract) -> str:
+    """Return a fused kernel's form and the operations in it."""
+    silent = ("load", "constant", "index", "cast", "product")
+    words = [
+        _REDUCTION_NAMES[term.detail] if term.op == "reduce" else term.op
+        for term in kernel.body.terms
+        if term.op not in silent
+    ]
+    words = list(dict.fromkeys(words))
+    grid = "x".join(map(str, kernel.shape)) or "1"
+    if isinstance(kernel, Contract):
+        return " | ".join([f"contract {grid} over {'x'.join(map(str, kernel.depth))}", *words])
+    return " | ".join([f"{type(kernel).__name__.lower()} {grid}", *(words or ["copy"])])

@@ -20,7 +20,7 @@ PRODUCTS = [
 def team(request, monkeypatch):
     monkeypatch.setenv("STATICGRAPH_LANES", str(request.param[0]))
     monkeypatch.setenv("STATICGRAPH_NUM_THREADS", str(request.param[1]))
-    monkeypatch.setenv("STATICGRAPH_DEBUG", "guard")
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "canary")
 
 
 def whole_numbers(*shape, dtype="f4"):

@@ -1,11 +1,14 @@
 """Code for processors that the tests may not be running on must at least assemble."""
 
+import re
+
 import llvmlite.binding as llvm
 import pytest
 
 from staticgraph.compiler.schedule.build import make_schedule
+from staticgraph.compiler.targets.cpu.executable import CpuTarget
 from staticgraph_kernels.cpu import frame, jit, native
-from staticgraph_kernels.cpu.host import Target
+from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.description import Kernel
 from tests.compiler.random_graphs import RandomProgram
 
@@ -28,19 +31,22 @@ def test_kernels_assemble_and_call_only_the_c_library(
         monkeypatch.setattr(module, "is_x86", lambda: triple.startswith("x86"))
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
+    machine = llvm.Cpu.from_triple(triple).create_target_machine(cpu)
     monkeypatch.setattr(jit, "_machine", lambda: machine)
-    target = Target(vector_bytes, registers, 1 << 20, threads=2)
+    target = Cpu(vector_bytes, registers, 1 << 20, threads=2)
     steps = [
-        step for seed in range(40) for step in make_schedule(RandomProgram(seed).graph, 2).steps
+        step
+        for seed in range(40)
+        for step in make_schedule(RandomProgram(seed).graph, CpuTarget(2)).steps
     ]
-    sources = [jit.source_of(step.work, target) for step in steps if isinstance(step.work, Kernel)]
+    sources = [jit.text_of(step.work, target) for step in steps if isinstance(step.work, Kernel)]
     sources.append(native.emit_runtime(native.ArrayFields.of_this_interpreter()))
+    # Calls through a register name no symbol, and those within a module need no linking.
+    call = re.compile(r"^\s+(?:bl|callq)\s+_?(\w+)", re.MULTILINE)
     called = set()
     for source in sources:
-        assembly = machine.emit_assembly(jit.optimized(source.text.replace(frame.SYMBOL, "kernel")))
-        called |= {line.split()[1] for line in assembly.splitlines() if line.split()[:1] == ["bl"]}
-    ours = ("tile", "Py", "share", "run", "accept", "staticgraph")
-    assert {
-        name.lstrip("_") for name in called if not name.lstrip("_").startswith(ours)
-    } <= C_LIBRARY
+        module = jit.optimized(source.text.replace(frame.SYMBOL, "kernel"))
+        defined = {function.name for function in module.functions if not function.is_declaration}
+        called |= set(call.findall(machine.emit_assembly(module))) - defined
+    assert {"clock_gettime", "memset"} <= called
+    assert called <= C_LIBRARY | set(native.PYTHON_SYMBOLS)

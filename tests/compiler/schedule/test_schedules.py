@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from staticgraph.compiler.schedule.build import make_schedule
+from staticgraph.compiler.schedule import build
+from staticgraph.compiler.targets.cpu.executable import CpuTarget
 from staticgraph.functions.conv.convolution_ops import (
     Convolution,
     ConvolutionWeightGradient,
@@ -21,8 +22,12 @@ def f32(*shape):
     return Spec(shape, np.dtype("f4"))
 
 
+def make_schedule(graph):
+    return build.make_schedule(graph, CpuTarget(threads=1))
+
+
 def summaries(function, *specs):
-    return [step.summary for step in make_schedule(trace(function, *specs), threads=1).steps]
+    return [step.summary for step in make_schedule(trace(function, *specs)).steps]
 
 
 def dense(x, W, b):
@@ -118,7 +123,7 @@ def multiplications(executable):
 @pytest.mark.parametrize("size", [(12, 9), (15, 7)])
 def test_winograd_agrees_with_direct_convolution(size, threads, monkeypatch):
     monkeypatch.setenv("STATICGRAPH_NUM_THREADS", str(threads))
-    monkeypatch.setenv("STATICGRAPH_DEBUG", "guard")
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "canary")
     rng = np.random.default_rng(0)
     x, gy = (rng.normal(size=(7, *size, channels)).astype("f") for channels in (33, 40))
     W = rng.normal(size=(40, 33, 3, 3)).astype("f")

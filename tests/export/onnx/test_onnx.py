@@ -12,6 +12,7 @@ import staticgraph.links as L
 from benchmarks.race import in_chainer, workloads
 from staticgraph import ir
 from staticgraph.compiler.schedule.build import make_schedule
+from staticgraph.compiler.target import Target
 from staticgraph.export.onnx import builder, protos
 from staticgraph.onnx import ExportError, export, export_testcase
 from staticgraph.onnx.replace_func import as_funcnode
@@ -274,7 +275,7 @@ def test_decorated_functions_and_schedules(tmp_path):
     assert_exports(loaded, IMAGES)
     with pytest.raises(ExportError, match="fixed when it was recorded"):
         export(loaded, IMAGES, input_shapes=("n", 3, 12, 12))
-    schedule = make_schedule(ir.trace(ir.ops.tanh, IMAGES))
+    schedule = make_schedule(ir.trace(ir.ops.tanh, IMAGES), Target())
     assert_same(run(session_of(export(schedule, IMAGES)), IMAGES), [np.tanh(IMAGES)])
 
 

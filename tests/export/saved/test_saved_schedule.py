@@ -236,7 +236,7 @@ def single_operations():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_mutated_graph_is_refused_or_runs_as_its_references_do(path, monkeypatch):
     """`STATICGRAPH_TEST_MUTATIONS=100000` is the long mode."""
-    monkeypatch.setenv("STATICGRAPH_DEBUG", "guard")
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "canary")
     rng, graphs, ran = random.Random(0), single_operations(), 0
     for original in rng.choices(list(graphs), list(graphs.values()), k=MUTATIONS):
         header = json.loads(original)

@@ -9,18 +9,32 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from staticgraph.compiler.executable import Executable, Rejected, run_reference
-from staticgraph.compiler.passes.collectives import final_error, may_stop_after_communicating
-from staticgraph.compiler.schedule.build import guard_margin
-from staticgraph.compiler.schedule.steps import Buffer, Layout, Reference, Schedule, Step
+from staticgraph.compiler.executable import Executable, Rejected, require_apart
+from staticgraph.compiler.passes.pipeline import FINAL, replacing
+from staticgraph.compiler.passes.split_k import split_k
+from staticgraph.compiler.schedule.build import make_schedule
+from staticgraph.compiler.schedule.memory import canary_bytes
+from staticgraph.compiler.schedule.steps import (
+    Buffer,
+    Layout,
+    ReferenceCall,
+    Schedule,
+    Step,
+    final_error,
+    may_stop_after_communicating,
+)
+from staticgraph.compiler.target import Target
+from staticgraph.compiler.targets.cpu.transposes import share_transposed_operands
+from staticgraph.compiler.targets.cpu.winograd import transform_convolutions
+from staticgraph.ir.graph import Graph
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array
 from staticgraph.support.settings import debugging
-from staticgraph_kernels.cpu.host import current_target
-from staticgraph_kernels.cpu.jit import source_of
-from staticgraph_kernels.cpu.program import ARENA, Launch, Parameter, Program
+from staticgraph_kernels.cpu.host import converts_float16, current_cpu
+from staticgraph_kernels.cpu.jit import text_of
+from staticgraph_kernels.cpu.program import ARENA, CpuProgram, Launch, Parameter
 
-_WATCHED_BYTE = 0xA5
+_CANARY = 0xA5
 
 observers: list[Callable[[Schedule, list[float]], None]] = []
 """Each is told how long every step of a run took, while the runtime is diverted."""
@@ -32,26 +46,43 @@ def _base(buffer: Buffer, offset: int = 0) -> tuple[int, int]:
     return buffer.argument + 1, offset
 
 
+class CpuTarget(Target):
+    overlaps_collectives = True
+
+    def __init__(self, threads: int | None = None) -> None:
+        threads = threads or current_cpu().threads
+        self.dtypes = Target.dtypes if converts_float16() else Target.dtypes - {"f2"}
+        self.has_private_caches = threads > 1
+        self.early_passes = {
+            "winograd": replacing(transform_convolutions),
+            "split-k": replacing(lambda graph: split_k(graph, threads)),
+        }
+        self.late_passes = {"share-transposes": replacing(share_transposed_operands, FINAL)}
+
+    def compile(self, graph: Graph) -> Executable:
+        return CpuExecutable(make_schedule(graph, self))
+
+
 class CpuExecutable(Executable):
     """`run` is a native function, which comes back to Python only when something is unusual."""
 
     def __init__(self, schedule: Schedule) -> None:
-        graph, target = schedule.graph, current_target()
+        graph, cpu = schedule.graph, current_cpu()
         super().__init__(graph)
         self.schedule = schedule
         written = {target for target, _ in graph.writes}
         parameters = [Parameter(node.shape, node.dtype, node in written) for node in graph.inputs]
         parameters += [Parameter(node.shape, node.dtype, True) for node in graph.outputs]
-        kernels = [step for step in schedule.steps if not isinstance(step.work, Reference)]
+        kernels = [step for step in schedule.steps if not isinstance(step.work, ReferenceCall)]
         launches = [Launch(s.work, [_base(*operand) for operand in s.operands]) for s in kernels]
         if debugging("source"):
             for kernel in dict.fromkeys(launch.kernel for launch in launches):
-                print(source_of(kernel, target).text, file=sys.stderr)
-        program = Program(launches, parameters, schedule.arena_bytes, target, guard_margin())
+                print(text_of(kernel, cpu).text, file=sys.stderr)
+        program = CpuProgram(launches, parameters, schedule.arena_bytes, cpu, canary_bytes())
         self.arena_bytes, self.code_bytes = program.arena_bytes, program.code_bytes
         # Nothing below refers back to this object, so dropping it frees the code at once.
-        self._checked = _CheckedRun(schedule, parameters, program, bool(guard_margin()))
-        is_native = len(kernels) == len(schedule.steps) and not guard_margin()
+        self._checked = _CheckedRun(schedule, parameters, program, bool(canary_bytes()))
+        is_native = len(kernels) == len(schedule.steps) and not canary_bytes()
         is_native &= self._checked.can_repeat
         self.run = program.builtin(self._checked) if is_native else self._checked  # type: ignore[method-assign,assignment]
 
@@ -63,12 +94,12 @@ class _CheckedRun:
     """The general way to run: it converts arrays, finds an arena and calls references."""
 
     def __init__(
-        self, schedule: Schedule, parameters: list[Parameter], program: Program, watches: bool
+        self, schedule: Schedule, parameters: list[Parameter], program: CpuProgram, watches: bool
     ) -> None:
         self.schedule, self.parameters, self.program = schedule, parameters, program
         self.watches = watches
         self.can_repeat = not may_stop_after_communicating(schedule.steps)
-        runs = itertools.groupby(schedule.steps, lambda step: isinstance(step.work, Reference))
+        runs = itertools.groupby(schedule.steps, lambda step: isinstance(step.work, ReferenceCall))
         self.stretches = [list(steps) for _, steps in runs]
 
     def __call__(self, *arrays: Array) -> None:
@@ -99,30 +130,16 @@ class _CheckedRun:
     def _check(self, arrays: Sequence[Array]) -> None:
         if len(arrays) != len(self.parameters):
             raise TypeError(f"the schedule takes {len(self.parameters)} arrays, not {len(arrays)}")
-        extents = []
-        for number, (array, (shape, dtype, written)) in enumerate(
-            zip(arrays, self.parameters, strict=True)
-        ):
-            if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != (shape, dtype):
-                raise Rejected(f"argument {number} is not a NumPy array of {Spec(shape, dtype)}")
-            if written and not array.flags.writeable:
-                raise Rejected(f"argument {number} is read-only")
-            if array.size:
-                extents.append((*np.lib.array_utils.byte_bounds(array), number))
-        extents.sort()
-        for index, (_, end, low) in enumerate(extents):
-            for start, _, high in itertools.islice(extents, index + 1, None):
-                if start >= end:
-                    break
-                changes = self.parameters[low].written or self.parameters[high].written
-                if changes and np.shares_memory(arrays[low], arrays[high]):
-                    raise Rejected(f"arguments {low} and {high} share memory, and one is written")
+        for number, (array, wanted) in enumerate(zip(arrays, self.parameters, strict=True)):
+            if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != wanted[:2]:
+                raise Rejected(f"argument {number} is not a NumPy array of {Spec(*wanted[:2])}")
+        require_apart(arrays, [parameter.written for parameter in self.parameters])
 
     def _run(self, bases: list[Array], seconds: list[float] | None = None) -> None:
         stamps = None if seconds is None else np.zeros((len(self.schedule.steps) + 1, 2), np.int64)
         first = 0
         for steps in self.stretches:
-            if isinstance(steps[0].work, Reference):
+            if isinstance(steps[0].work, ReferenceCall):
                 durations = [_run_reference(step.work, bases) for step in steps]
             else:
                 end = first + len(steps)
@@ -139,8 +156,8 @@ class _CheckedRun:
 
     def _run_watched(self, arena: Array, arrays: list[Array]) -> list[Array]:
         """Run step by step on copies, checking the bytes round each buffer that a step uses."""
-        margin = guard_margin() or 64
-        fenced = [np.full(array.nbytes + 2 * margin, _WATCHED_BYTE, np.uint8) for array in arrays]
+        margin = canary_bytes() or 64
+        fenced = [np.full(array.nbytes + 2 * margin, _CANARY, np.uint8) for array in arrays]
         copies = [
             np.ndarray(a.shape, a.dtype, f, margin) for a, f in zip(arrays, fenced, strict=True)
         ]
@@ -159,8 +176,8 @@ class _CheckedRun:
                     memory[start + buffer.spec.nbytes :][:margin],
                 )
             for fence in fences:
-                fence[:] = _WATCHED_BYTE
-            if isinstance(step.work, Reference):
+                fence[:] = _CANARY
+            if isinstance(step.work, ReferenceCall):
                 _run_reference(step.work, bases)
             else:
                 self._walk(bases, number, number := number + 1)
@@ -169,7 +186,7 @@ class _CheckedRun:
 
 
 def _require_intact(fences: list[Array], step: Step) -> None:
-    if (np.concatenate(fences) != _WATCHED_BYTE).any():
+    if (np.concatenate(fences) != _CANARY).any():
         raise AssertionError(f"a kernel wrote outside its buffers: {step}")
 
 
@@ -182,8 +199,8 @@ def _view(layout: Layout, bases: list[Array]) -> Array:
     return np.ndarray(layout.shape, layout.dtype, bases[base], offset, strides)
 
 
-def _run_reference(step: Reference, bases: list[Array]) -> float:
+def _run_reference(step: ReferenceCall, bases: list[Array]) -> float:
     """Return the seconds taken."""
     start = time.perf_counter()
-    run_reference(step, lambda layout: _view(layout, bases))
+    step.run(lambda layout: _view(layout, bases))
     return time.perf_counter() - start

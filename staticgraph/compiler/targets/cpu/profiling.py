@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from staticgraph.compiler.schedule.steps import Reference, Schedule, Step
+from staticgraph.compiler.schedule.steps import ReferenceCall, Schedule, Step
 from staticgraph_kernels.description import Contract, Map, Reduce, reaches
 
 MAX_RUNS = 1000
@@ -42,7 +42,7 @@ def _flops(step: Step) -> int:
 
 def _bytes(step: Step) -> int:
     """Count the memory that each load and store spans, once."""
-    if isinstance(step.work, Reference):
+    if isinstance(step.work, ReferenceCall):
         return sum(buffer.spec.nbytes for buffer, _ in step.operands)
     return sum(end - first for _, first, end in reaches(step.work))
 

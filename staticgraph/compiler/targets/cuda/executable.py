@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.executable import Executable, Rejected
-from staticgraph.compiler.passes.collectives import final_error
-from staticgraph.compiler.schedule.build import make_schedule
-from staticgraph.compiler.targets.cpu.executable import CpuExecutable
+from staticgraph.compiler.executable import Executable, Rejected, require_apart
+from staticgraph.compiler.schedule.steps import final_error
+from staticgraph.compiler.target import Target
+from staticgraph.compiler.targets.cpu.executable import CpuTarget
 from staticgraph.compiler.targets.cuda.partition import split_graph
 from staticgraph.compiler.targets.cuda.program import CudaProgram
 from staticgraph.ir.graph import Graph
-from staticgraph.support.arrays import Array
+from staticgraph.support.arrays import Array, is_gpu_array
 from staticgraph_kernels.cuda.device import Device
 from staticgraph_kernels.cuda.thread import ALIGNMENT
 
@@ -26,19 +26,25 @@ _MOST_REMEMBERED = 256
 _shape_of = operator.attrgetter("shape")
 
 
-def compile_for_cuda(graph: Graph, inputs: Sequence[Array]) -> Executable:
-    """Compile for the GPU that holds some `inputs`. If none does, emulate one."""
-    on_device = [not isinstance(array, np.ndarray | np.generic) for array in inputs]
-    on_device += [False] * (len(graph.inputs) - len(inputs))
-    if any(on_device):
-        from staticgraph_kernels.cuda.driver import driver_for
+class CudaTarget(Target):
+    """The GPU that holds some `inputs`. If none does, one is emulated."""
 
-        number = inputs[on_device.index(True)].device.id
-        return CudaExecutable(graph, on_device, driver_for(number))
-    from staticgraph_kernels.cuda.emulator import Emulator
+    def __init__(self, graph: Graph, inputs: Sequence[Array]) -> None:
+        self.on_device = list(map(is_gpu_array, inputs))
+        self.on_device += [False] * (len(graph.inputs) - len(inputs))
+        self.device: Device
+        if any(self.on_device):
+            from staticgraph_kernels.cuda.driver import driver_for
 
-    # Hyperparameters and counters, which stay on the host, are the arrays with no axes.
-    return CudaExecutable(graph, [bool(node.shape) for node in graph.inputs], Emulator())
+            self.device = driver_for(inputs[self.on_device.index(True)].device.id)
+        else:
+            from staticgraph_kernels.cuda.emulator import Emulator
+
+            # Hyperparameters and counters, which stay on the host, are the arrays with no axes.
+            self.device, self.on_device = Emulator(), [bool(node.shape) for node in graph.inputs]
+
+    def compile(self, graph: Graph) -> Executable:
+        return CudaExecutable(graph, self.on_device, self.device)
 
 
 def _picker(numbers: Sequence[int]) -> Callable[[Sequence[Array]], Sequence[Array]]:
@@ -60,7 +66,7 @@ class CudaExecutable(Executable):
         self._split = split = split_graph(graph, on_device)
         sent = len(split.device.inputs) - len(split.device_inputs)
         self.program = program = CudaProgram(split.device, sent, device)
-        self._host = CpuExecutable(make_schedule(split.host, 1)) if split.host.inputs else None
+        self._host = CpuTarget(threads=1).compile(split.host) if split.host.inputs else None
         self.arena_bytes, self.code_bytes = program.arena_bytes, program.code_bytes
 
         self._nodes = nodes = (*graph.inputs, *graph.outputs)
@@ -69,7 +75,6 @@ class CudaExecutable(Executable):
         self._shapes = [nodes[number].shape for number in self._bound]
         targets = {target for target, _ in graph.writes}
         self._written = [n >= len(graph.inputs) or nodes[n] in targets for n in self._bound]
-        self._sizes = [nodes[number].spec.nbytes for number in self._bound]
         self._backups = [np.empty(*nodes[number].spec) for number in split.undone]
         self._host_results = (*program.sent, *self._backups)
         with device.current():
@@ -110,8 +115,7 @@ class CudaExecutable(Executable):
         if list(map(_shape_of, bound)) != self._shapes:
             raise Rejected("an array does not have the shape that was compiled for")
         if not self._is_uploaded and (table := addresses.tobytes()) not in self._apart:
-            ends = map(operator.add, addresses, self._sizes)
-            self._require_apart(list(zip(addresses, ends, self._written, strict=False)))
+            require_apart(bound, self._written)
             if len(self._apart) >= _MOST_REMEMBERED:
                 self._apart.clear()
             self._apart.add(table)
@@ -128,24 +132,10 @@ class CudaExecutable(Executable):
     def _is_dense(self, array: Array) -> bool:
         return array.flags.c_contiguous and not self.device.address(array) % ALIGNMENT
 
-    def _require_apart(self, extents: list[tuple[int, int, bool]]) -> None:
-        end_of_any = end_of_written = 0
-        for start, end, written in sorted(extents):
-            if start == end:
-                continue
-            if start < (end_of_any if written else end_of_written):
-                raise Rejected("two arguments share memory, and one is written")
-            end_of_any, end_of_written = max(end_of_any, end), max(end_of_written, end * written)
-
     def _run_on_copies(self, arrays: Sequence[Array], bound: Sequence[Array]) -> None:
-        extents = []
         for slot, array in enumerate(bound):
             self._check(slot, array)
-            moves = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
-            start = self.device.address(array) + sum(min(move, 0) for move in moves)
-            length = sum(map(abs, moves)) + array.itemsize if array.size else 0
-            extents.append((start, start + length, self._written[slot]))
-        self._require_apart(extents)
+        require_apart(bound, self._written)
         with self.device.current():
             dense = [array if self._is_dense(array) else array.copy("C") for array in bound]
             if not self._bind(dense):

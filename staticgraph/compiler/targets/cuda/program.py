@@ -12,10 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.executable import Rejected, run_reference
-from staticgraph.compiler.passes.collectives import may_stop_after_communicating
+from staticgraph.compiler.executable import Rejected
 from staticgraph.compiler.schedule.build import make_schedule
-from staticgraph.compiler.schedule.steps import Buffer, Layout, Reference
+from staticgraph.compiler.schedule.steps import (
+    Buffer,
+    Layout,
+    ReferenceCall,
+    may_stop_after_communicating,
+)
+from staticgraph.compiler.target import Target
 from staticgraph.compiler.targets.cuda.tasks import Task, tasks_for
 from staticgraph.compiler.targets.cuda.waves import Wave, gather_waves, plan_memory, writes_argument
 from staticgraph.ir.graph import Graph
@@ -28,7 +33,7 @@ from staticgraph_kernels.cuda.blas import Gemm, GemmCall
 from staticgraph_kernels.cuda.device import Command, Device
 from staticgraph_kernels.cuda.ptx import ptx_of
 from staticgraph_kernels.cuda.thread import ALIGNMENT, ceil_div
-from staticgraph_kernels.description import Guard
+from staticgraph_kernels.description import Check
 
 _SPINS = 2000
 _BLOCK_ALIGNMENT = 256
@@ -39,13 +44,13 @@ class CudaProgram:
 
     def __init__(self, graph: Graph, sent: int, device: Device) -> None:
         self.device, gpu, tf32 = device, device.gpu, allows_tf32()
-        steps = make_schedule(graph).steps
+        steps = make_schedule(graph, Target()).steps
         self.can_repeat = not may_stop_after_communicating(steps)
         self.waves = gather_waves([t for step in steps for t in tasks_for(step, gpu, tf32)], gpu)
         self._block_start = ceil_div(plan_memory(self.waves), _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT
         tasks = [task for wave in self.waves for task in wave]
-        self.guards = sum(isinstance(task.step.work, Guard) for task in tasks)
-        self.has_references = any(isinstance(task.step.work, Reference) for task in tasks)
+        self.checks = sum(isinstance(task.step.work, Check) for task in tasks)
+        self.has_references = any(isinstance(task.step.work, ReferenceCall) for task in tasks)
 
         nodes = (*graph.inputs, *graph.outputs)
         in_block = range(len(graph.inputs) - sent, len(graph.inputs))
@@ -66,25 +71,27 @@ class CudaProgram:
             np.ndarray(nodes[number].shape, nodes[number].dtype, block, offset)
             for number, offset in self._offsets.items()
         ]
-        self._queue = queue = device.queue(self._block_start, block, self.guards)
+        self._queue = queue = device.queue(self._block_start, block, self.checks)
         self._verdicts, self._serial = queue.verdicts.data, 0
         self._stretches = self._record()
         self.arena_bytes, self.code_bytes = self._block_start + size, queue.code_bytes
 
     def _record(self) -> list[tuple[Any, range]]:
-        """Return references, and recordings with the guards that they hold."""
-        self._guards_placed = 0
+        """Return references, and recordings with the checks that they hold."""
+        self._checks_placed = 0
         stretches: list[tuple[Any, range]] = []
-        runs = itertools.groupby(self.waves, lambda wave: isinstance(wave[0].step.work, Reference))
+        runs = itertools.groupby(
+            self.waves, lambda wave: isinstance(wave[0].step.work, ReferenceCall)
+        )
         for are_references, waves in runs:
-            first = self._guards_placed
+            first = self._checks_placed
             if are_references:
                 stretches += [(wave[0].step.work, range(0)) for wave in waves]
             else:
                 recording = self._queue.record(list(map(self._command, waves)))
-                stretches.append((recording, range(first, self._guards_placed)))
+                stretches.append((recording, range(first, self._checks_placed)))
         # A reference may read the call block, which only a submission sends.
-        if self.has_references and isinstance(stretches[0][0], Reference):
+        if self.has_references and isinstance(stretches[0][0], ReferenceCall):
             stretches.insert(0, (self._queue.record([]), range(0)))
         return stretches
 
@@ -107,12 +114,12 @@ class CudaProgram:
 
     def _part(self, task: Task, words: list[int]) -> launch.Part:
         pairs = list(itertools.starmap(self._word, task.step.operands))
-        if isinstance(task.step.work, Guard):
-            verdict = self._queue.verdict_address + 8 * self._guards_placed
+        if isinstance(task.step.work, Check):
+            verdict = self._queue.verdict_address + 8 * self._checks_placed
             pairs.append((launch.Operand(False, 8), verdict))
-            self._guards_placed += 1
+            self._checks_placed += 1
         words += [word for _, word in pairs]
-        gated = bool(self.guards) and writes_argument(task.step)
+        gated = bool(self.checks) and writes_argument(task.step)
         return launch.Part(task.step.work, tuple(o for o, _ in pairs), task.tile, gated)
 
     def _command(self, wave: Wave) -> Command:
@@ -125,28 +132,28 @@ class CudaProgram:
         return launch.Launch(parts, tuple(words))
 
     def run(self, bound: Sequence[Array], upload: bool) -> None:
-        """Start the schedule, and wait only until its guards have passed."""
-        if self.guards:
+        """Start the schedule, and wait only until its checks have passed."""
+        if self.checks:
             self._words[launch.SERIAL] = self._serial = self._serial + 1
             upload = True
-        for work, guards in self._stretches:
-            if type(work) is Reference:
+        for work, checks in self._stretches:
+            if type(work) is ReferenceCall:
                 with self.device.current():
-                    run_reference(work, functools.partial(self._view, bound))
+                    work.run(functools.partial(self._view, bound))
                 continue
             self._queue.submit(work, upload)
             upload = False
-            for guard in guards:
-                if self._verdict(guard):
+            for check in checks:
+                if self._verdict(check):
                     raise Rejected("an index is out of range")
 
-    def _verdict(self, guard: int) -> int:
+    def _verdict(self, check: int) -> int:
         verdicts, serial = self._verdicts, self._serial
         while True:
             for _ in range(_SPINS):
-                if verdicts[guard] >> 1 == serial:
-                    return verdicts[guard] & 1
-            if self._queue.is_idle() and verdicts[guard] >> 1 != serial:
+                if verdicts[check] >> 1 == serial:
+                    return verdicts[check] & 1
+            if self._queue.is_idle() and verdicts[check] >> 1 != serial:
                 raise RuntimeError(
                     "a schedule's kernels did not run; is its stream being captured?"
                 )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from staticgraph.compiler.schedule.steps import Buffer, Step, contiguous_strides
+from staticgraph.compiler.schedule.steps import Buffer, Step, contiguous_strides, summarize
 from staticgraph.ir.spec import Spec
 from staticgraph_kernels import normalize
 from staticgraph_kernels.cuda.blas import Gemm, Matrix, as_matrix, suits_blas
@@ -72,7 +72,7 @@ def _with_product(body: Body, source: list[Term]) -> Body:
 
 
 def tiled(step: Step, tile: Tile) -> Iterator[Task]:
-    """With splits, blocks leave partial sums, and a reduction adds them in a fixed order."""
+    """Split-K: blocks leave partial sums, and a reduction adds them in a fixed order."""
     if tile.splits == 1:
         yield Task(step, tile)
         return
@@ -81,13 +81,13 @@ def tiled(step: Step, tile: Tile) -> Iterator[Task]:
     sums, strides = _scratch(shape, dtype, "sums"), contiguous_strides(shape)
     operands = (*step.operands, (sums, 0))
     partial = Body((Term("product", dtype),), (Store(Access(number, dtype, strides[1:]), 0),))
-    head, _, tail = step.summary.partition(" | ")
-    yield Task(Step(kernel._replace(body=partial), operands, (sums,), head, step.site), tile)
+    pieces = kernel._replace(body=partial)
+    yield Task(Step(pieces, operands, (sums,), summarize(pieces), step.site), tile)
     load = Term("load", dtype, access=Access(number, dtype, strides))
     epilogue = kernel.body.with_accesses(lambda at: at._replace(strides=(0, *at.strides)))
     body = _with_product(epilogue, [load, Term("reduce", dtype, (0,), detail="add")])
-    summary = " | ".join(filter(None, ["add splits", tail]))
-    yield Task(Step(normalize.loops(shape, (0,), body), operands, step.results, summary, step.site))
+    total = normalize.loops(shape, (0,), body)
+    yield Task(Step(total, operands, step.results, summarize(total), step.site))
 
 
 def _through_blas(step: Step, matrices: Matrices, tf32: bool) -> Iterator[Step]:
@@ -108,7 +108,7 @@ def _through_blas(step: Step, matrices: Matrices, tf32: bool) -> Iterator[Step]:
         layouts.append(layout)
     a, b = layouts
     gemm = Gemm(matrices.batch, columns.extent, rows.extent, matrices.depth, a, b, dtype, tf32)
-    head, _, tail = step.summary.partition(" | ")
+    head = summarize(kernel._replace(body=Body((), ())))
     yield Step(gemm, tuple(operands), (product,), f"{head} by cuBLAS", step.site)
 
     axes = (*matrices.batch_axes, *rows.axes, *columns.axes)
@@ -116,7 +116,9 @@ def _through_blas(step: Step, matrices: Matrices, tf32: bool) -> Iterator[Step]:
     access = Access(len(step.operands), dtype, tuple(on_axis[axis] for axis in sorted(axes)))
     body = _with_product(kernel.body, [Term("load", dtype, access=access)])
     epilogue = normalize.loops(kernel.shape, (), body)
-    yield Step(epilogue, (*step.operands, (product, 0)), step.results, tail or "copy", step.site)
+    yield Step(
+        epilogue, (*step.operands, (product, 0)), step.results, summarize(epilogue), step.site
+    )
 
 
 def _packed(step: Step, matrices: Matrices, side: Side) -> tuple[Step, Matrix]:

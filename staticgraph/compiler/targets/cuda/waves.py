@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from staticgraph.compiler.schedule.memory import plan_arena
-from staticgraph.compiler.schedule.steps import Buffer, Reference, Step
+from staticgraph.compiler.schedule.steps import Buffer, ReferenceCall, Step
 from staticgraph.compiler.targets.cuda.tasks import Task
-from staticgraph.support.settings import debugging
 from staticgraph_kernels.cuda.blas import Gemm
 from staticgraph_kernels.cuda.launch import MAX_WORDS, block_count
 from staticgraph_kernels.cuda.thread import Gpu
-from staticgraph_kernels.description import Contract, Guard, Map, Reduce, itemsize, reaches
+from staticgraph_kernels.description import Check, Contract, Map, Reduce, itemsize, reaches
 
 Wave = list[Task]
 
@@ -76,9 +75,9 @@ def _prerequisites(steps: list[Step]) -> list[set[int]]:
         for buffer, first, end, writes in touches:
             if writes or buffer.argument is not None:
                 (writers if writes else readers)[buffer].append((number, first, end))
-        if isinstance(step.work, Guard | Reference):
-            # A reference runs between launches, once the host has seen every earlier guard pass.
-            needs |= stoppers if isinstance(step.work, Reference) else set()
+        if isinstance(step.work, Check | ReferenceCall):
+            # A reference runs between launches, once the host has seen every earlier check pass.
+            needs |= stoppers if isinstance(step.work, ReferenceCall) else set()
             stoppers.add(number)
         found.append(needs)
     return found
@@ -106,7 +105,7 @@ def _weight(task: Task) -> int:
 def _runs_alone(task: Task, gpu: Gpu) -> bool:
     """A large kernel fills the GPU anyway, and should not have to share its registers."""
     work = task.step.work
-    if isinstance(work, Gemm | Reference):
+    if isinstance(work, Gemm | ReferenceCall):
         return True
     return block_count(work, task.tile, gpu) > _MOST_BLOCKS_PER_PROCESSOR * gpu.processors
 
@@ -136,4 +135,4 @@ def plan_memory(waves: list[Wave]) -> int:
         for touch in (touch for task in wave for touch in _touches(task.step)):
             if touch.buffer.argument is None:
                 spans[touch.buffer] = spans.get(touch.buffer, (number,))[0], number
-    return plan_arena(spans, reuse=not debugging("no-reuse"))[0]
+    return plan_arena(spans)[0]

@@ -1,0 +1,82 @@
+"""Cuts long sums into pieces that threads can share, and adds up the pieces afterwards."""
+
+from __future__ import annotations
+
+import math
+
+from staticgraph.compiler.passes.internal_ops import PartialReduction
+from staticgraph.compiler.passes.legalize import contraction_of
+from staticgraph.ir import ops
+from staticgraph.ir.graph import Graph, Node
+from staticgraph.ir.reductions import Contract, Reduction
+
+_CHUNK_ELEMENTS = 8192
+_WORK_PER_PIECE = 100_000
+_LARGE_WEIGHT = 1 << 18
+
+
+def split_k(graph: Graph, threads: int) -> dict[Node, Node]:
+    """Give each thread its own stretch of a contraction's sum, and add up their results.
+
+    A thread then reads only the rows that it writes, and a small result keeps any team busy.
+    """
+    replacements = {}
+    for node in graph.nodes:
+        if not isinstance(node.op, Contract) or node.dtype.kind != "f":
+            continue
+        op, sizes = contraction_of(node)
+        depth = math.prod(size for axis, size in sizes.items() if axis not in op.result)
+        batch = set(op.left) & set(op.right) & set(op.result)
+        operands = sorted(
+            zip(node.inputs, (op.left, op.right), strict=True), key=lambda p: p[0].size
+        )
+        other, lead = (
+            next((axis for axis in letters if sizes[axis] > 1 and axis not in batch), "")
+            for _, letters in operands
+        )
+        smaller, larger = (x.size for x, _ in operands)
+        if not lead or lead in op.result or depth < 256:
+            continue
+        # Either examples lead in both operands, or the sum runs down the rows of a large weight.
+        if lead == other:
+            room = smaller // node.size + 1
+        else:
+            room = larger // (4 * node.size) if larger >= _LARGE_WEIGHT else 1
+        pieces = min(threads, sizes[lead], room, node.size * depth // _WORK_PER_PIECE)
+        # Fewer pieces than threads would have to be cut another way too.
+        if pieces > 1 and (lead == other or pieces == threads):
+            replacements[node] = _in_pieces(node, lead, pieces)
+    return replacements
+
+
+def _in_pieces(node: Node, axis: str, pieces: int) -> Node:
+    op, sizes = contraction_of(node)
+    piece, even = op.unused_letter, sizes[axis] - sizes[axis] % pieces
+    heads, tails = [], []
+    for x, letters in zip(node.inputs, (op.left, op.right), strict=True):
+        at = letters.index(axis)
+        split = (*x.shape[:at], pieces, even // pieces, *x.shape[at + 1 :])
+        heads.append(ops.reshape(ops.slice_axis(x, at, 0, even), split))
+        tails.append(ops.slice_axis(x, at, even, None))
+    left, right = (letters.replace(axis, piece + axis) for letters in (op.left, op.right))
+    total = ops.sum(Node(Contract(left, right, piece + op.result), heads), 0)
+    return total if even == sizes[axis] else total + Node(op, tails)
+
+
+def reduce_in_chunks(node: Node) -> Node | None:
+    """Reduce a long leading axis in pieces, which threads can share and caches can hold."""
+    op, (x,) = node.op, node.inputs
+    if not isinstance(op, Reduction) or x.size < 2 * _CHUNK_ELEMENTS:
+        return None
+    axes = tuple(axis for axis in op.axes if x.shape[axis] > 1)
+    rows_before = math.prod(x.shape[: axes[0]])
+    length, count = x.shape[axes[0]], x.size // node.size
+    if rows_before >= 8 or count < 128 or (rows_before > 1 and count < 8 * _CHUNK_ELEMENTS):
+        return None
+    wanted = math.ceil(max(32, _CHUNK_ELEMENTS * rows_before / node.size) * length / count)
+    chunk = next((size for size in range(wanted, 2 * wanted) if length % size == 0), wanted)
+    if chunk >= length:
+        return None
+    if chunk == 1:
+        return type(op)(axes[:1])(type(op)(axes[1:])(x))
+    return type(op)(axes[:1])(PartialReduction(type(op)(axes), chunk)(x))

@@ -1,0 +1,26 @@
+"""What the compiler needs to know about a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from staticgraph.compiler.executable import Executable
+from staticgraph.compiler.passes.rewriting import Pass
+from staticgraph.ir.graph import Graph
+from staticgraph_kernels.description import DTYPES
+
+
+class Target:
+    """A backend subclasses this. As it stands, it gives schedules that any backend can take."""
+
+    dtypes: frozenset[str] = DTYPES
+    early_passes: Mapping[str, Pass] = {}
+    """Its own passes, to run before `legalize`."""
+    late_passes: Mapping[str, Pass] = {}
+    overlaps_collectives = False
+    """Whether kernels start a collective and wait for it later. Otherwise its reference runs."""
+    has_private_caches = False
+    """Whether memory is quicker to write for the thread that wrote it last."""
+
+    def compile(self, graph: Graph) -> Executable:
+        raise NotImplementedError
