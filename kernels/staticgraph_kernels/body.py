@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,15 +90,13 @@ class BodyEmitter:
         elif term.op == "index":
             result = self._positions(point, term.access).vector
         elif term.op == "lookup":
-            result = self._from_memory(
-                self._look_up(point, term.access, args[0], *term.detail), term.dtype
-            )
+            result = self._look_up(point, term.access, args[0], *term.detail)
         else:
-            result = self._from_memory(self._load(point, term.access), term.dtype)
-        point.values[number] = result
+            result = self._load(point, term.access)
+        point.values[number] = result = self._cast(result, term.dtype)
         return result
 
-    def _from_memory(self, raw: Vector, dtype: str) -> Vector:
+    def _cast(self, raw: Vector, dtype: str) -> Vector:
         return elementwise.cast(Lanes(self.function, raw), dtype).vector
 
     def _step(self, access: Access) -> int:
@@ -143,8 +140,7 @@ class BodyEmitter:
 
     def _look_up(self, point: Point, access: Access, row: Vector, rows: int, pitch: int) -> Vector:
         function, dtype = self.function, memory_dtype(access.dtype)
-        wide = elementwise.cast(Lanes(function, row), "i8")
-        move = wide.at_least(0).at_most(rows - 1) * pitch
+        move = clamped_row(function, row, rows) * pitch
         if row.lanes == 1:
             start = function.advance(self.address(point, access), dtype, function.lane(move.vector))
             return load_strided(function, start, dtype, self._step(access), point.lanes)
@@ -157,7 +153,7 @@ class BodyEmitter:
         function = self.function
         pending = {}
         for access, term in stores:
-            value = self._from_memory(self.value(point, term), memory_dtype(access.dtype))
+            value = self._cast(self.value(point, term), memory_dtype(access.dtype))
             pending[access] = function.splat(value, point.lanes if self._step(access) else 1)
         while pending:
             access = next(iter(pending))
@@ -186,14 +182,12 @@ class BodyEmitter:
             with function.loop(*(blocks or (0, whole))) as block:
                 emit(point.at({self.vector_axis: function.affine([(block, lanes)])}, lanes))
         if rest:
-            with only_if(function, owns_tail):
+            with function.when(owns_tail):
                 emit(point.at({self.vector_axis: size - rest}, rest))
 
 
-@contextlib.contextmanager
-def only_if(function: Function, condition: str | None) -> Iterator[None]:
-    with contextlib.nullcontext() if condition is None else function.when(condition):
-        yield
+def clamped_row(function: Function, index: Vector, rows: int) -> Lanes:
+    return elementwise.cast(Lanes(function, index), "i8").at_least(0).at_most(rows - 1)
 
 
 def load_strided(function: Function, start: str, dtype: str, step: int, lanes: int) -> Vector:

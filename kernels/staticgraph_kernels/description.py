@@ -19,6 +19,10 @@ def itemsize(dtype: str) -> int:
     return int(dtype[1:])
 
 
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
 class Access(NamedTuple):
     """Element `offset + sum(index * stride)` of an operand."""
 

@@ -136,7 +136,11 @@ class Function:
         self._start(f"{label}.end")
 
     @contextlib.contextmanager
-    def when(self, condition: str) -> Iterator[None]:
+    def when(self, condition: str | None) -> Iterator[None]:
+        """Run the block if the condition holds. None stands for one that always does."""
+        if condition is None:
+            yield
+            return
         label = self._fresh()
         self.do(f"br i1 {condition}, label %{label}, label %{label}.end")
         self._start(label)

@@ -1,4 +1,4 @@
-"""Compiled equals interpreted on random programs, with watched bytes round every buffer.
+"""Compiled equals interpreted on random programs, with canary bytes round every buffer.
 
 `STATICGRAPH_TEST_PROGRAMS=20000` is the long mode; the count is shared among the settings.
 """

@@ -8,14 +8,15 @@ finished strip of them while it is in the L1 cache.
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from staticgraph_kernels.body import BodyEmitter, Point, only_if
+from staticgraph_kernels.body import BodyEmitter, Point
 from staticgraph_kernels.cpu.frame import Frame, KernelText
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.microkernel import LINE, Microkernel, Stream
 from staticgraph_kernels.cpu.packing import Packer
-from staticgraph_kernels.cpu.tiling import ceil_div, choose_tiling
-from staticgraph_kernels.description import Access, Contract, itemsize, operand_count
+from staticgraph_kernels.cpu.tiling import choose_tiling
+from staticgraph_kernels.description import Access, Contract, ceil_div, itemsize, operand_count
 from staticgraph_kernels.llvm import Index, module_text
 
 
@@ -53,11 +54,8 @@ class _Contraction:
         if self.kernel.shape[-1] <= tiling.lanes:
             point = point.at({self.rank - 1: 0}, self.kernel.shape[-1])
         self.emitter.hoist(point, self.roots)
-        grid = [
-            *(self.kernel.shape[axis] for axis in tiling.batch_axes),
-            tiling.bands,
-            tiling.blocks,
-        ]
+        grid = [self.kernel.shape[axis] for axis in tiling.batch_axes]
+        grid += tiling.bands, tiling.blocks
         with frame.loop(*frame.share(frame.part, tiling.parts, math.prod(grid))) as task:
             *batch, band, block = frame.unflatten(task, grid)
             point = point.at(dict(zip(tiling.batch_axes, batch, strict=True)))
@@ -75,12 +73,8 @@ class _Contraction:
         if not tiling.looks_ahead:
             return None
         following = frame.affine([(task, slabs), (slab, 1)], 1)
-        (
-            *batch,
-            _,
-            block,
-        ) = (indices := frame.unflatten(following, grid + self.slabs))[: len(grid)]
-        *steps, piece = indices[len(grid) :]
+        indices = frame.unflatten(following, grid + self.slabs)
+        (*batch, _, block), (*steps, piece) = indices[: len(grid)], indices[len(grid) :]
         column = frame.affine([(frame.share(block, tiling.blocks, tiling.panels)[0], self.width)])
         origin = dict(zip(tiling.batch_axes, batch, strict=True)) | {self.rank - 1: column}
         steps.append(frame.affine([(piece, tiling.slab)]))
@@ -115,7 +109,7 @@ class _Contraction:
             whole = frame.affine([(vectors[1], 1), (first, -1)])
             self.packer.pack(b, self.packed, length, whole, is_last)
             b = self.packed
-        resumed = frame.compare("ne", slab, 0)
+        arguments = f"i64 {length}", f"i1 {frame.compare('ne', slab, 0)}"
         finished = frame.compare("eq", slab, math.prod(self.slabs) - 1) if self.resumes else None
 
         height = kernel.shape[tiling.row_axis]
@@ -125,32 +119,24 @@ class _Contraction:
             band = dict(zip(tiling.band_axes, outer, strict=True))
             # The last tile moves up to end on the last row; rows done twice are stored once.
             first_new = frame.affine([(number, tiling.rows)])
-            top = (
-                frame.smaller(first_new, height - tiling.rows)
-                if height % tiling.rows
-                else first_new
-            )
+            top = first_new
+            if height % tiling.rows:
+                top = frame.smaller(first_new, height - tiling.rows)
             corner = point.indices | band | {tiling.row_axis: top}
             a = self._address(kernel.a, origin | corner)
             strip = tiling.rows * self.pitch * self.resumes
             sums = frame.advance(
                 self.sums, self.dtype, frame.affine([(tile, strip), (tiles[0], -strip)])
             )
-            ahead = (
-                None
-                if next_block is None
-                else (next_block, frame.affine([(tile, 1), (tiles[0], -1)]))
-            )
-            self._strip(
-                corner, ahead, a, b, sums, panels, is_last, f"i64 {length}", f"i1 {resumed}"
-            )
-            with only_if(frame, finished):
+            ahead = next_block and (next_block, frame.affine([(tile, 1), (tiles[0], -1)]))
+            self._strip(corner, ahead, a, b, sums, panels, is_last, *arguments)
+            with frame.when(finished):
                 self._epilogue(point.at(band), sums, top, first_new, vectors, is_last)
 
     def _strip(
         self,
         corner: dict[int, Index],
-        ahead: tuple[str, Index] | None,
+        ahead: Any,
         a: str,
         b: str,
         sums: str,
@@ -171,7 +157,7 @@ class _Contraction:
             runs, run = self.packer.runs(self.pitch)
             tile = Microkernel(self.kernel, tiling, width, self.pitch, self.resumes, shapes, run)
             next_runs = b
-            if ahead is not None:
+            if ahead:
                 # Each call takes a tile's height of runs, until none are left.
                 number = frame.affine([(ahead[1], self.pitch // self.width), (panel, 1)])
                 first = frame.smaller(
@@ -189,7 +175,7 @@ class _Contraction:
             with frame.loop(0, count) as panel:
                 call(panel, self.width)
         if narrow:
-            with only_if(frame, is_last):
+            with frame.when(is_last):
                 call(count, narrow)
 
     def _streams(self, corner: dict[int, Index], a: str, width: int) -> dict[str, Stream]:

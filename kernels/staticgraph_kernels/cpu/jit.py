@@ -44,7 +44,7 @@ def new_machine(optimization: int = 2) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     name, features = cpu_model()
-    target = llvm.Cpu.from_triple(llvm.get_process_triple())
+    target = llvm.Target.from_triple(llvm.get_process_triple())
     relocation = "static" if is_x86() else "default"
     return target.create_target_machine(
         name, features, optimization, relocation, "jitdefault", jit=True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from staticgraph_kernels import elementwise
-from staticgraph_kernels.arithmetic import Lanes
+from staticgraph_kernels.body import clamped_row
 from staticgraph_kernels.cpu.frame import Frame, KernelText, parts_for
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.description import ScatterAdd, itemsize
@@ -31,8 +31,7 @@ def emit_scatter_add(kernel: ScatterAdd, cpu: Cpu) -> KernelText:
 
     with frame.loop(0, count) as number:
         index = frame.load(frame.advance(indices, index_dtype, number), index_dtype, 1)
-        wide = elementwise.cast(Lanes(frame, index), "i8")
-        row = frame.lane(wide.at_least(0).at_most(rows - 1).vector)
+        row = frame.lane(clamped_row(frame, index, rows).vector)
 
         def add(column: Index, lanes: int) -> None:
             into = frame.advance(table, dtype, frame.affine([(row, width), (column, 1)]))

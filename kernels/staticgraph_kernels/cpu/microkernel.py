@@ -1,4 +1,4 @@
-"""The innermost loops of a contraction: `sums (+)= a @ b` for one tile and one slab."""
+"""A contraction's microkernel: `sums (+)= a @ b` for one tile and one slab."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.cpu.frame import ATTRIBUTES
-from staticgraph_kernels.cpu.tiling import Tiling, ceil_div
-from staticgraph_kernels.description import Contract, itemsize
+from staticgraph_kernels.cpu.tiling import Tiling
+from staticgraph_kernels.description import Contract, ceil_div, itemsize
 from staticgraph_kernels.llvm import Function, Index, constant, vector_type
 
 LINE = 64

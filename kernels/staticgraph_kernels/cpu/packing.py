@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from staticgraph_kernels.body import load_strided, only_if
+from staticgraph_kernels.body import load_strided
 from staticgraph_kernels.cpu.microkernel import Stream
 from staticgraph_kernels.cpu.tiling import Tiling
 from staticgraph_kernels.description import Contract, itemsize
@@ -50,7 +50,7 @@ class Packer:
             with function.loop(0, whole) as vector:
                 emit(*self._at_vector(source, packed, vector), self.tiling.lanes)
             if self.rest:
-                with only_if(function, has_rest):
+                with function.when(has_rest):
                     emit(*self._at_vector(source, packed, whole), self.rest)
 
         if self.column_stride == 1:

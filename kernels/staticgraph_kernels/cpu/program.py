@@ -86,14 +86,14 @@ class CpuProgram:
         """Return a function of the arrays that runs every launch in one native call.
 
         It hands the call to `otherwise`, having written nothing, if an array is not exactly as
-        compiled for, if no arena is free, or if a check stops it.
+        compiled for, if no arena is free, or if an index check stops it.
         """
         return self.runtime.builtin(self._header, otherwise, self)
 
     def walk(
         self, bases: Sequence[np.ndarray], first: int, end: int, times: np.ndarray | None = None
     ) -> bool:
-        """Run some launches on arrays that the caller has checked. False: a check stopped them."""
+        """Run some launches on arrays that the caller has checked. False: an index is bad."""
         table = np.array([base.ctypes.data for base in bases], np.uint64)
         stamps = None if times is None else times.ctypes.data
         return not self.runtime.walk(

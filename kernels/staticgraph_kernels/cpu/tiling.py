@@ -13,7 +13,7 @@ from typing import NamedTuple
 from staticgraph_kernels.body import cycles_per_vector
 from staticgraph_kernels.cpu.frame import parts_for
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.description import Contract, itemsize, reaches
+from staticgraph_kernels.description import Contract, ceil_div, itemsize, reaches
 
 _FMAS_IN_FLIGHT = 8
 _L1_WAY_BYTES = 4096
@@ -36,10 +36,6 @@ class Tiling(NamedTuple):
     prefetches: bool
     looks_ahead: bool  # Whether tiles prefetch the next block of `b`.
     parts: int
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _step_cycles(rows: int, vectors: int) -> float:

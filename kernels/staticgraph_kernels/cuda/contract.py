@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.body import Point, only_if
-from staticgraph_kernels.cuda.thread import THREADS, AlignedEmitter, Thread, ceil_div
+from staticgraph_kernels.body import Point
+from staticgraph_kernels.cuda.thread import THREADS, AlignedEmitter, Thread
 from staticgraph_kernels.cuda.tiling import QUAD, Side, Tile, as_matrices
-from staticgraph_kernels.description import Contract, itemsize
+from staticgraph_kernels.description import Contract, ceil_div, itemsize
 from staticgraph_kernels.llvm import Index, Vector, constant
 
 _UNROLLED_QUADS = 4
@@ -121,7 +121,7 @@ class _Block:
 
     def _finish(self, board: str, point: Point, place: Index, inside: str | None) -> None:
         thread, tile, body = self.thread, self.tile, self.kernel.body
-        with only_if(thread, inside):
+        with thread.when(inside):
             size = tile.rows * (tile.columns + QUAD)
             places = [thread.affine([(place, 1)], group * size) for group in range(tile.groups)]
             starts = [thread.aligned(board, self.dtype, at, self.lanes) for at in places]

@@ -10,7 +10,6 @@ import functools
 import math
 from typing import NamedTuple
 
-from staticgraph_kernels.body import only_if
 from staticgraph_kernels.cuda import library
 from staticgraph_kernels.cuda.contract import emit_contract
 from staticgraph_kernels.cuda.loops import choose_teams, emit_loops
@@ -83,7 +82,7 @@ def emit_launch(thread: Thread, parts: tuple[Part, ...], gpu: Gpu) -> None:
             if part.gated:
                 stop = thread.let(f"load volatile i64, ptr {call}, align 8")
                 passed = thread.compare("eq", stop, 0)
-            with only_if(thread, passed):
+            with thread.when(passed):
                 _emit_part(thread, part, pointers, call, gpu)
         first_block, first_word = first_block + blocks, first_word + len(part.operands)
 

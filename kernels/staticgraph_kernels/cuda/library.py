@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.body import only_if
-from staticgraph_kernels.cuda.thread import THREADS, WARP, Thread, ceil_div
-from staticgraph_kernels.description import ScatterAdd
+from staticgraph_kernels.body import clamped_row
+from staticgraph_kernels.cuda.thread import THREADS, WARP, Thread
+from staticgraph_kernels.description import ScatterAdd, ceil_div
 from staticgraph_kernels.llvm import Index, constant, element_type
 
 _MOST_SCANS = 1 << 25
@@ -51,8 +51,8 @@ def emit_scatter_add(thread: Thread, kernel: ScatterAdd, pointers: list[str]) ->
 
 def _row_of(thread: Thread, kernel: ScatterAdd, indices: str, number: Index) -> str:
     dtype = kernel.index_dtype
-    index = Lanes(thread, thread.load(thread.advance(indices, dtype, number), dtype, 1))
-    return thread.lane(elementwise.cast(index, "i8").at_least(0).at_most(kernel.rows - 1).vector)
+    index = thread.load(thread.advance(indices, dtype, number), dtype, 1)
+    return thread.lane(clamped_row(thread, index, kernel.rows).vector)
 
 
 def _gather_rows(
@@ -94,7 +94,7 @@ def _gather_rows(
                 total.set(thread.fold("add", [total.get(), thread.join(values)]))
     result = thread.combine("add", total.get(), WARP, THREADS // WARP)
     for lane, (column, exists) in enumerate(columns):
-        with only_if(thread, thread.both(thread.compare("eq", warp, 0), exists)):
+        with thread.when(thread.both(thread.compare("eq", warp, 0), exists)):
             into = thread.advance(table, dtype, thread.affine([(row, width), (column, 1)]))
             thread.store(into, thread.shuffle(result, None, [lane]))
 

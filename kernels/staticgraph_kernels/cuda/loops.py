@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from staticgraph_kernels import elementwise
-from staticgraph_kernels.body import Point, only_if
+from staticgraph_kernels.body import Point
 from staticgraph_kernels.cuda.thread import (
     THREADS,
     WARP,
@@ -15,10 +15,9 @@ from staticgraph_kernels.cuda.thread import (
     Gpu,
     Register,
     Thread,
-    ceil_div,
     power_of_two,
 )
-from staticgraph_kernels.description import Map, Reduce, Store, itemsize
+from staticgraph_kernels.description import Map, Reduce, Store, ceil_div, itemsize
 from staticgraph_kernels.llvm import Index, constant
 
 _LANES = 4
@@ -134,7 +133,7 @@ class _Row:
             loaded = {term.access.operand for term in self.body.terms if term.access is not None}
             if any(store.access.operand in loaded for store in outer):
                 thread.barrier()  # The rest of the team may still need the old value.
-        with only_if(thread, thread.both(self.exists, leads)):
+        with thread.when(thread.both(self.exists, leads)):
             self.emitter.store(self.row, outer)
 
     def _points(self, round_: Index) -> Iterator[tuple[Point, str | None]]:
@@ -170,7 +169,7 @@ class _Row:
                     value = thread.select(inside, value, starts[number])
                     total.set(thread.fold(term.detail, [total.get(), value]))
                 if stores:
-                    with only_if(thread, thread.both(self.exists, inside)):
+                    with thread.when(thread.both(self.exists, inside)):
                         self.emitter.store(point.at({}), stores)
         spacing = 1 if teams.adjacent else THREADS // teams.size
         for number, total in totals.items():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.body import BodyEmitter, Point
-from staticgraph_kernels.description import Access, itemsize
+from staticgraph_kernels.description import Access, ceil_div, itemsize
 from staticgraph_kernels.llvm import Function, Index, Vector, memory_dtype, vector_type
 
 THREADS = 256
@@ -33,10 +33,6 @@ class Gpu(NamedTuple):
     def overlaps_launches(self) -> bool:
         """Tell whether a kernel can start up while the one before it still runs."""
         return self.capability >= 90
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def power_of_two(count: int) -> int:

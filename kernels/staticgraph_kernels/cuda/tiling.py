@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from staticgraph_kernels.cuda.thread import SHARED_BYTES, THREADS, Gpu, ceil_div, power_of_two
-from staticgraph_kernels.description import Access, Contract, itemsize
+from staticgraph_kernels.cuda.thread import SHARED_BYTES, THREADS, Gpu, power_of_two
+from staticgraph_kernels.description import Access, Contract, ceil_div, itemsize
 
 QUAD = 4
 """Tiles are read from shared memory, and padded, in runs of this many elements."""

@@ -22,9 +22,9 @@ from staticgraph.capture.guards.replay import Replay, Run, Writer
 from staticgraph.capture.guards.watcher import Coverage, Watcher
 from staticgraph.capture.tracing.array_recorder import SHARED_WRITE
 from staticgraph.capture.tracing.call_recorder import Recording
-from staticgraph.compiler.schedule.build import without_collections
 from staticgraph.errors import Site
 from staticgraph.support.arrays import is_array
+from staticgraph.support.collector import without_collections
 
 _FREE_ATTEMPTS = 8
 _LONGEST_WAIT = 512

@@ -41,6 +41,7 @@ _RUNTIME = tuple(
     os.path.join(PACKAGE_FOLDER, *path.split("/"))
     for path in (
         "ir/", "capture/", "compiler/", "errors.py", "support/settings.py", "support/arrays.py",
+        "support/collector.py",
         "support/aligned.py", "support/configuration.py", "devices/device.py", "core/backprop.py",
         "core/scalars.py", "core/random.py", "core/reporter.py", "core/tape.py", "core/variable.py",
     )

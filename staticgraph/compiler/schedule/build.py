@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import itertools
 import sys
-from collections.abc import Iterator
 
 from staticgraph.compiler.passes.internal_ops import Contiguous
 from staticgraph.compiler.passes.pipeline import optimize
@@ -18,24 +15,9 @@ from staticgraph.compiler.schedule.steps import ReferenceCall, Schedule, Step
 from staticgraph.compiler.target import Target
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.verifier import MalformedGraph
+from staticgraph.support.collector import without_collections
 from staticgraph.support.settings import debugging
 from staticgraph_kernels.description import reaches
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Pause Python's cycle collector.
-
-    It would walk a large graph again and again, and find nothing. In a watched call, the callbacks
-    and finalizers that it runs would pass for the call's own code.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @without_collections()
@@ -44,7 +26,7 @@ def make_schedule(graph: Graph, target: Target) -> Schedule:
     optimized = optimize(graph, target.early_passes, target.late_passes)
     statements = Statements(_with_staged_writes(optimized))
     steps = lower(statements, fuse(statements), target.overlaps_collectives)
-    spans = lifetimes(steps)
+    spans = lifetimes([step] for step in steps)
     arena_bytes, live_bytes = plan_arena(spans, canary_bytes(), target.has_private_caches)
     for number, buffer in enumerate(spans):
         buffer.name = f"h{number}"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.compiler.passes.internal_ops import Contiguous, PartialReduction
+from staticgraph.compiler.passes.legalize import contraction_of
 from staticgraph.compiler.schedule.fusion import Group, on_grid, result_axes
 from staticgraph.compiler.schedule.materialize import Role, code
 from staticgraph.compiler.schedule.statements import (
@@ -29,7 +30,6 @@ from staticgraph.compiler.schedule.steps import (
 from staticgraph.ir.graph import Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.op import Kind
-from staticgraph.ir.reductions import Contract
 from staticgraph.ir.sources import Constant
 from staticgraph.support.arrays import Shape
 from staticgraph_kernels import description, normalize
@@ -54,7 +54,7 @@ def lower(statements: Statements, groups: list[Group], overlaps_collectives: boo
     for group in groups:
         for statement in group.members:
             if statement.target is not None:
-                steps += (_fill(*gap) for gap in gaps.pop(statement.target.buffer, ()))
+                steps += (fill_step(*gap) for gap in gaps.pop(statement.target.buffer, ()))
         if group.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION):
             steps += _FusedKernel(statements, group, needed).steps()
         elif group.kind is Kind.COLLECTIVE:
@@ -68,7 +68,7 @@ def _pointer(layout: Layout) -> tuple[Buffer, int]:
     return layout.buffer, layout.offset * layout.dtype.itemsize
 
 
-def _fill(layout: Layout, value: float) -> Step:
+def fill_step(layout: Layout, value: float) -> Step:
     dtype = code(layout.dtype)
     term = Term("constant", dtype, detail=np.array(value).astype(layout.dtype).tobytes())
     body = Body((term,), (Store(Access(0, dtype, layout.strides), 0),))
@@ -220,9 +220,8 @@ class _FusedKernel:
 
     def _contraction(self, body: Body) -> Step:
         node = next(iter(self.group.members)).value
-        assert node is not None and isinstance(node.op, Contract)
-        op, (a, b) = node.op, node.inputs
-        sizes = dict(zip(op.left + op.right, a.shape + b.shape, strict=True))
+        assert node is not None
+        (op, sizes), (a, b) = contraction_of(node), node.inputs
         grid = [axis for axis in dict.fromkeys(op.result + op.left) if sizes[axis] > 1]
         operands = []
         for source, letters in ((a, op.left), (b, op.right)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -21,11 +22,11 @@ def canary_bytes() -> int:
     return CACHE_LINE if debugging("canary") else 0
 
 
-def lifetimes(steps: list[Step]) -> dict[Buffer, tuple[int, int]]:
-    """Return the first and last step that touches each arena buffer."""
+def lifetimes(stages: Iterable[Sequence[Step]]) -> dict[Buffer, tuple[int, int]]:
+    """Return the first and last stage that touches each arena buffer. Its steps run at once."""
     spans: dict[Buffer, tuple[int, int]] = {}
-    for number, step in enumerate(steps):
-        for buffer, _ in step.operands:
+    for number, steps in enumerate(stages):
+        for buffer, _ in (operand for step in steps for operand in step.operands):
             if buffer.argument is None:
                 spans[buffer] = spans.get(buffer, (number,))[0], number
     return spans

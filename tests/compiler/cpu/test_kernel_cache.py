@@ -60,7 +60,9 @@ def test_an_entry_under_another_name_is_not_run(folder, compiles):
 
 def test_code_for_another_processor_is_not_run(folder, compiles, monkeypatch):
     compiles()
-    monkeypatch.setattr(jit, "cpu", lambda real=jit.cpu: (real()[0], real()[1].partition(",")[2]))
+    monkeypatch.setattr(
+        jit, "cpu_model", lambda real=jit.cpu_model: (real()[0], real()[1].partition(",")[2])
+    )
     assert compiles()
 
 

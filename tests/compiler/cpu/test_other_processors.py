@@ -14,6 +14,8 @@ from tests.compiler.random_graphs import RandomProgram
 
 C_LIBRARY = {name + suffix for name in ("pow", "fmod", "sin", "cos", "erf") for suffix in ("", "f")}
 C_LIBRARY |= {"memset", "memcpy", "bzero", "sched_yield", "clock_gettime"}
+# A call, or the loading of a far function's address on x86 or on macOS.
+CALL = re.compile(r"(?:\sbl\s+_?|\scallq\s+|\smovabsq\s+\$|\sadrp\s+x\d+, _)([A-Za-z_]\w+)")
 
 
 @pytest.mark.parametrize(
@@ -31,7 +33,7 @@ def test_kernels_assemble_and_call_only_the_c_library(
         monkeypatch.setattr(module, "is_x86", lambda: triple.startswith("x86"))
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = llvm.Cpu.from_triple(triple).create_target_machine(cpu)
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
     monkeypatch.setattr(jit, "_machine", lambda: machine)
     target = Cpu(vector_bytes, registers, 1 << 20, threads=2)
     steps = [
@@ -41,12 +43,10 @@ def test_kernels_assemble_and_call_only_the_c_library(
     ]
     sources = [jit.text_of(step.work, target) for step in steps if isinstance(step.work, Kernel)]
     sources.append(native.emit_runtime(native.ArrayFields.of_this_interpreter()))
-    # Calls through a register name no symbol, and those within a module need no linking.
-    call = re.compile(r"^\s+(?:bl|callq)\s+_?(\w+)", re.MULTILINE)
     called = set()
     for source in sources:
         module = jit.optimized(source.text.replace(frame.SYMBOL, "kernel"))
         defined = {function.name for function in module.functions if not function.is_declaration}
-        called |= set(call.findall(machine.emit_assembly(module))) - defined
-    assert {"clock_gettime", "memset"} <= called
+        called |= set(CALL.findall(machine.emit_assembly(module))) - defined
+    assert {"clock_gettime", "sched_yield"} <= called
     assert called <= C_LIBRARY | set(native.PYTHON_SYMBOLS)

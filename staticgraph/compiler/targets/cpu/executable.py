@@ -19,7 +19,6 @@ from staticgraph.compiler.schedule.steps import (
     Layout,
     ReferenceCall,
     Schedule,
-    Step,
     final_error,
     may_stop_after_communicating,
 )
@@ -94,10 +93,14 @@ class _CheckedRun:
     """The general way to run: it converts arrays, finds an arena and calls references."""
 
     def __init__(
-        self, schedule: Schedule, parameters: list[Parameter], program: CpuProgram, watches: bool
+        self,
+        schedule: Schedule,
+        parameters: list[Parameter],
+        program: CpuProgram,
+        has_canaries: bool,
     ) -> None:
         self.schedule, self.parameters, self.program = schedule, parameters, program
-        self.watches = watches
+        self.has_canaries = has_canaries
         self.can_repeat = not may_stop_after_communicating(schedule.steps)
         runs = itertools.groupby(schedule.steps, lambda step: isinstance(step.work, ReferenceCall))
         self.stretches = [list(steps) for _, steps in runs]
@@ -114,8 +117,8 @@ class _CheckedRun:
     def _run_on_dense(self, arrays: Sequence[Array]) -> None:
         dense = [np.require(np.asarray(array), requirements=["C", "A"]) for array in arrays]
         with self.program.runtime.arena(self.program.arena_bytes) as arena:
-            if self.watches:
-                dense = self._run_watched(arena, dense)
+            if self.has_canaries:
+                dense = self._run_with_canaries(arena, dense)
             elif observers:
                 seconds: list[float] = []
                 self._run([arena, *dense], seconds)
@@ -154,7 +157,7 @@ class _CheckedRun:
         if not self.program.walk(bases, first, end, stamps):
             raise Rejected("an index is out of range")
 
-    def _run_watched(self, arena: Array, arrays: list[Array]) -> list[Array]:
+    def _run_with_canaries(self, arena: Array, arrays: list[Array]) -> list[Array]:
         """Run step by step on copies, checking the bytes round each buffer that a step uses."""
         margin = canary_bytes() or 64
         fenced = [np.full(array.nbytes + 2 * margin, _CANARY, np.uint8) for array in arrays]
@@ -181,13 +184,9 @@ class _CheckedRun:
                 _run_reference(step.work, bases)
             else:
                 self._walk(bases, number, number := number + 1)
-            _require_intact(fences, step)
+            if (np.concatenate(fences) != _CANARY).any():
+                raise AssertionError(f"a kernel wrote outside its buffers: {step}")
         return copies
-
-
-def _require_intact(fences: list[Array], step: Step) -> None:
-    if (np.concatenate(fences) != _CANARY).any():
-        raise AssertionError(f"a kernel wrote outside its buffers: {step}")
 
 
 def _view(layout: Layout, bases: list[Array]) -> Array:

@@ -53,10 +53,6 @@ def _picker(numbers: Sequence[int]) -> Callable[[Sequence[Array]], Sequence[Arra
     return lambda arrays: [arrays[number] for number in numbers]
 
 
-def _nothing() -> None:
-    return None
-
-
 class CudaExecutable(Executable):
     """A run is queued on the caller's CuPy stream. Runs share one arena, so they take turns."""
 
@@ -81,7 +77,7 @@ class CudaExecutable(Executable):
             self._fetched = [device.xp.empty(*nodes[number].spec) for number in split.fetched]
         for slot, array in enumerate(self._fetched, len(self._bound)):
             program.addresses[slot] = device.address(array)
-        self._seen: list[Callable[[], Any]] = [_nothing] * len(self._bound)
+        self._seen: list[Callable[[], Any]] = [lambda: None] * len(self._bound)
         self._apart: set[bytes] = set()  # Tables of addresses that are known not to overlap.
         self._is_uploaded = False
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from staticgraph.compiler.executable import Rejected
 from staticgraph.compiler.schedule.build import make_schedule
+from staticgraph.compiler.schedule.memory import lifetimes, plan_arena
 from staticgraph.compiler.schedule.steps import (
     Buffer,
     Layout,
@@ -22,7 +23,7 @@ from staticgraph.compiler.schedule.steps import (
 )
 from staticgraph.compiler.target import Target
 from staticgraph.compiler.targets.cuda.tasks import Task, tasks_for
-from staticgraph.compiler.targets.cuda.waves import Wave, gather_waves, plan_memory, writes_argument
+from staticgraph.compiler.targets.cuda.waves import Wave, gather_waves, writes_argument
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.printing import format_bytes
 from staticgraph.support.aligned import CACHE_LINE
@@ -32,8 +33,8 @@ from staticgraph_kernels.cuda import launch
 from staticgraph_kernels.cuda.blas import Gemm, GemmCall
 from staticgraph_kernels.cuda.device import Command, Device
 from staticgraph_kernels.cuda.ptx import ptx_of
-from staticgraph_kernels.cuda.thread import ALIGNMENT, ceil_div
-from staticgraph_kernels.description import Check
+from staticgraph_kernels.cuda.thread import ALIGNMENT
+from staticgraph_kernels.description import Check, ceil_div
 
 _SPINS = 2000
 _BLOCK_ALIGNMENT = 256
@@ -47,7 +48,9 @@ class CudaProgram:
         steps = make_schedule(graph, Target()).steps
         self.can_repeat = not may_stop_after_communicating(steps)
         self.waves = gather_waves([t for step in steps for t in tasks_for(step, gpu, tf32)], gpu)
-        self._block_start = ceil_div(plan_memory(self.waves), _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT
+        # Buffers are placed again, now that a wave's are all in use at once.
+        planned, _ = plan_arena(lifetimes([task.step for task in wave] for wave in self.waves))
+        self._block_start = ceil_div(planned, _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT
         tasks = [task for wave in self.waves for task in wave]
         self.checks = sum(isinstance(task.step.work, Check) for task in tasks)
         self.has_references = any(isinstance(task.step.work, ReferenceCall) for task in tasks)

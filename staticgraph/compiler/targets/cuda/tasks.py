@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from staticgraph.compiler.schedule.steps import Buffer, Step, contiguous_strides, summarize
+from staticgraph.compiler.schedule.lowering import fill_step
+from staticgraph.compiler.schedule.steps import Buffer, Layout, Step, contiguous_strides, summarize
 from staticgraph.ir.spec import Spec
 from staticgraph_kernels import normalize
 from staticgraph_kernels.cuda.blas import Gemm, Matrix, as_matrix, suits_blas
@@ -19,7 +20,6 @@ from staticgraph_kernels.description import (
     Access,
     Body,
     Contract,
-    Map,
     ScatterAdd,
     Store,
     Term,
@@ -43,10 +43,9 @@ class Task(NamedTuple):
 def tasks_for(step: Step, gpu: Gpu, tf32: bool) -> Iterator[Task]:
     kernel = step.work
     if isinstance(kernel, ScatterAdd) and not scatters_in_order(kernel):
-        zero = Term("constant", kernel.dtype, detail=bytes(itemsize(kernel.dtype)))
-        fill = Body((zero,), (Store(Access(0, kernel.dtype, (1,)), 0),))
-        work = Map((kernel.rows * kernel.width,), fill)
-        yield Task(Step(work, step.operands[:1], step.results, "fill 0", step.site))
+        table, start = step.operands[0]
+        rows = Layout(table, (kernel.rows * kernel.width,), (1,), start // itemsize(kernel.dtype))
+        yield Task(fill_step(rows, 0))
     if not isinstance(kernel, Contract):
         yield Task(step)
     elif suits_blas(kernel, matrices := as_matrices(kernel), tf32):

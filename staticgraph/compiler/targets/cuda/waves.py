@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from staticgraph.compiler.schedule.memory import plan_arena
 from staticgraph.compiler.schedule.steps import Buffer, ReferenceCall, Step
 from staticgraph.compiler.targets.cuda.tasks import Task
 from staticgraph_kernels.cuda.blas import Gemm
@@ -126,13 +125,3 @@ def gather_waves(tasks: list[Task], gpu: Gpu) -> list[Wave]:
                 words, terms = own_words, _weight(task)
             waves[-1].append(task)
     return waves
-
-
-def plan_memory(waves: list[Wave]) -> int:
-    """Place the buffers again, now that a wave's are all in use at once. Return the total."""
-    spans: dict[Buffer, tuple[int, int]] = {}
-    for number, wave in enumerate(waves):
-        for touch in (touch for task in wave for touch in _touches(task.step)):
-            if touch.buffer.argument is None:
-                spans[touch.buffer] = spans.get(touch.buffer, (number,))[0], number
-    return plan_arena(spans)[0]
