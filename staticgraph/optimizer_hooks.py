@@ -1,7 +1,7 @@
 """Hooks that change gradients before an optimizer uses them."""
 
-from staticgraph.optimizers.global_norm import GradientClipping
 from staticgraph.optimizers.hooks import (
+    GradientClipping,
     GradientHardClipping,
     GradientLARS,
     GradientNoise,

@@ -165,11 +165,6 @@ class GradientMethod(Optimizer):
     def __init__(self) -> None:
         self.hyperparam = Hyperparameter()
 
-    def _configure(self, **settings: Any) -> None:
-        """Set hyperparameters."""
-        for name, value in settings.items():
-            setattr(self.hyperparam, name, value)
-
     def create_update_rule(self) -> UpdateRule:
         raise NotImplementedError
 

@@ -250,7 +250,7 @@ class NoStoredState(KeyError):
 class BuiltInRule(UpdateRule):
     """A rule whose settings are keywords, with class-level defaults and zero-filled state."""
 
-    defaults: ClassVar[dict[str, Any]] = {}
+    defaults: ClassVar[dict[str, Any]] = {}  # Its optimizer's class fills these in.
     state_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, parent_hyperparam: Hyperparameter | None = None, **settings: Any) -> None:

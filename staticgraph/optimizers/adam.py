@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.optimizer import GradientMethod
 from staticgraph.core.scalars import Cell
-from staticgraph.core.update_rule import BuiltInRule, Hyperparameter, HyperparameterProxy
+from staticgraph.core.update_rule import BuiltInRule, Hyperparameter
 from staticgraph.core.variable import Variable
+from staticgraph.optimizers.base import BuiltInOptimizer
 from staticgraph.support.arrays import Array
 
 
@@ -25,12 +25,6 @@ def _alpha_t(hyperparam: Hyperparameter, t: int) -> float:
 
 
 class AdamRule(BuiltInRule):
-    defaults = {
-        "alpha": 0.001, "beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "eta": 1.0,
-        "weight_decay_rate": 0, "amsgrad": False, "adabound": False, "final_lr": 0.1,
-        "gamma": 0.001,
-    }  # fmt: skip
-
     def __init__(self, parent_hyperparam: Hyperparameter | None = None, **settings: Any) -> None:
         super().__init__(parent_hyperparam, **settings)
         if self.hyperparam.adabound:
@@ -71,40 +65,19 @@ class AdamRule(BuiltInRule):
         data -= change
 
 
-class Adam(GradientMethod):
+class Adam(BuiltInOptimizer, rule=AdamRule):
     """Adam. `eps` is added to the root of the uncorrected second moment."""
 
-    alpha = HyperparameterProxy("alpha")
-    beta1 = HyperparameterProxy("beta1")
-    beta2 = HyperparameterProxy("beta2")
-    eps = HyperparameterProxy("eps")
-    eta = HyperparameterProxy("eta")
-    weight_decay_rate = HyperparameterProxy("weight_decay_rate")
-    amsgrad = HyperparameterProxy("amsgrad")
-    adabound = HyperparameterProxy("adabound")
-    final_lr = HyperparameterProxy("final_lr")
-    gamma = HyperparameterProxy("gamma")
-
-    def __init__(
-        self,
-        alpha: float = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        eps: float = 1e-8,
-        eta: float = 1.0,
-        weight_decay_rate: float = 0,
-        amsgrad: bool = False,
-        adabound: bool = False,
-        final_lr: float = 0.1,
-        gamma: float = 0.001,
-    ) -> None:
-        super().__init__()
-        self._configure(alpha=alpha, beta1=beta1, beta2=beta2, eps=eps, eta=eta)
-        self._configure(weight_decay_rate=weight_decay_rate, amsgrad=amsgrad)
-        self._configure(adabound=adabound, final_lr=final_lr, gamma=gamma)
-
-    def create_update_rule(self) -> AdamRule:
-        return AdamRule(self.hyperparam)
+    alpha: float = 0.001
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+    eta: float = 1.0
+    weight_decay_rate: float = 0
+    amsgrad: bool = False
+    adabound: bool = False
+    final_lr: float = 0.1
+    gamma: float = 0.001
 
     @property
     def alpha_t(self) -> float:
@@ -115,32 +88,13 @@ class Adam(GradientMethod):
 
 
 class AdamW(Adam):
-    """Adam with decoupled weight decay."""
-
-    def __init__(
-        self,
-        alpha: float = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        eps: float = 1e-8,
-        eta: float = 1.0,
-        weight_decay_rate: float = 0,
-    ) -> None:
-        super().__init__(alpha, beta1, beta2, eps, eta, weight_decay_rate)
+    """Adam with decoupled weight decay, which `weight_decay_rate` sets."""
 
 
-class AMSGrad(Adam):
+class AMSGrad(Adam, rule=AdamRule):
     """Adam that divides by the largest second moment so far."""
 
-    def __init__(
-        self,
-        alpha: float = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        eps: float = 1e-8,
-        eta: float = 1.0,
-    ) -> None:
-        super().__init__(alpha, beta1, beta2, eps, eta, amsgrad=True)
+    amsgrad: bool = True
 
 
 class AdaBound(Adam):
@@ -150,13 +104,13 @@ class AdaBound(Adam):
 
     def __init__(
         self,
-        alpha: float = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        final_lr: float = 0.1,
-        gamma: float = 0.001,
-        eps: float = 1e-8,
-        eta: float = 1.0,
+        alpha: float = AdamRule.defaults["alpha"],
+        beta1: float = AdamRule.defaults["beta1"],
+        beta2: float = AdamRule.defaults["beta2"],
+        final_lr: float = AdamRule.defaults["final_lr"],
+        gamma: float = AdamRule.defaults["gamma"],
+        eps: float = AdamRule.defaults["eps"],
+        eta: float = AdamRule.defaults["eta"],
     ) -> None:
         super().__init__(alpha, beta1, beta2, eps, eta, 0, self._amsgrad, True, final_lr, gamma)
 

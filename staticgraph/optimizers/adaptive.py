@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from staticgraph.core.optimizer import GradientMethod
-from staticgraph.core.update_rule import BuiltInRule, HyperparameterProxy
+from staticgraph.core.update_rule import BuiltInRule
 from staticgraph.core.variable import Variable
+from staticgraph.optimizers.base import BuiltInOptimizer
 from staticgraph.support.arrays import Array
 
 
@@ -18,7 +18,6 @@ def _blend(average: Array, value: Array, kept: Array) -> Array:
 
 
 class AdaGradRule(BuiltInRule):
-    defaults = {"lr": 0.001, "eps": 1e-8}
     state_names = ("h",)
 
     def _step(self, data: Array, grad: Array) -> None:
@@ -27,22 +26,14 @@ class AdaGradRule(BuiltInRule):
         data -= number("lr") * grad / (np.sqrt(h) + number("eps"))
 
 
-class AdaGrad(GradientMethod):
+class AdaGrad(BuiltInOptimizer, rule=AdaGradRule):
     """Divides by the root of the sum of all squared gradients so far."""
 
-    lr = HyperparameterProxy("lr")
-    eps = HyperparameterProxy("eps")
-
-    def __init__(self, lr: float = 0.001, eps: float = 1e-8) -> None:
-        super().__init__()
-        self._configure(lr=lr, eps=eps)
-
-    def create_update_rule(self) -> AdaGradRule:
-        return AdaGradRule(self.hyperparam)
+    lr: float = 0.001
+    eps: float = 1e-8
 
 
 class AdaDeltaRule(BuiltInRule):
-    defaults = {"rho": 0.95, "eps": 1e-6}
     state_names = ("msg", "msdx")
 
     def _step(self, data: Array, grad: Array) -> None:
@@ -53,22 +44,14 @@ class AdaDeltaRule(BuiltInRule):
         data -= change
 
 
-class AdaDelta(GradientMethod):
+class AdaDelta(BuiltInOptimizer, rule=AdaDeltaRule):
     """Scales by the ratio of recent steps to recent gradients, so it has no learning rate."""
 
-    rho = HyperparameterProxy("rho")
-    eps = HyperparameterProxy("eps")
-
-    def __init__(self, rho: float = 0.95, eps: float = 1e-6) -> None:
-        super().__init__()
-        self._configure(rho=rho, eps=eps)
-
-    def create_update_rule(self) -> AdaDeltaRule:
-        return AdaDeltaRule(self.hyperparam)
+    rho: float = 0.95
+    eps: float = 1e-6
 
 
 class RMSpropRule(BuiltInRule):
-    defaults = {"lr": 0.01, "alpha": 0.99, "eps": 1e-8, "eps_inside_sqrt": False}
     state_names = ("ms",)
 
     def _step(self, data: Array, grad: Array) -> None:
@@ -78,30 +61,16 @@ class RMSpropRule(BuiltInRule):
         data -= number("lr") * grad / root
 
 
-class RMSprop(GradientMethod):
+class RMSprop(BuiltInOptimizer, rule=RMSpropRule):
     """Divides by the root of a running mean of squared gradients."""
 
-    lr = HyperparameterProxy("lr")
-    alpha = HyperparameterProxy("alpha")
-    eps = HyperparameterProxy("eps")
-    eps_inside_sqrt = HyperparameterProxy("eps_inside_sqrt")
-
-    def __init__(
-        self,
-        lr: float = 0.01,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        eps_inside_sqrt: bool = False,
-    ) -> None:
-        super().__init__()
-        self._configure(lr=lr, alpha=alpha, eps=eps, eps_inside_sqrt=eps_inside_sqrt)
-
-    def create_update_rule(self) -> RMSpropRule:
-        return RMSpropRule(self.hyperparam)
+    lr: float = 0.01
+    alpha: float = 0.99
+    eps: float = 1e-8
+    eps_inside_sqrt: bool = False
 
 
 class RMSpropGravesRule(BuiltInRule):
-    defaults = {"lr": 1e-4, "alpha": 0.95, "momentum": 0.9, "eps": 1e-4}
     state_names = ("n", "g", "delta")
 
     def _step(self, data: Array, grad: Array) -> None:
@@ -113,26 +82,16 @@ class RMSpropGravesRule(BuiltInRule):
         data += delta
 
 
-class RMSpropGraves(GradientMethod):
+class RMSpropGraves(BuiltInOptimizer, rule=RMSpropGravesRule):
     """RMSprop that divides by the gradient's running deviation, with momentum."""
 
-    lr = HyperparameterProxy("lr")
-    alpha = HyperparameterProxy("alpha")
-    momentum = HyperparameterProxy("momentum")
-    eps = HyperparameterProxy("eps")
-
-    def __init__(
-        self, lr: float = 1e-4, alpha: float = 0.95, momentum: float = 0.9, eps: float = 1e-4
-    ) -> None:
-        super().__init__()
-        self._configure(lr=lr, alpha=alpha, momentum=momentum, eps=eps)
-
-    def create_update_rule(self) -> RMSpropGravesRule:
-        return RMSpropGravesRule(self.hyperparam)
+    lr: float = 1e-4
+    alpha: float = 0.95
+    momentum: float = 0.9
+    eps: float = 1e-4
 
 
 class SMORMS3Rule(BuiltInRule):
-    defaults = {"lr": 0.001, "eps": 1e-16}
     state_names = ("mem", "g", "g2")
 
     def init_state(self, param: Variable) -> None:
@@ -150,22 +109,14 @@ class SMORMS3Rule(BuiltInRule):
         memory += 1
 
 
-class SMORMS3(GradientMethod):
+class SMORMS3(BuiltInOptimizer, rule=SMORMS3Rule):
     """RMSprop whose memory lengthens, and whose step shrinks, where gradients disagree."""
 
-    lr = HyperparameterProxy("lr")
-    eps = HyperparameterProxy("eps")
-
-    def __init__(self, lr: float = 0.001, eps: float = 1e-16) -> None:
-        super().__init__()
-        self._configure(lr=lr, eps=eps)
-
-    def create_update_rule(self) -> SMORMS3Rule:
-        return SMORMS3Rule(self.hyperparam)
+    lr: float = 0.001
+    eps: float = 1e-16
 
 
 class MSVAGRule(BuiltInRule):
-    defaults = {"lr": 0.1, "beta": 0.9, "eta": 1.0, "weight_decay_rate": 0}
     state_names = ("m", "v")
 
     def _step(self, data: Array, grad: Array) -> None:
@@ -182,19 +133,10 @@ class MSVAGRule(BuiltInRule):
         data -= number("eta") * (number("lr") * mean * trust + number("weight_decay_rate") * data)
 
 
-class MSVAG(GradientMethod):
+class MSVAG(BuiltInOptimizer, rule=MSVAGRule):
     """Momentum, with each element's step shortened by its estimated relative variance."""
 
-    lr = HyperparameterProxy("lr")
-    beta = HyperparameterProxy("beta")
-    eta = HyperparameterProxy("eta")
-    weight_decay_rate = HyperparameterProxy("weight_decay_rate")
-
-    def __init__(
-        self, lr: float = 0.1, beta: float = 0.9, eta: float = 1.0, weight_decay_rate: float = 0
-    ) -> None:
-        super().__init__()
-        self._configure(lr=lr, beta=beta, eta=eta, weight_decay_rate=weight_decay_rate)
-
-    def create_update_rule(self) -> MSVAGRule:
-        return MSVAGRule(self.hyperparam)
+    lr: float = 0.1
+    beta: float = 0.9
+    eta: float = 1.0
+    weight_decay_rate: float = 0

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-from staticgraph.core.optimizer import GradientMethod
-from staticgraph.core.update_rule import BuiltInRule, HyperparameterProxy
+from staticgraph.core.update_rule import BuiltInRule
+from staticgraph.optimizers.base import BuiltInOptimizer
 from staticgraph.support.arrays import Array
 
 
 class SGDRule(BuiltInRule):
-    defaults = {"lr": 0.01}
-
     def _step(self, data: Array, grad: Array) -> None:
         data -= self.hyperparam.operand("lr") * grad
 
 
-class SGD(GradientMethod):
+class SGD(BuiltInOptimizer, rule=SGDRule):
     """`p -= lr * g`."""
 
-    lr = HyperparameterProxy("lr")
-
-    def __init__(self, lr: float = 0.01) -> None:
-        super().__init__()
-        self._configure(lr=lr)
-
-    def create_update_rule(self) -> SGDRule:
-        return SGDRule(self.hyperparam)
+    lr: float = 0.01
 
 
 class MomentumSGDRule(BuiltInRule):
-    defaults = {"lr": 0.01, "momentum": 0.9}
     state_names = ("v",)
 
     def _step(self, data: Array, grad: Array) -> None:
@@ -38,18 +28,11 @@ class MomentumSGDRule(BuiltInRule):
         data += v
 
 
-class MomentumSGD(GradientMethod):
+class MomentumSGD(BuiltInOptimizer, rule=MomentumSGDRule):
     """`v = momentum * v - lr * g; p += v`."""
 
-    lr = HyperparameterProxy("lr")
-    momentum = HyperparameterProxy("momentum")
-
-    def __init__(self, lr: float = 0.01, momentum: float = 0.9) -> None:
-        super().__init__()
-        self._configure(lr=lr, momentum=momentum)
-
-    def create_update_rule(self) -> MomentumSGDRule:
-        return MomentumSGDRule(self.hyperparam)
+    lr: float = 0.01
+    momentum: float = 0.9
 
 
 class NesterovAGRule(MomentumSGDRule):
@@ -61,11 +44,8 @@ class NesterovAGRule(MomentumSGDRule):
         data += momentum * momentum * v - (1 + momentum) * descent
 
 
-class NesterovAG(MomentumSGD):
+class NesterovAG(MomentumSGD, rule=NesterovAGRule):
     """`v = momentum * v - lr * g; p += momentum**2 * v - (1 + momentum) * lr * g`."""
-
-    def create_update_rule(self) -> NesterovAGRule:
-        return NesterovAGRule(self.hyperparam)
 
 
 class CorrectedMomentumSGDRule(MomentumSGDRule):
@@ -76,8 +56,5 @@ class CorrectedMomentumSGDRule(MomentumSGDRule):
         data += number("lr") * v
 
 
-class CorrectedMomentumSGD(MomentumSGD):
+class CorrectedMomentumSGD(MomentumSGD, rule=CorrectedMomentumSGDRule):
     """`v = momentum * v - g; p += lr * v`, so a new `lr` applies to old velocity too."""
-
-    def create_update_rule(self) -> CorrectedMomentumSGDRule:
-        return CorrectedMomentumSGDRule(self.hyperparam)

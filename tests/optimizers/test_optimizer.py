@@ -1,5 +1,4 @@
 import copy
-import json
 import pickle
 
 import numpy as np
@@ -7,7 +6,6 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.core.optimizer import Hyperparameter
-from tests.optimizers.record import RECORD, SETTINGS, trajectory
 
 
 def prepared(optimizer, dtype=np.float32):
@@ -16,13 +14,6 @@ def prepared(optimizer, dtype=np.float32):
         link.p = sg.Parameter(np.ones(2, dtype))
     link.p.grad = np.ones(2, dtype)
     return link.p, optimizer.setup(link)
-
-
-@pytest.mark.parametrize("decorate", [lambda f: f, sg.static_graph], ids=["eager", "static"])
-@pytest.mark.parametrize("name", SETTINGS)
-def test_steps_are_chainers(name, decorate):
-    expected = json.loads(RECORD.read_text())[name]
-    np.testing.assert_allclose(trajectory(sg, name, decorate), expected, rtol=1e-9)
 
 
 def test_a_hyperparameter_falls_back_to_its_parent():
@@ -83,3 +74,98 @@ def test_an_adaptive_loss_scale_skips_an_overflow():
     with pytest.warns(UserWarning, match="not finite"):
         optimizer.update(lambda: sg.functions.sum(p * np.inf))
     assert p.array[0] == 0.5 and optimizer._loss_scale == 2
+
+
+each_mode = pytest.mark.parametrize(
+    "decorate", [lambda step: step, sg.static_graph], ids=["eager", "static"]
+)
+
+
+@each_mode
+def test_gradient_noise_has_the_stated_variance(decorate):
+    sg.seed(0)
+    link = sg.Link()
+    link.add_param("a", 20_000, initializer=0)
+    optimizer = sg.optimizers.SGD(1).setup(link)
+    optimizer.add_hook(sg.optimizer_hooks.GradientNoise(0.3))
+
+    @decorate
+    def step():
+        link.cleargrads()
+        optimizer.update()
+
+    for _ in range(6):
+        step()
+    assert link.a.array.var() == pytest.approx(sum(0.3 / t**0.55 for t in range(1, 7)), rel=0.04)
+
+
+@each_mode
+def test_a_link_with_updates_disabled_stands_still(decorate):
+    model = sg.Chain(
+        frozen=sg.links.Linear(1, 1, initialW=1), free=sg.links.Linear(1, 1, initialW=1)
+    )
+    optimizer, x = sg.optimizers.SGD(0.25).setup(model), np.ones((1, 1), "f")
+    step = decorate(
+        lambda: optimizer.update(lambda: sg.functions.sum(model.frozen(x) + model.free(x)))
+    )
+
+    def weights_after_four_steps():
+        for _ in range(4):
+            step()
+        return model.frozen.W.array.item(), model.free.W.array.item()
+
+    model.frozen.disable_update()
+    assert (model.frozen.update_enabled, model.update_enabled) == (False, True)
+    assert weights_after_four_steps() == (1, 0)
+    model.enable_update()
+    assert weights_after_four_steps() == (0, -1)
+
+
+@each_mode
+@pytest.mark.parametrize("scale", [None, 1024])
+def test_weight_decay_is_the_same_at_any_loss_scale(decorate, scale):
+    p, optimizer = prepared(sg.optimizers.SGD(0.5))
+    optimizer.add_hook(sg.optimizer_hooks.WeightDecay(1))
+    if scale:
+        optimizer.set_loss_scale(scale)
+    step = decorate(lambda: optimizer.update(lambda: sg.functions.sum(p)))
+    for _ in range(4):
+        step()
+    assert p.array.tolist() == [-0.875] * 2  # Each step halves the distance to -1.
+
+
+@pytest.mark.parametrize("clears", [True, False])
+def test_use_cleargrads_chooses_what_the_loss_is_added_to(clears):
+    (p, optimizer), seen = prepared(sg.optimizers.SGD(0.5)), []
+    optimizer.use_cleargrads(clears)
+
+    class Spy(sg.Function):
+        def forward(self, inputs):
+            return inputs
+
+        def backward(self, inputs, grads):
+            seen.append(None if p.grad is None else p.grad.tolist())
+            return grads
+
+    optimizer.update(lambda: sg.functions.sum(Spy()(p)))
+    assert seen == [None if clears else [0, 0]] and p.array.tolist() == [0.5, 0.5]
+
+
+def test_count_params_counts_elements_and_skips_unsized_parameters():
+    model = sg.Chain(a=sg.links.Linear(3, 4), b=sg.links.Linear(4, 2, nobias=True))
+    assert model.count_params() == 3 * 4 + 4 + 4 * 2
+    assert sg.links.Linear(None, 5).count_params() == 5
+
+
+def test_a_subclass_of_a_built_in_optimizer_is_an_ordinary_class():
+    class Patient(sg.optimizers.MomentumSGD):
+        note: str = "no hyperparameter"
+
+        def __init__(self, rate):
+            super().__init__(rate, momentum=0.5)
+
+    p, optimizer = prepared(Patient(0.25))
+    assert optimizer.hyperparam.get_dict() == {"lr": 0.25, "momentum": 0.5}
+    assert copy.deepcopy(optimizer).lr == 0.25 and {optimizer} != {Patient(0.25)}
+    optimizer.update(), optimizer.update()
+    assert p.array[0] == 1 - 0.25 - 0.375

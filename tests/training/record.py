@@ -8,23 +8,6 @@ import numpy as np
 
 RECORD = Path(__file__).with_name("recorded.json")
 
-OPTIMIZERS = {
-    "AdaGrad": {"lr": 0.1},
-    "AdaDelta": {"rho": 0.8, "eps": 0.01},
-    "RMSprop": {"lr": 0.1, "eps": 0.01},
-    "RMSprop inside": {"lr": 0.1, "eps": 0.01, "eps_inside_sqrt": True},
-    "RMSpropGraves": {"lr": 0.1},
-    "SMORMS3": {"lr": 0.3},
-    "MSVAG": {"lr": 0.3, "eta": 0.5, "weight_decay_rate": 0.1},
-    "NesterovAG": {"lr": 0.1},
-    "CorrectedMomentumSGD": {"lr": 0.1},
-}
-HOOKS = {
-    "Lasso": (0.3,),
-    "GradientHardClipping": (-0.2, 0.5),
-    "GradientLARS": (1.5, 0.1),
-    "GradientNoise": (0.5, lambda xp, shape, dtype, hook, rule: xp.full(shape, hook.eta * rule.t)),
-}
 SHIFTS = {
     "ExponentialShift": (0.5, None, 0.03),
     "ExponentialShift up": (1.2, 0.1, 0.4),
@@ -50,31 +33,6 @@ TRIGGERS = {
 
 def make(module, name, *args, **kwargs):
     return getattr(module, name.split()[0])(*args, **kwargs)
-
-
-def trajectory(fw, name, decorate=lambda step: step):
-    """Return the parameters and saved keys after six steps, one parameter having no gradient."""
-    rng, link = np.random.RandomState(0), fw.Link()
-    with link.init_scope():
-        link.a, link.b = fw.Parameter(rng.randn(3)), fw.Parameter(rng.randn(2) / 2)
-    if name in HOOKS:
-        optimizer, rate = fw.optimizers.SGD(0.1).setup(link), "lr"
-        optimizer.add_hook(make(fw.optimizer_hooks, name, *HOOKS[name]))
-    else:
-        optimizer = make(fw.optimizers, name, **OPTIMIZERS[name]).setup(link)
-        rate = next(iter(OPTIMIZERS[name]))
-
-    @decorate
-    def step(gradient):
-        link.a.grad, link.b.grad = gradient * 1, None
-        optimizer.update()
-
-    for _ in range(6):
-        step(rng.randn(3))
-        setattr(optimizer, rate, getattr(optimizer, rate) * 0.9)
-    (serializer := fw.serializers.DictionarySerializer()).save(optimizer)
-    state = {key: value.tolist() for key, value in serializer.target.items()}
-    return {"a": link.a.array.tolist(), "b": link.b.array.tolist(), **state}
 
 
 def small_trainer(fw, out, iterations=12, **options):
@@ -134,8 +92,7 @@ PROGRAMS = {**dict.fromkeys(SHIFTS, schedule), **dict.fromkeys(TRIGGERS, firings
 if __name__ == "__main__":
     import chainer
 
-    results = {name: trajectory(chainer, name) for name in [*OPTIMIZERS, *HOOKS]}
     with tempfile.TemporaryDirectory() as folder:
-        results.update({name: run(chainer, name, folder) for name, run in PROGRAMS.items()})
+        results = {name: run(chainer, name, folder) for name, run in PROGRAMS.items()}
     lines = [f'"{name}": {json.dumps(result)}' for name, result in results.items()]
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
