@@ -1,7 +1,7 @@
 """What datasets, iterators and converters are built from."""
 
 from staticgraph.data import tabular
-from staticgraph.data.base import DatasetMixin
+from staticgraph.data.base import DatasetMixin, Iterator
 from staticgraph.data.convert import (
     ConcatWithAsyncTransfer,
     Converter,
@@ -9,7 +9,6 @@ from staticgraph.data.convert import (
     converter,
     to_device,
 )
-from staticgraph.data.iterators.base import Iterator
 from staticgraph.data.tabular import TabularDataset
 from staticgraph.support.downloads import (
     cache_or_load_file,

@@ -80,6 +80,10 @@ class DictSummary:
     def compute_mean(self) -> dict[str, Any]:
         return {key: summary.compute_mean() for key, summary in self._summaries.items()}
 
+    def float_means(self) -> dict[str, float]:
+        """Return the means as Python's numbers, which waits for a GPU."""
+        return {key: float(mean) for key, mean in self.compute_mean().items()}
+
     def make_statistics(self) -> dict[str, Any]:
         """Return each mean under its key, and each deviation under the key plus '.std'."""
         statistics = {}

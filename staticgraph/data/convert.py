@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from staticgraph.data.gather import Batch
-from staticgraph.devices.device import Device, device_of, get_device
+from staticgraph.devices.device import Device, get_device
 from staticgraph.errors import explained
-from staticgraph.support.arrays import Array, is_gpu_array, working_on
-
-__all__ = ["ConcatWithAsyncTransfer", "Converter", "concat_examples", "converter", "to_device"]
+from staticgraph.support.arrays import Array, is_gpu_array, loaded_cupy, working_on
+from staticgraph.support.tree import map_leaves
 
 
 class Converter:
@@ -47,16 +46,9 @@ def call_converter(converter: Any, batch: Any, device: Device | None) -> Any:
     return converter(batch, -1 if device.xp is np else int(device.name.rpartition(":")[2]))
 
 
-def to_device(device: Any, x: Array) -> Array:
-    """Return `x` on `device`. None leaves it where it is."""
-    return x if device is None else get_device(device).send(x)
-
-
-def send_all(device: Any, arrays: Any) -> Any:
-    """Send an array, or a tuple or dictionary of arrays."""
-    if isinstance(arrays, dict):
-        return {key: to_device(device, array) for key, array in arrays.items()}
-    return to_device(device, arrays)
+def to_device(device: Any, x: Any) -> Any:
+    """Return an array, or a tuple or dictionary of them, on `device`. None leaves it as it is."""
+    return x if device is None else map_leaves(get_device(device).send, x)
 
 
 @converter()
@@ -70,16 +62,16 @@ def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = Non
         raise ValueError("the batch is empty")
     first = batch[0]
     if type(batch) is Batch and (arrays := batch.gathered()) is not None:
-        return send_all(device, arrays)
+        return to_device(device, arrays)
     if isinstance(first, tuple):
         fills = padding if isinstance(padding, tuple) else (padding,) * len(first)
-        arrays = tuple([_stack([e[i] for e in batch], fills[i]) for i in range(len(first))])
+        arrays = tuple([stack_values([e[i] for e in batch], fills[i]) for i in range(len(first))])
     elif isinstance(first, dict):
         fill = padding if isinstance(padding, dict) else dict.fromkeys(first, padding)
-        arrays = {key: _stack([e[key] for e in batch], fill[key]) for key in first}
+        arrays = {key: stack_values([e[key] for e in batch], fill[key]) for key in first}
     else:
-        arrays = _stack(batch, padding)
-    return send_all(device, arrays)
+        arrays = stack_values(batch, padding)
+    return to_device(device, arrays)
 
 
 class ConcatWithAsyncTransfer:
@@ -95,11 +87,9 @@ class ConcatWithAsyncTransfer:
         return concat_examples(batch, device, padding)
 
 
-def _stack(values: Sequence[Any], padding: Any) -> Array:
-    if not is_gpu_array(values[0]):
-        return _stack_with(np, values, padding)
+def stack_values(values: Sequence[Any], padding: Any) -> Array:
     with working_on(values[0]):
-        return _stack_with(device_of(values[0]).xp, values, padding)
+        return _stack_with(loaded_cupy() if is_gpu_array(values[0]) else np, values, padding)
 
 
 def _stack_with(xp: Any, values: Sequence[Any], padding: Any) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.data.base import DatasetMixin
-from staticgraph.devices.device import device_of
+from staticgraph.data.convert import stack_values
 from staticgraph.support.arrays import is_array, working_on
 
 __all__ = ["DelegateDataset", "TabularDataset", "from_data"]
@@ -187,7 +187,8 @@ class _RowTransform:
         return _called(self.function, self.base, values)
 
     def mode(self) -> Any:
-        return _mode(self.applied([0]))
+        first = self.applied([0])
+        return next((kind for kind in (tuple, dict) if isinstance(first, kind)), None)
 
     def read(self, rows: Indices, columns: Indices) -> Columns:
         results = [_unpacked(self.applied([row]), self.keys) for row in rows]
@@ -319,10 +320,6 @@ def _unpacked(value: Any, keys: Sequence[str]) -> Columns:
     return values
 
 
-def _mode(value: Any) -> Any:
-    return next((kind for kind in (tuple, dict) if isinstance(value, kind)), None)
-
-
 def _spread(function: Callable[..., Any], data: Any) -> Any:
     return function(**data) if isinstance(data, dict) else function(*_as_keys(data))
 
@@ -332,7 +329,4 @@ def _called(function: Callable[..., Any], dataset: TabularDataset, values: Seque
 
 
 def _as_array(column: Any) -> Any:
-    if is_array(column):
-        return column
-    with working_on(column[0]):
-        return device_of(column[0]).xp.stack(column) if is_array(column[0]) else np.array(column)
+    return column if is_array(column) else stack_values(column, None)

@@ -11,6 +11,7 @@ from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.errors import explained
 from staticgraph.support.files import PathLike
 from staticgraph.training.extensions.base import Extension
+from staticgraph.training.extensions.retention import find_snapshots, prune_snapshots
 
 
 def create_multi_node_checkpointer(
@@ -52,12 +53,9 @@ class _Checkpointer(Extension):
         name = f"{self._prefix}.rank{self._comm.rank}of{self._comm.size}.iter{iteration}"
         return os.path.join(folder, name)
 
-    def _found(self, folder: PathLike) -> list[tuple[int, int]]:
-        """Return the number of ranks and the iteration of each of this rank's files."""
-        pattern = re.compile(rf"{re.escape(self._prefix)}\.rank{self._comm.rank}of(\d+)\.iter(\d+)")
-        names = os.listdir(folder) if os.path.isdir(folder) else ()
-        matches = filter(None, map(pattern.fullmatch, names))
-        return sorted((int(match[1]), int(match[2])) for match in matches)
+    def _pattern(self, size: object) -> str:
+        """Match this rank's files of a job of `size` ranks, and capture size and iteration."""
+        return rf"{re.escape(self._prefix)}\.rank{self._comm.rank}of({size})\.iter(?P<progress>\d+)"
 
     def __call__(self, trainer: Any) -> None:
         self.save(trainer, trainer.updater.iteration)
@@ -66,16 +64,13 @@ class _Checkpointer(Extension):
         """Save a trainer, or any object with `serialize`, and wait until all ranks have."""
         folder = self._folder(target)
         os.makedirs(folder, exist_ok=True)
-        serializers.save_npz(self._file(folder, iteration), target, compression=False)
+        serializers.save_npz(file := self._file(folder, iteration), target, compression=False)
         if len(iterations := set(self._comm.allgather(iteration))) > 1:
             raise ValueError(f"the ranks are saving different iterations: {sorted(iterations)}")
         self._saves += 1
         if self._saves % self._period == 0:
-            done = [
-                i for size, i in self._found(folder) if size == self._comm.size and i <= iteration
-            ]
-            for old in done[: -self._kept]:
-                os.remove(self._file(folder, old))
+            pattern = self._pattern(self._comm.size)
+            prune_snapshots(folder, pattern, os.path.basename(file), self._kept)
 
     def maybe_load(
         self, trainer: Any, optimizer: Any = None, path: PathLike | None = None
@@ -85,7 +80,8 @@ class _Checkpointer(Extension):
         The trainer's optimizers are loaded with it, so `optimizer` is not needed.
         """
         comm, folder = self._comm, self._folder(trainer) if path is None else path
-        found = comm.allgather(self._found(folder))
+        mine = find_snapshots(folder, self._pattern(r"\d+"))
+        found = comm.allgather([(int(match[1]), int(match[2])) for match in mine])
         if sizes := {size for files in found for size, _ in files} - {comm.size}:
             raise _unusable(f"they are those of {min(sizes)} ranks, and there are now {comm.size}.")
         iterations = [{iteration for _, iteration in files} for files in found]

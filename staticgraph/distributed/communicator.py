@@ -21,8 +21,7 @@ def run_pending() -> None:
 
 
 def _real(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_real, value))
+    """Return a traced array's values. Inside a container, pickling does that."""
     return concrete(value) if isinstance(value, Operand) and is_array(value) else value
 
 
@@ -101,7 +100,7 @@ class CommunicatorBase:
     def _one_for_each(self, xs: Sequence[Any]) -> list[Any]:
         if len(xs) != self.size:
             raise ValueError(f"{self.size} ranks need as many values, not {len(xs)}")
-        return _real(list(xs))
+        return list(xs)
 
     def send(self, data: Any, dest: int, tag: int) -> None:
         """Send an array or a tuple of arrays. It may wait until `dest` receives."""

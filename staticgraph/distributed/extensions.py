@@ -17,10 +17,9 @@ from staticgraph.data.convert import converter as as_converter
 from staticgraph.devices.device import CPU
 from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.support.arrays import is_array, working_on
-from staticgraph.support.configuration import no_backprop_mode, using_config
 from staticgraph.training.extensions import Evaluator
 from staticgraph.training.extensions.base import PRIORITY_WRITER, Extension
-from staticgraph.training.steps import call_with
+from staticgraph.training.steps import call_with, inference
 
 __all__ = ["AllreducePersistent", "GenericMultiNodeEvaluator", "multi_node_snapshot"]
 
@@ -72,7 +71,7 @@ class GenericMultiNodeEvaluator(Evaluator):
 
     def __call__(self, trainer: Any = None) -> Any:
         """Return what `aggregate` returns on the root, and None elsewhere."""
-        with using_config("train", False), no_backprop_mode(), silenced():
+        with inference(), silenced():
             mine = [call_with(self.calc_local, arrays) for arrays in self._batches()]
         gathered = self.comm.gather_obj(mine, self.root)
         if gathered is None:
@@ -120,16 +119,15 @@ class _SharedSnapshot(Extension):
         self.trigger, self.priority = snapshot.trigger, snapshot.priority
         self.name = snapshot.default_name
 
-    def _autoload(self, trainer: Any) -> None:
-        snapshot, saved = self._snapshot, None
-        target = trainer if snapshot._target is None else snapshot._target
-        if self._replicas.rank == 0 and snapshot.autoload and snapshot._existing(trainer):
-            snapshot._autoload(trainer)
+    def autoload_snapshot(self, trainer: Any) -> bool:
+        target, saved = self._snapshot.saved_object(trainer), None
+        if self._replicas.rank == 0 and self._snapshot.autoload_snapshot(trainer):
             (serializer := serializers.DictionarySerializer()).save(target)
             saved = serializer.target
         saved = self._replicas.bcast_obj(saved)
         if saved is not None and self._replicas.rank:
             serializers.NpzDeserializer(saved).load(target)
+        return saved is not None
 
     def __call__(self, trainer: Any) -> None:
         if self._replicas.rank == 0:

@@ -56,13 +56,9 @@ def _exchange(
     # It needs a gradient whether or not the data does, since the other rank will be waiting.
     anchor = Variable(np.zeros((), np.float32))
     run_pending()
-    after = anchor if after is None else _tied(after, anchor)
+    after = anchor if after is None else _Tie().apply([after, anchor])[0]
     *results, delegate = _Message(there, back).apply([*xs, after])
     return tuple(results), delegate
-
-
-def _listed(x: Any) -> Sequence[VariableLike]:
-    return x if isinstance(x, list | tuple) else (x,)
 
 
 def _total(arrays: Sequence[Array]) -> Array:
@@ -76,7 +72,7 @@ def _require_other(comm: CommunicatorBase, rank: int) -> None:
 
 def send_after(x: Any, comm: CommunicatorBase, rank: int, tag: int, after: Any) -> Variable:
     _require_other(comm, rank)
-    xs = _listed(x)
+    xs = x if isinstance(x, list | tuple) else (x,)
     return _exchange(
         xs, lambda xs: comm.send(xs, rank, tag), lambda _: comm.recv(rank, tag), after
     )[1]
@@ -114,10 +110,6 @@ class _Tie(FunctionNode):
     def backward(self, wanted: tuple[int, ...], gys: tuple[Any, ...]) -> list[Any]:
         delegate = self.inputs[0]
         return [_zeros(Spec(delegate.shape, delegate.dtype), self._device), *gys]
-
-
-def _tied(delegate: Variable, actual: Variable) -> Variable:
-    return _Tie().apply([delegate, actual])[0]
 
 
 def pseudo_connect(delegate_variable: Variable | None, *actual_variables: VariableLike) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.data.iterators.base import Iterator
+from staticgraph.data.base import Iterator
 from staticgraph.data.iterators.order_samplers import ShuffleOrderSampler
 from staticgraph.distributed.communicator import CommunicatorBase
 

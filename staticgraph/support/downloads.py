@@ -11,12 +11,7 @@ from staticgraph.errors import explained
 from staticgraph.support import settings
 from staticgraph.support.files import PathLike, atomic_write
 
-__all__ = [
-    "cache_or_load_file", "cached_download", "get_dataset_directory", "get_dataset_root",
-    "set_dataset_root",
-]  # fmt: skip
-
-_SECONDS_OF_SILENCE = 10
+_REQUEST = {"timeout": 10, "headers": {"Accept-Encoding": "identity"}}
 _root: str | None = None
 
 
@@ -40,7 +35,7 @@ def get_dataset_directory(dataset_name: str, create_directory: bool = True) -> s
 
 
 def cached_download(url: str) -> str:
-    """Return the path of a local copy of `url`, downloading it the first time."""
+    """Return the path of a local copy of an HTTP(S) `url`, downloading it the first time."""
     name = hashlib.md5(url.encode(), usedforsecurity=False).hexdigest()
     path = os.path.join(get_dataset_directory("_dl_cache"), name)
     if not os.path.exists(path):
@@ -58,41 +53,27 @@ def cache_or_load_file(
         return creator(draft)
 
 
-def md5_of(path: PathLike) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+def md5_of(path: str) -> str:
+    import pooch
+
+    return pooch.file_hash(path, "md5")
 
 
 def download(url: str, path: str, md5: str | None = None) -> None:
     """Fetch `url` to `path`, which appears only once it is complete and has the checksum."""
-    from http.client import HTTPException
-
-    try:
-        with atomic_write(path) as draft:
-            _transfer(url, draft)
-            if md5 is not None and (found := md5_of(draft)) != md5:
-                raise OSError(f"what arrived has the MD5 {found}, not {md5}")
-    except (OSError, HTTPException) as error:
-        raise OSError(
-            explained(
-                f"could not download {url}.",
-                cause=f"{getattr(error, 'reason', error)}.",
-                fix=f"try again, or fetch it another way and put it at {path}",
-            )
-        ) from error
-
-
-def _transfer(url: str, path: str) -> None:
-    from urllib.request import urlopen
-
+    import pooch
     from tqdm.auto import tqdm
 
-    with urlopen(url, timeout=_SECONDS_OF_SILENCE) as response, open(path, "wb") as file:
-        length = response.headers.get("Content-Length", "")
-        size = int(length) if length.isdigit() else None
-        name = url.rpartition("/")[2]
-        with tqdm(desc=name, total=size, unit="B", unit_scale=True, disable=None) as bar:
-            while block := response.read(1 << 16):
-                bar.update(file.write(block))
-        if size is not None and file.tell() != size:
-            raise OSError(f"the connection closed after {file.tell()} of {size} bytes")
+    name = url.rpartition("/")[2]
+    try:
+        # Not `pooch.retrieve`, whose files only their owner can read: a cache may be shared.
+        with (
+            atomic_write(path) as draft,
+            tqdm(desc=name, total=1, unit="B", unit_scale=True, disable=None) as bar,
+        ):
+            pooch.HTTPDownloader(bar, 1 << 16, **_REQUEST)(url, draft, None)
+            if md5 is not None and (found := md5_of(draft)) != md5:
+                raise OSError(f"what arrived has the MD5 {found}, not {md5}")
+    except OSError as error:
+        fix = f"try again, or fetch it another way and put it at {path}"
+        raise OSError(explained(f"could not download {url}.", f"{error}.", fix)) from error

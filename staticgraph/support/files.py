@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-DRAFT_PREFIX = ".draft-"
+_drafts: set[str] = set()
 
 
 @contextlib.contextmanager
@@ -21,13 +21,14 @@ def atomic_write(path: PathLike, sync: bool = True) -> Iterator[str]:
     leaves the previous file whole; with `sync`, which waits for the disk, so does a power cut.
     """
     target = os.path.realpath(path)  # A symbolic link stays one.
-    if os.path.exists(target) and not os.path.isfile(target):
-        yield target  # A device or a pipe must be written to, not replaced.
+    if target in _drafts or (os.path.exists(target) and not os.path.isfile(target)):
+        yield target  # A draft needs no draft, and a device or a pipe must not be replaced.
         return
     folder, name = os.path.split(target)
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"cannot write {os.fspath(path)}: there is no folder {folder}")
-    draft = os.path.join(folder, f"{DRAFT_PREFIX}{os.urandom(4).hex()}-{name[-48:]}")
+    draft = os.path.join(folder, f".draft-{os.urandom(4).hex()}-{name[-48:]}")
+    _drafts.add(draft)
     try:
         yield draft
         if sync:
@@ -37,6 +38,7 @@ def atomic_write(path: PathLike, sync: bool = True) -> Iterator[str]:
             shutil.copymode(target, draft)
         os.replace(draft, target)
     finally:
+        _drafts.remove(draft)
         with contextlib.suppress(FileNotFoundError):
             os.remove(draft)
 

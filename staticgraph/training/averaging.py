@@ -28,7 +28,7 @@ class Averaging:
         return self._close_window() if self._trigger(trainer) else None
 
     def _close_window(self) -> dict[str, float]:
-        means = {key: float(mean) for key, mean in self._summary.compute_mean().items()}
+        means = self._summary.float_means()
         self._init_summary()
         return means
 

@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +17,9 @@ from staticgraph.data.convert import concat_examples
 from staticgraph.data.iterators.serial import SerialIterator, next_converted
 from staticgraph.devices.device import get_device
 from staticgraph.initializers import as_initializer
-from staticgraph.support.configuration import get_dtype, no_backprop_mode, using_config
+from staticgraph.support.configuration import get_dtype, using_config
 from staticgraph.training.metrics import Metrics
-from staticgraph.training.steps import call_with, compiled
-
-__all__ = ["Session", "TrainingConfig", "TrainingListener"]
+from staticgraph.training.steps import call_with, compiled, inference
 
 
 class TrainingListener:
@@ -49,6 +47,7 @@ class TrainingConfig:
 
     `loss` and each evaluator are functions of the model's output and the labels; evaluators are a
     list, or a dictionary by name. `initializer` fills the weights in `Session.initialize`.
+    `static` is as in `StandardUpdater`.
     """
 
     loss: Callable[..., Variable]
@@ -57,7 +56,7 @@ class TrainingConfig:
     devices: Sequence[Any] = ()
     listeners: Sequence[TrainingListener] = ()
     initializer: Any = None
-    static: bool = True
+    static: bool | None = True
 
 
 class TrainingResult(NamedTuple):
@@ -90,7 +89,9 @@ class _Steps(NamedTuple):
     train: Callable[..., Any]
 
 
-def _make_steps(model: Link, optimizer: Any, measures: dict[str, Any], static: bool) -> _Steps:
+def _make_steps(
+    model: Link, optimizer: Any, measures: dict[str, Any], static: bool | None
+) -> _Steps:
     def forward(inputs: Any) -> Any:
         return call_with(model, inputs)
 
@@ -107,10 +108,10 @@ def _make_steps(model: Link, optimizer: Any, measures: dict[str, Any], static: b
         update()
         return values
 
-    return _Steps(*[compiled(step, static) for step in (forward, measure, update, train)])
+    return _Steps(*[compiled(step, static, model) for step in (forward, measure, update, train)])
 
 
-class Session:
+class Session(contextlib.AbstractContextManager["Session"]):
     """Trains `model` by `fit`, or by hand with `forward`, `loss`, `backward` and `step`.
 
     `metrics` gets the seconds that each call took, under its name, and each epoch's evaluations.
@@ -122,7 +123,7 @@ class Session:
             raise ValueError("a Session runs on one device; for several, use a ParallelUpdater")
         self.model, self.config, self.optimizer = model, config, config.optimizer
         self.devices = [get_device(device) for device in config.devices] or [model.device]
-        self.evaluators = _by_name(config.evaluators)
+        self.evaluators = _named_evaluators(config.evaluators)
         self.metrics = Metrics()
         model.to_device(self.devices[0]).cleargrads()
         if self.optimizer.target is not model:  # Setting it up again would drop its hooks.
@@ -142,7 +143,7 @@ class Session:
         Give each input's shape, batch axis included, or a pair of a shape and a dtype.
         """
         specs = [s if s and np.iterable(s[0]) else (s, get_dtype()) for s in shapes]
-        with _inference(), self.devices[0].create_context():
+        with inference(), self.devices[0].create_context():
             self.model(*[self.devices[0].xp.zeros(shape, dtype) for shape, dtype in specs])
         for link in self.model.links():
             if hasattr(link, "reset_state"):
@@ -199,20 +200,20 @@ class Session:
 
     def evaluate(self, inputs: Any) -> Any:
         """Return the model's output in test mode."""
-        with self._timing("evaluate"), _inference():
+        with self._timing("evaluate"), inference():
             return self.steps.forward(inputs)
 
     def validate_batch(self, inputs: Any, labels: Any) -> Variable:
         """Return the loss in test mode, and count it and the evaluators as validation."""
         outputs = self.evaluate(inputs)
-        with _inference():
+        with inference():
             loss = self._count("validate", self.steps.measure(outputs, labels), labels)
         self.notify_listeners("on_validation_batch")
         return loss
 
     def end_epoch(self) -> None:
         """Close this epoch's means, add them to `metrics` and tell the listeners."""
-        self._last_epoch, self._summary = self._means(), DictSummary()
+        self._last_epoch, self._summary = self._summary.float_means(), DictSummary()
         self._epoch += 1
         self.optimizer.new_epoch(auto=self.optimizer.use_auto_new_epoch)
         for name, mean in self._last_epoch.items():
@@ -235,7 +236,9 @@ class Session:
     @property
     def training_result(self) -> TrainingResult:
         """The means of the epoch under way, or of the last one if none is."""
-        return TrainingResult(self._epoch, self._iteration, self._means() or dict(self._last_epoch))
+        return TrainingResult(
+            self._epoch, self._iteration, self._summary.float_means() or dict(self._last_epoch)
+        )
 
     def add_metric(self, name: str, value: Any) -> None:
         self.metrics.add_metric(name, as_array(value))
@@ -254,9 +257,6 @@ class Session:
             self.notify_listeners("on_training_end")
             self.model.cleargrads()
             self._closed = True
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -281,17 +281,8 @@ class Session:
         self._iteration += 1
         self.notify_listeners("on_training_batch")
 
-    def _means(self) -> dict[str, float]:
-        return {name: float(mean) for name, mean in self._summary.compute_mean().items()}
 
-
-@contextlib.contextmanager
-def _inference() -> Iterator[None]:
-    with using_config("train", False), no_backprop_mode():
-        yield
-
-
-def _by_name(evaluators: Any) -> dict[str, Callable[..., Any]]:
+def _named_evaluators(evaluators: Any) -> dict[str, Callable[..., Any]]:
     if isinstance(evaluators, Mapping):
         named = dict(evaluators)
     else:

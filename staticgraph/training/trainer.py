@@ -20,8 +20,7 @@ from staticgraph.serializers.random_state import serialize_global_state
 from staticgraph.support.files import PathLike
 from staticgraph.training.extensions.base import Extension
 from staticgraph.training.intervals import get_trigger
-
-__all__ = ["Trainer"]
+from staticgraph.training.steps import observe_links
 
 
 @dataclass(slots=True)
@@ -51,8 +50,7 @@ class Trainer:
         self.observation: dict[str, Any] = {}
         self.reporter = Reporter()
         for name, optimizer in updater.get_all_optimizers().items():
-            self.reporter.add_observer(name, optimizer.target)
-            self.reporter.add_observers(name, optimizer.target.namedlinks(skipself=True))
+            observe_links(self.reporter, name, optimizer.target)
         self._extensions: dict[str, _Entry] = {}
         self._snapshot_elapsed_time = 0.0
         self._start_at: float | None = None
@@ -118,7 +116,7 @@ class Trainer:
             for finalize in reversed(_methods(entries, "finalize")):
                 ending.callback(finalize)
             # Loading comes first, so that every extension starts from the restored state.
-            for start in _methods(entries, "_autoload") + _methods(entries, "initialize"):
+            for start in _methods(entries, "autoload_snapshot") + _methods(entries, "initialize"):
                 start(self)
             try:
                 self._loop(entries)
@@ -162,7 +160,7 @@ class Trainer:
         self._snapshot_elapsed_time += serializer("_snapshot_elapsed_time", elapsed) - elapsed
         # The stop trigger has not yet seen the iteration in which a snapshot is taken.
         (scalars := DictSummary()).add(self.observation)
-        text = json.dumps({key: float(mean) for key, mean in scalars.compute_mean().items()})
+        text = json.dumps(scalars.float_means())
         if (stored := optional(serializer["observation"], "scalars", text)) != text:
             self.observation = json.loads(stored)
         # Last, because sizing a parameter from the file draws numbers.

@@ -96,7 +96,7 @@ def test_wrong_checksum_and_cut_transfer_keep_nothing(server, tmp_path):
     with pytest.raises(OSError, match="MD5"):
         datasets.get_mnist()
     server.shortfall = 5
-    with pytest.raises(OSError, match="connection closed"):
+    with pytest.raises(OSError, match="5 more expected"):
         dataset.cached_download(server.url + "t10k-labels-idx1-ubyte.gz")
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
@@ -157,6 +157,8 @@ def test_cached_download_and_cache_or_load_file(server, tmp_path):
     path = dataset.cached_download(url := server.url + "file")
     assert path == str(tmp_path / "_dl_cache" / hashlib.md5(url.encode()).hexdigest())
     assert dataset.cached_download(url) == path and server.requests == ["file"]
+    (tmp_path / "plain").touch()
+    assert os.stat(path).st_mode == (tmp_path / "plain").stat().st_mode  # Others may share it.
 
     def create(name):
         np.savez(name, a=3)

@@ -131,6 +131,22 @@ def test_workers_draw_distinct_repeatable_numbers():
     assert run(n_processes=1, maxtasksperchild=2) == values
 
 
+@pytest.fixture(params=["fork", "forkserver", "spawn"])
+def start_method(request):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(request.param, force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+def test_workers_of_any_start_method_read_through_a_lambda(start_method, tmp_path):
+    (tmp_path / "text").write_text("a\nb\nc\n")
+    lines, end = datasets.TextDataset(tmp_path / "text"), "!"
+    dataset = datasets.TransformDataset(lines, lambda line: line.strip() + end)
+    with iterators.MultiprocessIterator(dataset, 2, False, False, n_processes=2) as iterator:
+        assert list(iterator) == [["a!", "b!"], ["c!"]]
+
+
 def test_slow_dataset_warns_and_still_delivers():
     dataset = datasets.TransformDataset([0.3], time.sleep)
     iterator = iterators.MultiprocessIterator(dataset, 1, n_processes=1, dataset_timeout=0)

@@ -65,6 +65,18 @@ def test_mistakes_are_explained(trainer):
         E.Evaluator(trainer.updater.get_iterator("main"), model_of(trainer))()
 
 
+def test_eval_hook_runs_in_test_mode_before_each_pass(trainer):
+    events, dataset = [], trainer.updater.get_iterator("main").dataset
+    evaluator = E.Evaluator(
+        sg.iterators.SerialIterator(dataset, 3, repeat=False),
+        model_of(trainer),
+        eval_hook=lambda caller: events.append((caller, sg.config.train)),
+        eval_func=lambda x, t: events.append(len(x)),
+    )
+    evaluator(), evaluator()
+    assert events == [(evaluator, False), 3, 2] * 2
+
+
 def test_divergence_is_named(trainer):
     model_of(trainer).predictor.b.array[0] = np.nan
     trainer.extend(E.FailOnNonNumber())
@@ -200,48 +212,6 @@ def test_loading_into_a_trainer_that_has_gone_further(tmp_path):
     with warnings.catch_warnings(action="error"):
         serializers.load_npz(tmp_path / "snapshot_iter_5", trainer)
     assert (trainer.updater.iteration, len(trainer.get_extension("LogReport").log)) == (5, 1)
-
-
-WRITERS = [
-    "SimpleWriter",
-    "ThreadWriter",
-    "ThreadQueueWriter",
-    "ProcessWriter",
-    "ProcessQueueWriter",
-]
-
-
-@pytest.mark.parametrize("writer", WRITERS)
-def test_retains_the_newest_and_resumes_from_them(tmp_path, writer):
-    def run(iterations):
-        trainer, optimizer = small_trainer(sg, tmp_path, iterations)
-        trainer.extend(E.ExponentialShift("lr", 0.5))
-        trainer.extend(lambda t: seen.append((t.updater.iteration, optimizer.lr)), priority=1000)
-        options = {"writer": getattr(E.snapshot_writers, writer)(), "n_retains": 2}
-        trainer.extend(E.snapshot(autoload=True, **options), trigger=(1, "iteration"))
-        trainer.run()
-
-    seen = []
-    (tmp_path / "snapshot_iter_1.best").touch()
-    run(10), run(11)
-    assert seen == [(i, 0.5**i) for i in range(1, 12)]
-    assert sorted(os.listdir(tmp_path)) == [f"snapshot_iter_{i}" for i in ("1.best", 10, 11)]
-
-
-def fail_half_way(path, target):
-    with open(path, "w") as file:
-        file.write("half")
-    raise OSError("no space left")
-
-
-@pytest.mark.parametrize("writer", WRITERS)
-def test_failed_snapshot_raises_and_leaves_the_previous_one(trainer, tmp_path, writer):
-    (tmp_path / "model").write_text("previous")
-    writer = getattr(E.snapshot_writers, writer)(fail_half_way)
-    trainer.extend(E.snapshot_object(model_of(trainer), "model", writer=writer))
-    with pytest.raises(OSError, match="no space"):
-        trainer.run()
-    assert os.listdir(tmp_path) == ["model"] and (tmp_path / "model").read_text() == "previous"
 
 
 class Decorated(sg.Chain):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.serializer import Deserializer, optional
-from staticgraph.data.iterators.base import Iterator
+from staticgraph.data.base import Iterator
 from staticgraph.data.iterators.order_samplers import ShuffleOrderSampler
 from staticgraph.support.arrays import Array
 
@@ -65,7 +65,12 @@ class CursorIterator(Iterator):
     is_new_epoch = _cursor_field("is_new_epoch")
 
     def __init__(
-        self, dataset: Any, batch_size: int, repeat: bool, shuffle: bool | None, order_sampler: Any
+        self,
+        dataset: Any,
+        batch_size: int,
+        repeat: bool = True,
+        shuffle: bool | None = None,
+        order_sampler: Any = None,
     ) -> None:
         if operator.index(batch_size) < 1:
             raise ValueError(f"batch_size must be at least 1, not {batch_size}")

@@ -20,8 +20,10 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.serializer import optional
+from staticgraph.data.iterators.parcel import Parcel
 from staticgraph.data.iterators.prefetch import Chunk, PrefetchingIterator, at_least_one, split
 from staticgraph.errors import explained
+from staticgraph_kernels.cpu.host import usable_cores
 
 
 class MultiprocessIterator(PrefetchingIterator):
@@ -48,12 +50,11 @@ class MultiprocessIterator(PrefetchingIterator):
         dataset_timeout: float | None = 30.0,
         maxtasksperchild: int | None = None,
     ) -> None:
-        self.n_processes = at_least_one("n_processes", n_processes or _usable_cpus())
+        self.n_processes = at_least_one("n_processes", n_processes or usable_cores())
         self.n_prefetch = max(n_prefetch, 1)
         self.shared_mem = shared_mem
         self.dataset_timeout = dataset_timeout
         self.maxtasksperchild = maxtasksperchild
-        self._pool: _Pool | None = None
         # NumPy's state is not advanced, so the orders are those of a SerialIterator.
         self._seed = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False)))
         super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
@@ -93,10 +94,6 @@ class MultiprocessIterator(PrefetchingIterator):
         self._seed = optional(serializer, "worker_seed", self._seed)
 
 
-def _usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _Pool:
     """Workers that end when this object is closed or collected."""
 
@@ -125,7 +122,7 @@ class _Worker:
     def __init__(self, dataset: Any) -> None:
         self._pipe, far_end = multiprocessing.Pipe()
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        arguments = dataset, far_end, self._pipe
+        arguments = Parcel(dataset), far_end, self._pipe
         self._process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         far_end.close()
@@ -169,14 +166,14 @@ def _settle(reference: weakref.ref[Chunk], outcome: Any) -> None:
         (chunk.set_exception if isinstance(outcome, BaseException) else chunk.set_result)(outcome)
 
 
-def _serve(dataset: Any, pipe: Any, parent_end: Any) -> None:
+def _serve(parcel: Parcel, pipe: Any, parent_end: Any) -> None:
     parent_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     with contextlib.suppress(EOFError, OSError):
         while True:
             task = pipe.recv()
             try:
-                message = pickle.dumps(_read(dataset, *task), pickle.HIGHEST_PROTOCOL)
+                message = pickle.dumps(_read(parcel.contents, *task), pickle.HIGHEST_PROTOCOL)
             except Exception as error:
                 message = _pickled_error(error)
             pipe.send_bytes(message)

@@ -21,7 +21,6 @@ class MultithreadIterator(PrefetchingIterator):
         order_sampler: Any = None,
     ) -> None:
         self.n_threads = at_least_one("n_threads", n_threads)
-        self._pool: ThreadPoolExecutor | None = None
         super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
 
     def _submit(self, indices: list[int], epoch: int, position: int) -> list[Chunk]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import copy
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -23,13 +23,9 @@ class PrefetchingIterator(CursorIterator):
 
     n_prefetch = 1
     _plan: tuple[int, ...] = ()
-
-    def __init__(
-        self, dataset: Any, batch_size: int, repeat: bool, shuffle: bool | None, order_sampler: Any
-    ) -> None:
-        self._ahead: Cursor | None = None
-        self._ordered: collections.deque[list[Chunk]] = collections.deque()
-        super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
+    _ahead: Cursor | None = None
+    _ordered: Sequence[list[Chunk]] = ()
+    _pool: Any = None
 
     def _submit(self, indices: list[int], epoch: int, position: int) -> list[Chunk]:
         """Start reading the batch that begins at `position` of `epoch`, in consecutive chunks."""
@@ -44,7 +40,7 @@ class PrefetchingIterator(CursorIterator):
         self._order(1)
         self._next_indices()
         self._plan = self._planned_for()
-        chunks = self._ordered.popleft()
+        chunks, *self._ordered = self._ordered
         self._order(self.n_prefetch)
         return [example for chunk in chunks for example in self._collect(chunk)]
 
@@ -64,7 +60,7 @@ class PrefetchingIterator(CursorIterator):
         while len(self._ordered) < count and size and (self._repeat or ahead.epoch == 0):
             start = ahead.epoch, ahead.position
             indices = ahead.advance(self.batch_size, size, self._repeat, self._draw_early)
-            self._ordered.append(self._submit(indices.tolist(), *start))
+            self._ordered = [*self._ordered, self._submit(indices.tolist(), *start)]
 
     def _draw_early(self, order: Array, position: int) -> Array:
         drawn = self._draw(order, position)
@@ -72,10 +68,10 @@ class PrefetchingIterator(CursorIterator):
         return drawn
 
     def _discard(self) -> None:
-        while self._ordered:
-            for chunk in self._ordered.pop():
+        for chunks in self._ordered:
+            for chunk in chunks:
                 chunk.cancel()
-        self._ahead = None
+        self._ahead, self._ordered = None, ()
 
     def reset(self) -> None:
         self._discard()
@@ -91,7 +87,7 @@ class PrefetchingIterator(CursorIterator):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same position, and starts its own workers."""
-        return dict(super().__getstate__(), _ahead=None, _ordered=collections.deque(), _pool=None)
+        return dict(super().__getstate__(), _ahead=None, _ordered=(), _pool=None)
 
 
 def split(count: int, parts: int) -> list[slice]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from staticgraph.data.convert import call_converter, concat_examples, send_all
+from staticgraph.data.convert import call_converter, concat_examples, to_device
 from staticgraph.data.gather import Batch, gather
 from staticgraph.data.iterators.cursor import CursorIterator
 from staticgraph.devices.device import Device
@@ -16,16 +16,6 @@ class SerialIterator(CursorIterator):
     A repeating iterator fills an epoch's last batch from the next epoch. Otherwise that batch is
     short, and the last.
     """
-
-    def __init__(
-        self,
-        dataset: Any,
-        batch_size: int,
-        repeat: bool = True,
-        shuffle: bool | None = None,
-        order_sampler: Any = None,
-    ) -> None:
-        super().__init__(dataset, batch_size, repeat, shuffle, order_sampler)
 
     def __next__(self) -> list[Any]:
         return Batch(self.dataset, self._next_indices())
@@ -40,4 +30,4 @@ def next_converted(iterator: Any, converter: Any, device: Device | None) -> Any:
     arrays = gather(iterator.dataset, indices)
     if arrays is None:
         return concat_examples([iterator.dataset[i] for i in indices.tolist()], device)
-    return arrays if device is None else send_all(device, arrays)
+    return to_device(device, arrays)

@@ -59,38 +59,30 @@ def _read_cifar(origin: Origin, classes: int) -> dict[str, Array]:
     return arrays
 
 
-def _get_cifar(
-    classes: int, withlabel: bool, ndim: int, scale: float, dtype: Any, folder: PathLike | None
-) -> tuple[Any, ...]:
-    if ndim not in (1, 3):
-        raise ValueError(f"ndim must be 1 or 3, not {ndim}")
-    origin, shape = Origin(CIFAR, folder), (-1, 3072) if ndim == 1 else (-1, 3, 32, 32)
-    raw = origin.arrays(f"cifar-{classes}.npz", lambda: _read_cifar(origin, classes))
-    return tuple(
-        labelled(scaled(raw[x].reshape(shape), scale, dtype), raw[y], withlabel, np.int32)
-        for x, y in (("train_x", "train_y"), ("test_x", "test_y"))
-    )
+def _getter(classes: int) -> Any:
+    def get(
+        withlabel: bool = True,
+        ndim: int = 3,
+        scale: float = 1.0,
+        dtype: Any = None,
+        *,
+        folder: PathLike | None = None,
+    ) -> tuple[Any, ...]:
+        if ndim not in (1, 3):
+            raise ValueError(f"ndim must be 1 or 3, not {ndim}")
+        origin, shape = Origin(CIFAR, folder), (-1, 3072) if ndim == 1 else (-1, 3, 32, 32)
+        raw = origin.arrays(f"cifar-{classes}.npz", lambda: _read_cifar(origin, classes))
+        return tuple(
+            labelled(scaled(raw[x].reshape(shape), scale, dtype), raw[y], withlabel, np.int32)
+            for x, y in (("train_x", "train_y"), ("test_x", "test_y"))
+        )
+
+    get.__name__ = get.__qualname__ = f"get_cifar{classes}"
+    get.__doc__ = f"""Return the training and test sets, which have {classes} classes.
+
+    With `folder`, `cifar-{classes}-python.tar.gz` is read from there, and nothing is downloaded.
+    """
+    return get
 
 
-def get_cifar10(
-    withlabel: bool = True,
-    ndim: int = 3,
-    scale: float = 1.0,
-    dtype: Any = None,
-    *,
-    folder: PathLike | None = None,
-) -> tuple[Any, ...]:
-    """Return the training and test sets. `folder` holds `cifar-10-python.tar.gz`, if given."""
-    return _get_cifar(10, withlabel, ndim, scale, dtype, folder)
-
-
-def get_cifar100(
-    withlabel: bool = True,
-    ndim: int = 3,
-    scale: float = 1.0,
-    dtype: Any = None,
-    *,
-    folder: PathLike | None = None,
-) -> tuple[Any, ...]:
-    """Like `get_cifar10`, with the 100 fine classes."""
-    return _get_cifar(100, withlabel, ndim, scale, dtype, folder)
+get_cifar10, get_cifar100 = _getter(10), _getter(100)

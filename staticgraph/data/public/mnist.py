@@ -15,6 +15,8 @@ from staticgraph.data.public.origin import Origin, Source, labelled, scaled
 from staticgraph.support.arrays import Array
 from staticgraph.support.files import PathLike
 
+_SHAPES = {1: (784,), 2: (28, 28), 3: (1, 28, 28)}
+
 
 def _source(name: str, url: str, *checksums: str) -> Source:
     kinds = "images-idx3", "labels-idx1"
@@ -73,22 +75,6 @@ def _read_part(origin: Origin, part: str) -> dict[str, Array]:
     return {"x": images.reshape(-1, 784), "y": labels}
 
 
-def _get(
-    origin: Origin, withlabel: bool, ndim: int, scale: float, dtype: Any, label: Any, rgb: bool
-) -> tuple[Any, Any]:
-    shapes = {1: (784,), 2: (28, 28), 3: (1, 28, 28)}
-    if ndim not in shapes:
-        raise ValueError(f"ndim must be 1, 2 or 3, not {ndim}")
-
-    def dataset(name: str, part: str) -> Any:
-        raw = origin.arrays(name, functools.partial(_read_part, origin, part))
-        pixels = raw["x"].reshape(-1, *shapes[ndim])
-        pixels = pixels.repeat(3, axis=1) if rgb and ndim == 3 else pixels
-        return labelled(scaled(pixels, scale, dtype), raw["y"], withlabel, label)
-
-    return dataset("train.npz", "train"), dataset("test.npz", "t10k")
-
-
 def _getter(name: str, source: Source, contents: str) -> Any:
     def get(
         withlabel: bool = True,
@@ -99,9 +85,17 @@ def _getter(name: str, source: Source, contents: str) -> Any:
         rgb_format: bool = False,
         *,
         folder: PathLike | None = None,
-    ) -> tuple[Any, Any]:
-        origin = Origin(source, folder)
-        return _get(origin, withlabel, ndim, scale, dtype, label_dtype, rgb_format)
+    ) -> tuple[Any, ...]:
+        if ndim not in _SHAPES:
+            raise ValueError(f"ndim must be 1, 2 or 3, not {ndim}")
+        origin, datasets = Origin(source, folder), []
+        for cached, part in ("train.npz", "train"), ("test.npz", "t10k"):
+            raw = origin.arrays(cached, functools.partial(_read_part, origin, part))
+            pixels = raw["x"].reshape(-1, *_SHAPES[ndim])
+            pixels = pixels.repeat(3, axis=1) if rgb_format and ndim == 3 else pixels
+            images = scaled(pixels, scale, dtype)
+            datasets.append(labelled(images, raw["y"], withlabel, label_dtype))
+        return tuple(datasets)
 
     get.__name__ = get.__qualname__ = name
     get.__doc__ = f"""Return the training and test sets of {contents}.

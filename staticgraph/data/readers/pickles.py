@@ -9,7 +9,7 @@ import io
 import os
 import pickle
 import pickletools
-from typing import Any, Self
+from typing import Any
 
 from staticgraph.data.base import DatasetMixin
 from staticgraph.data.readers.files import SharedFile
@@ -35,7 +35,7 @@ class PickleDatasetWriter(contextlib.AbstractContextManager[Any]):
         self.close()
 
 
-class PickleDataset(DatasetMixin):
+class PickleDataset(DatasetMixin, contextlib.AbstractContextManager["PickleDataset"]):
     """Reads what a `PickleDatasetWriter` wrote, from an open binary file that can seek."""
 
     def __init__(self, reader: Any) -> None:
@@ -62,9 +62,6 @@ class PickleDataset(DatasetMixin):
 
     def close(self) -> None:
         self._file.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-__all__ = ["PRIORITY_EDITOR", "PRIORITY_READER", "PRIORITY_WRITER", "Extension", "make_extension"]
-
 # Extensions run by falling priority, so those that report come before those that read reports.
 PRIORITY_WRITER = 300
 PRIORITY_EDITOR = 200
@@ -26,6 +24,10 @@ class Extension:
 
     def __call__(self, trainer: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define __call__")
+
+    def autoload_snapshot(self, trainer: Any) -> bool:
+        """Called before any `initialize`, to load a run to resume. Return whether one was."""
+        return False
 
     def initialize(self, trainer: Any) -> None:
         """Called before the loop starts, also when it resumes."""

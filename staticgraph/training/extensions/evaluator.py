@@ -15,13 +15,13 @@ from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import get_device
 from staticgraph.support.configuration import no_backprop_mode, using_config
 from staticgraph.training.extensions.base import PRIORITY_WRITER, Extension
-from staticgraph.training.steps import by_name, call_with, compiled
+from staticgraph.training.steps import by_name, call_with, compiled, finalize_all, observe_links
 
 
 class Evaluator(Extension):
     """Runs `target` or `eval_func` over one pass in test mode, and reports the mean of its reports.
 
-    Batches count equally, a short last one too. With `static`, each batch runs compiled.
+    Batches count equally, a short last one too. `static` is as in `StandardUpdater`.
     """
 
     trigger = 1, "epoch"
@@ -38,13 +38,13 @@ class Evaluator(Extension):
         eval_func: Callable[..., Any] | None = None,
         *,
         progress_bar: bool = False,
-        static: bool = False,
+        static: bool | None = False,
     ) -> None:
         self._iterators, self._targets = by_name(iterator), by_name(target)
         self.converter, self.eval_hook, self.eval_func = converter, eval_hook, eval_func
         self.device = None if device is None else get_device(device)
         self._progress_bar = progress_bar
-        self._call = compiled(_call, static)
+        self._call = compiled(_call, static, *self._targets.values())
 
     def get_iterator(self, name: str) -> Any:
         return self._iterators[name]
@@ -61,8 +61,7 @@ class Evaluator(Extension):
     def __call__(self, trainer: Any = None) -> dict[str, Any]:
         reporter, prefix = Reporter(), "" if self.name is None else f"{self.name}/"
         for name, target in self._targets.items():
-            reporter.add_observer(prefix + name, target)
-            reporter.add_observers(prefix + name, target.namedlinks(skipself=True))
+            observe_links(reporter, prefix + name, target)
         with reporter, using_config("train", False):
             result = self.evaluate()
         report(result)
@@ -98,9 +97,7 @@ class Evaluator(Extension):
                 return
 
     def finalize(self) -> None:
-        for iterator in self._iterators.values():
-            if hasattr(iterator, "finalize"):
-                iterator.finalize()
+        finalize_all(self._iterators.values())
 
 
 def _call(function: Callable[..., Any], arrays: Any) -> None:

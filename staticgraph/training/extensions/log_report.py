@@ -16,8 +16,6 @@ from staticgraph.support.files import write_text
 from staticgraph.training.averaging import Averaging
 from staticgraph.training.extensions.base import Extension
 
-__all__ = ["LogReport", "PrintReport"]
-
 
 class LogReport(Averaging, Extension):
     """Appends the means of `keys` (all by default) to `log` whenever `trigger` fires.

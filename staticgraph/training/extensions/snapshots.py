@@ -6,17 +6,17 @@ import os
 import re
 import string
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from staticgraph import serializers
 from staticgraph.training.extensions.base import Extension
+from staticgraph.training.extensions.retention import find_snapshots, prune_snapshots
 from staticgraph.training.extensions.snapshot_writers import SimpleWriter
+from staticgraph.training.steps import finalize_all
 
-_NUMBER = r" *(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
-_LOADERS = {
-    serializers.save_hdf5: serializers.load_hdf5,
-    serializers.save_safetensors: serializers.load_safetensors,
-}
+_NUMBER = r" *-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+_PROGRESS = "iteration", "epoch", "epoch_detail"
 
 
 def snapshot(
@@ -35,7 +35,8 @@ def snapshot(
 
     `filename` is formatted with the trainer, or is a function of it. A positive `n_retains` (or
     `num_retain`) deletes all but that many of the newest files whose names differ only in their
-    numbers, and `autoload` resumes from the newest.
+    numbers, and `autoload` resumes from the newest. The iteration or epoch in a name says how new
+    it is; without one, the file's time does.
     """
     if savefun is not None and writer is not None:
         raise TypeError("a writer has its own savefun; give only one of the two")
@@ -43,6 +44,7 @@ def snapshot(
     if callable(filename) and (autoload or n_retains > 0):
         raise TypeError("autoload and n_retains find files by name, so filename must be a string")
     writer = SimpleWriter(savefun or serializers.save_npz) if writer is None else writer
+    filename = filename if callable(filename) else os.fspath(filename)
     return _Snapshot(target, filename, condition, writer, snapshot_on_error, n_retains, autoload)
 
 
@@ -53,71 +55,73 @@ def snapshot_object(
     return snapshot(savefun, filename, target=target, **options)
 
 
+@dataclass(eq=False, repr=False)
 class _Snapshot(Extension):
+    target: Any
+    filename: Any
+    condition: Callable[[], bool] | None
+    writer: Any
+    snapshot_on_error: bool
+    n_retains: int
+    autoload: bool
+    _written: tuple[str, str, str] | None = None  # The last file's folder, pattern and name.
+
     trigger = 1, "epoch"
     priority = -100
 
-    def __init__(
-        self,
-        target: Any,
-        filename: Any,
-        condition: Callable[[], bool] | None,
-        writer: Any,
-        on_error: bool,
-        n_retains: int,
-        autoload: bool,
-    ) -> None:
-        self._target, self._saves_on_error = target, on_error
-        self.filename = filename if callable(filename) else os.fspath(filename)
-        self.condition, self.writer = condition, writer
-        self.n_retains, self.autoload = n_retains, autoload
-        self._pruned_for: Any = None
+    def saved_object(self, trainer: Any) -> Any:
+        return trainer if self.target is None else self.target
 
-    def _autoload(self, trainer: Any) -> None:
-        if self.autoload and (paths := self._existing(trainer)):
-            savefun: Any = getattr(getattr(self.writer, "_task", self.writer), "_savefun", None)
-            load = _LOADERS.get(savefun, serializers.load_npz)
-            load(paths[-1], trainer if self._target is None else self._target)
+    def autoload_snapshot(self, trainer: Any) -> bool:
+        if self.autoload:
+            folder, pattern = self._series(trainer)
+            if found := find_snapshots(folder, pattern):
+                path = os.path.join(folder, found[-1].string)
+                _loader_of(path)(path, self.saved_object(trainer))
+                return True
+        return False
 
     def __call__(self, trainer: Any) -> None:
         if self.condition is None or self.condition():
             self._write(trainer)
 
     def on_error(self, trainer: Any, exc: BaseException, tb: Any) -> None:
-        if self._saves_on_error:
+        if self.snapshot_on_error:
             self._write(trainer)
 
     def _write(self, trainer: Any) -> None:
         serializer = serializers.DictionarySerializer()
-        serializer.save(trainer if self._target is None else self._target)
+        serializer.save(self.saved_object(trainer))
         name = self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
         self.writer(name, trainer.out, serializer.target)
-        self._pruned_for = trainer
-        self._prune()
+        if self.n_retains > 0:
+            self._written = *self._series(trainer), os.path.basename(name)
+            prune_snapshots(*self._written, self.n_retains)
 
     def finalize(self) -> None:
-        if hasattr(self.writer, "finalize"):
-            self.writer.finalize()
-        self._prune()  # A background writer has only now finished its last file.
-        self._pruned_for = None
+        finalize_all([self.writer])
+        if self._written:  # A background writer has only now finished its last file.
+            prune_snapshots(*self._written, self.n_retains)
 
-    def _prune(self) -> None:
-        if self.n_retains > 0 and self._pruned_for is not None:
-            for path in self._existing(self._pruned_for)[: -self.n_retains]:
-                os.remove(path)
-
-    def _existing(self, trainer: Any) -> list[str]:
-        """Return the paths that this extension could have written, oldest first."""
+    def _series(self, trainer: Any) -> tuple[str, str]:
+        """Return the folder, and the pattern of the names that this extension could write."""
         folder, template = os.path.split(self.filename)
-        folder, pattern = os.path.join(trainer.out, folder.format(trainer)), ""
-        for text, field, _, _ in string.Formatter().parse(template):
-            value = "" if field is None else f"{{{field}}}".format(trainer)
-            pattern += re.escape(text) + (
-                _NUMBER if re.fullmatch(_NUMBER, value) else re.escape(value)
-            )
-        found = [
-            (entry.stat().st_mtime_ns, list(map(float, match.groups())), entry.path)
-            for entry in (os.scandir(folder) if os.path.isdir(folder) else ())
-            if entry.is_file() and (match := re.fullmatch(pattern, entry.name))
-        ]
-        return [path for _, _, path in sorted(found)]
+        pattern = ""
+        for i, (text, field, _, _) in enumerate(string.Formatter().parse(template)):
+            pattern += re.escape(text)
+            if field is not None:
+                value = f"{{{field}}}".format(trainer)
+                label = f"?P<progress{i}>" if field.rpartition(".")[2] in _PROGRESS else ""
+                is_number = re.fullmatch(_NUMBER, value)
+                pattern += f"({label}{_NUMBER})" if is_number else re.escape(value)
+        return os.path.join(trainer.out, folder.format(trainer)), pattern
+
+
+def _loader_of(path: str) -> Callable[..., None]:
+    """Tell a checkpoint's format from its first bytes."""
+    with open(path, "rb") as file:
+        start = file.read(9)
+    if start.startswith(b"\x89HDF"):
+        return serializers.load_hdf5
+    # safetensors has a length of eight bytes, and then a header in JSON.
+    return serializers.load_safetensors if start[8:] == b"{" else serializers.load_npz

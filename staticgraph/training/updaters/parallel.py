@@ -11,7 +11,7 @@ import numpy as np
 from staticgraph.core.link import Link
 from staticgraph.data.convert import call_converter, concat_examples
 from staticgraph.devices.device import get_device
-from staticgraph.training.steps import call_with, compiled_for
+from staticgraph.training.steps import call_with, compiled, observe_links
 from staticgraph.training.updaters.standard import StandardUpdater
 
 
@@ -91,8 +91,7 @@ class ParallelUpdater(StandardUpdater):
     def connect_trainer(self, trainer: Any) -> None:
         for name, model in self._models.items():
             if model is not self._models["main"]:
-                trainer.reporter.add_observer(name, model)
-                trainer.reporter.add_observers(name, model.namedlinks(skipself=True))
+                observe_links(trainer.reporter, name, model)
 
     def _next_shares(self) -> list[Any]:
         batch, count = next(self._iterators["main"]), len(self._models)
@@ -149,7 +148,7 @@ class ParallelUpdater(StandardUpdater):
             def step(arrays: Any, weight: float, loss_scale: float | None) -> None:
                 (call_with(loss_func, arrays) * weight).backward(loss_scale=loss_scale)
 
-            self._steps[name] = compiled_for(model, step, self.static)
+            self._steps[name] = compiled(step, self.static, model)
             self.step = self._steps.get("main")
         return self._steps[name]
 

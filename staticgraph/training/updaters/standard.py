@@ -8,10 +8,8 @@ from typing import Any
 from staticgraph.core.serializer import serialize_if_able
 from staticgraph.data.convert import concat_examples
 from staticgraph.data.iterators.serial import next_converted
-from staticgraph.devices.device import CPU, Device, get_device
-from staticgraph.training.steps import by_name, call_with, compiled_for
-
-__all__ = ["StandardUpdater", "Updater"]
+from staticgraph.devices.device import CPU, get_device
+from staticgraph.training.steps import by_name, call_with, compiled, finalize_all
 
 
 class Updater:
@@ -36,6 +34,10 @@ class Updater:
         raise NotImplementedError
 
 
+def _of_main_iterator(name: str) -> Any:
+    return property(lambda self: getattr(self._iterators["main"], name))
+
+
 class StandardUpdater(Updater):
     """Takes a batch, converts it, and has the optimizer minimise `loss_func` or its target.
 
@@ -48,6 +50,11 @@ class StandardUpdater(Updater):
     step: Callable[..., None] | None = None
     """The function that the last update ran, for `staticgraph.stats` and `staticgraph.explain`."""
     _step_was_made_for: tuple[Any, ...] = ()
+
+    epoch = _of_main_iterator("epoch")
+    epoch_detail = _of_main_iterator("epoch_detail")
+    previous_epoch_detail = _of_main_iterator("previous_epoch_detail")
+    is_new_epoch = _of_main_iterator("is_new_epoch")
 
     def __init__(
         self,
@@ -63,8 +70,8 @@ class StandardUpdater(Updater):
         static: bool | None = None,
     ) -> None:
         self._iterators, self._optimizers = by_name(iterator), by_name(optimizer)
-        self._device = None if device is None else get_device(device)
-        self._input_device = self._device if input_device is None else get_device(input_device)
+        self.device = None if device is None else get_device(device)
+        self.input_device = self.device if input_device is None else get_device(input_device)
         self.converter, self.loss_func = converter, loss_func
         self.loss_scale, self.auto_new_epoch = loss_scale, auto_new_epoch
         self.iteration = 0
@@ -73,42 +80,15 @@ class StandardUpdater(Updater):
         for name, each in self._optimizers.items():
             if each.target is None:
                 raise ValueError(f"the optimizer {name!r} has no model; call its setup(model)")
-            if self._device not in (None, CPU):
-                each.target.to_device(self._device)
+            if self.device not in (None, CPU):
+                each.target.to_device(self.device)
             if loss_scale is not None:
                 each.set_loss_scale(loss_scale)
             if auto_new_epoch:
                 each.use_auto_new_epoch = True
 
-    @property
-    def device(self) -> Device | None:
-        return self._device
-
-    @property
-    def input_device(self) -> Device | None:
-        return self._input_device
-
-    @property
-    def epoch(self) -> int:
-        return self._iterators["main"].epoch
-
-    @property
-    def epoch_detail(self) -> float:
-        return self._iterators["main"].epoch_detail
-
-    @property
-    def previous_epoch_detail(self) -> float | None:
-        return self._iterators["main"].previous_epoch_detail
-
-    @property
-    def is_new_epoch(self) -> bool:
-        return self._iterators["main"].is_new_epoch
-
     def get_iterator(self, name: str) -> Any:
         return self._iterators[name]
-
-    def get_optimizer(self, name: str) -> Any:
-        return self._optimizers[name]
 
     def get_all_optimizers(self) -> dict[str, Any]:
         return dict(self._optimizers)
@@ -120,7 +100,7 @@ class StandardUpdater(Updater):
     def update_core(self) -> None:
         """Do one iteration's work. This is the method to override."""
         iterator, optimizer = self._iterators["main"], self._optimizers["main"]
-        arrays = next_converted(iterator, self.converter, self._input_device)
+        arrays = next_converted(iterator, self.converter, self.input_device)
         loss_func = optimizer.target if self.loss_func is None else self.loss_func
         wanted = optimizer, id(loss_func), self.static
         if self.step is None or wanted != self._step_was_made_for:
@@ -133,12 +113,10 @@ class StandardUpdater(Updater):
         def step(*args: Any, **kwargs: Any) -> None:
             optimizer.update(loss_func, *args, **kwargs)
 
-        return compiled_for(optimizer.target, step, self.static)
+        return compiled(step, self.static, optimizer.target)
 
     def finalize(self) -> None:
-        for iterator in self._iterators.values():
-            if hasattr(iterator, "finalize"):
-                iterator.finalize()
+        finalize_all(self._iterators.values())
 
     def serialize(self, serializer: Any) -> None:
         for name, iterator in self._iterators.items():
