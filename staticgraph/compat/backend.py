@@ -19,6 +19,7 @@ from staticgraph.devices.device import (
     using_device,
 )
 from staticgraph.support.arrays import Array, is_array
+from staticgraph.support.tree import map_leaves
 
 __all__ = [
     "ChainerxDevice", "CpuDevice", "Device", "GpuDevice", "copyto", "from_chx",
@@ -48,11 +49,9 @@ def to_chx(array: Any) -> Any:
     """Return an array, or a list or tuple of them, as `staticgraph.x` arrays on the same memory."""
     from staticgraph import x
 
-    if isinstance(array, list | tuple):
-        return type(array)(map(to_chx, array))
-    return None if array is None else x.asarray(array)
+    return map_leaves(lambda leaf: None if leaf is None else x.asarray(leaf), array)
 
 
 def from_chx(array: Any) -> Any:
     """Return the NumPy or CuPy arrays behind `staticgraph.x` arrays."""
-    return type(array)(map(from_chx, array)) if isinstance(array, list | tuple) else as_array(array)
+    return map_leaves(as_array, array)

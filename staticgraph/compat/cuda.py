@@ -6,14 +6,17 @@ CuPy they still exist, so that `xp is cuda.cupy` and `isinstance(x, cuda.ndarray
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 
 from staticgraph.core.variable import Variable
 from staticgraph.devices import device as devices
 from staticgraph.support.arrays import Array, is_array
+from staticgraph.support.tree import map_leaves
 
 __all__ = [
     "Device", "available", "check_cuda_available", "copy", "cudnn_enabled", "cupy",  # noqa: F822
@@ -66,16 +69,13 @@ def __getattr__(name: str) -> Any:
     return {"cupy": cupy, "ndarray": cupy.ndarray, "Device": cupy.cuda.Device}[name]
 
 
-class _NoGpu:
+class _NoGpu(contextlib.AbstractContextManager[Any]):
     """Stands in for a `cupy.cuda.Device` where the answer is the CPU."""
 
     id = -1
 
     def __int__(self) -> int:
         return self.id
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         pass
@@ -122,8 +122,6 @@ def get_array_module(*args: Any) -> Any:
 
 
 def _sent(array: Any, device: devices.Device, stream: Any) -> Any:
-    if isinstance(array, list | tuple):
-        return type(array)([_sent(item, device, stream) for item in array])
     if isinstance(array, Variable) and isinstance(array.device, devices.ChainerxDevice):
         array = array.array  # An array of `staticgraph.x`.
     if array is None or (device == devices.CPU and isinstance(array, int | float)):
@@ -135,20 +133,20 @@ def _sent(array: Any, device: devices.Device, stream: Any) -> Any:
                 "Move a Variable or a link with its own to_cpu, to_gpu or to_device"
             )
         array = np.asarray(array)
-    if stream is None:
-        return device.send(array)
-    with stream:
+    with contextlib.nullcontext() if stream is None else stream:
         return device.send(array)
 
 
 def to_cpu(array: Any, stream: Any = None) -> Any:
     """Return an array, or a list or tuple of arrays, in host memory."""
-    return _sent(array, devices.CPU, stream)
+    return map_leaves(functools.partial(_sent, device=devices.CPU, stream=stream), array)
 
 
 def to_gpu(array: Any, device: Any = None, stream: Any = None) -> Any:
     """Return an array, or a list or tuple of arrays, on a GPU: by default the current one."""
-    return _sent(array, devices.get_gpu(device), stream)
+    return map_leaves(
+        functools.partial(_sent, device=devices.get_gpu(device), stream=stream), array
+    )
 
 
 def copy(array: Array, out: Array = None, out_device: Any = None, stream: Any = None) -> Array:

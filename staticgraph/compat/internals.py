@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from staticgraph.data.convert import concat_examples
-from staticgraph.support.arrays import Array, Shape
+from staticgraph.support.arrays import Array, Shape, loaded_cupy
 from staticgraph.support.configuration import config
 
 
@@ -27,7 +26,7 @@ def cpu_array_types() -> tuple[type, ...]:
 
 
 def array_types() -> tuple[type, ...]:
-    return (np.ndarray, sys.modules["cupy"].ndarray) if "cupy" in sys.modules else (np.ndarray,)
+    return (np.ndarray, cupy.ndarray) if (cupy := loaded_cupy()) else (np.ndarray,)
 
 
 def should_use_cudnn(level: str, lowest_version: int = 0) -> bool:

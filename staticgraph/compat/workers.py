@@ -5,15 +5,20 @@ from __future__ import annotations
 import multiprocessing
 from collections.abc import Callable
 from multiprocessing import spawn
-from typing import Any
+from typing import Any, NamedTuple
 
 
-class _Call:
-    def __init__(self, function: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments = function, arguments
+class _Call(NamedTuple):
+    """Unpickling it makes the call."""
+
+    function: Callable[..., None]
+    arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.function, self.arguments
+
+
+_CALLS: set[_Call] = set()
 
 
 def call_at_start(function: Callable[..., None], *arguments: Any) -> None:
@@ -21,12 +26,14 @@ def call_at_start(function: Callable[..., None], *arguments: Any) -> None:
 
     A worker's first act is to unpickle its preparation data, so the call travels in those.
     """
-    earlier = spawn.get_preparation_data
+    if not _CALLS:
+        earlier = spawn.get_preparation_data
+        spawn.get_preparation_data = lambda name: {**earlier(name), __name__: list(_CALLS)}
+        if "forkserver" in multiprocessing.get_all_start_methods():
+            from multiprocessing.forkserver import _forkserver
 
-    def with_call(name: str) -> dict[str, Any]:
-        return {**earlier(name), (function.__name__, *arguments): _Call(function, arguments)}  # type: ignore[dict-item]
-
-    spawn.get_preparation_data = with_call
-    if "forkserver" in multiprocessing.get_all_start_methods():
-        # By default the server imports the main script, and it gets no preparation data.
-        multiprocessing.set_forkserver_preload(["staticgraph"])
+            # The server gets no preparation data, so only its workers may import the main script.
+            preload = _forkserver._preload_modules  # type: ignore[attr-defined]
+            names = ["staticgraph" if name == "__main__" else name for name in preload]
+            multiprocessing.set_forkserver_preload(names)
+    _CALLS.add(_Call(function, arguments))

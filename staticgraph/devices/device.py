@@ -14,6 +14,7 @@ from staticgraph.ir.op import concrete, keep_python
 from staticgraph.ir.spec import describe
 from staticgraph.support.arrays import Array, is_array, is_gpu_array, loaded_cupy, working_on
 from staticgraph.support.configuration import config, using_config
+from staticgraph.support.tree import map_leaves
 
 
 def find_cupy() -> Any:
@@ -71,9 +72,7 @@ class Device:
 
     def send(self, arrays: Any) -> Any:
         """Return an array, or a list or tuple of arrays, on this device."""
-        if isinstance(arrays, list | tuple):
-            return type(arrays)(map(self.send, arrays))
-        return None if arrays is None else self.send_array(arrays)
+        return map_leaves(lambda x: None if x is None else self.send_array(x), arrays)
 
     def send_array(self, array: Array) -> Array:
         raise NotImplementedError

@@ -17,15 +17,16 @@ from staticgraph.core.random import generator
 from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.devices.device import CPU, device_of
 from staticgraph.errors import ExportError, refusal
-from staticgraph.export.frozen import Frozen, label_of, leaves, with_leaves
+from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.ir import Array, Graph, Kind, Node, describe, interpret
 from staticgraph.support.configuration import force_backprop_mode, using_config
+from staticgraph.support.tree import leaves, map_leaves
 
 
 def _indices(tree: Any) -> Any:
     """Return `tree` with each array replaced by its number, and all else by None."""
     numbers = itertools.count()
-    return with_leaves(tree, (next(numbers) if is_tensor(x) else None for x in leaves(tree)))
+    return map_leaves(lambda x: next(numbers) if is_tensor(x) else None, tree)
 
 
 def _frozen_schedule(model: Any) -> Frozen | None:
@@ -69,7 +70,7 @@ class Example:
         args = self.args
         if arrays is not None:
             others = iter(arrays)
-            args = with_leaves(args, (_like(x, others) for x in leaves(args)))
+            args = map_leaves(lambda x: _like(x, others), args)
         results: list[Any] = []
         try:
             captured = self._call(capture_graph, args, self._noting(results))

@@ -1,8 +1,5 @@
 """Layers that own parameters. Each module's `__all__` is published here."""
 
-import importlib as _importlib
-import typing as _typing
-
 from staticgraph.links.blocks import *
 from staticgraph.links.classifier import *
 from staticgraph.links.convolution import *
@@ -17,12 +14,7 @@ from staticgraph.links.model.vision.resnet import ResNet50Layers, ResNet101Layer
 from staticgraph.links.model.vision.vgg import VGG16Layers, VGG19Layers
 from staticgraph.links.n_step import *
 from staticgraph.links.normalization import *
+from staticgraph.support.submodules import submodule_getter as _submodule_getter
 
 __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))
-
-
-def __getattr__(name: str) -> _typing.Any:
-    """Import the reader of Caffe's files on first use."""
-    if name != "caffe":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _importlib.import_module(f"{__name__}.caffe")
+__getattr__ = _submodule_getter(__name__)  # The reader of Caffe's files loads on first use.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from staticgraph.functions.normalization.standardizing import inverse_deviation,
 from staticgraph.ir import Value, assign, concrete, lift, ops
 from staticgraph.links.convolution import DeconvolutionND
 from staticgraph.links.dense import Linear
-from staticgraph.support.arrays import working_on
+from staticgraph.support.arrays import Shape, working_on
 from staticgraph.support.configuration import config
 from staticgraph.tools.timing import Stopwatch
 
@@ -36,6 +36,19 @@ class TimerHook(Stopwatch, LinkHook):
 
     def _forward_failed(self, link: Any) -> None:
         self._running.pop()
+
+
+class SizedOnFirstUse(Protocol):
+    """A link that shapes its weight once it knows its input's features or channels.
+
+    The method has Chainer's name, since users' links define it for these hooks.
+    """
+
+    def _initialize_params(self, in_size: int, /) -> None: ...
+
+
+def _size_for(link: SizedOnFirstUse, shape: Shape) -> None:
+    link._initialize_params(math.prod(shape[1:]) if isinstance(link, Linear) else shape[1])
 
 
 class _Reparameterization(LinkHook):
@@ -61,8 +74,7 @@ class _Reparameterization(LinkHook):
         link = args.link
         weight = getattr(link, self.weight_name)
         if not weight.is_initialized:
-            shape = [*args.args, *args.kwargs.values()][0].shape
-            link._initialize_params(math.prod(shape[1:]) if isinstance(link, Linear) else shape[1])
+            _size_for(link, [*args.args, *args.kwargs.values()][0].shape)
         stand_in: Any = self._transformed(link, weight)
         stand_in.is_initialized = True
         self._originals.append(weight)

@@ -12,7 +12,7 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"this needs {module.partition('.')[0]}, which is missing. "
+            f"this needs {module.removeprefix('google.').partition('.')[0]}, which is missing. "
             f'In the staticgraph checkout, run: pip install ".[{extra}]"',
             name=error.name,
         ) from error

@@ -7,16 +7,12 @@ from typing import Any
 
 from staticgraph.core.tape import VariableNode
 from staticgraph.core.variable import Variable
+from staticgraph.support.dot import digraph
 
 __all__ = ["ComputationalGraph", "build_computational_graph"]
 
 _VARIABLE_STYLE = {"shape": "octagon", "fillcolor": "#E0E0E0", "style": "filled"}
 _FUNCTION_STYLE = {"shape": "box", "fillcolor": "#6495ED", "style": "filled"}
-
-
-def quoted(text: Any) -> str:
-    escaped = str(text).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-    return f'"{escaped}"'
 
 
 def _style(style: Any, default: dict[str, str]) -> Mapping[str, Any]:
@@ -61,18 +57,9 @@ class ComputationalGraph:
         if self.remove_variable:
             nodes = [node for node in nodes if not isinstance(node, VariableNode)]
             edges = [(a.creator_node, b) for a, b in edges if isinstance(a, VariableNode)]
-        numbers = {node: number for number, node in enumerate(nodes)}
-        lines = ["digraph graphname {", f"  rankdir={self.rankdir};"]
-        for node, number in numbers.items():
-            pairs = self._attributes(node).items()
-            listed = ",".join(
-                f"{k if k.isidentifier() else quoted(k)}={quoted(v)}" for k, v in pairs
-            )
-            lines.append(f"  {number} [{listed}];")
-        for a, b in dict.fromkeys(edges):
-            if a in numbers and b in numbers:
-                lines.append(f"  {numbers[a]} -> {numbers[b]};")
-        return "\n".join([*lines, "}", ""])
+        drawn = {node: self._attributes(node) for node in nodes}
+        arrows: Any = [(a, b, {}) for a, b in dict.fromkeys(edges) if a in drawn and b in drawn]
+        return digraph("graphname", drawn, arrows, self.rankdir)
 
 
 def build_computational_graph(

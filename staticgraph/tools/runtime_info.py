@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
-import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from staticgraph._version import __version__
 from staticgraph.devices.device import find_gpus
 from staticgraph.support import settings
+from staticgraph.support.arrays import loaded_cupy
 
 
 def _version(distribution: str) -> str:
@@ -54,7 +54,7 @@ def _gpu_facts() -> Iterator[tuple[str, str]]:
     if not count:
         yield "GPU", f"none ({obstacle})"
         return
-    cupy = sys.modules["cupy"]
+    cupy = loaded_cupy()
     yield "CuPy", cupy.__version__
     driver = cupy.cuda.runtime.driverGetVersion()
     yield "CUDA driver", f"{driver // 1000}.{driver % 1000 // 10}"

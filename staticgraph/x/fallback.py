@@ -14,6 +14,7 @@ from staticgraph.ir import ops
 from staticgraph.ir.op import keep_python
 from staticgraph.support.arrays import duplicate, is_array
 from staticgraph.support.configuration import config
+from staticgraph.support.tree import leaves, map_leaves
 from staticgraph.x import routines
 from staticgraph.x.arrays import as_ndarray, ndarray, promoted_arrays
 from staticgraph.x.creation import placed
@@ -51,23 +52,8 @@ _DIFFERENTIABLE: dict[str, Callable[..., Any]] = {
 """What stands in for NumPy's function, with its main arguments, when a gradient is tracked."""
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        items = [_mapped(function, item) for item in value]
-        return value._make(items) if hasattr(value, "_make") else type(value)(items)
-    if isinstance(value, dict):
-        return {key: _mapped(function, item) for key, item in value.items()}
-    return function(value)
-
-
 def _is_tracked(value: Any) -> bool:
     return isinstance(value, Variable) and value.requires_grad and config.enable_backprop
-
-
-def _leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-    _mapped(found.append, value)
-    return found
 
 
 def _is_discrete(result: Any) -> bool:
@@ -83,7 +69,7 @@ def fallback(name: str) -> Callable[..., Any]:
     """Return `numpy.<name>` or `cupy.<name>`, whichever the arrays need, as a function of them."""
 
     def routine(*args: Any, **kwargs: Any) -> Any:
-        given = _leaves((args, kwargs))
+        given = leaves((args, kwargs))
         arrays = [value for value in given if isinstance(value, ndarray)]
         places = {array.device.name for array in arrays}
         if len(places) > 1:
@@ -104,14 +90,14 @@ def fallback(name: str) -> Callable[..., Any]:
             return placed(value, device) if is_array(value) else value
 
         if tracked and name in _DIFFERENTIABLE:
-            args, kwargs = _mapped(converted, (args, kwargs))
+            args, kwargs = map_leaves(converted, (args, kwargs))
             return _DIFFERENTIABLE[name](*args, **kwargs)
         if not arrays:  # Otherwise their stand-ins tell a recorded call what happens.
             keep_python(f"it calls NumPy's {name}")
-        args, kwargs = _mapped(bare, (args, kwargs))
+        args, kwargs = map_leaves(bare, (args, kwargs))
         with device.create_context():
             result = getattr(device.xp, name)(*args, **kwargs)
-            if tracked and not all(map(_is_discrete, _leaves(result))):
+            if tracked and not all(map(_is_discrete, leaves(result))):
                 raise TypeError(
                     explained(
                         f"{name} has no gradient.",
@@ -119,7 +105,7 @@ def fallback(name: str) -> Callable[..., Any]:
                         fix="pass array.as_grad_stopped(), or look in staticgraph.functions.",
                     )
                 )
-            return _mapped(dressed, result)
+            return map_leaves(dressed, result)
 
     routine.__name__ = routine.__qualname__ = name
     routine.__doc__ = f"Return `numpy.{name}` or `cupy.{name}` of arrays, on their device."

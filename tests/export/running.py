@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 
 import staticgraph as sg
-from staticgraph.export.frozen import leaves
+from staticgraph.support.tree import leaves
 
 onnxruntime.disable_telemetry_events()
 

@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Container, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 from staticgraph.core.link import Chain, Link
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.errors import explained
-from staticgraph.export.caffe.layers import LAYER_TYPES, LayerType, blob_array
-from staticgraph.export.caffe.wire import Message
-
-_OLD_TYPES = {kind.old_type: name for name, kind in LAYER_TYPES.items()}
+from staticgraph.export.caffe.layers import BUILDERS, blob_array
+from staticgraph.export.caffe.schema import OLD_TYPES, messages, protobuf
 
 
 class CaffeFunction(Chain):
@@ -27,41 +24,27 @@ class CaffeFunction(Chain):
         super().__init__()
         self.layers: list[tuple[str, list[str], list[str]]] = []  # Name, inputs and outputs.
         self.forwards: dict[str, Any] = {}  # The layers that have no weights.
-        with open(model_path, "rb") as file:
-            data = file.read()
+        net = messages()["Net"]()
         try:
-            net = Message(data)
-            for layer in net.messages(100):
-                self._add_layer(layer, old=False)
-            for layer in net.messages(2):
-                self._add_layer(layer, old=True)
+            with open(model_path, "rb") as file:
+                net.ParseFromString(file.read())
+            for layer in [*net.layer, *net.layers]:
+                self._add_layer(layer)
             if not self.layers:
                 raise ValueError("it has no layer that can be run")
-        except (ValueError, IndexError) as error:
+        except (protobuf("message").DecodeError, ValueError, IndexError, TypeError) as error:
             fix = "give a whole binary .caffemodel file, not a .prototxt."
             raise ValueError(explained(f"cannot read {model_path}.", f"{error}.", fix)) from error
 
-    def _add_layer(self, layer: Message, old: bool) -> None:
-        fields = (4, 2, 3, 6) if old else (1, 3, 4, 7)
-        name, inputs, outputs = (
-            layer.text(fields[0]),
-            layer.texts(fields[1]),
-            layer.texts(fields[2]),
-        )
-        type_name = _OLD_TYPES.get(layer.integer(5), layer.integer(5)) if old else layer.text(2)
-        if (
-            not inputs or not outputs
-        ):  # It feeds data in, which `forward`'s caller does, or drops it.
-            return
-        kind: LayerType | None = LAYER_TYPES.get(str(type_name))
-        if kind is None:
-            warnings.warn(
-                f"layer {name} is left out: its type, {type_name}, is not supported", stacklevel=3
-            )
-            return
-        settings = layer.message(kind.old_settings if old else kind.settings)
+    def _add_layer(self, layer: Any) -> None:
+        name, kind = layer.name, OLD_TYPES.get(layer.type, layer.type)
+        if not layer.bottom or not layer.top:
+            return  # It feeds data in, which `forward`'s caller does, or drops it.
+        if kind not in BUILDERS:
+            message = f"layer {name} is left out: its type, {kind}, is not supported"
+            return warnings.warn(message, stacklevel=3)
         try:
-            function = kind.build(settings, list(map(blob_array, layer.messages(fields[3]))))
+            function = BUILDERS[kind](layer, list(map(blob_array, layer.blobs)))
         except NotImplementedError as error:
             raise RuntimeError(f"layer {name} is not supported: {error}") from None
         if name in self.forwards or name in self._children:
@@ -69,10 +52,8 @@ class CaffeFunction(Chain):
         if isinstance(function, Link):
             self.add_link(name, function)
         else:
-            self.forwards[name] = (
-                partial(function, count=len(outputs)) if kind.counts_outputs else function
-            )
-        self.layers.append((name, inputs, outputs))
+            self.forwards[name] = function
+        self.layers.append((name, list(layer.bottom), list(layer.top)))
 
     def forward(
         self,

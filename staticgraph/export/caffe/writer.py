@@ -11,9 +11,11 @@ import numpy as np
 
 from staticgraph.capture.export import Foreign
 from staticgraph.errors import ExportError, refusal
-from staticgraph.export.caffe.caffe_messages import Choice, Message, as_binary, as_text
+from staticgraph.export.caffe.schema import messages, protobuf
 from staticgraph.export.freezing import Example, require_stateless
-from staticgraph.export.frozen import Frozen, Names, as_mean, concatenation_axis, label_of
+from staticgraph.export.frozen import Frozen, label_of
+from staticgraph.export.names import Names
+from staticgraph.export.patterns import as_mean, concatenation_axis
 from staticgraph.functions import activation, dense
 from staticgraph.functions.conv import convolution_ops, pooling
 from staticgraph.functions.normalization import standardizing
@@ -23,8 +25,10 @@ from staticgraph.support.files import PathLike, atomic_write, folder_for
 
 __all__ = ["export"]
 
+Message = dict[str, Any]
+"""The fields of one of the schema's messages."""
+
 _MAX_BYTES = 2**31 - 1
-_SUM, _MAX, _AVERAGE = Choice("SUM", 1), Choice("MAX", 0), Choice("AVE", 1)
 _LAYERS = (
     "linear, 2-D convolution, deconvolution and pooling, fixed batch and local response "
     "normalization, relu, leaky_relu, sigmoid, tanh, softmax, concat, reshape and +"
@@ -48,13 +52,18 @@ def export(
         raise ValueError(f"Caffe export takes one input array, not {len(example.arrays)}")
     frozen = example.freeze()
     require_stateless(frozen, "Caffe")
-    net = {"name": str(graph_name), "layer": _Net(frozen).layers}
-    files = {"prototxt": as_text(net).encode()}
+    translation = _Net(frozen)
+    net = messages()["Net"](name=str(graph_name), layer=translation.layers)
+    files = {"prototxt": protobuf("text_format").MessageToBytes(net)}
     if export_params:
-        files["caffemodel"] = as_binary(net)
-        if len(files["caffemodel"]) > _MAX_BYTES:
+        arrays = [(layer, x) for layer in net.layer for x in translation.arrays[layer.name]]
+        if sum(4 * x.size for _, x in arrays) + len(files["prototxt"]) > _MAX_BYTES:
             cause = "a caffemodel holds at most 2 GiB."
             raise refusal("the model is too large.", cause, "export it to ONNX.")
+        for layer, x in arrays:
+            floats = messages()["BlobBytes"](data=x.astype("<f4").tobytes())
+            layer.blobs.add(shape={"dim": x.shape}).MergeFromString(floats.SerializeToString())
+        files["caffemodel"] = net.SerializeToString()
     if directory is None:
         return
     with folder_for(directory), contextlib.ExitStack() as drafts:
@@ -84,12 +93,13 @@ class _Net:
     def __init__(self, model: Frozen) -> None:
         self.model, self.names = model, Names()
         self.layers: list[Message] = []
+        self.arrays: dict[str, tuple[Array, ...]] = {}  # The weights of each layer.
         (self.data,) = model.arguments
         self.varying = {self.data}
         for node in model.graph.nodes:
             if not self.varying.isdisjoint(node.inputs):
                 self.varying.add(node)
-        shape = {"shape": {"dim": list(self.data.shape)}}
+        shape = {"shape": [{"dim": self.data.shape}]}
         self.blobs = {self.data: self.add("Input", [], name="data", input_param=shape)}
         needed = set(model.graph.outputs)
         for node in reversed(model.graph.nodes):
@@ -116,9 +126,8 @@ class _Net:
         self, kind: str, bottoms: list[str], *arrays: Array, name: str = "", **more: Any
     ) -> str:
         name = self.names.like(name) if name else self.names.numbered(kind)
-        blobs = [{"shape": {"dim": list(x.shape)}, "data": x} for x in arrays]
-        layer = {"name": name, "type": kind, "bottom": bottoms, "top": [name], "blobs": blobs}
-        self.layers.append(layer | more)
+        self.arrays[name] = arrays
+        self.layers.append({"name": name, "type": kind, "bottom": bottoms, "top": [name]} | more)
         return name
 
     def blob(self, source: Node, user: Node) -> str:
@@ -180,10 +189,10 @@ class _Net:
                 return self.add("Concat", parts, concat_param={"axis": along})
             case elementwise.Add() if sources[0].shape == sources[1].shape:
                 parts = [*x, self.blob(sources[1], node)]
-                return self.add("Eltwise", parts, eltwise_param={"operation": _SUM})
+                return self.add("Eltwise", parts, eltwise_param={"operation": "SUM"})
             case elementwise.Multiply() if (found := as_mean(node)) and found[1] == (2, 3):
                 if sources[0].ndim == 4:
-                    whole = {"pool": _AVERAGE, "global_pooling": True}
+                    whole = {"pool": "AVE", "global_pooling": True}
                     y = self.add("Pooling", x, pooling_param=whole)
                     return y if node.ndim == 4 else self.reshape([y], sources[0], node)
         operands = " and ".join(map(describe, node.inputs))
@@ -220,7 +229,7 @@ class _Net:
         return self.add(kind, x, *arrays, name=name, convolution_param=settings | geometry)
 
     def pooling(self, node: Any, x: list[str]) -> str:
-        op, method = node.op, _MAX if isinstance(node.op, pooling.MaxPooling) else _AVERAGE
+        op, method = node.op, "MAX" if isinstance(node.op, pooling.MaxPooling) else "AVE"
         y = self.add("Pooling", x, pooling_param={"pool": method} | self.geometry(node))
         is_padded = any(before for before, _ in op.pads)
         for axis, (n, k, s) in enumerate(zip(op.size, op.window, op.strides, strict=True)):
@@ -231,7 +240,7 @@ class _Net:
             count -= is_padded and (count - 1) * s >= n + pad
             if count > wanted:
                 # Caffe rounds up, and readers disagree on the option that would round down.
-                cut = {"axis": axis + 2, "slice_point": wanted}
+                cut = {"axis": axis + 2, "slice_point": [wanted]}
                 y = self.add("Slice", [y], slice_param=cut)
                 self.layers[-1]["top"].append(rest := self.names.like(f"{y}/rest"))
                 self.add("Silence", [rest], top=[])

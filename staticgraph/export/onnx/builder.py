@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.errors import ExportError, Site, refusal
-from staticgraph.export.frozen import Frozen, Names, label_of
+from staticgraph.export.frozen import Frozen, label_of
+from staticgraph.export.names import Names
 from staticgraph.ir import Array, Composite, Graph, Node, Op, Shape, trace
 from staticgraph.ir.composite import expansion
 from staticgraph.support.extras import require

@@ -12,7 +12,8 @@ from typing import Any
 from staticgraph.core.variable import Variable, as_array
 from staticgraph.errors import refusal
 from staticgraph.export.freezing import Example, require_stateless
-from staticgraph.export.frozen import Frozen, Names, leaves
+from staticgraph.export.frozen import Frozen
+from staticgraph.export.names import Names
 from staticgraph.export.onnx import composites, primitives, routines  # noqa: F401 (they register)
 from staticgraph.export.onnx.builder import Builder, parameter_name
 from staticgraph.export.onnx.converters import Converters
@@ -20,6 +21,7 @@ from staticgraph.export.onnx.probing import generalize, symbols_of
 from staticgraph.export.onnx.protos import Model, Port, tensor
 from staticgraph.support.extras import require
 from staticgraph.support.files import PathLike, atomic_write, folder_for
+from staticgraph.support.tree import leaves
 
 MINIMUM_OPSET_VERSION = 17
 MAXIMUM_OPSET_VERSION = 23

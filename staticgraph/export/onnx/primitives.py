@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.export.frozen import as_mean, concatenation_axis
 from staticgraph.export.onnx.builder import Builder, element_type, translates
+from staticgraph.export.patterns import as_mean, concatenation_axis
 from staticgraph.ir import Node, Shape, Value, indexed, movement, ops, reductions, sources
 from staticgraph.ir import elementwise as e
 from staticgraph.ir.movement import Box

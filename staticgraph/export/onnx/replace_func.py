@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from staticgraph.capture.export import DryRun, is_tensor
-from staticgraph.export.frozen import leaves, with_leaves
 from staticgraph.ir import slot
+from staticgraph.support.tree import leaves, map_leaves
 
 __all__ = ["as_funcnode", "fake_as_funcnode"]
 
@@ -42,15 +42,15 @@ def fake_as_funcnode(
             if not any(map(is_tensor, leaves(value)))
         }
         function = SimpleNamespace(**settings, custom_function_node_name=name)
-        flat = leaves([args, kwargs])
+        arguments = [args, kwargs]
+        tensors = list(filter(is_tensor, leaves(arguments)))
 
-        def run(tensors: Iterable[Any]) -> Any:
-            real = iter(tensors)
-            values = (next(real) if is_tensor(x) else x for x in flat)
-            positional, named = with_leaves([args, kwargs], values)
+        def run(values: Iterable[Any]) -> Any:
+            real = iter(values)
+            positional, named = map_leaves(lambda x: next(real) if is_tensor(x) else x, arguments)
             return alt_func(*positional, **named)
 
-        return slot.recorder.foreign(name, function, list(filter(is_tensor, flat)), run)
+        return slot.recorder.foreign(name, function, tensors, run)
 
     return wrapper
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from staticgraph.capture.export import Foreign
-from staticgraph.errors import InvalidType, refusal
-from staticgraph.export.frozen import Frozen, label_of, primitives_of
+from staticgraph.errors import InvalidType, Site, refusal
+from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.export.saved import vocabulary
 from staticgraph.export.saved.vocabulary import Malformed, check, fields, integer, items, text
-from staticgraph.ir import Array, Graph, Kind, Node, Spec
+from staticgraph.ir import Array, Composite, Graph, Kind, Node, Spec
+from staticgraph.ir.composite import expansion
 from staticgraph.ir.movement import Assemble, Window
 from staticgraph.ir.printing import format_bytes
 from staticgraph.ir.sources import Input
@@ -28,8 +29,31 @@ class TooLarge(Malformed):
     """Running a graph would take more memory than its reader allows."""
 
 
+def _primitives_of(graph: Graph) -> Graph:
+    """Return `graph` with each composite replaced by what it stands for."""
+    checks: list[Node] = []
+
+    def copy(part: Graph, inputs: Iterable[Node], site: Site | None) -> dict[Node, Node]:
+        made = dict(zip(part.inputs, inputs, strict=True))
+        for node in part.nodes:
+            if node in made:
+                continue
+            operands = [made[source] for source in node.inputs]
+            if isinstance(node.op, Composite):
+                inner = expansion(node.op, *[x.spec for x in operands])
+                made[node] = copy(inner, operands, node.site or site)[inner.outputs[0]]
+            else:
+                made[node] = Node(node.op, operands, node.site or site, node.spec)
+                if node.op.kind is Kind.CHECK:
+                    checks.append(made[node])
+        return made
+
+    flat = graph.with_roots(copy(graph, graph.inputs, None).__getitem__)
+    return Graph(flat.inputs, flat.outputs, flat.writes, tuple(checks))
+
+
 def encode(model: Frozen) -> dict[str, Any]:
-    graph = primitives_of(model.graph)
+    graph = _primitives_of(model.graph)
     numbers = {node: number for number, node in enumerate(graph.inputs)}
     nodes: list[Any] = []
     for node in graph.nodes:

@@ -20,7 +20,7 @@ from staticgraph.core.variable import Variable, VariableLike, as_array
 from staticgraph.devices.device import CPU
 from staticgraph.errors import explained, refusal
 from staticgraph.export.freezing import Example
-from staticgraph.export.frozen import Frozen, leaves, with_leaves
+from staticgraph.export.frozen import Frozen
 from staticgraph.export.saved import graph_json
 from staticgraph.export.saved.vocabulary import Malformed, check
 from staticgraph.ir import Array, Spec, interpret
@@ -28,6 +28,7 @@ from staticgraph.ir.printing import format_bytes
 from staticgraph.serializers.table import reading
 from staticgraph.support.aligned import aligned_empty
 from staticgraph.support.files import PathLike, atomic_write
+from staticgraph.support.tree import leaves, map_leaves
 
 __all__ = ["load_schedule", "save_schedule"]
 
@@ -127,11 +128,8 @@ class LoadedSchedule:
                 outputs = self._executable(inputs)
             except Rejected:  # The references raise the error that eager mode would.
                 outputs = interpret(frozen.graph, inputs)
-        results = (
-            None if index is None else Variable(outputs[index], requires_grad=False)
-            for index in leaves(frozen.results)
-        )
-        return with_leaves(frozen.results, results)
+        results = [Variable(output, requires_grad=False) for output in outputs]
+        return map_leaves(lambda index: None if index is None else results[index], frozen.results)
 
     def __str__(self) -> str:
         return str(self._executable)

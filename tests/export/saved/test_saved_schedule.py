@@ -16,10 +16,10 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import ir
-from staticgraph.export.frozen import leaves
 from staticgraph.export.saved import schedule, vocabulary
 from staticgraph.exporters import ExportError
 from staticgraph.serializers import load_schedule, save_schedule
+from staticgraph.support.tree import leaves
 from tests.export.models import Cube, Residual, branching
 from tests.export.running import assert_same, eager, normal
 
