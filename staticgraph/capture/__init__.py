@@ -1,6 +1,5 @@
 """`static_graph`: records a call, has it compiled, and replays it when that is provably safe."""
 
-from staticgraph.capture import updates
 from staticgraph.capture.decorator import explain, is_decorated, static_code, static_graph, stats
 from staticgraph.capture.dispatch import FallbackWarning, StaticGraphError
 from staticgraph.capture.export import Captured, CaptureError, capture_graph

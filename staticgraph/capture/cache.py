@@ -13,7 +13,7 @@ from staticgraph.capture.tracing.trace import Scalars
 from staticgraph.capture.verification import Verified
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
-from staticgraph.support.arrays import Array, is_gpu_array
+from staticgraph.support.arrays import Array, is_gpu_array, loaded_cupy
 from staticgraph.support.settings import debugging
 
 MAX_SCHEDULES = 64
@@ -27,12 +27,12 @@ T = TypeVar("T")
 
 def whereabouts(arrays: Sequence[Array]) -> tuple[tuple[int, int], ...]:
     """Return the position and the GPU of each array that is on one."""
-    if "cupy" not in sys.modules:
+    if not loaded_cupy():
         return ()
     return tuple([(i, x.device.id) for i, x in enumerate(arrays) if is_gpu_array(x)])
 
 
-class Schedule:
+class Compiled:
     """A compiled graph, and output arrays that are used again once nobody else holds them."""
 
     def __init__(
@@ -81,13 +81,13 @@ class Schedule:
         return outputs
 
 
-class Family:
+class CacheEntry:
     """What is known about one structure: how often it came, its scalars and its schedule."""
 
     def __init__(self, scalars: Sequence[Any]) -> None:
         self.scalars = Scalars(scalars)
         self.sightings, self.sightings_needed = 0, 4
-        self.schedule: Schedule | None = None
+        self.schedule: Compiled | None = None
         self.failure: str | None = None  # Why it could not be compiled.
 
     @property

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, TextIO
 
 from staticgraph.capture.dispatch import Options, StaticFunction, Stats
 from staticgraph.capture.guards.codegen import MISS
-from staticgraph.core.link import Link
+from staticgraph.core.link import decorations_of
 from staticgraph.errors import explained
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import keep_python
 
 
@@ -49,7 +49,7 @@ def decorate(function: Callable[..., Any], options: Options) -> Callable[..., An
         result = static.likeliest(args, kwargs)
         return static.call(args, kwargs) if result is MISS else result
 
-    decorated._static = static  # type: ignore[attr-defined]
+    decorated.decoration = static  # type: ignore[attr-defined]
     return decorated
 
 
@@ -59,7 +59,7 @@ def static_code(*args: Callable[..., Any]) -> Any:
     def mark(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def marked(*args: Any, **kwargs: Any) -> Any:
-            keep_python("it calls static_code")
+            keep_python(Obstacle.STATIC_CODE)
             return function(*args, **kwargs)
 
         return marked
@@ -73,29 +73,13 @@ def _applied(decorator: Callable[[Any], Any], args: tuple[Any, ...]) -> Any:
     return decorator(*args) if args else decorator
 
 
-def _of_function(function: Any) -> list[StaticFunction]:
-    function = function.__func__ if isinstance(function, MethodType) else function
-    static = getattr(function, "__dict__", {}).get("_static")
-    return [static] if isinstance(static, StaticFunction) else []
-
-
-def static_functions(target: Any) -> list[StaticFunction]:
-    """Return the state of a decorated function, or of the decorated methods in a link tree."""
-    if not isinstance(target, Link):
-        return _of_function(target)
-    holders = dict.fromkeys(cls for link in target.links() for cls in type(link).__mro__)
-    members = [member for holder in [*holders, *target.links()] for member in vars(holder).values()]
-    functions = [member for member in members if callable(member) and not isinstance(member, Link)]
-    return list(dict.fromkeys(static for f in functions for static in _of_function(f)))
-
-
 def is_decorated(target: Any) -> bool:
     """Tell whether `target` is a decorated function, or a link tree with a decorated method."""
-    return bool(static_functions(target))
+    return bool(decorations_of(target))
 
 
-def _required(target: Any) -> list[StaticFunction]:
-    if found := static_functions(target):
+def _required(target: Any) -> list[Any]:
+    if found := decorations_of(target):
         return found
     raise TypeError(
         explained(
@@ -120,11 +104,11 @@ def explain(target: Any, file: TextIO | None = None) -> None:
             f"{static.name}: {counts.traces} traces, {counts.replays} replays "
             f"({counts.followed} followed), {counts.fallbacks} fallbacks"
         ]
-        parts += [str(x.schedule.executable) for x in static.families.values() if x.schedule]
+        parts += [str(x.schedule.executable) for x in static.entries.values() if x.schedule]
         for tape in static.tapes.values():
             parts += [f"backward: {schedule.executable}" for schedule in tape.schedules()]
         parts += [f"recompiled: {cause}" for cause in static.recompiles]
         parts += [f"fell back: {cause}" for cause in sorted(static.fallback_reasons)]
-        if static.prover.obstacle is not None:
+        if static.prover.finding is not None:
             parts.append(static.why_followed())
         print(*parts, sep="\n", file=file)

@@ -14,24 +14,28 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from staticgraph.capture import cache as schedules
+from staticgraph.capture import cache
 from staticgraph.capture.backward.residuals import bundle
 from staticgraph.capture.backward.segment import Segment, Tape
-from staticgraph.capture.cache import Family, Recent, Schedule
+from staticgraph.capture.cache import CacheEntry, Compiled, Recent
 from staticgraph.capture.differences import difference
 from staticgraph.capture.guards.codegen import MISS
 from staticgraph.capture.guards.prover import Proof, Prover
 from staticgraph.capture.guards.replay import Replay, Run
-from staticgraph.capture.tracing.array_recorder import SHARED_WRITE
-from staticgraph.capture.tracing.call_recorder import Recording
-from staticgraph.capture.tracing.cupy_calls import cupy_taking_ducks
-from staticgraph.capture.tracing.trace import Program, scalar_arrays
+from staticgraph.capture.origins import Origin, origin_of_class
+from staticgraph.capture.tracing.array_recorder import Finding
+from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.cupy_calls import cupy_taking_tracers
+from staticgraph.capture.tracing.trace import Trace, scalar_arrays
 from staticgraph.capture.tracing.tracer import array_of, real_of
 from staticgraph.capture.tracing.untrace import sweep
+from staticgraph.core import fields
+from staticgraph.core.recording import Decoration
 from staticgraph.errors import Site, explained, user_site
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
-from staticgraph.ir.op import Kind, slot
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import Kind, recording_with, slot
 from staticgraph.support.arrays import Array
 from staticgraph.support.configuration import config
 from staticgraph.support.settings import debugging
@@ -40,7 +44,7 @@ MAX_REPLAYS = 32
 FREE_COMPILES = 16
 """This many calls may compile a new graph at first sight; each 100 served calls allow another."""
 _WARM_UP_CALLS = 4
-_VAIN_SWEEPS = 32  # After so many in a row, the ducks that are left are out of reach.
+_VAIN_SWEEPS = 32  # After so many in a row, the tracers that are left are out of reach.
 _OBJECTS_PER_COLLECTION = 100_000
 
 
@@ -95,14 +99,14 @@ def _collecting_rarely() -> Iterator[None]:
             gc.set_threshold(usual)
 
 
-class StaticFunction:
+class StaticFunction(Decoration):
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self.function, self.options = function, options
         self.name = getattr(function, "__qualname__", type(function).__name__).split(">.")[-1]
         self.likeliest: Callable[..., Any] = _no_replay
         self.replays: list[Replay] = []
-        self.families: Recent[Family] = Recent(schedules.MAX_STRUCTURES, Family.release)
-        self.tapes: Recent[Tape] = Recent(schedules.MAX_SCHEDULES)
+        self.entries: Recent[CacheEntry] = Recent(cache.MAX_STRUCTURES, CacheEntry.release)
+        self.tapes: Recent[Tape] = Recent(cache.MAX_SCHEDULES)
         self.prover = Prover(function)
         self.recompiles: deque[str] = deque(maxlen=32)
         self.fallback_reasons: set[str] = set()
@@ -121,6 +125,9 @@ class StaticFunction:
             counts.replays += sum(replay.hits[0] for replay in self.replays)
         return counts
 
+    def compile_updates(self, updates: Callable[[Any], None]) -> Callable[[Any], None]:
+        return _Updates(updates, Options(quiet=True))
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a call that the likeliest replay has turned down."""
         as_written = self.options.force_test_define_by_run and not config.train
@@ -137,19 +144,20 @@ class StaticFunction:
             with _collecting_rarely():
                 result = self._follow(recording, args, kwargs)
         except BaseException as error:
-            recording.abandon(error)
-            sweep([error, args, kwargs, self.function], weakref.ref(recording))
+            sweep([*recording.abandon(error), error, args, kwargs, self.function], lambda: True)
             raise
         compiled, fallback = recording.compiled, recording.fallback
-        self.prover.note(recording.obstacle)
-        result = recording.close(result)
-        leftovers = weakref.ref(recording)  # From here on, only its ducks keep it alive.
-        del recording
+        self.prover.note(recording.finding)
+        results, containers = [result], recording.close()
+        leftovers = weakref.ref(recording)  # From here on, only its tracers keep it alive.
+        del recording, result
+        sweep([results], leftovers, whole=True)
+        sweep(containers, leftovers)
         if leftovers() is not None and self._vain_sweeps < _VAIN_SWEEPS:
-            sweep([result, args, kwargs, self.function, vars(config)], leftovers)
+            sweep([results, args, kwargs, self.function, vars(config)], leftovers)
             self._vain_sweeps = 0 if leftovers() is None else self._vain_sweeps + 1
         self._count(compiled, fallback)
-        return result
+        return results[0]
 
     def _follow(self, recording: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names = [
@@ -160,19 +168,16 @@ class StaticFunction:
         kwargs = {name: recording.lift_argument(x, name) for name, x in kwargs.items()}
         with self.prover.attempt(recording, arguments, kwargs) as proof:
             recording.proof = proof
-            try:
-                with cupy_taking_ducks(), proof.watcher if proof else contextlib.nullcontext():
-                    slot.recorder = recording
-                    result = self.function(*arguments.values(), **kwargs)
-            finally:
-                slot.recorder = None
+            watcher = proof.watcher if proof else contextlib.nullcontext()
+            with recording_with(recording), cupy_taking_tracers(), watcher:
+                result = self.function(*arguments.values(), **kwargs)
         run, segment = recording.finish()
         if proof is not None and not recording.fallback:
             needs_training = self.options.force_test_define_by_run
             if replay := self.prover.conclude(proof, run, segment, result, needs_training):
                 self._promote(replay)
         if segment is not None:
-            segment.saved = [array_of(duck) for duck in segment.saved]
+            segment.saved = [array_of(tracer) for tracer in segment.saved]
             for node in segment.inputs:
                 node.data = real_of(node.data)
         return result
@@ -211,12 +216,12 @@ class StaticFunction:
             raise StaticGraphError(self.why_followed())
 
     def why_followed(self) -> str:
-        reason, site = self.prover.obstacle or ("its calls keep taking other paths", None)
+        finding = self.prover.finding or Finding.of("its calls keep taking other paths")
         return explained(
             f"{self.name} runs its Python on every call; results are unaffected.",
-            cause=f"{reason}.",
+            cause=f"{finding}.",
             fix="move that out of the decorated function, or express it with arrays and functions.",
-            site=site or self._definition(),
+            site=finding.site or self._definition(),
         )
 
     def _definition(self) -> Site | None:
@@ -238,70 +243,82 @@ class StaticFunction:
             warnings.warn_explicit(message, FallbackWarning, file, line)
         self.fallback_reasons.add(reason)
 
-    def schedule_for(self, call: _Call, program: Program, inputs: list[Array]) -> Schedule | None:
+    def schedule_for(self, call: _Call, trace: Trace, inputs: list[Array]) -> Compiled | None:
         """Return the schedule for a trace, compiling it if that is likely to pay."""
         with self._lock:
-            family = self.families.get(
-                (program, schedules.whereabouts(inputs)), lambda: Family(call.scalars)
+            entry = self.entries.get(
+                (trace, cache.whereabouts(inputs)), lambda: CacheEntry(call.scalars)
             )
-            family.sightings += 1
-            varying = family.scalars.observe(call.scalars)
-            if family.schedule is not None and family.schedule.varying == varying:
-                return family.schedule
+            entry.sightings += 1
+            varying = entry.scalars.observe(call.scalars)
+            if entry.schedule is not None and entry.schedule.varying == varying:
+                return entry.schedule
             served = self.stats.replays
             self._credit = min(self._credit + (served - self._served) / 100, FREE_COMPILES)
             self._served = served
-            recurs = family.sightings >= family.sightings_needed
+            recurs = entry.sightings >= entry.sightings_needed
             if call.provisional and not recurs:
                 call.compiled = True
             elif self._credit < 1 and not recurs:
                 call.fallback = "its graph keeps changing, so only those that recur are compiled"
-            elif family.failure is None:
+            elif entry.failure is None:
                 call.compiled = True
-                graph = program.graph(call.scalars, varying, call.labels(), call.sites)
-                return self._compile(call, family, graph, varying, inputs)
-            call.fallback = family.failure or call.fallback
+                graph = trace.graph(call.scalars, varying, call.labels(), call.sites)
+                return self._compile(call, entry, graph, varying, inputs)
+            call.fallback = entry.failure or call.fallback
             return None
 
     def _compile(
         self,
         call: _Call,
-        family: Family,
+        entry: CacheEntry,
         graph: Graph,
         varying: tuple[int, ...],
         inputs: list[Array],
-    ) -> Schedule | None:
-        earlier = [other.schedule.graph for other in self.families.values() if other.schedule]
+    ) -> Compiled | None:
+        earlier = [other.schedule.graph for other in self.entries.values() if other.schedule]
         if earlier and not call.schedules_run:
-            nearest = [family.schedule.graph] if family.schedule else earlier
+            nearest = [entry.schedule.graph] if entry.schedule else earlier
             self.recompiles.append(difference(nearest, graph))
             if self.options.verbosity_level or debugging("retrace"):
                 print(f"{self.name} recompiles: {self.recompiles[-1]}", file=sys.stderr)
         try:
-            schedule = Schedule(graph, varying, inputs)
+            schedule = Compiled(graph, varying, inputs)
         except Exception as error:
             if debugging("verify"):
                 raise
-            call.fallback = family.failure = f"the compiler failed with {error!r}"
+            call.fallback = entry.failure = f"the compiler failed with {error!r}"
             return None
-        if family.schedule is not None:
-            family.schedule.evicted = True
-        family.schedule = schedule
-        limit = 2 if self.options.minimize_cache_size else schedules.MAX_SCHEDULES
-        schedules.trim([x for x in self.families.values() if x.schedule], limit)
-        schedules.trim([tape for tape in self.tapes.values() if tape.backwards], limit)
+        if entry.schedule is not None:
+            entry.schedule.evicted = True
+        entry.schedule = schedule
+        limit = 2 if self.options.minimize_cache_size else cache.MAX_SCHEDULES
+        cache.trim([x for x in self.entries.values() if x.schedule], limit)
+        cache.trim([tape for tape in self.tapes.values() if tape.backwards], limit)
         self._promote()
         return schedule
 
 
-class _Call(Recording):
+class _Updates(StaticFunction):
+    """`optimizer.update()` for a decorated link. Users' own rules and hooks were not decorated."""
+
+    def __call__(self, optimizer: Any) -> None:
+        if self.likeliest((optimizer,), {}) is not MISS:
+            return
+        if all(origin_of_class(type(x)) is Origin.FRAMEWORK for x in fields.parts_of(optimizer)):
+            self.call((optimizer,), {})
+        else:
+            self.function(optimizer)
+
+
+class _Call(CallRecording):
     """A call whose Python runs."""
 
     def __init__(self, owner: StaticFunction) -> None:
         super().__init__()
         self.owner = owner
         self.compiled = self.failing = False
-        # Set by a cut that a proof of purity would remove, so the pieces are not compiled yet.
+        # Set by a graph break that a proof would remove, so the pieces are not compiled yet.
         self.provisional = False
         self.proof: Proof | None = None
         self.fallback: str | None = None
@@ -309,24 +326,26 @@ class _Call(Recording):
         self.schedules_run = 0
         self.run = Run(None, (), (), set())
 
-    def _run(self, program: Program, inputs: list[Array], cut: str | None) -> list[Array]:
+    def _run(self, trace: Trace, inputs: list[Array], graph_break: Obstacle | None) -> list[Array]:
         if self.final_error is not None:
             raise self.final_error
-        self.provisional |= cut is SHARED_WRITE and not (self.proof and self.proof.holds)
+        self.provisional |= graph_break is Obstacle.SHARED_WRITE and not (
+            self.proof and self.proof.holds
+        )
         if self.overflowed:
-            self.fallback = self.fallback or cut
+            self.fallback = self.fallback or Obstacle.TOO_LONG.value
         try:
             interprets = self.overflowed or self.failing
-            schedule = None if interprets else self.owner.schedule_for(self, program, inputs)
+            schedule = None if interprets else self.owner.schedule_for(self, trace, inputs)
             self.schedules_run += 1
             if schedule is None:
-                return interpret(program.graph(self.scalars), inputs)
+                return interpret(trace.graph(self.scalars), inputs)
             scalars = scalar_arrays(schedule.graph, self.scalars, schedule.varying)
-            written = {id(duck._real) for duck in self.written.values()}
+            written = {id(tracer._real) for tracer in self.written.values()}
             self.run = Run(schedule, self.sources, scalars, written)
             return schedule(inputs + scalars)
         except BaseException as error:
-            if any([entry[0].op.kind is Kind.COLLECTIVE for entry in program.entries]):
+            if any([entry[0].op.kind is Kind.COLLECTIVE for entry in trace.entries]):
                 self.final_error = error
             raise
 
@@ -337,16 +356,16 @@ class _Call(Recording):
         run = self.run._replace(outputs=outputs)
         if parts is None:
             return run, None
-        layout, inputs, nodes, saved, scalars = parts
-        tape = self.owner.tapes.get(layout, lambda: Tape(layout, scalars))
+        template, inputs, nodes, saved, scalars = parts
+        tape = self.owner.tapes.get(template, lambda: Tape(template, scalars))
         segment = Segment(tape, inputs, nodes, saved, scalars, tape.scalars.observe(scalars))
         segment.opaque = self.fallback is not None
         return run, segment
 
-    def abandon(self, error: BaseException) -> None:
+    def abandon(self, error: BaseException) -> list[Any]:
         """Run what was recorded before an exception, as eager mode would have."""
         self.failing = True
         if isinstance(error, KeyboardInterrupt):
             self.written.clear()  # Half an update is of no use to anybody.
         self.flush(None)
-        self.close(None)
+        return self.close()

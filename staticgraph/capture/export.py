@@ -6,17 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from staticgraph.capture.tracing.call_recorder import Recording, Use
-from staticgraph.capture.tracing.cupy_calls import cupy_taking_ducks
-from staticgraph.capture.tracing.tracer import Duck, real_of, root_of
-from staticgraph.core import reporter
+from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.cupy_calls import cupy_taking_tracers
+from staticgraph.capture.tracing.tracer import Tracer, real_of, root_of
+from staticgraph.capture.tracing.untrace import sweep
+from staticgraph.core import fields, reporter
 from staticgraph.core.link import Link
 from staticgraph.core.variable import Variable, apply, as_array, wrap
 from staticgraph.errors import explained
 from staticgraph.ir.graph import Graph, Node, ancestry
-from staticgraph.ir.op import Kind, Op, operation, slot
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import Kind, Op, operation, recording_with
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, duplicate, is_array
+from staticgraph.support.tree import map_leaves
 
 
 class CaptureError(ValueError):
@@ -60,8 +63,10 @@ class Foreign(Op):
         return self.call.results[self.index]
 
 
-class DryRun(Recording):
+class DryRun(CallRecording):
     """Runs nothing, and can undo what the call did to links and Variables."""
+
+    is_export = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,9 +74,9 @@ class DryRun(Recording):
         self.in_foreign_call = False
         self.before: list[tuple[Any, dict[str, Any]]] = []
 
-    def settle(self, duck: Duck, reason: str, keeps: bool) -> None:
-        if not self.closed and not (self.in_foreign_call and root_of(duck)._real is not None):
-            self._refuse(reason)
+    def settle(self, tracer: Tracer, obstacle: Obstacle, keeps: bool) -> None:
+        if not self.closed and not (self.in_foreign_call and root_of(tracer)._real is not None):
+            self._refuse(obstacle)
 
     def foreign(
         self, name: str, function: Any, operands: Sequence[Any], run: Callable[[list[Any]], Any]
@@ -96,21 +101,21 @@ class DryRun(Recording):
 
         return _mapped(result, recorded)
 
-    def flush(self, cut: str | None) -> list[Duck]:
+    def flush(self, graph_break: Obstacle | None) -> list[Tracer]:
         if not self.closed and self.overflowed:
-            self._refuse(str(cut))
+            self._refuse(Obstacle.TOO_LONG)
         return []  # Only a write to a shared array gets here, and no write is carried out.
 
-    def _write_through(self, duck: Duck, value: Array) -> None:
-        if not self._initializes(duck, value):
-            self._refuse("it writes to part of an array")
-        duck._real[...] = real_of(value)
+    def _write_through(self, tracer: Tracer, value: Array) -> None:
+        if not self._initializes(tracer, value):
+            self._refuse(Obstacle.PARTIAL_WRITE)
+        tracer._real[...] = real_of(value)
 
-    def _refuse(self, reason: str) -> None:
+    def _refuse(self, obstacle: Obstacle) -> None:
         raise CaptureError(
             explained(
                 "this cannot be captured as one graph.",
-                cause=f"{reason}, so other inputs could take it another way.",
+                cause=f"{obstacle.value}, so other inputs could take it another way.",
                 fix="compute with staticgraph's functions, choosing with F.where if need be.",
             )
         )
@@ -120,27 +125,25 @@ class DryRun(Recording):
             self.before.append((link, vars(link).copy()))
         super().enter_link(link)
 
-    def use_of(self, variable: Variable) -> Use:
-        if variable._call != self.serial and id(variable) not in self.uses:
+    def note_use(self, variable: Variable) -> None:
+        if variable.made_in != self.serial and id(variable) not in self.uses:
             self.before.append((variable, vars(variable).copy()))
-        return super().use_of(variable)
+        super().note_use(variable)
 
     def undo(self) -> None:
         """Restore attributes, except that what was uninitialized stays initialized."""
         for holder, before in reversed(self.before):
             state = vars(holder)
-            lazy = ("_data",) if isinstance(holder, Variable) else holder._persistent
+            lazy = (fields.ARRAY,) if isinstance(holder, Variable) else state[fields.PERSISTENT]
             made = {key: state.get(key) for key in lazy if before.get(key, 0) is None}
             state.clear()
             state.update(before)
-            state.update({key: x._real if type(x) is Duck else x for key, x in made.items()})
-            if isinstance(holder, Variable) and holder._node and holder._node.data is not None:
-                holder._node.data = holder._data
-        for container in self.containers.values():
-            for key in list(container) if isinstance(container, dict) else range(len(container)):
-                if type(container[key]) is Duck:
-                    container[key] = container[key]._real
+            state.update({key: x._real if type(x) is Tracer else x for key, x in made.items()})
+            if (node := state.get(fields.NODE)) is not None and node.data is not None:
+                node.data = holder.stored_array
+        containers = list(self.containers.values())
         vars(self).clear()
+        sweep(containers, lambda: self)
 
 
 def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Captured:
@@ -152,12 +155,12 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
     """
     recording = DryRun()
     owner = getattr(function, "__self__", function)
-    given: list[Duck] = []
+    given: list[Tracer] = []
 
     def as_input(value: Any) -> Any:
         # A copy, so that an array which is given twice still makes two inputs.
-        array = value._data if isinstance(value, Variable) else value
-        given.append(recording.private(duplicate(array)))
+        array = value.stored_array if isinstance(value, Variable) else value
+        given.append(recording.lift(duplicate(array), shared=False))
         recording.index_of(given[-1])
         if not isinstance(value, Variable):
             return given[-1]
@@ -168,9 +171,8 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
         return len(outputs) - 1
 
     outputs: list[int] = []
-    outer, slot.recorder = slot.recorder, recording
     try:
-        with reporter.silenced(), cupy_taking_ducks():
+        with recording_with(recording), reporter.silenced(), cupy_taking_tracers():
             if isinstance(owner, Link):
                 for link in owner.links():
                     recording.enter_link(link)
@@ -178,14 +180,13 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
             structure = _mapped(function(*args, **kwargs), as_output)
         return _captured(recording, len(given), outputs, structure)
     finally:
-        slot.recorder = outer
         recording.undo()
 
 
 def _captured(recording: DryRun, count: int, outputs: list[int], structure: Any) -> Captured:
     labels = recording.labels()
-    program = recording.program(())._replace(outputs=tuple(outputs))
-    whole = program.graph(recording.scalars, (), labels, recording.sites)
+    trace = recording.trace(())._replace(outputs=tuple(outputs))
+    whole = trace.graph(recording.scalars, (), labels, recording.sites)
     used, state = set(ancestry(whole.outputs)), set(whole.inputs[count:])
     writes: dict[Node, Node] = {}
     while more := {old: new for old, new in whole.writes if old in state and old in used}:
@@ -207,15 +208,8 @@ def _captured(recording: DryRun, count: int, outputs: list[int], structure: Any)
 
 
 def is_tensor(value: Any) -> bool:
-    return type(value) is Duck or isinstance(value, Variable) or is_array(value)
+    return type(value) is Tracer or isinstance(value, Variable) or is_array(value)
 
 
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    if is_tensor(value):
-        return function(value)
-    if isinstance(value, dict):
-        return {key: _mapped(item, function) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_mapped(item, function) for item in value]
-        return items if isinstance(value, list) else tuple.__new__(type(value), items)
-    return value
+def _mapped(tree: Any, function: Callable[[Any], Any]) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if is_tensor(leaf) else leaf, tree)

@@ -100,7 +100,7 @@ def get_device_from_id(device_id: int | None) -> Any:
 def get_device_from_array(*arrays: Any) -> Any:
     """Return the `cupy.cuda.Device` of the first array on a GPU, or one that does nothing."""
     for array in arrays:
-        device = devices.device_of(array._data if isinstance(array, Variable) else array)
+        device = devices.device_of(array.stored_array if isinstance(array, Variable) else array)
         if isinstance(device, devices.GpuDevice):
             return device.device
     return _NO_GPU

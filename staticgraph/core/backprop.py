@@ -8,11 +8,18 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core import debugging
-from staticgraph.core.tape import VariableNode, backpropagate, nodes_between, walking_tape
+from staticgraph.core.recording import slot
+from staticgraph.core.tape import (
+    Application,
+    VariableNode,
+    backpropagate,
+    nodes_between,
+    walking_tape,
+)
 from staticgraph.core.variable import Variable, as_array, as_variable, wrap
 from staticgraph.errors import explained
 from staticgraph.ir import ops
-from staticgraph.ir.op import Operand, lift, slot
+from staticgraph.ir.op import Operand, lift
 from staticgraph.ir.spec import Value, describe
 from staticgraph.support.arrays import Array, is_gpu_array
 from staticgraph.support.configuration import config, using_config
@@ -33,8 +40,10 @@ def _ones(like: Variable, scale: float | None) -> Array:
 
 def _kept(gradient: Value, handed_out: set[int]) -> Value:
     """Return a gradient that its owner may change in place without changing another's."""
-    if isinstance(gradient, Operand):
-        return gradient if isinstance(gradient, Variable) else slot.recorder.copy(gradient)
+    if isinstance(gradient, Variable):
+        return gradient
+    if isinstance(gradient, Operand) and slot.recorder is not None:
+        return slot.recorder.copy(gradient)
     if isinstance(gradient, np.generic):
         return np.asarray(gradient)
     if (on_host := type(gradient) is np.ndarray) or is_gpu_array(gradient):
@@ -54,8 +63,8 @@ def _accumulate(
     recorder = slot.recorder
 
     def finished(node: VariableNode, gradient: Value) -> None:
-        if recorder is not None and not taped and node.creator_node is not None:
-            recorder.spend(node.creator_node)
+        if recorder is not None and not taped and type(node.creator_node) is Application:
+            node.creator_node.spent = True
         variable = node.get_variable_or_none()
         if variable is None:
             return

@@ -7,8 +7,9 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from staticgraph.core.recording import slot
 from staticgraph.errors import PACKAGE_FOLDER, Site, explained
-from staticgraph.ir.op import concrete, slot
+from staticgraph.ir.op import concrete
 from staticgraph.ir.spec import Value
 from staticgraph.support.arrays import working_on
 
@@ -20,7 +21,7 @@ def users_stack() -> traceback.StackSummary:
 
 
 def _has_nan(values: Iterable[Value | None]) -> bool:
-    if hasattr(slot.recorder, "foreign"):  # An export computes nothing.
+    if slot.recorder is not None and slot.recorder.is_export:
         return False
     arrays = [getattr(value, "_data", value) for value in values]
     floats = [concrete(x) for x in arrays if x is not None and x.dtype.kind == "f"]

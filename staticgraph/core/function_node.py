@@ -12,11 +12,13 @@ import numpy as np
 
 from staticgraph.core import debugging, type_check
 from staticgraph.core.hooks import FunctionHook, Hookable, observed
+from staticgraph.core.recording import slot
 from staticgraph.core.tape import Application, Creator
 from staticgraph.core.variable import Variable, VariableLike, as_variable, wrap
 from staticgraph.errors import explained
 from staticgraph.ir import ops
-from staticgraph.ir.op import concrete, keep_python, slot
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import concrete, keep_python, suspended
 from staticgraph.ir.spec import Value, describe
 from staticgraph.support.arrays import Array, array_module, is_array, working_on
 from staticgraph.support.configuration import config
@@ -25,14 +27,10 @@ from staticgraph.support.configuration import config
 @contextlib.contextmanager
 def on_real_arrays(label: str, *groups: Iterable[Array]) -> Iterator[list[tuple[Array, ...]]]:
     """Yield the arrays' current contents, and record nothing until the block ends."""
-    keep_python(f"it applies {label}, which computes with real arrays")
+    keep_python(Obstacle.REAL_ARRAYS, label)
     real = [tuple([None if x is None else concrete(x) for x in group]) for group in groups]
-    recorder, slot.recorder = slot.recorder, None
-    try:
-        with working_on(next((x for group in real for x in group if x is not None), None)):
-            yield real
-    finally:
-        slot.recorder = recorder
+    with suspended(), working_on(next((x for group in real for x in group if x is not None), None)):
+        yield real
 
 
 class ArrayFunction:
@@ -70,7 +68,7 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
     def apply(self, inputs: Sequence[VariableLike]) -> tuple[Variable, ...]:
         """Run `forward`, and make this node the creator of the results."""
         xs = list(map(as_variable, inputs))
-        if hasattr(slot.recorder, "foreign"):  # An export, where the user may translate this node.
+        if slot.recorder is not None and slot.recorder.is_export:  # The user may translate this.
             function = getattr(self, "function", self)
             return slot.recorder.foreign(type(function).__name__, function, xs, self.apply)
         with on_real_arrays(self.label, [x.array for x in xs]) as (arrays,):
@@ -113,8 +111,8 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
         """Return a gradient, or None, for each listed input or else for every input."""
         return (None,) * len(target_input_indexes)
 
-    def _gradients(self, wanted: list[int], gys: list[Any], taped: bool) -> list[Value | None]:
-        keep_python(f"it runs the backward of {self.label}")
+    def input_gradients(self, wanted: list[int], gys: list[Any], taped: bool) -> list[Value | None]:
+        keep_python(Obstacle.REAL_ARRAYS, self.label)
         given = [gy if taped or gy is None else wrap(_as_array(gy), True) for gy in gys]
         gxs = self.backward(tuple(wanted), tuple(given))
         if not isinstance(gxs, tuple | list) or len(gxs) not in (len(self.inputs), len(wanted)):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Op, evaluate, keep_python, lift
 from staticgraph.ir.spec import SCALAR_TYPES
 from staticgraph.support.arrays import Array
@@ -24,7 +25,7 @@ class Hook:
         entered = getattr(config, self._setting)
         if any(hook.name == self.name for hook in entered):
             raise KeyError(f"a hook named {self.name} is already active")
-        keep_python("it enters a hook")
+        keep_python(Obstacle.HOOK)
         setattr(config, self._setting, (*entered, self))
         self.added(None)
         return self
@@ -137,7 +138,7 @@ def call_link(link: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run `link.forward` between its hooks."""
     hooks, call = link._active_hooks(), LinkCall(link, "forward", args, kwargs)
     if config.link_hooks:  # A link's own hooks are state, and are examined like the rest of it.
-        keep_python("it runs a link hook")
+        keep_python(Obstacle.HOOK)
     with contextlib.ExitStack() as undo:
         for hook in hooks:
             hook.forward_preprocess(call)
@@ -154,7 +155,7 @@ def observed(
     hooks: Sequence[Any], stage: str, function: Any, *groups: Iterable[Any]
 ) -> Iterator[None]:
     """Call function hooks around a block. `stage` is 'forward' or 'backward'."""
-    keep_python("it runs a function hook")
+    keep_python(Obstacle.HOOK)
     arrays = [
         tuple([None if x is None else lift(getattr(x, "_data", x)) for x in group])
         for group in groups
@@ -182,4 +183,4 @@ def evaluate_observed(op: Op, arrays: Sequence[Array]) -> Array:
 def gradients_observed(creator: Any, wanted: list[int], gys: list[Any], taped: bool) -> Any:
     hooks = creator._active_hooks() if isinstance(creator, Hookable) else config.function_hooks
     with observed(hooks, "backward", creator, [node.data for node in creator.inputs], gys):
-        return creator._gradients(wanted, gys, taped)
+        return creator.input_gradients(wanted, gys, taped)

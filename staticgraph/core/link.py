@@ -12,9 +12,9 @@ import numpy as np
 
 from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
+from staticgraph.core.recording import Decoration, slot
 from staticgraph.devices.device import CPU, DeviceResident, get_device, overwrite
 from staticgraph.initializers import as_initializer
-from staticgraph.ir.op import slot
 from staticgraph.support.arrays import is_array
 from staticgraph.support.configuration import config
 
@@ -347,3 +347,13 @@ class ChainList(Link, MutableSequence[Any]):
     def _share_children(self) -> None:
         self._children = [child.copy() for child in self._children]
         self._renumber()
+
+
+def decorations_of(target: Any) -> list[Decoration]:
+    """Return the decoration of a function, or those of the methods in a link tree."""
+    members = [getattr(target, "__func__", target)]
+    if isinstance(target, Link):
+        classes = dict.fromkeys(cls for link in target.links() for cls in type(link).__mro__)
+        members = [x for holder in [*classes, *target.links()] for x in vars(holder).values()]
+    found = [getattr(x, "__dict__", {}).get("decoration") for x in members if callable(x)]
+    return list(dict.fromkeys(x for x in found if isinstance(x, Decoration)))

@@ -6,10 +6,13 @@ import copy
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from staticgraph.core.link import Link
+from staticgraph.core.link import Link, decorations_of
+from staticgraph.core.recording import slot
+from staticgraph.core.scalars import Counter
 from staticgraph.core.update_rule import (
     BuiltInRule,
     Hyperparameter,
@@ -18,7 +21,6 @@ from staticgraph.core.update_rule import (
     Stepping,
     UpdateRule,
 )
-from staticgraph.ir.op import slot
 from staticgraph.support.arrays import working_on
 
 __all__ = ["GradientMethod", "Hyperparameter", "HyperparameterProxy", "Optimizer", "UpdateRule"]
@@ -51,14 +53,14 @@ class Optimizer(Stepping):
         self._reset()
         return self
 
-    def _require_target(self) -> None:
+    def require_target(self) -> None:
         if self.target is None:
             raise RuntimeError("this optimizer has no target; call its setup(link) first")
 
     def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
         raise NotImplementedError
 
-    def _backward(self, loss: Any) -> None:
+    def backpropagate(self, loss: Any) -> None:
         """Replace the target's gradients by those of `loss`."""
         if self._use_cleargrads:
             self.target.cleargrads()
@@ -78,7 +80,7 @@ class Optimizer(Stepping):
 
     def add_hook(self, hook: Any, name: str | None = None, timing: str = "auto") -> None:
         """Register `hook(optimizer)`, or `hook(rule, param)` if it has `call_for_each_param`."""
-        self._require_target()
+        self.require_target()
         super().add_hook(hook, name, timing)
 
     def call_hooks(self, timing: str = "pre") -> None:
@@ -97,7 +99,7 @@ class Optimizer(Stepping):
 
     def serialize(self, serializer: Any) -> None:
         """Save or load the counts and every rule's state, but not the target."""
-        self._require_target()
+        self.require_target()
         self.t = serializer("t", self.t)
         self.epoch = serializer("epoch", self.epoch)
         for path, param in self.target.namedparams():
@@ -157,6 +159,21 @@ def _check_stored_state(param: Any, serializer: Any) -> None:
                 serializer(name, param.array)
 
 
+# By the optimizer's count of steps, which `setup` replaces.
+_updates: WeakKeyDictionary[Counter, Callable[[Any], None]] = WeakKeyDictionary()
+
+
+def _updates_for(optimizer: GradientMethod) -> Callable[[Any], None]:
+    """Return the function that applies the updates: compiled, if the target is decorated."""
+    updates = _updates.get(optimizer._steps)
+    if updates is None:
+        updates = GradientMethod._apply_updates
+        if found := decorations_of(optimizer.target):
+            updates = found[0].compile_updates(updates)
+        _updates[optimizer._steps] = updates
+    return updates
+
+
 class GradientMethod(Optimizer):
     """An optimizer that needs only gradients. Subclasses define `create_update_rule`."""
 
@@ -188,11 +205,11 @@ class GradientMethod(Optimizer):
 
     def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
         """Update every parameter, from the gradients of `lossfun(*args, **kwds)` if it is given."""
-        self._require_target()
+        self.require_target()
         if lossfun is not None:
-            self._backward(lossfun(*args, **kwds))
+            self.backpropagate(lossfun(*args, **kwds))
         if slot.recorder is None:
-            GradientMethod._run_updates(self)
+            _updates_for(self)(self)
         else:
             self._apply_updates()
 
@@ -206,9 +223,6 @@ class GradientMethod(Optimizer):
                 param.update()
         self.call_hooks("post")
         self.update_loss_scale()
-
-    # `capture` replaces this with a function that compiles them, if the target is decorated.
-    _run_updates: Any = staticmethod(_apply_updates)
 
     def use_cleargrads(self, use: bool = True) -> None:
         """Choose between `cleargrads` and `zerograds` for `update(lossfun)`."""

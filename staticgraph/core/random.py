@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.recording import slot
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import GOLDEN_GAMMA, Uniform, add, multiply
-from staticgraph.ir.op import assign, keep_python, lift, slot
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import assign, keep_python, lift
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import Value
 from staticgraph.support.arrays import Shape, working_on
@@ -36,7 +38,7 @@ class Generator:
         if self.started:
             assign(self.position(), first)
         else:  # Nothing has been drawn, so no recorded operation is waiting for the old value.
-            keep_python("it starts the random numbers")
+            keep_python(Obstacle.CHANGES, "the seed")
             self.counter[...] = first
             self.started = True
 
@@ -45,7 +47,7 @@ class Generator:
         if not self.started:
             state: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
             self.start(repr({key: np.asarray(v).tolist() for key, v in state.items()}).encode())
-        return self.counter if slot.recorder is None else slot.recorder.private(self.counter)
+        return self.counter if slot.recorder is None else slot.recorder.lift(self.counter, False)
 
     @property
     def state(self) -> tuple[Value, bool]:

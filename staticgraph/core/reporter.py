@@ -7,8 +7,10 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from staticgraph.core.recording import slot
 from staticgraph.core.variable import Variable, wrap
-from staticgraph.ir.op import keep_python, slot
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import keep_python
 from staticgraph.support.configuration import config
 
 __all__ = ["Reporter", "get_current_reporter", "report", "report_scope"]
@@ -39,7 +41,7 @@ class Reporter:
         self.observation: dict[str, Any] = {}
 
     def __enter__(self) -> None:
-        keep_python("it changes the current reporter")
+        keep_python(Obstacle.REPORTER)
         _active.reporters.append(self)
 
     def __exit__(self, *exception: object) -> None:
@@ -56,7 +58,7 @@ class Reporter:
             self.observation = outer
 
     def add_observer(self, name: str, observer: Any) -> None:
-        keep_python("it changes a reporter")
+        keep_python(Obstacle.REPORTER)
         self._observer_names[id(observer)] = name
 
     def add_observers(self, prefix: str, observers: Iterable[tuple[str, Any]]) -> None:
@@ -64,7 +66,7 @@ class Reporter:
             self.add_observer(prefix + name, observer)
 
     def report(self, values: Mapping[str, Any], observer: Any = None) -> None:
-        keep_python("it writes to one particular reporter")
+        keep_python(Obstacle.REPORTER)
         self._write(values, observer)
 
     def _write(self, values: Mapping[str, Any], observer: Any) -> None:
@@ -76,7 +78,7 @@ class Reporter:
         for key, value in _detached(values).items():
             self.observation[prefix + key if prefix else key] = value
         if slot.recorder is not None:
-            slot.recorder.containers[id(self.observation)] = self.observation
+            slot.recorder.note_container(self.observation)
 
 
 @contextlib.contextmanager
@@ -91,7 +93,7 @@ def silenced() -> Iterator[None]:
 
 def get_current_reporter() -> Reporter:
     """Return the reporter that this thread entered last."""
-    keep_python("it uses the current reporter")
+    keep_python(Obstacle.REPORTER)
     if not _active.reporters:
         raise IndexError("no reporter is active; enter one with `with reporter:`")
     return _active.reporters[-1]
@@ -101,7 +103,7 @@ def report(values: Mapping[str, Any], observer: Any = None) -> None:
     """Give values to the current reporter, if there is one."""
     reporters = _active.reporters
     if slot.recorder is not None:
-        slot.recorder.reports.append((dict(_detached(values)), observer))
+        slot.recorder.note_report(_detached(values), observer)
     if reporters:
         if type(reporters[-1]).report is Reporter.report:
             reporters[-1]._write(values, observer)

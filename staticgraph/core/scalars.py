@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.recording import slot
 from staticgraph.ir.elementwise import add
-from staticgraph.ir.op import slot
+from staticgraph.ir.obstacles import Obstacle
 
 
-class Cell:
+class Setting:
     """A hyperparameter. A number is mirrored in a 0-d host array, which schedules take as input."""
 
     __slots__ = ("array", "value")
@@ -23,11 +24,11 @@ class Cell:
     def read(self) -> Any:
         """Return the value itself. A recorded call then replays only while it stays the same."""
         if slot.recorder is not None:
-            slot.recorder.pinned.append(self)
+            slot.recorder.note_setting(self)
         return self.value
 
     def operand(self) -> Any:
-        """Return the value as a float for NumPy arithmetic, or a stand-in that acts as one."""
+        """Return the value as a float for NumPy arithmetic, or a tracer that acts as one."""
         if self.array is None:
             return self.read()
         return float(self.value) if slot.recorder is None else slot.recorder.number(self.array)
@@ -44,14 +45,14 @@ class Counter:
     def read(self) -> int:
         """Return the count itself. A recorded call then keeps running its Python."""
         if slot.recorder is not None:
-            slot.recorder.read(self.array, "it reads a count of updates")
+            slot.recorder.settle(slot.recorder.number(self.array), Obstacle.READS_COUNT, False)
         return int(self.array)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Counter, (self.read(),)
 
     def operand(self) -> Any:
-        """Return the count as an int for NumPy arithmetic, or a stand-in that acts as one."""
+        """Return the count as an int for NumPy arithmetic, or a tracer that acts as one."""
         return int(self.array) if slot.recorder is None else slot.recorder.number(self.array)
 
     def advance(self) -> None:

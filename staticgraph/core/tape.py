@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,10 @@ import numpy as np
 
 from staticgraph.core import debugging
 from staticgraph.core.hooks import gradients_observed
+from staticgraph.core.recording import slot
 from staticgraph.ir import ops
 from staticgraph.ir.movement import Slice, box_slices
-from staticgraph.ir.op import Op, lift, slot
+from staticgraph.ir.op import Op, lift
 from staticgraph.ir.spec import Spec, Value
 from staticgraph.support.arrays import (
     Array,
@@ -24,6 +24,7 @@ from staticgraph.support.arrays import (
     going_between_gpus,
     is_array,
     is_gpu_array,
+    loaded_cupy,
 )
 from staticgraph.support.configuration import config
 
@@ -145,7 +146,7 @@ class Creator:
     def label(self) -> str:
         return type(self).__name__
 
-    def _gradients(
+    def input_gradients(
         self, wanted: list[int], gys: list[Value | None], taped: bool
     ) -> Sequence[Value | None]:
         """Return a gradient, or None, for each input in `wanted`.
@@ -190,10 +191,12 @@ class Application(Creator):
     def label(self) -> str:
         return type(self.op).__name__
 
-    def _gradients(self, wanted: list[int], gys: list[Value], taped: bool) -> list[Value | None]:
+    def input_gradients(
+        self, wanted: list[int], gys: list[Value], taped: bool
+    ) -> list[Value | None]:
         op, output = self.op, self.outputs[0]()
         assert output is not None
-        saves_inputs = op.saves._value_ & 1
+        saves_inputs = op.saves.inputs
         positions, operands = [], []
         for position, node in enumerate(self.operands):
             if type(node) is not VariableNode:
@@ -212,7 +215,7 @@ class Application(Creator):
             y = output.get_variable()
         else:
             y = lift(self.result)
-        if "cupy" in sys.modules and (xp := array_module(gys[0])) is not np:
+        if loaded_cupy() and (xp := array_module(gys[0])) is not np:
             # The forward pass took host tables and numbers, which CuPy's operators refuse.
             operands = [xp.asarray(x) if type(x) is np.ndarray else x for x in operands]
         elif taped and saves_inputs and is_gpu_array(getattr(gys[0], "_data", None)):
@@ -234,7 +237,7 @@ def _bare_if_a_table(operand: Any) -> Value:
 def walking_tape() -> None:
     """Tell a recorded call that what it does depends on how its Variables were made."""
     if slot.recorder is not None:
-        slot.recorder.walked_tape = True
+        slot.recorder.note_tape_walk()
 
 
 def unchain_behind(start: VariableNode) -> None:
@@ -273,7 +276,7 @@ def _add_slice_gradient(
         gradients[node][box_slices(step.op.box)] += gy
         return None
     private.add(node)
-    return step._gradients([0], [gy], False)[0]
+    return step.input_gradients([0], [gy], False)[0]
 
 
 def _gradients_checked(creator: Creator, wanted: list[int], gys: list[Value], taped: bool) -> Any:
@@ -281,7 +284,7 @@ def _gradients_checked(creator: Creator, wanted: list[int], gys: list[Value], ta
         if config.function_hooks or creator._local_hooks:
             gxs = gradients_observed(creator, wanted, gys, taped)
         else:
-            gxs = creator._gradients(wanted, gys, taped)
+            gxs = creator.input_gradients(wanted, gys, taped)
         debugging.check_gradients(creator, gys, gxs)
     return gxs
 
@@ -298,7 +301,7 @@ def backpropagate(
     If `relevant` is given, only those nodes receive gradients. `gradients` is used up.
     With `stepwise`, bundles are expanded.
     """
-    if "cupy" not in sys.modules:
+    if not loaded_cupy():
         _carry_back(gradients, taped, finished, relevant, stepwise, None)
         return
     with going_between_gpus() as turn_to:  # CuPy's operators work on the current GPU.
@@ -318,8 +321,8 @@ def _carry_back(
     arrivals = itertools.count()
     debug = config.debug
     hooked = config.function_hooks or debug
-    in_place = not taped and slot.recorder is None
-    watched = slot.recorder is not None and slot.recorder.watched
+    recorder = slot.recorder
+    in_place = not taped and recorder is None
     private: set[VariableNode] = set()
     walking_tape()
 
@@ -353,10 +356,10 @@ def _carry_back(
             gxs = (_gradients_checked if debug else gradients_observed)(creator, wanted, gys, taped)
         elif wanted and in_place and type(creator) is Application and type(creator.op) is Slice:
             gxs = (_add_slice_gradient(creator, gys[0], gradients, private),)
-        elif wanted and watched:
-            gxs = slot.recorder.gradients_of(creator, wanted, gys, taped)
+        elif wanted and recorder is not None:
+            gxs = recorder.gradients_of(creator, wanted, gys, taped)
         else:
-            gxs = creator._gradients(wanted, gys, taped) if wanted else ()
+            gxs = creator.input_gradients(wanted, gys, taped) if wanted else ()
         for output, gy in zip(outputs, gys, strict=True):
             if output is not None and gy is not None:
                 finished(output, gy)

@@ -6,56 +6,57 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from staticgraph.core.scalars import Cell, Counter
+from staticgraph.core.recording import slot
+from staticgraph.core.scalars import Counter, Setting
 from staticgraph.core.serializer import Deserializer
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import device_of, move_beside
 from staticgraph.ir import ops
-from staticgraph.ir.op import slot
+from staticgraph.ir.op import suspended
 from staticgraph.support.arrays import Array, working_on
 
 
 class Hyperparameter:
     """Named settings. One that is not set here is looked up in the parent."""
 
-    __slots__ = ("_cells", "_parent")
-    _cells: dict[str, Cell]
+    __slots__ = ("_settings", "_parent")
+    _settings: dict[str, Setting]
     _parent: Hyperparameter | None
 
     def __init__(self, parent: Hyperparameter | None = None) -> None:
-        self._cells = {}
+        self._settings = {}
         self._parent = parent
 
     @property
     def parent(self) -> Hyperparameter | None:
         return self._parent
 
-    def _cell(self, name: str) -> Cell:
+    def _setting(self, name: str) -> Setting:
         owner: Hyperparameter | None = self
         while owner is not None:
-            if name in owner._cells:
-                return owner._cells[name]
+            if name in owner._settings:
+                return owner._settings[name]
             owner = owner._parent
         raise AttributeError(f"there is no hyperparameter named {name!r}")
 
     def __getattr__(self, name: str) -> Any:
         if name in Hyperparameter.__slots__:  # Not set yet, while being copied or unpickled.
             raise AttributeError(name)
-        return self._cell(name).read()
+        return self._setting(name).read()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in Hyperparameter.__slots__:
             super().__setattr__(name, value)
         else:
-            self._cells[name] = Cell(value)
+            self._settings[name] = Setting(value)
 
     def __delattr__(self, name: str) -> None:
-        if self._cells.pop(name, None) is None:
+        if self._settings.pop(name, None) is None:
             raise AttributeError(f"{name!r} is not set here")
 
     def __copy__(self) -> Hyperparameter:
         clone = Hyperparameter(self._parent)
-        clone._cells.update(self._cells)
+        clone._settings.update(self._settings)
         return clone
 
     def operand(self, name: str) -> Any:
@@ -63,12 +64,12 @@ class Hyperparameter:
 
         Under `static_graph` it is an input of the schedule, so changing it costs nothing.
         """
-        return self._cell(name).operand()
+        return self._setting(name).operand()
 
     def get_dict(self) -> dict[str, Any]:
         """Return every setting, inherited ones included."""
         inherited = {} if self._parent is None else self._parent.get_dict()
-        return inherited | {name: cell.read() for name, cell in self._cells.items()}
+        return inherited | {name: setting.read() for name, setting in self._settings.items()}
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in sorted(self.get_dict().items()))
@@ -106,6 +107,10 @@ class Stepping:
     @t.setter
     def t(self, count: int) -> None:
         self._steps = Counter(count)
+
+    def t_operand(self) -> Any:
+        """Return `t` for NumPy arithmetic. Under `static_graph` it is an input of the schedule."""
+        return self._steps.operand()
 
     def add_hook(self, hook: Any, name: str | None = None, timing: str = "auto") -> None:
         """Register a callable to run before ('pre') or after ('post') each update."""
@@ -195,11 +200,8 @@ class UpdateRule(Stepping):
 
     def _zeros(self, param: Variable, dtype: Any = None) -> Any:
         """Return a state array. It is real, so the first step records what later steps do."""
-        recorder, slot.recorder = slot.recorder, None
-        try:
+        with suspended():
             return ops.full(param.shape, 0, param._data, dtype)
-        finally:
-            slot.recorder = recorder
 
     def update_core(self, param: Variable) -> None:
         """Change `param.array` in place."""
@@ -270,7 +272,7 @@ class BuiltInRule(UpdateRule):
         if slot.recorder is None:
             self._step(param.array, grad)
         else:
-            slot.recorder.step_rule(self, param.array, grad)
+            slot.recorder.step_rule(self, self._step, param.array, grad)
 
     update_core_gpu = update_core_cpu
 

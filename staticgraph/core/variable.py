@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import sys
-import weakref
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from staticgraph.core import debugging
 from staticgraph.core.hooks import evaluate_observed
+from staticgraph.core.recording import slot
 from staticgraph.core.tape import Application, Creator, VariableNode, unchain_behind, walking_tape
 from staticgraph.devices.device import (
     CPU,
@@ -25,7 +25,8 @@ from staticgraph.devices.device import (
 from staticgraph.errors import explained
 from staticgraph.ir import indexing, ops
 from staticgraph.ir.composite import Composite
-from staticgraph.ir.op import Op, Operand, concrete, evaluate, keep_python, slot
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import Op, Operand, concrete, evaluate, keep_python
 from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.spec import SCALAR_TYPES, Value, describe
 from staticgraph.support.arrays import (
@@ -33,6 +34,7 @@ from staticgraph.support.arrays import (
     Shape,
     is_array,
     is_gpu_array,
+    loaded_cupy,
     one_sequence,
     working_on,
 )
@@ -57,6 +59,12 @@ class Variable(Operand, Arithmetic, DeviceResident):
     __array_ufunc__ = None  # Makes `array + variable` reach `__radd__`.
     __array_priority__ = 200
 
+    # For the framework's other packages: unlike `array` and `grad`, these tell no recorder.
+    stored_array = property(operator.attrgetter("_data"))
+    stored_grad = property(operator.attrgetter("_grad"))
+    stored_grad_var = property(operator.attrgetter("_grad_var"))
+    made_in = property(operator.attrgetter("_call"))
+
     def __init__(
         self,
         data: Array = None,
@@ -77,7 +85,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
         self._requires_grad = requires_grad
         self._node = self._grad = self._grad_var = None
         if slot.recorder is not None:
-            slot.recorder.adopt(self)
+            self._call = slot.recorder.serial
+            slot.recorder.note_new(self)
         if name is not None:
             self._name = name
         if grad is not None:
@@ -90,7 +99,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
     @array.setter
     def array(self, array: Array) -> None:
         if slot.recorder is not None:
-            slot.recorder.setting_data(self)
+            slot.recorder.note_new_array(self)
         self._data = array
         node = self._node
         if node is not None and array is not None:
@@ -126,7 +135,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
 
     def _set_grad(self, gradient: Value) -> None:
         if slot.recorder is not None:
-            slot.recorder.use_of(self).grad_set = True
+            slot.recorder.note_new_grad(self)
         if isinstance(gradient, Variable):
             self._grad, self._grad_var = gradient._data, gradient
         else:
@@ -137,7 +146,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
             return
         if not (is_array(gradient) or isinstance(gradient, Variable)):
             raise TypeError(f"a gradient must be an array, not a {type(gradient).__name__}")
-        if "cupy" in sys.modules:
+        if loaded_cupy():
             require_one_device("grad", [self._data, getattr(gradient, "_data", gradient)])
         if gradient.dtype != self.dtype or gradient.shape != self.shape:
             raise (ValueError if gradient.dtype == self.dtype else TypeError)(
@@ -151,7 +160,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
     @property
     def node(self) -> VariableNode:
         if slot.recorder is not None:
-            slot.recorder.use_of(self)
+            slot.recorder.note_use(self)
         node = self._node
         if node is None:
             node = self._node = VariableNode(self, self._name)
@@ -260,10 +269,10 @@ class Variable(Operand, Arithmetic, DeviceResident):
         overwrite(self.array, var.array)
 
     def retain_data(self) -> None:
-        keep_python("it keeps an array on the tape")
+        keep_python(Obstacle.TAPE)
         self.node.data = self._data
         if slot.recorder is not None:
-            slot.recorder.retained.append((weakref.ref(self.node), self._data))
+            slot.recorder.note_retained(self.node, self._data)
 
     def unchain(self) -> None:
         """Forget the creator, so that backpropagation stops here."""
@@ -316,7 +325,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
         if isinstance(other, Variable):
             return other
         dtype = self._data.dtype
-        if isinstance(other, Operand):  # A stand-in, which may pass for a scalar.
+        if isinstance(other, Operand):  # A tracer, which may pass for a scalar.
             other = ops.cast(other, dtype)
             if isinstance(other, np.generic | int | float):  # The tape needs an array.
                 return slot.recorder.copy(other) if slot.recorder else np.asarray(other)
@@ -338,7 +347,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle has the array and the gradient, and no history."""
-        keep_python("it copies a Variable")
+        keep_python(Obstacle.COPIES_VARIABLE)
         state = vars(self) | {"_node": None, "_grad_var": None}
         state.pop("_call", None)
         if slot.recorder is not None:
@@ -379,7 +388,8 @@ def wrap(array: Array, requires_grad: bool) -> Variable:
     variable._requires_grad = requires_grad
     variable._node = variable._grad = variable._grad_var = None
     if slot.recorder is not None:
-        slot.recorder.adopt(variable)
+        variable._call = slot.recorder.serial
+        slot.recorder.note_new(variable)
     return variable
 
 
@@ -402,7 +412,7 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
         arrays = [x._data if isinstance(x, Variable) else x for x in operands]
     else:
         arrays = [recorder.data_of(x) if isinstance(x, Variable) else x for x in operands]
-    if "cupy" in sys.modules:  # Users' data comes as Variables; a bare host array is a table.
+    if loaded_cupy():  # Users' data comes as Variables; a bare host array is a table.
         require_one_device(op.name, [x._data for x in operands if isinstance(x, Variable)])
         require_one_device(op.name, list(filter(is_gpu_array, arrays)))
     run = evaluate_observed if config.function_hooks else evaluate
@@ -420,7 +430,7 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     if expands:
         operands = [x if type(x) in SCALAR_TYPES else as_variable(x) for x in operands]
         return op.expand(*operands)  # type: ignore[attr-defined]
-    saves, needs_grad = op.saves._value_, False
+    saves, needs_grad = op.saves, False
     recorded, inputs = [], []
     for x in operands:
         if type(x) not in SCALAR_TYPES:
@@ -429,7 +439,7 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
             elif x._requires_grad:
                 needs_grad = True
             node = x._node or x.node
-            if saves & 1:
+            if saves.inputs:
                 node.data = x._data
             inputs.append(x := node)
         recorded.append(x)
@@ -437,7 +447,7 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     output = result._node = VariableNode(result, None)
     step = output.creator_node = Application(op, recorded, inputs, output)
     output.rank = step.rank + 1
-    if saves & 2:
+    if saves.output:
         step.result = array
     if debug:
         step._applied_at = debugging.users_stack()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import explained
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import concrete, keep_python
 from staticgraph.ir.spec import describe
 from staticgraph.support.arrays import Array, is_array, is_gpu_array, loaded_cupy, working_on
@@ -201,10 +202,10 @@ def sent_beside(neighbour: Array, array: Array) -> Array:
 def move_beside(variable: Any, arrays: dict[str, Any]) -> None:
     """Replace those of the arrays that are not on the Variable's device with copies that are."""
     if loaded_cupy():
-        device = device_of(variable._data)
+        device = device_of(variable.stored_array)
         for name, value in arrays.items():
             if is_array(value) and device_of(value) is not device:
-                keep_python("it moves state to another device")
+                keep_python(Obstacle.SEVERAL_DEVICES)
                 arrays[name] = device.send_array(value)
 
 

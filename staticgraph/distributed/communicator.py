@@ -10,14 +10,15 @@ from staticgraph.core.link import Link
 from staticgraph.devices.device import CPU, overwrite
 from staticgraph.distributed.gradients import Averager, require_same_models
 from staticgraph.distributed.transport import Transport
-from staticgraph.ir.op import Operand, concrete, slot
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import Operand, concrete, slot, suspended
 from staticgraph.support.arrays import Array, is_array
 
 
 def run_pending() -> None:
     """Run what a decorated call has recorded, so that its sums come first, as in eager mode."""
     if slot.recorder is not None:
-        slot.recorder.flush("it sends or receives a message from Python")
+        slot.recorder.flush(Obstacle.MESSAGE)
 
 
 def _real(value: Any) -> Any:
@@ -164,12 +165,11 @@ class CommunicatorBase:
     def _on_parameters(self, model: Link) -> Iterator[list[tuple[Any, Array]]]:
         """Yield parameters with their real arrays, which a decorated call does not see leave."""
         run_pending()
-        params = [(param, _real(param._data)) for param in model.params(include_uninit=False)]
-        recorder, slot.recorder = slot.recorder, None
-        try:
+        params = [
+            (param, _real(param.stored_array)) for param in model.params(include_uninit=False)
+        ]
+        with suspended():
             yield params
-        finally:
-            slot.recorder = recorder
 
     def multi_node_mean_grad(self, model: Link, zero_fill: bool = False) -> None:
         """Replace each gradient by its mean over the ranks. With `zero_fill`, None counts as 0."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph import serializers
+from staticgraph.core import fields
 from staticgraph.core.link import Link
 from staticgraph.core.reporter import silenced
 from staticgraph.core.summary import DictSummary
@@ -90,7 +91,7 @@ class AllreducePersistent(Extension):
 
     def __call__(self, trainer: Any = None) -> None:
         for link in self.model.links():
-            for name in sorted(link._persistent):
+            for name in sorted(getattr(link, fields.PERSISTENT)):
                 array = getattr(link, name)
                 if is_array(array) and array.dtype.kind == "f":
                     with working_on(array):

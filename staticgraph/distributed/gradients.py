@@ -45,7 +45,7 @@ def _as_declared(link: Link) -> Iterator[Parameter]:
     children = list(link.children())
     members = link if isinstance(link, ChainList) else vars(link).values()
     positions = {id(value): position for position, value in enumerate(members)}
-    yield from (getattr(link, name) for name in sorted(link._params))
+    yield from (param for path, param in link.namedparams() if path.count("/") == 1)
     for child in sorted(children, key=lambda child: positions.get(id(child), 0)):
         yield from _as_declared(child)
 

@@ -53,14 +53,14 @@ class _MultiNodeOptimizer:
 
     def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
         actual, differed = self.actual_optimizer, False
-        actual._require_target()
+        actual.require_target()
         model = actual.target
         if lossfun is not None:
             # If possible, the first comparison comes before a forward pass that may communicate.
             is_first = self._zero_fill and not self._averager._buckets
             if is_first and all([param.is_initialized for param in model.params()]):
                 differed = self._weights_differed()
-            actual._backward(lossfun(*args, **kwds))
+            actual.backpropagate(lossfun(*args, **kwds))
         if self._weights_differed() or differed:
             return
         self._averager.average(self.communicator, model, self._zero_fill)

@@ -76,7 +76,7 @@ def linear(
     As in a convolution, `b` must have the dtype of `x`, and `W` is converted to it.
     """
     x, W = as_variable(x), as_variable(W)
-    if W._data is not None and W.dtype != x.dtype and W.dtype.kind == x.dtype.kind == "f":
+    if W.stored_array is not None and W.dtype != x.dtype and W.dtype.kind == x.dtype.kind == "f":
         W = ops.cast(W, x.dtype)
     rows = as_rows(x, n_batch_axes)
     y = Linear()(rows, W) if b is None else Linear()(rows, W, b)

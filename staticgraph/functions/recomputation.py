@@ -13,6 +13,7 @@ from staticgraph.core.tape import Creator
 from staticgraph.core.variable import Variable, VariableLike, as_variable, wrap
 from staticgraph.functions.array.shapes import identity
 from staticgraph.ir import Array
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import keep_python
 from staticgraph.support.configuration import (
     config,
@@ -53,10 +54,10 @@ class Forget(Creator):
         finally:
             generator.state = now
 
-    def _gradients(self, wanted: list[int], gys: list[Any], taped: bool) -> list[Array]:
+    def input_gradients(self, wanted: list[int], gys: list[Any], taped: bool) -> list[Array]:
         if taped:
             raise RuntimeError("forget has no second derivative; call the function directly")
-        keep_python("it recomputes what F.forget forgot")
+        keep_python(Obstacle.REAL_ARRAYS, "F.forget")
         xs = [wrap(node.data, node.requires_grad) for node in self.inputs[:-1]]
         with self._as_it_first_ran(), force_backprop_mode():
             ys = [identity(y) for y in self.call(xs)]  # An argument may be returned as it is.
@@ -74,11 +75,11 @@ def forget(func: Callable[..., Any], *xs: VariableLike) -> Any:
         raise TypeError(f"forget takes a function first, not a {type(func).__name__}")
     if not config.enable_backprop:
         return func(*map(as_variable, xs))
-    keep_python("it applies F.forget")
+    keep_python(Obstacle.REAL_ARRAYS, "F.forget")
     variables = list(map(as_variable, xs))
     step = Forget(func, variables)
     with no_backprop_mode():
-        ys = tuple(wrap(y._data, True) for y in step.call(variables))
+        ys = tuple(wrap(y.stored_array, True) for y in step.call(variables))
     step.outputs = tuple(weakref.ref(y.node) for y in ys)
     for y in ys:
         y.creator_node = step

@@ -79,7 +79,7 @@ def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
         if isinstance(item, list | tuple | range):
             listed = np.asarray(item) if len(item) else np.empty(0, np.int64)
             with working_on(x):
-                item = array_module(getattr(x, "_data", x)).asarray(listed)
+                item = array_module(getattr(x, "stored_array", x)).asarray(listed)
         if item is None or item is ... or isinstance(item, slice):
             items.append(item)
         elif isinstance(item, bool | np.bool_):
@@ -89,7 +89,7 @@ def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
         elif item.dtype.kind == "b":
             masks.append((len(items), item.shape))
             with working_on(item):
-                items += concrete(getattr(item, "_data", item)).nonzero()
+                items += concrete(getattr(item, "stored_array", item)).nonzero()
         else:
             items.append(item)
     ellipses = [position for position, item in enumerate(items) if item is ...]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.op import assign_now, evaluate, slot
+from staticgraph.ir.op import assign_now, evaluate, suspended
 from staticgraph.support.arrays import Array, array_module
 
 
@@ -24,8 +24,7 @@ def interpret(
     values = dict(zip(graph.inputs, inputs, strict=True))
     uses = Counter([*graph.roots, *graph.inputs])
     uses.update(source for node in graph.nodes for source in node.inputs)
-    recorder, slot.recorder = slot.recorder, None
-    try:
+    with suspended():
         for node in graph.nodes:
             if node in values:
                 continue
@@ -38,8 +37,6 @@ def interpret(
                 uses[source] -= 1
                 if not uses[source]:
                     del values[source]
-    finally:
-        slot.recorder = recorder
     outputs = [values[node].copy(order="C") for node in graph.outputs]
     # A new value may be a view of an input that an earlier write changes.
     updates = [(values[target], values[value].copy()) for target, value in graph.writes]

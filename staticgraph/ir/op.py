@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
-import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, dataclass_transform
 
 import numpy as np
 
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.spec import SCALAR_TYPES, Spec, Value
-from staticgraph.support.arrays import Array, array_module
+from staticgraph.support.arrays import Array, array_module, loaded_cupy
 
 
 class Kind(enum.Enum):
@@ -40,6 +41,9 @@ class Saves(enum.Flag):
     INPUTS = 1
     OUTPUT = 2
     BOTH = 3
+
+    def __init__(self, bits: int) -> None:
+        self.inputs, self.output = bool(bits & 1), bool(bits & 2)
 
 
 class Op:
@@ -109,34 +113,61 @@ class Operand:
         raise NotImplementedError
 
 
-class Recorder(Protocol):
-    """Receives array operations in place of NumPy while a decorated call runs.
-
-    This is what the IR asks of one. `core` also tells it about Variables, links and reports.
-    """
-
-    def keep_python(self, reason: str) -> None:
-        """Note that the call does something which a replay would leave out."""
+class ArrayRecorder(Protocol):
+    """Receives array operations in place of NumPy while a decorated call runs."""
 
     def record(self, op: Op, arrays: Sequence[Array]) -> Array:
-        """Note an operation, and return a stand-in for its result."""
-
-    def lift(self, array: Array) -> Array:
-        """Return a stand-in for `array`, so that operators applied to it are recorded."""
+        """Note an operation, and return a tracer for its result."""
 
     def assign(self, target: Array, value: Array) -> None:
         """Note that `target` is overwritten in place."""
 
+    def lift(self, array: Array, shared: bool = True) -> Array:
+        """Return a tracer for `array`. It is `shared` unless the framework never hands it out."""
+
+    def number(self, array: Array) -> Array:
+        """Lift an unshared 0-d array as a Python number, which takes the other operand's dtype."""
+
+    def copy(self, array: Array, acts_as: type | None = None) -> Array:
+        """Return a copy, which costs nothing until both are needed."""
+
     def concrete(self, array: Array) -> Array:
-        """Run what is pending, and return the real array."""
+        """Run what is pending, and return the real array, which the caller may keep."""
+
+    def settle(self, tracer: Array, obstacle: Obstacle, keeps: bool) -> None:
+        """Bring a tracer's real array up to date. With `keeps`, code may hold on to it."""
+
+    def flush(self, graph_break: Obstacle | None) -> Any:
+        """Run all that is pending. The reason is None if the call has ended."""
+
+    def keep_python(self, obstacle: Obstacle, detail: str = "") -> None:
+        """Note that the call does something which a replay would leave out."""
 
 
-class _Slot(threading.local):
-    recorder: Any = None
+R = TypeVar("R")
 
 
-slot = _Slot()
-"""`slot.recorder` is this thread's `Recorder`, or None in eager mode."""
+class Slot(threading.local, Generic[R]):
+    recorder: R | None = None
+
+
+slot: Slot[ArrayRecorder] = Slot()
+"""`slot.recorder` is this thread's recorder, or None in eager mode."""
+
+
+@contextlib.contextmanager
+def recording_with(recorder: ArrayRecorder | None) -> Iterator[None]:
+    outer = slot.recorder
+    try:
+        slot.recorder = recorder
+        yield
+    finally:
+        slot.recorder = outer
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """Within this block, operations run at once, on real arrays."""
+    return recording_with(None)
 
 
 def bind(op: Op, *operands: Value) -> Value:
@@ -152,7 +183,7 @@ def evaluate(op: Op, arrays: Sequence[Array]) -> Array:
     recorder = slot.recorder
     if recorder is not None:
         return recorder.record(op, arrays)
-    if "cupy" in sys.modules and array_module(*arrays) is not np:
+    if loaded_cupy() and array_module(*arrays) is not np:
         return _evaluate_on_gpu(op, arrays)
     result = op.reference(*arrays)
     return np.asarray(result) if isinstance(result, np.generic) else result
@@ -160,7 +191,7 @@ def evaluate(op: Op, arrays: Sequence[Array]) -> Array:
 
 def _evaluate_on_gpu(op: Op, arrays: Sequence[Array]) -> Array:
     """Counters and tables live on the host, and CuPy's kernels refuse even 0-d NumPy arrays."""
-    cupy = sys.modules["cupy"]
+    cupy = loaded_cupy()
     with next(x for x in arrays if isinstance(x, cupy.ndarray)).device:
         on_host = (np.ndarray, np.generic)
         return op.reference(*[cupy.asarray(x) if isinstance(x, on_host) else x for x in arrays])
@@ -182,7 +213,7 @@ def assign(target: Array, value: Array) -> None:
 
 
 def assign_now(target: Array, value: Array) -> None:
-    if "cupy" not in sys.modules or array_module(target, value) is np:
+    if not loaded_cupy() or array_module(target, value) is np:
         target[...] = value
     elif isinstance(target, np.ndarray):
         target[...] = value.get()
@@ -197,7 +228,7 @@ def concrete(array: Array) -> Array:
     return array if recorder is None else recorder.concrete(array)
 
 
-def keep_python(reason: str) -> None:
+def keep_python(obstacle: Obstacle, detail: str = "") -> None:
     """Tell a recorded call that it does something which a replay would leave out."""
     if slot.recorder is not None:
-        slot.recorder.keep_python(reason)
+        slot.recorder.keep_python(obstacle, detail)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.scalars import Cell
+from staticgraph.core.scalars import Setting
 from staticgraph.core.update_rule import BuiltInRule, Hyperparameter
 from staticgraph.core.variable import Variable
 from staticgraph.optimizers.base import BuiltInOptimizer
@@ -28,7 +28,7 @@ class AdamRule(BuiltInRule):
     def __init__(self, parent_hyperparam: Hyperparameter | None = None, **settings: Any) -> None:
         super().__init__(parent_hyperparam, **settings)
         if self.hyperparam.adabound:
-            self._initial_alpha = Cell(self.hyperparam.alpha)
+            self._initial_alpha = Setting(self.hyperparam.alpha)
 
     @property
     def alpha_t(self) -> float:
@@ -41,7 +41,7 @@ class AdamRule(BuiltInRule):
         self.state.update({name: self._zeros(param) for name in names})
 
     def _step(self, data: Array, grad: Array) -> None:
-        hyperparam, state, t = self.hyperparam, self.state, self._steps.operand()
+        hyperparam, state, t = self.hyperparam, self.state, self.t_operand()
         number, m, v = hyperparam.operand, state["m"], state["v"]
         half = grad.dtype == np.float16  # Too narrow for squares and for eps.
         if half:

@@ -122,7 +122,7 @@ class MSVAGRule(BuiltInRule):
     def _step(self, data: Array, grad: Array) -> None:
         number, state = self.hyperparam.operand, self.state
         beta = number("beta")
-        power = beta ** self._steps.operand()
+        power = beta ** self.t_operand()
         mean = _blend(state["m"], grad, beta) / (1 - power)
         square = _blend(state["v"], grad * grad, beta) / (1 - power)
         # The share of one gradient's variance that is left in the running mean.

@@ -98,7 +98,7 @@ class GradientNoise(_GradientHook):
         if self.noise_func is not None:
             grad += self.noise_func(param.xp, grad.shape, grad.dtype, self, rule)
         else:
-            deviation = (self.eta / (1 + rule._steps.operand()) ** 0.55) ** 0.5
+            deviation = (self.eta / (1 + rule.t_operand()) ** 0.55) ** 0.5
             grad += deviation * lift(random.normal(grad.shape, grad.dtype, grad))
 
 

@@ -44,7 +44,7 @@ def array_module(*arrays: Array) -> Any:
 
 def working_on(value: Any) -> contextlib.AbstractContextManager[Any]:
     """Return a context in which the GPU of an array or a Variable, if it has one, is current."""
-    array = getattr(value, "_data", value)
+    array = getattr(value, "stored_array", value)
     return array.device if is_gpu_array(array) else _ANYWHERE
 
 

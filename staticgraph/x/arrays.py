@@ -10,12 +10,14 @@ import numpy as np
 
 from staticgraph import functions as F
 from staticgraph.core import backprop
+from staticgraph.core.recording import slot
 from staticgraph.core.variable import Variable, apply, as_array, wrap
 from staticgraph.devices.device import CPU
 from staticgraph.errors import explained
 from staticgraph.ir import elementwise, ops
 from staticgraph.ir.movement import Assemble, Reshape
-from staticgraph.ir.op import Op, assign, concrete, keep_python, slot
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import Op, assign, concrete, keep_python
 from staticgraph.ir.spec import BOOL, INDEX, SCALAR_TYPES, Value
 from staticgraph.support.arrays import (
     Array,
@@ -145,12 +147,12 @@ class ndarray(Variable):
             )
         if not self._requires_grad:
             if self._node is not None or not self._is_new():
-                keep_python("it makes an existing array require a gradient")
+                keep_python(Obstacle.CHANGES, "whether an existing array requires a gradient")
             self._requires_grad, self._node = True, None
         return self
 
     def _is_new(self) -> bool:
-        return slot.recorder is None or getattr(self, "_call", 0) == slot.recorder.serial
+        return slot.recorder is None or self.made_in == slot.recorder.serial
 
     def _is_computed(self) -> bool:
         return self._requires_grad and self.node.creator_node is not None
@@ -463,7 +465,7 @@ def as_ndarray(value: Any, near: ndarray | None = None) -> ndarray:
     if isinstance(value, Variable):
         result = Reshape(value.shape)(value)
         result._requires_grad &= config.enable_backprop and value.dtype.kind == "f"
-        return adopted(result, home_of(value._data, device).name)
+        return adopted(result, home_of(value.stored_array, device).name)
     if holds_variables(value):  # NumPy would read them, and so lose their gradients.
         near = first_array([*value, near])
         parts = [as_ndarray(part, near) for part in value]
@@ -502,9 +504,9 @@ def promoted(*values: Any, floating: bool = False, near: ndarray | None = None) 
 
 def _number(x: Any, dtype: np.dtype[Any], near: ndarray | None) -> Any:
     # Reading a pending number would end replay.
-    is_pending = x.__class__ is not type(x) and slot.recorder is not None
-    if is_pending and near is not None and (dtype.kind == "f" or np.can_cast(x.dtype, dtype)):
-        return adopted(wrap(slot.recorder.copy(ops.cast(x, dtype)), False), near._place)
+    recorder = slot.recorder if x.__class__ is not type(x) else None
+    if recorder and near is not None and (dtype.kind == "f" or np.can_cast(x.dtype, dtype)):
+        return adopted(wrap(recorder.copy(ops.cast(x, dtype)), False), near._place)
     return dtype.type(x if isinstance(x, SCALAR_TYPES) else x.item()).item()
 
 
@@ -528,7 +530,7 @@ def grad(outputs: Any, inputs: Any, *, enable_double_backprop: bool = False) -> 
     for x, gradient in zip(inputs, found, strict=True):
         if gradient is not None:
             gradient = gradient if enable_double_backprop else wrap(gradient.array, False)
-            place = x._place if isinstance(x, ndarray) else home_of(x._data).name
+            place = x._place if isinstance(x, ndarray) else home_of(x.stored_array).name
             gradient = _as_gradient(gradient, place)
         results.append(gradient)
     return results

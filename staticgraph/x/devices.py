@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from staticgraph.devices import device as core
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import keep_python
 from staticgraph.support.arrays import Array
 from staticgraph.support.configuration import config
@@ -88,7 +89,7 @@ def get_default_device() -> Device:
 
 def set_default_device(device: Any) -> None:
     """Choose where this thread's new arrays are made."""
-    keep_python("it changes the default device")
+    keep_python(Obstacle.CHANGES, "the default device")
     get_device(device).use()
 
 

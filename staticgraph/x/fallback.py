@@ -11,6 +11,7 @@ from staticgraph import functions as F
 from staticgraph.core.variable import Variable
 from staticgraph.errors import explained
 from staticgraph.ir import ops
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import keep_python
 from staticgraph.support.arrays import duplicate, is_array
 from staticgraph.support.configuration import config
@@ -92,8 +93,8 @@ def fallback(name: str) -> Callable[..., Any]:
         if tracked and name in _DIFFERENTIABLE:
             args, kwargs = map_leaves(converted, (args, kwargs))
             return _DIFFERENTIABLE[name](*args, **kwargs)
-        if not arrays:  # Otherwise their stand-ins tell a recorded call what happens.
-            keep_python(f"it calls NumPy's {name}")
+        if not arrays:  # Otherwise their tracers tell a recorded call what happens.
+            keep_python(Obstacle.REAL_ARRAYS, f"NumPy's {name}")
         args, kwargs = map_leaves(bare, (args, kwargs))
         with device.create_context():
             result = getattr(device.xp, name)(*args, **kwargs)

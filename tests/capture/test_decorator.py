@@ -13,11 +13,10 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import compiler
-from staticgraph.capture import cache as schedules
-from staticgraph.capture import dispatch as static
-from staticgraph.capture import is_decorated, updates
-from staticgraph.capture.tracing import array_recorder as recorder
+from staticgraph.capture import cache, dispatch, is_decorated
+from staticgraph.capture.tracing import array_recorder
 from staticgraph.capture.verification import VerificationError
+from staticgraph.core import optimizer as optimizers
 from tests.capture.kit import batches, decorated_mlp, labels, mlp, probes, train, training_step
 
 X = batches(1)[0]
@@ -34,7 +33,7 @@ def explanation(target):
 def test_python_stops_running_from_the_third_call():
     model = decorated_mlp(sg, sg.static_graph)()
     probes(sg, model)
-    assert sg.stats(model) == sg.stats(model.forward) == static.Stats(1, 3, 1, 0)
+    assert sg.stats(model) == sg.stats(model.forward) == dispatch.Stats(1, 3, 1, 0)
 
 
 @replaying
@@ -44,14 +43,14 @@ def test_a_schedule_of_learning_rates_replays():
     for _ in range(10):
         optimizer.alpha *= 0.9
         train(step, model, 1)
-    assert sg.stats(step) == static.Stats(1, 9, 1, 0)
+    assert sg.stats(step) == dispatch.Stats(1, 9, 1, 0)
 
 
 @replaying
 def test_the_update_of_a_decorated_chain_is_compiled():
     model, optimizer = decorated_mlp(sg, sg.static_graph)(), sg.optimizers.Adam()
     train(training_step(sg, lambda f: f, model, optimizer), model, 6)
-    assert updates._compiled[optimizer._steps].stats == static.Stats(1, 5, 1, 0)
+    assert optimizers._updates[optimizer._steps].stats == dispatch.Stats(1, 5, 1, 0)
 
 
 def test_is_decorated_looks_through_a_tree():
@@ -148,7 +147,7 @@ def test_a_dropped_model_is_freed():
 
 
 def test_changing_graphs_fall_back_until_one_recurs(monkeypatch):
-    monkeypatch.setattr(static, "FREE_COMPILES", 2)
+    monkeypatch.setattr(dispatch, "FREE_COMPILES", 2)
     f = sg.static_graph(lambda x: x * 2)
     with pytest.warns(sg.FallbackWarning, match="keeps changing") as caught:
         for rows in [1, 2, 3, 4, 4, 4, 4, 4]:
@@ -159,18 +158,18 @@ def test_changing_graphs_fall_back_until_one_recurs(monkeypatch):
 
 @pytest.mark.parametrize(("bound", "value", "kept"), [("MAX_SCHEDULES", 2, 2), ("MAX_BYTES", 1, 1)])
 def test_the_cache_is_bounded(monkeypatch, bound, value, kept):
-    monkeypatch.setattr(schedules, bound, value)
+    monkeypatch.setattr(cache, bound, value)
     f = sg.static_graph(lambda x: x * 2)
     for rows in [1, 1, 1, 2, 3, 4, 1]:
         np.testing.assert_array_equal(f(X[:rows]), X[:rows] * 2)
-    assert sum(bool(family.schedule) for family in f._static.families.values()) == kept
+    assert sum(bool(entry.schedule) for entry in f.decoration.entries.values()) == kept
     assert sg.stats(f).traces == 5
 
 
 def test_a_graph_past_the_node_limit_falls_back(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_NODES", 10)
+    monkeypatch.setattr(array_recorder, "MAX_NODES", 10)
     x = sg.Variable(X)
-    with pytest.warns(sg.FallbackWarning, match="more than 10 operations"):
+    with pytest.warns(sg.FallbackWarning, match="more operations than can be compiled"):
         y = sg.static_graph(lambda x: sum(x * k for k in range(20)))(x)
     F.sum(y).backward()
     np.testing.assert_allclose(y.array, X * 190, rtol=1e-5)

@@ -71,7 +71,7 @@ def check_case(module, name):
     assert case.way == MAY_FALL_BACK or not fallbacks
     assert all("tests" in warning.filename for warning in fallback_warnings)
     if case.way == MUST_REPLAY and sys.gettrace() is None:
-        assert followed < replays, [function._static.why_followed() for function in decorated]
+        assert followed < replays, [function.decoration.why_followed() for function in decorated]
 
 
 @pytest.mark.parametrize(("module", "name"), CASES, ids=[name for _, name in CASES])

@@ -1,22 +1,23 @@
-"""A segment's backward pass as a segment of its own, so that double backprop is compiled too.
+"""Records a segment's backward pass, so that it can be compiled.
 
-The derived layout is the piece of tape that eager mode would have: the parent's steps, and then
-those that its gradients add. Places, inputs, values and scalars all extend the parent's.
+For double backprop the pass is a segment of its own. Its template is the piece of tape that eager
+mode would have: the parent's steps, and then those that its gradients add. Places, inputs, values
+and scalars all extend the parent's.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from staticgraph.capture.backward.tape_template import Layout, Place
-from staticgraph.capture.tracing.call_recorder import Recording
-from staticgraph.capture.tracing.tracer import Duck
+from staticgraph.capture.backward.tape_template import Place, Store, Stored, TapeTemplate
+from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.core.tape import VariableNode, backpropagate, nodes_between
-from staticgraph.core.variable import Variable, wrap
+from staticgraph.core.variable import wrap
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.op import slot
+from staticgraph.ir.op import recording_with
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array
 
@@ -26,7 +27,7 @@ class Derivative(NamedTuple):
 
     graph: Graph
     tables: list[Array]
-    layout: Layout
+    template: TapeTemplate
     scalars: list[Any]
     inherited: int  # How many of the steps are the parent's.
     joined: list[int]  # The parent's outputs that are inputs, after its own and the gradients.
@@ -36,59 +37,82 @@ class Derivative(NamedTuple):
     gradients: list[int | None]  # For each wanted input: among the given ones and then the results.
 
 
-def derive(
-    layout: Layout,
-    scalars: Sequence[Any],
-    arrays: Sequence[Array],
-    given: Sequence[bool | None],
-    live: Sequence[bool],
-    wanted: Sequence[int],
-) -> Derivative:
-    """Record a taped backward pass. `given` has each output gradient's `requires_grad`, or None."""
-    recording = slot.recorder = Recording()
-    recording.max_nodes = math.inf  # It is no more than a few times the parent.
-    try:
-        # New views, since later calls need not pass one array twice where this one does.
-        ducks = [recording.private(array[...]) for array in arrays]
-        for duck in ducks:
-            recording.index_of(duck)
-        saved = sum(value[0] == "saved" for value in layout.values)
-        streams = {"saved": iter(ducks), "input": iter(ducks[saved:])}
-        values = layout.evaluate(lambda kind, *_: next(streams[kind]), lambda i, _: scalars[i])
-        nodes = layout.rebuild({}, values, lambda i, _: scalars[i], 0)
-        pairs = zip(layout.outputs, given, strict=True)
-        seeds = {nodes[p]: wrap(next(streams["input"]), r) for p, r in pairs if r is not None}
-        targets = [nodes[layout.inputs[position]] for position in wanted]
-        found: dict[VariableNode, Variable] = {}
-        relevant = nodes_between(list(seeds), targets, stepwise=False, taped=True)
-        backpropagate(dict(seeds), True, found.__setitem__, relevant)
-        extension = _Extension(recording, layout, scalars, values, nodes, list(seeds.values()))
-        return extension.finish([found.get(node) for node in targets], live, len(ducks))
-    finally:
-        slot.recorder = None
+class Pass:
+    """A backward pass from the `given` outputs to the `wanted` inputs.
 
-
-class _Extension:
-    """Adds what was recorded to a layout."""
+    `given` has each output gradient's `requires_grad`, or None. `arrays` are the saved ones, the
+    inputs that are read, the given gradients, and the scalars at the positions in `varying`.
+    """
 
     def __init__(
         self,
-        recording: Recording,
-        parent: Layout,
+        template: TapeTemplate,
         scalars: Sequence[Any],
-        values: list[Duck],
-        nodes: dict[int, VariableNode],
-        seeds: list[Variable],
+        varying: Sequence[int],
+        arrays: Sequence[Array],
+        given: Sequence[bool | None],
+        wanted: Sequence[int],
+        taped: bool,
     ) -> None:
-        self.recording, self.parent, self.seeds = recording, parent, seeds
+        self.recording = recording = CallRecording()
+        self.template, self.count = template, len(arrays)
+        recording.max_nodes = math.inf  # It is no more than a few times the parent.
+        recording.checks_now = False  # The forward pass has checked the same indices.
+        # New views, since later calls need not pass one array twice where this one does.
+        tracers = [recording.lift(array[...], shared=False) for array in arrays]
+        for tracer in tracers:
+            recording.index_of(tracer)
+        saved = len(template.stored(Store.SAVED))
+        streams = {Store.SAVED: iter(tracers), Store.INPUT: iter(tracers[saved:])}
+        numbers = dict(zip(varying, tracers[len(tracers) - len(varying) :], strict=True))
+        self.scalars = [numbers.get(position, x) for position, x in enumerate(scalars)]
+        found: dict[VariableNode, Any] = {}
+        with recording_with(recording):
+            self.values = template.evaluate(lambda x: next(streams[x.store]), self.scalars)
+            self.nodes = nodes = template.rebuild({}, self.values, self.scalars, 0)
+            seeds = {}
+            for place, requires_grad in zip(template.outputs, given, strict=True):
+                if requires_grad is not None:
+                    seed = next(streams[Store.INPUT])
+                    seeds[nodes[place]] = wrap(seed, requires_grad) if taped else seed
+            self.seeds = list(seeds.values())
+            targets = [nodes[template.inputs[position]] for position in wanted]
+            relevant = nodes_between(list(seeds), targets, stepwise=False, taped=taped)
+            backpropagate(seeds, taped, found.__setitem__, relevant)
+        self.gradients = [found.get(node) for node in targets]
+
+    def graph(self, outputs: Iterable[Array]) -> tuple[Graph, list[Array]]:
+        """Return the graph, and the tables that it takes after the arrays."""
+        recording = self.recording
+        trace = recording.trace([recording.copy(array) for array in outputs])
+        tables = [source.array().copy() for source in recording.sources[self.count :]]
+        return trace.graph(recording.scalars), tables
+
+
+class Extension:
+    """Adds the steps of a taped pass to its template."""
+
+    def __init__(self, recorded: Pass) -> None:
+        parent, seeds, values, nodes = (
+            recorded.template,
+            recorded.seeds,
+            recorded.values,
+            recorded.nodes,
+        )
+        self.recorded, self.recording, self.parent, self.seeds = (
+            recorded,
+            recorded.recording,
+            parent,
+            seeds,
+        )
         self.places, self.values = list(parent.places), list(parent.values)
-        self.scalars = list(scalars)
+        self.scalars = list(recorded.scalars)
         self.place_of = {node: place for place, node in nodes.items()}
-        self.value_of = {id(duck): index for index, duck in enumerate(values)}
+        self.value_of = {id(tracer): index for index, tracer in enumerate(values)}
         self.inputs = [*parent.inputs, *[self._place(seed.node) for seed in seeds]]
-        self.positions = {id(x._data): len(parent.inputs) + i for i, x in enumerate(seeds)}
-        self.first_saved = sum(value[0] == "saved" for value in parent.values)
-        self.saved: list[Duck] = []
+        self.positions = {id(x.stored_array): len(parent.inputs) + i for i, x in enumerate(seeds)}
+        self.first_saved = len(parent.stored(Store.SAVED))
+        self.saved: list[Tracer] = []
 
     def _place(self, node: VariableNode) -> int:
         if node not in self.place_of:
@@ -97,18 +121,17 @@ class _Extension:
         return self.place_of[node]
 
     def _value(self, array: Array) -> int:
-        duck = self.recording.lift(array)
-        if id(duck) not in self.value_of:
-            spec = Spec(duck.shape, duck.dtype)
-            if id(duck) in self.positions:
-                self.values.append(("input", self.positions[id(duck)], spec))
-            elif duck._base is not None:  # A view of a parameter has to follow its updates.
-                self.values.append((duck._signature, self._value(duck._base)))
+        tracer = self.recording.lift(array)
+        if id(tracer) not in self.value_of:
+            if id(tracer) in self.positions:
+                self.values.append(Stored(Store.INPUT, self.positions[id(tracer)]))
+            elif tracer._base is not None:  # A view of a parameter has to follow its updates.
+                self.values.append((tracer._signature, self._value(tracer._base)))
             else:
-                self.values.append(("saved", self.first_saved + len(self.saved), spec))
-                self.saved.append(duck)
-            self.value_of[id(duck)] = len(self.values) - 1
-        return self.value_of[id(duck)]
+                self.values.append(Stored(Store.SAVED, self.first_saved + len(self.saved)))
+                self.saved.append(tracer)
+            self.value_of[id(tracer)] = len(self.values) - 1
+        return self.value_of[id(tracer)]
 
     def _retain(self, node: VariableNode, array: Array) -> None:
         place = self._place(node)
@@ -128,14 +151,15 @@ class _Extension:
                 else:
                     operands.append(~len(self.scalars))
                     self.scalars.append(operand)
-            for node in step.inputs if signature.op.saves._value_ & 1 else ():
+            for node in step.inputs if signature.op.saves.inputs else ():
                 self._retain(node, node.data)
             if step.result is not None:
                 self._retain(output, step.result)
             steps.append((signature, self._place(output), tuple(operands)))
         return steps
 
-    def finish(self, found: list[Variable | None], live: Sequence[bool], count: int) -> Derivative:
+    def finish(self, live: Sequence[bool]) -> Derivative:
+        found = self.recorded.gradients
         recording, parent, added = self.recording, self.parent, self._new_steps()
         variables = {id(x): x for x in [*self.seeds, *found] if x is not None}
         numbers = {key: number for number, key in enumerate(variables)}
@@ -153,18 +177,16 @@ class _Extension:
         joined = [i for i, place in enumerate(parent.outputs) if place in held & reached]
         inputs = (*self.inputs, *[parent.outputs[position] for position in joined])
         steps = (*inherited[::-1], *added)
-        ducks = {id(x): x for x in [*[recording.lift(x._data) for x in made], *self.saved]}
-        slots = {key: index for index, key in enumerate(ducks)}
-        program = recording.program([recording.copy(duck) for duck in ducks.values()])
+        tracers = {id(x): x for x in [*[recording.lift(x.stored_array) for x in made], *self.saved]}
+        slots = {key: index for index, key in enumerate(tracers)}
         return Derivative(
-            program.graph(recording.scalars),
-            [source.array().copy() for source in recording.sources[count:]],
-            Layout(tuple(self.places), inputs, tuple(ends), steps, tuple(self.values)),
+            *self.recorded.graph(tracers.values()),
+            TapeTemplate(tuple(self.places), inputs, tuple(ends), steps, tuple(self.values)),
             self.scalars,
             len(inherited),
             joined,
-            [(slots[id(recording.lift(x._data))], x._requires_grad) for x in made],
+            [(slots[id(recording.lift(x.stored_array))], x.requires_grad) for x in made],
             outputs,
-            [slots[id(duck)] for duck in self.saved],
+            [slots[id(tracer)] for tracer in self.saved],
             [None if x is None else numbers[id(x)] for x in found],
         )

@@ -9,10 +9,16 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from staticgraph.capture.backward.tape_template import LONE_SPENT, Layout, Place
-from staticgraph.capture.tracing.call_recorder import Recording
-from staticgraph.capture.tracing.trace import Signature
-from staticgraph.capture.tracing.tracer import Duck
+from staticgraph.capture.backward.tape_template import (
+    LONE_SPENT,
+    Place,
+    Store,
+    Stored,
+    TapeTemplate,
+)
+from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.trace import Entry, Signature
+from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.core.tape import Application, VariableNode
 from staticgraph.ir.op import Kind
 from staticgraph.ir.spec import Spec
@@ -24,10 +30,10 @@ Steps = list[tuple[Application, Signature]]
 class Bundle(NamedTuple):
     """The arguments for a segment."""
 
-    layout: Layout
+    template: TapeTemplate
     inputs: tuple[VariableNode, ...]
     outputs: list[VariableNode]
-    saved: list[Duck]
+    saved: list[Tracer]
     scalars: list[Any]
 
 
@@ -35,11 +41,11 @@ class _Held(NamedTuple):
     """An array that the tape held: a chain of views of a root, which others may hold too."""
 
     views: tuple[Signature, ...]
-    root: Any  # A weak reference while the value is pending, otherwise the duck.
+    root: Any  # A weak reference while the value is pending, otherwise the tracer.
     entry: int
 
 
-def bundle(recording: Recording, keep_graph: bool) -> Bundle | None:
+def bundle(recording: CallRecording, keep_graph: bool) -> Bundle | None:
     """Cut the live steps out of the tape. Return None if no segment has to take their place."""
     piece = _Piece(recording, keep_graph)
     outputs = piece.survivors()
@@ -61,22 +67,26 @@ def bundle(recording: Recording, keep_graph: bool) -> Bundle | None:
             continue
         numbered = [i if i >= 0 else values.scalar(piece.scalars[~i]) for i in operands]
         steps.append((signature, result, tuple(numbered)))
-        saves = signature.op.saves._value_
-        reads.update([i for i in operands if i >= 0] if saves & 1 else ())
-        reads.update([result] if saves & 2 else ())
+        saves = signature.op.saves
+        reads.update([i for i in operands if i >= 0] if saves.inputs else ())
+        reads.update([result] if saves.output else ())
     found = values.of_places(sorted(reads))
     places = [
         Place(Spec(shape, dtype), requires_grad, found.get(place))
         for place, (shape, dtype, requires_grad) in enumerate(piece.kinds)
     ]
-    layout = Layout(tuple(places), tuple(inputs), tuple(outputs), tuple(steps), tuple(values.table))
-    return Bundle(layout, tuple(inputs.values()), [*outputs.values()], values.saved, values.scalars)
+    template = TapeTemplate(
+        tuple(places), tuple(inputs), tuple(outputs), tuple(steps), tuple(values.table)
+    )
+    return Bundle(
+        template, tuple(inputs.values()), [*outputs.values()], values.saved, values.scalars
+    )
 
 
 class _Piece:
     """A description of the steps, made while they are taken apart."""
 
-    def __init__(self, recording: Recording, keep_graph: bool) -> None:
+    def __init__(self, recording: CallRecording, keep_graph: bool) -> None:
         self.recording = recording
         self.kinds: list[tuple[Shape, Any, bool]] = []
         self.boundary: dict[int, VariableNode] = {}
@@ -114,12 +124,12 @@ class _Piece:
         place = len(self.kinds)
         self.kinds.append((node.shape, node.dtype, node.requires_grad))
         if data is not None and self._keeps_values:
-            duck, views = self.recording.lift(data), []
-            while duck._base is not None:
-                views.append(duck._signature)
-                duck = duck._base
-            root = weakref.ref(duck) if duck._real is None else duck
-            self.held[place] = _Held(tuple(views[::-1]), root, duck._index)
+            tracer, views = self.recording.lift(data), []
+            while tracer._base is not None:
+                views.append(tracer._signature)
+                tracer = tracer._base
+            root = weakref.ref(tracer) if tracer._real is None else tracer
+            self.held[place] = _Held(tuple(views[::-1]), root, tracer._index)
         return place
 
     def survivors(self) -> dict[int, VariableNode]:
@@ -132,7 +142,7 @@ class _Piece:
         for place, node in self.boundary.items():
             variable = node.get_variable_or_none()
             if node.creator_node is not None or (
-                variable is not None and (node.requires_grad or variable._call != serial)
+                variable is not None and (node.requires_grad or variable.made_in != serial)
             ):
                 found[place] = node
         return found
@@ -148,7 +158,7 @@ class _Piece:
         return usable
 
 
-def _separable(recording: Recording) -> Steps:
+def _separable(recording: CallRecording) -> Steps:
     """Return the live steps, from a point after which no other creator lies between two."""
     if len(recording.tape_devices) > 1:  # A compiled backward pass has one device.
         return []
@@ -183,45 +193,48 @@ def _is_convex(steps: Sequence[Application]) -> bool:
 class _Values:
     """Chooses, for each array that a gradient reads, between saving and recomputing it."""
 
-    def __init__(self, recording: Recording, piece: _Piece, inputs: dict[int, Any]) -> None:
+    def __init__(self, recording: CallRecording, piece: _Piece, inputs: dict[int, Any]) -> None:
         self.recording, self.piece = recording, piece
         self.positions = {place: position for position, place in enumerate(inputs)}
-        self.table: list[tuple[Any, ...]] = []
-        self.saved: list[Duck] = []
+        self.table: list[Stored | Entry] = []
+        self.saved: list[Tracer] = []
         self.scalars: list[Any] = []
-        self._of_duck: dict[int, int] = {}
+        self._of_tracer: dict[int, int] = {}
         self._of_entry: dict[int, int] = {}  # Only values that nothing else can change.
 
     def scalar(self, value: Any) -> int:
         self.scalars.append(value)
         return ~(len(self.scalars) - 1)
 
-    def _add(self, *description: Any) -> int:
+    def _add(self, description: Stored | Entry) -> int:
         self.table.append(description)
         return len(self.table) - 1
 
-    def _save(self, duck: Duck) -> int:
-        self.saved.append(duck)
-        return self._add("saved", len(self.saved) - 1, Spec(duck.shape, duck.dtype))
+    def _save(self, tracer: Tracer) -> int:
+        self.saved.append(tracer)
+        return self._add(Stored(Store.SAVED, len(self.saved) - 1))
 
     def of_places(self, places: list[int]) -> dict[int, int]:
         held = {place: self.piece.held[place] for place in places if place not in self.positions}
-        ducks = {place: h.root if type(h.root) is Duck else h.root() for place, h in held.items()}
-        for index in sorted({h.entry for place, h in held.items() if ducks[place] is None}):
+        tracers = {
+            place: h.root if type(h.root) is Tracer else h.root() for place, h in held.items()
+        }
+        for index in sorted({h.entry for place, h in held.items() if tracers[place] is None}):
             self._of_entry[index] = self._private(index)
         found = {}
         for place in places:
             if place in self.positions:
                 # Read when backward runs, as a parameter may have been updated by then.
-                spec = Spec(*self.piece.kinds[place][:2])
-                found[place] = self._add("input", self.positions[place], spec)
+                found[place] = self._add(Stored(Store.INPUT, self.positions[place]))
                 continue
-            duck = ducks[place]
-            if duck is not None and id(duck) not in self._of_duck:
-                self._of_duck[id(duck)] = self._save(duck)
-            value = self._of_entry[held[place].entry] if duck is None else self._of_duck[id(duck)]
+            tracer = tracers[place]
+            if tracer is not None and id(tracer) not in self._of_tracer:
+                self._of_tracer[id(tracer)] = self._save(tracer)
+            value = (
+                self._of_entry[held[place].entry] if tracer is None else self._of_tracer[id(tracer)]
+            )
             for view in held[place].views:
-                value = self._add(view, value)
+                value = self._add((view, value))
             found[place] = value
         return found
 
@@ -230,8 +243,8 @@ class _Values:
         signature, *operands = recording.entries[index]
         cheap = signature.op.kind is Kind.ELEMENTWISE and not signature.op.costly
         if not cheap or not all(operand < 0 or operand in self._of_entry for operand in operands):
-            return self._save(recording.pending_duck(index))
+            return self._save(recording.pending_tracer(index))
         parts = [
             self._of_entry[i] if i >= 0 else self.scalar(recording.scalars[~i]) for i in operands
         ]
-        return self._add(signature, *parts)
+        return self._add((signature, *parts))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from staticgraph.capture.tracing.trace import Signature
+from staticgraph.capture.tracing.trace import Entry, Signature
 from staticgraph.core.tape import Application, Creator, VariableNode
 from staticgraph.errors import explained
 from staticgraph.ir.op import bind
@@ -18,10 +19,20 @@ class Place(NamedTuple):
 
     spec: Spec
     requires_grad: bool
-    value: int | None  # Where its array is among the layout's values, if a gradient reads it.
+    value: int | None  # Where its array is among the template's values, if a gradient reads it.
 
 
-class Layout(NamedTuple):
+class Store(enum.Enum):
+    SAVED = enum.auto()  # Among the arrays that the forward pass left.
+    INPUT = enum.auto()  # In an input's node, so that it is read as it is when backward runs.
+
+
+class Stored(NamedTuple):
+    store: Store
+    position: int
+
+
+class TapeTemplate(NamedTuple):
     """The shape of a piece of tape. An operand `~n` is the n-th scalar."""
 
     places: tuple[Place, ...]
@@ -29,27 +40,31 @@ class Layout(NamedTuple):
     outputs: tuple[int, ...]
     steps: tuple[tuple[Signature | None, int, tuple[int, ...]], ...]
     """Each step's operation (None if its saved values are gone), result and operands."""
-    values: tuple[tuple[Any, ...], ...]
-    """Each is `("saved", n, spec)`, `("input", n, spec)`, or a signature and earlier values."""
+    values: tuple[Stored | Entry, ...]
+    """What gradients read: stored arrays, and entries that recompute others from those."""
 
-    def evaluate(
-        self, stored: Callable[[str, int, Spec], Value], scalar: Callable[[int, Signature], Value]
-    ) -> list[Value]:
+    def stored(self, store: Store) -> list[int]:
+        return [x.position for x in self.values if type(x) is Stored and x.store is store]
+
+    def evaluate(self, find: Callable[[Stored], Value], scalars: Sequence[Value]) -> list[Value]:
         """Return the values that gradients read."""
         values: list[Value] = []
-        for how, *parts in self.values:
-            if isinstance(how, str):
-                values.append(stored(how, *parts))
+        for value in self.values:
+            if type(value) is Stored:
+                values.append(find(value))
             else:
-                operands = [values[i] if i >= 0 else scalar(~i, how) for i in parts]
-                values.append(bind(how.op, *operands))
+                entry: Entry = value
+                signature, *operands = entry
+                values.append(
+                    bind(signature.op, *[values[i] if i >= 0 else scalars[~i] for i in operands])
+                )
         return values
 
     def rebuild(
         self,
         known: dict[int, VariableNode],
         values: Sequence[Value],
-        scalar: Callable[[int, Signature], Value],
+        scalars: Sequence[Value],
         rank: int,
         start: int = 0,
     ) -> dict[int, VariableNode]:
@@ -66,9 +81,9 @@ class Layout(NamedTuple):
             if signature is None:
                 step = Spent(inputs, [output])
             else:
-                operands = [nodes[i] if i >= 0 else scalar(~i, signature) for i in places]
+                operands = [nodes[i] if i >= 0 else scalars[~i] for i in places]
                 step = Application(signature.op, operands, inputs, output)
-                if signature.op.saves._value_ & 2:
+                if signature.op.saves.output:
                     step.result = output.data
             step.rank = max(step.rank, rank)
             output.set_creator_node(step)
@@ -85,7 +100,7 @@ class Spent(Creator):
         self.outputs = tuple([weakref.ref(node) for node in outputs])
         self.rank = max([node.rank for node in inputs], default=0)
 
-    def _gradients(self, wanted: list[int], gys: list[Value], taped: bool) -> list[Value]:
+    def input_gradients(self, wanted: list[int], gys: list[Value], taped: bool) -> list[Value]:
         raise _spent_error()
 
 

@@ -5,63 +5,88 @@ from __future__ import annotations
 import itertools
 import keyword
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from staticgraph.capture.guards.purity import differs
+from staticgraph.capture.origins import differs
 
 MISS = object()
 """What a replay returns when a guard fails."""
 
 
-class Source:
+class Source(NamedTuple):
+    """Where a replay finds a value. In generated code it stands for its expression."""
+
+    code: str
+    label: str = ""  # As the user would write it.
+    is_constant: bool = False
+    field: str = ""  # The attribute that it was last taken from.
+
+    def __str__(self) -> str:
+        return self.code
+
+    def called(self, label: str) -> Source:
+        return self._replace(label=label)
+
+    def part(self, name: str) -> Source:
+        """Return an attribute that the user would not name."""
+        return Source(f"{self}.{name}", self.label)
+
+
+class Code:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {"MISS": MISS, "differs": differs}
-        self._constants: dict[int, str] = {}
+        self._constants: dict[int, Source] = {}
         self._numbers = itertools.count()
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: Any) -> Source:
         if value is None or type(value) is bool:
-            return repr(value)
+            return Source(repr(value), is_constant=True)
         if id(value) not in self._constants:
-            name = self._constants[id(value)] = f"c{len(self._constants)}"
-            self.namespace[name] = value
+            name = f"c{len(self._constants)}"
+            self._constants[id(value)], self.namespace[name] = Source(name, is_constant=True), value
         return self._constants[id(value)]
 
-    def local(self, expression: str) -> str:
-        """Return a name for the value of `expression`."""
-        if expression.isidentifier():
-            return expression
+    def local(self, source: Source | str) -> Source:
+        """Return a name for a value, so that it is computed once."""
+        source = Source(source) if isinstance(source, str) else source
+        if source.code.isidentifier():
+            return source
         name = f"v{next(self._numbers)}"
-        self.lines.append(f"{name} = {expression}")
-        return name
+        self.lines.append(f"{name} = {source}")
+        return source._replace(code=name)
 
-    def unpack(self, expression: str, count: int) -> list[str]:
+    def unpack(self, iterable: Source | str, count: int) -> list[Source]:
         """Return names for the items of an iterable. Another length raises, and so misses."""
         names = [f"v{next(self._numbers)}" for _ in range(count)]
-        self.lines.append(f"[{', '.join(names)}] = {expression}")
-        return names
+        self.lines.append(f"[{', '.join(names)}] = {iterable}")
+        return list(map(Source, names))
 
-    def attribute(self, holder: str, name: str) -> str:
-        if name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
-            return f"{holder}.{name}"
-        return f"getattr({holder}, {self.constant(name)})"
+    def attribute(self, holder: Source, name: str, table: Source | None = None) -> Source:
+        """Return an attribute, taken from the holder's dictionary if that is given as `table`."""
+        if table is not None:
+            code = f"{table}[{self.constant(name)}]"
+        elif name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
+            code = f"{holder}.{name}"
+        else:
+            code = f"getattr({holder}, {self.constant(name)})"
+        return Source(code, f"{holder.label}.{name}", field=name)
 
     def miss_if(self, condition: str) -> None:
         self.lines.append(f"if {condition}: return MISS")
 
-    def require_identity(self, expression: str, value: Any) -> str:
+    def require_identity(self, source: Source | str, value: Any) -> Source:
         name = self.constant(value)
-        if expression != name:
-            self.miss_if(f"{expression} is not {name}")
+        if str(source) != name.code:
+            self.miss_if(f"{source} is not {name}")
         return name
 
-    def require_value(self, expression: str, value: Any) -> None:
+    def require_value(self, source: Source | str, value: Any) -> None:
         if value is None or type(value) is bool:
-            self.require_identity(expression, value)
+            self.require_identity(source, value)
         else:
             name = self.constant(value)
-            self.miss_if(f"{expression} is not {name} and differs({expression}, {name})")
+            self.miss_if(f"{source} is not {name} and differs({source}, {name})")
 
     def take(self, indent: int) -> list[str]:
         """Return the lines so far, indented, and start afresh."""

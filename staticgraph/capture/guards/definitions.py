@@ -10,24 +10,20 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
-from staticgraph.capture.guards.codegen import Source
-from staticgraph.capture.guards.kinds import (
-    functions_of,
-    is_constant_name,
-    is_framework_fixture,
-    is_plumbing,
-    nested,
-)
-from staticgraph.capture.guards.purity import (
-    Impure,
+from staticgraph.capture.guards.bytecode import Coverage, GlobalUse, Mentions
+from staticgraph.capture.guards.codegen import Code, Source
+from staticgraph.capture.guards.kinds import functions_of, is_framework_fixture, is_plumbing
+from staticgraph.capture.guards.purity import Impure, is_pure
+from staticgraph.capture.guards.watcher import PROBES
+from staticgraph.capture.origins import (
     Origin,
     is_constant,
-    is_pure,
+    nested,
     origin_of_class,
     origin_of_file,
     origin_of_module,
 )
-from staticgraph.capture.guards.watcher import PROBES, Coverage, Mentions, Reference
+from staticgraph.core import fields
 from staticgraph.devices.device import Device
 from staticgraph.errors import Site
 from staticgraph.ir.op import Op
@@ -40,7 +36,7 @@ ABSENT = object()
 class Snapshot(NamedTuple):
     """A mutable object's contents before the call."""
 
-    path: str
+    source: Source
     read: Callable[[], Any]  # Returns a list or a dictionary.
     before: Any
     instance: Any = None  # Set if these are its attributes.
@@ -51,8 +47,8 @@ class DefinitionWalk:
 
     def __init__(self, coverage: Coverage) -> None:
         self.mentions = Mentions(coverage)
-        self.source = Source()
-        self.reached: dict[int, tuple[Any, str]] = {}  # By id: the object, and its expression.
+        self.code = Code()
+        self.reached: dict[int, tuple[Any, Source]] = {}  # By the object's id.
         self.snapshots: list[Snapshot] = []
         self.explored_code: set[int] = set()
         self.facts: dict[str, str] = {}  # For telling the user what has changed.
@@ -61,10 +57,10 @@ class DefinitionWalk:
         for kind, name in coverage.probes:
             self._probes[kind].add(name)
 
-    def visit(self, value: Any, expression: str, path: str, is_state: bool = False) -> None:
+    def visit(self, value: Any, source: Source, is_state: bool = False) -> None:
         raise NotImplementedError
 
-    def _visit_attributes(self, value: Any, name: str, path: str) -> None:
+    def _visit_attributes(self, value: Any, source: Source) -> None:
         raise NotImplementedError
 
     def site_of(self, path: str) -> Site | None:
@@ -72,96 +68,96 @@ class DefinitionWalk:
         names = [name for name in re.findall(r"\w+", path) if name in sites]
         return sites[names[-1]] if names else None
 
-    def refuse(self, path: str, problem: str) -> NoReturn:
-        subject = "a hyperparameter" if path.endswith("._cells") else path
-        raise Impure(f"{subject} {problem}", self.site_of(path))
+    def refuse(self, source: Source, problem: str) -> NoReturn:
+        subject = "a hyperparameter" if source.field == fields.SETTINGS else source.label
+        raise Impure(f"{subject} {problem}", self.site_of(source.label))
 
-    def _resolve(self, reference: Reference) -> Callable[[], None] | None:
+    def _resolve(self, reference: GlobalUse) -> Callable[[], None] | None:
         """Follow a global through modules. Return what visits it, once all names are known."""
         ran, (name, *rest), site = reference
-        source, namespace = self.source, ran.globals
+        code, namespace = self.code, ran.globals
         if name not in namespace:
             if name not in PROBES and not is_pure(getattr(builtins, name, None)):
                 raise Impure(f"it uses {name}, which may have an effect", site)
             self.mentions.add_attributes(tuple(rest), ran.is_users, site)
-            shadowed = f"{source.constant(name)} in {source.constant(namespace)}"
+            shadowed = f"{code.constant(name)} in {code.constant(namespace)}"
             return (lambda: self._once(shadowed)) if ran.is_users else None
         value, path = namespace[name], name
-        expression = f"{source.constant(namespace)}[{source.constant(name)}]"
+        expression = Source(f"{code.constant(namespace)}[{code.constant(name)}]")
         modules = []
         while rest and isinstance(value, ModuleType):
-            modules.append(f"{expression} is not {source.constant(value)}")
+            modules.append(f"{expression} is not {code.constant(value)}")
             name, module = rest.pop(0), value
             value, path = getattr(module, name, ABSENT), f"{path}.{name}"
             if value is ABSENT:
                 raise Impure(f"{path} does not exist", site)
-            expression = source.attribute(source.constant(module), name)
+            expression = code.attribute(code.constant(module), name)
             if origin_of_module(module.__name__) is Origin.LIBRARY and callable(value):
-                expression = source.constant(value)
+                expression = code.constant(value)
         self.mentions.add_attributes(tuple(rest), ran.is_users, site)
         if not ran.is_users:
             if name.isupper() or is_framework_fixture(value):
                 return None
             modules.clear()
             if callable(value) or value is config:
-                expression = source.constant(value)
+                expression = code.constant(value)
 
         def visit() -> None:
             for condition in modules:
                 self._once(condition)
-            if expression not in self._explored:
-                self._explored.add(expression)
-                self.visit(value, expression, path)
+            if expression.code not in self._explored:
+                self._explored.add(expression.code)
+                self.visit(value, expression.called(path))
 
         return visit
 
     def _once(self, condition: str) -> None:
         if condition not in self._explored:
             self._explored.add(condition)
-            self.source.miss_if(condition)
+            self.code.miss_if(condition)
 
-    def remember(self, path: str, read: Callable[[], Any], instance: Any = None) -> None:
-        self.snapshots.append(Snapshot(path, read, read(), instance))
+    def remember(self, source: Source, read: Callable[[], Any], instance: Any = None) -> None:
+        self.snapshots.append(Snapshot(source, read, read(), instance))
 
-    def _visit_fixed(self, value: Any, name: str, path: str) -> None:
+    def _visit_fixed(self, value: Any, source: Source) -> None:
         """Explore a module, class, function or other object that is guarded by identity."""
-        self.facts[path] = getattr(value, "__name__", type(value).__name__)
+        self.facts[source.label] = getattr(value, "__name__", type(value).__name__)
         if id(value) in self.reached:
             return
-        self.reached[id(value)] = (value, name)
+        self.reached[id(value)] = (value, source)
         if isinstance(value, ModuleType):
-            self._visit_module(value, name, path)
+            self._visit_module(value, source)
         elif isinstance(value, type) and origin_of_class(value) is not Origin.LIBRARY:
-            self._visit_class(value, path, is_named=True)
-            self._visit_class(type(value), path)
+            self._visit_class(value, is_named=True)
+            self._visit_class(type(value))
         elif isinstance(value, FunctionType):
-            self._visit_function(value, name, path)
+            self._visit_function(value, source)
         elif isinstance(value, GlobalConfig):
-            self._visit_class(LocalConfig, path, is_named=True)
+            self._visit_class(LocalConfig, is_named=True)
         elif isinstance(value, enum.Enum):
             if origin_of_class(type(value)) is Origin.USER:
-                self._visit_enum_member(value, name, path)
+                self._visit_enum_member(value, source)
         elif not isinstance(value, Op | Device) and not is_pure(value):
-            self.refuse(path, "may have an effect")
+            self.refuse(source, "may have an effect")
 
-    def _visit_enum_member(self, member: enum.Enum, name: str, path: str) -> None:
+    def _visit_enum_member(self, member: enum.Enum, source: Source) -> None:
         if not is_constant(member._value_):
-            self.visit(member._value_, f"{name}._value_", f"{path}.value")
-        self._visit_class(type(member), path)
-        self._visit_attributes(member, name, path)
+            self.visit(member._value_, source.part("_value_").called(f"{source.label}.value"))
+        self._visit_class(type(member))
+        self._visit_attributes(member, source)
 
     def _names_on(self, holder: Any, names: set[str]) -> list[str]:
         return sorted(names | self._probes[type(holder)])
 
-    def _visit_module(self, module: ModuleType, name: str, path: str) -> None:
+    def _visit_module(self, module: ModuleType, source: Source) -> None:
         members = vars(module)
         if origin_of_module(module.__name__) is Origin.USER:
-            self.remember(path, members.copy)
+            self.remember(source, members.copy)
         for member in self._names_on(module, self.mentions.users_attributes):
             if member in members:
-                self.visit(members[member], self.source.attribute(name, member), f"{path}.{member}")
+                self.visit(members[member], self.code.attribute(source, member))
             elif member in self._probes[type(module)]:
-                self._once(f"{self.source.constant(member)} in {self.source.constant(members)}")
+                self._once(f"{self.code.constant(member)} in {self.code.constant(members)}")
 
     def _ran(self, function: Any) -> bool:
         while isinstance(function, FunctionType):
@@ -170,38 +166,38 @@ class DefinitionWalk:
             function = vars(function).get("__wrapped__")
         return False
 
-    def _visit_function(self, function: FunctionType, name: str, path: str) -> None:
-        source, code = self.source, function.__code__
-        origin, wrapped = origin_of_file(code.co_filename), vars(function).get("__wrapped__")
-        if origin is Origin.LIBRARY and not code.co_filename.endswith("contextlib.py"):
+    def _visit_function(self, function: FunctionType, source: Source) -> None:
+        code, body = self.code, function.__code__
+        origin, wrapped = origin_of_file(body.co_filename), vars(function).get("__wrapped__")
+        if origin is Origin.LIBRARY and not body.co_filename.endswith("contextlib.py"):
             if not is_pure(function):
-                self.refuse(path, "may have an effect")
+                self.refuse(source, "may have an effect")
             return
-        if origin is Origin.USER or not is_constant_name(name):
-            source.require_identity(f"{name}.__code__", code)
+        if origin is Origin.USER or not source.is_constant:
+            code.require_identity(source.part("__code__"), body)
         if origin in (Origin.LIBRARY, Origin.RUNTIME):
             if wrapped is not None:
-                self.visit(wrapped, f"{name}.__wrapped__", path)
-                self._visit_attributes(function, name, path)
+                self.visit(wrapped, source.part("__wrapped__"))
+                self._visit_attributes(function, source)
             return
         if origin is Origin.USER:
-            self._visit_attributes(function, name, path)
-        if id(code) not in self.mentions.coverage.functions:
+            self._visit_attributes(function, source)
+        if id(body) not in self.mentions.coverage.functions:
             return
-        self.explored_code.update(map(id, nested(code)))
+        self.explored_code.update(map(id, nested(body)))
         for defaults in ("__defaults__", "__kwdefaults__") if origin is Origin.USER else ():
             if getattr(function, defaults) is not None:
-                self.visit(getattr(function, defaults), f"{name}.{defaults}", f"{path}.{defaults}")
-        if function.__closure__ and origin is Origin.USER and not is_constant_name(name):
-            source.require_identity(f"{name}.__globals__", function.__globals__)
+                self.visit(getattr(function, defaults), code.attribute(source, defaults))
+        if function.__closure__ and origin is Origin.USER and not source.is_constant:
+            code.require_identity(source.part("__globals__"), function.__globals__)
         for index, cell in enumerate(function.__closure__ or ()):
-            if code.co_freevars[index] in self.mentions.cells:
-                holder = source.constant(cell) if is_constant_name(name) else None
+            if (name := body.co_freevars[index]) in self.mentions.cells:
+                found = source.part(f"__closure__[{index}]")
                 self._visit_cell(
-                    cell, holder or f"{name}.__closure__[{index}]", code.co_freevars[index]
+                    cell, (code.constant(cell) if source.is_constant else found).called(name)
                 )
 
-    def _visit_cell(self, cell: Any, expression: str, path: str) -> None:
+    def _visit_cell(self, cell: Any, source: Source) -> None:
         def read() -> list[Any]:
             try:
                 return [cell.cell_contents]
@@ -209,41 +205,39 @@ class DefinitionWalk:
                 return []
 
         if not read():
-            self.refuse(path, "has no value yet")
-        self.remember(path, read)
-        self.visit(cell.cell_contents, f"{expression}.cell_contents", path)
+            self.refuse(source, "has no value yet")
+        self.remember(source, read)
+        self.visit(cell.cell_contents, source.part("cell_contents"))
 
-    def _visit_class(self, cls: type, path: str, is_named: bool = False) -> None:
+    def _visit_class(self, cls: type, is_named: bool = False) -> None:
         """Explore a class. Unless it `is_named`, its data is reached through instances."""
         if (cls, is_named) in self._explored:
             return
         self._explored.add((cls, is_named))
-        source, defined = self.source, set()
+        code, defined = self.code, set()
         names = self.mentions.attributes | self._probes[cls] | self._probes[type(cls)]
         for base in cls.__mro__:
             origin = origin_of_class(base)
             is_users = origin is Origin.USER
             if is_users or (is_named and origin is Origin.FRAMEWORK):
-                self.remember(base.__name__, vars(base).copy)
+                self.remember(code.constant(base).called(base.__name__), vars(base).copy)
             for name, member in vars(base).items() if origin is not Origin.LIBRARY else ():
-                holder = source.constant(base if name in defined else cls)
+                holder = code.constant(base if name in defined else cls)
                 defined.add(name)
-                expression, label = source.attribute(holder, name), f"{base.__name__}.{name}"
+                source = code.attribute(holder.called(base.__name__), name)
                 functions = functions_of(member)
                 if any(map(self._ran, functions)) or (functions and is_users and name in names):
-                    self._visit_method(
-                        member, expression, label, is_users or self._is_public(cls, name)
-                    )
+                    self._visit_method(member, source, is_users or self._is_public(cls, name))
                 elif functions or name not in names or is_plumbing(member):
                     continue
                 elif hasattr(type(member), "__get__"):
-                    entry = f"{source.constant(base)}.__dict__[{source.constant(name)}]"
-                    self.visit(member, entry, label)
+                    entry = f"{code.constant(base)}.__dict__[{code.constant(name)}]"
+                    self.visit(member, Source(entry, source.label))
                 elif is_users or is_named:
-                    self.visit(member, expression, label)
+                    self.visit(member, source)
         for name in sorted(self._probes[type(cls)]) if is_named else ():
             if not hasattr(cls, name):
-                self._once(f"hasattr({source.constant(cls)}, {source.constant(name)})")
+                self._once(f"hasattr({code.constant(cls)}, {code.constant(name)})")
 
     def _is_public(self, cls: type, name: str) -> bool:
         """Tell whether a user might replace this method of the framework's, or override it late."""
@@ -251,12 +245,12 @@ class DefinitionWalk:
             return True
         return origin_of_class(cls) is Origin.USER and not name.startswith("_")
 
-    def _visit_method(self, member: Any, expression: str, path: str, guarded: bool) -> None:
-        source = self.source
+    def _visit_method(self, member: Any, source: Source, guarded: bool) -> None:
+        code = self.code
         if isinstance(member, classmethod):
-            expression += ".__func__"
+            source = source.part("__func__")
         found = member.__func__ if isinstance(member, classmethod | staticmethod) else member
         if guarded:
-            self._once(f"{expression} is not {source.constant(found)}")
+            self._once(f"{source} is not {code.constant(found)}")
         for function in functions_of(member):
-            self.visit(function, source.constant(function), path)
+            self.visit(function, code.constant(function).called(source.label))

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from staticgraph.capture.guards.purity import (
-    Origin,
-    is_plain,
-    origin_of_class,
-    origin_of_module,
-)
+from staticgraph.capture.guards.purity import is_plain
+from staticgraph.capture.origins import Origin, origin_of_class, origin_of_module
 from staticgraph.core.distribution import Distribution
 from staticgraph.core.link import Chain, Link
 from staticgraph.core.update_rule import UpdateRule
@@ -33,10 +28,6 @@ PARTS: dict[type, tuple[str, ...]] = {
 def is_built_in(value: Any) -> bool:
     is_ours = origin_of_class(type(value)) is Origin.FRAMEWORK
     return is_ours and isinstance(value, Link | UpdateRule) and not isinstance(value, Chain)
-
-
-def is_constant_name(name: str) -> bool:
-    return name.startswith("c")
 
 
 def is_rebuildable(value: Any) -> bool:
@@ -83,10 +74,3 @@ def functions_of(member: Any) -> list[Any]:
 def is_plumbing(member: Any) -> bool:
     """Tell whether a class member only gives access to an instance's own slot or item."""
     return type(member).__name__ in ("member_descriptor", "getset_descriptor", "_tuplegetter")
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)

@@ -17,12 +17,13 @@ import numpy as np
 
 from staticgraph.capture.backward.segment import Segment
 from staticgraph.capture.guards.builder import Walk
+from staticgraph.capture.guards.bytecode import Coverage
 from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.guards.replay import Replay, Run, Writer
-from staticgraph.capture.guards.watcher import Coverage, Watcher
-from staticgraph.capture.tracing.array_recorder import SHARED_WRITE
-from staticgraph.capture.tracing.call_recorder import Recording
-from staticgraph.errors import Site
+from staticgraph.capture.guards.watcher import Watcher
+from staticgraph.capture.tracing.array_recorder import Finding
+from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.support.arrays import is_array
 from staticgraph.support.collector import without_collections
 
@@ -33,19 +34,22 @@ _OBSTRUCTED_CALLS = 2  # The first call often is, by initialization.
 _watching = threading.Lock()  # A watcher shadows names in modules, which all threads share.
 
 
+def _is_lasting(finding: Finding | None) -> bool:
+    return finding is not None and finding.obstacle is not Obstacle.SHARED_WRITE
+
+
 class Proof:
     """One attempt."""
 
-    def __init__(self, recording: Recording, walk: Walk | None) -> None:
+    def __init__(self, recording: CallRecording, walk: Walk | None) -> None:
         self.recording, self.walk = recording, walk
         self.watcher = Watcher(recording, walk.mentions.coverage if walk else Coverage())
 
     @property
     def holds(self) -> bool:
         """Whether the walk has covered the call so far, so that a shared array really is."""
-        obstacle = self.recording.obstacle
-        has_read = obstacle is not None and obstacle[0] is not SHARED_WRITE
-        return self.walk is not None and not self.watcher.surprised and not has_read
+        is_covered = self.walk is not None and not self.watcher.surprised
+        return is_covered and not _is_lasting(self.recording.finding)
 
 
 class Prover:
@@ -53,20 +57,19 @@ class Prover:
 
     def __init__(self, function: Any) -> None:
         self.function = function
-        self.obstacle: tuple[str, Site | None] | None = None
+        self.finding: Finding | None = None
         self._guesses: list[Coverage] = []
         self._untested: Replay | None = None
         self._failures = self._wait = self._obstructed = 0
 
-    def note(self, obstacle: tuple[str, Site | None] | None) -> None:
+    def note(self, finding: Finding | None) -> None:
         """Take in what kept a call's Python running, such as a read, if anything did."""
-        self.obstacle = obstacle or self.obstacle
-        is_lasting = obstacle is not None and obstacle[0] is not SHARED_WRITE
-        self._obstructed = self._obstructed + 1 if is_lasting else 0
+        self.finding = finding or self.finding
+        self._obstructed = self._obstructed + 1 if _is_lasting(finding) else 0
 
     def _is_due(self) -> bool:
         if sys.gettrace() is not None:
-            self.obstacle = ("a debugger or a coverage tool is tracing it", None)
+            self.finding = Finding(Obstacle.DEBUGGER, "", None)
             return False
         if self._untested is not None and self._untested.hits[0]:
             self._untested, self._failures, self._wait = None, 0, 0
@@ -75,7 +78,7 @@ class Prover:
 
     @contextlib.contextmanager
     def attempt(
-        self, recording: Recording, arguments: dict[str, Any], kwargs: dict[str, Any]
+        self, recording: CallRecording, arguments: dict[str, Any], kwargs: dict[str, Any]
     ) -> Iterator[Proof | None]:
         """Give a proof to carry out during the block, if one is due."""
         if not self._is_due() or not _watching.acquire(blocking=False):
@@ -106,7 +109,7 @@ class Prover:
                 walk = Walk(guess)
                 walk.start(self.function, arguments, kwargs)
             except Impure as impure:
-                self.obstacle = (str(impure), impure.site)
+                self.finding = Finding.of(str(impure), impure.site)
             else:
                 return walk
         return None
@@ -115,24 +118,25 @@ class Prover:
         self, proof: Proof, run: Run, segment: Segment | None, result: Any, needs_training: bool
     ) -> Replay | None:
         """Return the replay of a call that has ended, if it was pure."""
-        if proof.walk is None or proof.watcher.surprised or proof.recording.obstacle:
+        if proof.walk is None or proof.watcher.surprised or proof.recording.finding:
             return None
         try:
             writer = Writer(proof.walk, proof.recording, run, segment)
             replay = writer.write(proof.watcher.coverage, result, needs_training)
         except Impure as impure:
-            self.obstacle = (str(impure), impure.site)
+            self.finding = Finding.of(str(impure), impure.site)
             return None
-        self.obstacle = None
+        self.finding = None
         if self._untested is not None:
-            self.obstacle = self._change_since(self._untested, replay, proof.walk)
+            self.finding = self._change_since(self._untested, replay, proof.walk)
         self._untested = replay
         return replay
 
-    def _change_since(self, old: Replay, new: Replay, walk: Walk) -> tuple[str, Site | None] | None:
+    def _change_since(self, old: Replay, new: Replay, walk: Walk) -> Finding | None:
         for path, fact in new.facts.items():
             if old.facts.get(path, fact) != fact:
-                return f"{path} keeps changing ({old.facts[path]}, then {fact})", walk.site_of(path)
+                change = f"{path} keeps changing ({old.facts[path]}, then {fact})"
+                return Finding.of(change, walk.site_of(path))
         return None
 
 

@@ -1,4 +1,4 @@
-"""Whose code is this, and which values and library functions can have no effect?"""
+"""Which library functions have no effect, and which objects have no hidden state?"""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ import argparse
 import builtins
 import collections
 import contextlib
-import enum
 import functools
-import math
 import operator
-import os
 import sys
 import threading
 import types
@@ -19,7 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import PACKAGE_FOLDER, Site
+from staticgraph.capture.origins import Origin, origin_of_class
+from staticgraph.core import fields
+from staticgraph.errors import Site
+from staticgraph.support.arrays import loaded_cupy
 
 
 class Impure(Exception):
@@ -28,93 +28,6 @@ class Impure(Exception):
     def __init__(self, reason: str, site: Site | None = None) -> None:
         super().__init__(reason)
         self.site = site
-
-
-class Origin(enum.Enum):
-    USER = enum.auto()
-    FRAMEWORK = enum.auto()  # Watched like user code, but its functions are not expected to change.
-    RUNTIME = enum.auto()  # Not watched: it tells the recorder what it reads and does.
-    LIBRARY = enum.auto()  # Python's and NumPy's. Not watched: only listed callables are pure.
-
-
-_RUNTIME = tuple(
-    os.path.join(PACKAGE_FOLDER, *path.split("/"))
-    for path in (
-        "ir/", "capture/", "compiler/", "errors.py", "support/settings.py", "support/arrays.py",
-        "support/collector.py",
-        "support/aligned.py", "support/configuration.py", "devices/device.py", "core/backprop.py",
-        "core/scalars.py", "core/random.py", "core/reporter.py", "core/tape.py", "core/variable.py",
-    )
-)  # fmt: skip
-_STANDARD_FOLDER = os.path.dirname(functools.__file__) + os.sep
-_NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
-
-
-def _cupy_folders() -> list[str]:
-    modules = map(sys.modules.get, ("cupy", "cupyx", "cupy_backends", "cuda.pathfinder"))
-    return [folder + os.sep for module in modules for folder in getattr(module, "__path__", ())]
-
-
-@functools.lru_cache(maxsize=4096)
-def origin_of_file(file: str) -> Origin:
-    if file.startswith((*_RUNTIME, "<staticgraph")):
-        return Origin.RUNTIME
-    if file.startswith(PACKAGE_FOLDER):
-        return Origin.FRAMEWORK
-    standard = file.startswith(_STANDARD_FOLDER) and "-packages" not in file
-    if standard or file.startswith((_NUMPY_FOLDER, "<frozen", *_cupy_folders())):
-        return Origin.LIBRARY
-    return Origin.USER
-
-
-def origin_of_module(name: Any) -> Origin:
-    package = str(name).partition(".")[0]
-    if package == "staticgraph":
-        return Origin.FRAMEWORK
-    if package in ("numpy", "cupy"):
-        return Origin.LIBRARY
-    if package not in sys.stdlib_module_names:
-        return Origin.USER
-    file = getattr(sys.modules.get(name), "__file__", None)
-    # A user's own module may hide a standard one.
-    hides = file is not None and file.endswith(".py") and origin_of_file(file) is Origin.USER
-    return Origin.USER if hides else Origin.LIBRARY
-
-
-_IMMUTABLE_TYPE = 1 << 8
-
-
-def origin_of_class(cls: type) -> Origin:
-    written_in_c = cls.__flags__ & _IMMUTABLE_TYPE
-    return Origin.LIBRARY if written_in_c else origin_of_module(cls.__module__)
-
-
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
-
-
-def is_constant(value: Any) -> bool:
-    """Tell whether a value is immutable all through, so that an equal one may stand for it."""
-    kind = type(value)
-    if kind in _ATOMS or issubclass(kind, np.dtype | np.number | np.bool_ | np.str_):
-        return True
-    if kind is slice:
-        return is_constant((value.start, value.stop, value.step))
-    return kind in (tuple, frozenset) and all(map(is_constant, value))
-
-
-def differs(value: Any, constant: Any) -> bool:
-    """Tell whether a program could tell `value` from `constant`, as it can 1 from 1.0."""
-    if type(value) is not type(constant):
-        return True
-    if type(value) is tuple:
-        return len(value) != len(constant) or any(map(differs, value, constant))
-    if type(value) in (int, str, bytes):
-        return value != constant
-    if type(value) is float and value:
-        return value != constant and not (math.isnan(value) and math.isnan(constant))
-    if isinstance(value, np.generic):
-        return value.tobytes() != constant.tobytes()
-    return repr(value) != repr(constant)
 
 
 _PURE_BUILTINS = (
@@ -149,7 +62,7 @@ def _numpys_twin(function: Any) -> Any:
 
 def is_pure(function: Any) -> bool:
     """Tell whether a library's callable depends on its arguments alone, and changes only them."""
-    if "cupy" in sys.modules:
+    if loaded_cupy():
         function = _numpys_twin(function)
     name = getattr(function, "__name__", "")
     if id(function) in _PURE_IDS or isinstance(function, np.ufunc):
@@ -186,7 +99,7 @@ def is_plain(cls: type) -> bool:
 
 OPAQUE_NAMES = frozenset({
     "__builtins__", "__closure__", "__code__", "__dict__", "__getattribute__", "__globals__",
-    "__subclasses__", "_data", "_grad", "_grad_var", "_node", "ctypes", "dump", "setflags",
-    "tofile",
+    "__subclasses__", "ctypes", "dump", "setflags", "stored_array", "stored_grad",
+    "stored_grad_var", "tofile", *fields.RECORDED,
 })  # fmt: skip
 """Attributes through which user code could reach or change what is not guarded."""

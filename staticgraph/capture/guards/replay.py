@@ -11,23 +11,27 @@ import numpy as np
 
 from staticgraph.capture.backward.segment import Segment
 from staticgraph.capture.backward.tape_template import LONE_SPENT
-from staticgraph.capture.cache import Schedule
-from staticgraph.capture.guards.builder import VARIABLE_INTERNALS, Walk
+from staticgraph.capture.cache import Compiled
+from staticgraph.capture.guards.builder import Walk
+from staticgraph.capture.guards.bytecode import Coverage
+from staticgraph.capture.guards.codegen import Source
 from staticgraph.capture.guards.definitions import ABSENT, Snapshot
 from staticgraph.capture.guards.kinds import is_rebuildable
-from staticgraph.capture.guards.purity import Impure, Origin, differs, is_constant, origin_of_class
-from staticgraph.capture.guards.watcher import Coverage
-from staticgraph.capture.tracing import array_recorder as recorder
+from staticgraph.capture.guards.purity import Impure
+from staticgraph.capture.origins import Origin, differs, is_constant, origin_of_class
 from staticgraph.capture.tracing.aliasing import any_overlap
-from staticgraph.capture.tracing.call_recorder import Recording, is_record
-from staticgraph.capture.tracing.tracer import Duck, view_of
+from staticgraph.capture.tracing.array_recorder import TraceInput
+from staticgraph.capture.tracing.call_recorder import CallRecording, is_record
+from staticgraph.capture.tracing.tracer import Tracer, view_of
 from staticgraph.compiler import Rejected
+from staticgraph.core import fields
+from staticgraph.core.fields import ARRAY, CALL, GRAD, GRAD_VAR, LOSS_SCALE, NAME, NODE
 from staticgraph.core.reporter import report
 from staticgraph.core.tape import VariableNode
 from staticgraph.core.variable import Variable
 from staticgraph.errors import Site
 from staticgraph.ir.op import slot
-from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array
+from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array, loaded_cupy
 from staticgraph.support.configuration import config
 
 _RUNTIME = {
@@ -40,39 +44,41 @@ _RUNTIME = {
 class Run(NamedTuple):
     """How a call's one schedule was run."""
 
-    schedule: Schedule | None
-    sources: Sequence[recorder.Source]
+    schedule: Compiled | None
+    sources: Sequence[TraceInput]
     scalars: Sequence[Array]
     written: set[int]  # The ids of the arrays that it overwrote.
-    outputs: Sequence[Duck] = ()
+    outputs: Sequence[Tracer] = ()
 
 
 class Replay(NamedTuple):
     call: Callable[[tuple[Any, ...], dict[str, Any]], Any]
     """Takes the arguments, and returns the result or `MISS`."""
     hits: list[int]
-    schedule: Schedule | None
+    schedule: Compiled | None
     facts: dict[str, str]
 
 
 def _same(before: Any, after: Any) -> bool:
-    before, after = (x._real if type(x) is Duck else x for x in (before, after))
+    before, after = (x._real if type(x) is Tracer else x for x in (before, after))
     return before is after or (is_constant(before) and not differs(after, before))
 
 
 class Writer:
-    """Writes the replay of a call that has run, while its ducks are still in place."""
+    """Writes the replay of a call that has run, while its tracers are still in place."""
 
-    def __init__(self, walk: Walk, recording: Recording, run: Run, segment: Segment | None) -> None:
+    def __init__(
+        self, walk: Walk, recording: CallRecording, run: Run, segment: Segment | None
+    ) -> None:
         self.walk, self.recording, self.run, self.segment = walk, recording, run, segment
-        self.source = walk.source
+        self.code = walk.code
         self.built: dict[int, str] = {}  # Expressions for what the call made, by id.
         self.copied: list[Array] = []  # Constants of which each replay hands out a copy.
         self.made_on_gpu = False
-        self.outputs = {id(duck): f"o{index}" for index, duck in enumerate(run.outputs)}
+        self.outputs = {id(tracer): f"o{index}" for index, tracer in enumerate(run.outputs)}
 
     def write(self, coverage: Coverage, result: Any, needs_training: bool) -> Replay:
-        source, hits = self.source, [0]
+        code, hits = self.code, [0]
         for key, ran in coverage.functions.items():
             if ran.is_users and key not in self.walk.explored_code:
                 site = Site(ran.code.co_filename, ran.code.co_firstlineno)
@@ -84,14 +90,14 @@ class Writer:
         self._guard_distinctness({type(instance) for instance, _, _ in stores})
         inputs = self._inputs()
         if needs_training:
-            source.miss_if("not config.train")
-        guards = source.take(2)
+            code.miss_if("not config.train")
+        guards = code.take(2)
         self._run(inputs)
         self._effects(stores)
         returned = self.value(result)
         self._segment()
-        source.lines += ["hits[0] += 1", "if interrupt: raise interrupt", f"return {returned}"]
-        work = source.take(1)
+        code.lines += ["hits[0] += 1", "if interrupt: raise interrupt", f"return {returned}"]
+        work = code.take(1)
         self._guard_current_gpu()
         lines = [
             "def replay(args, kwargs):",
@@ -99,91 +105,91 @@ class Writer:
             "    if config.debug: return MISS",
             "    try:",
             *guards,
-            *source.take(2),
+            *code.take(2),
             "    except (AttributeError, LookupError, TypeError, ValueError): return MISS",
         ]
-        source.namespace.update(_RUNTIME, hits=hits)
-        call = source.define("replay", lines + work)
+        code.namespace.update(_RUNTIME, hits=hits)
+        call = code.define("replay", lines + work)
         return Replay(call, hits, self.run.schedule, self.walk.facts)
 
     def _guard_current_gpu(self) -> None:
         """CuPy makes its arrays on the current GPU."""
-        if self.made_on_gpu or any([is_gpu_array(used.duck) for used in self.run.sources]):
-            runtime = sys.modules["cupy"].cuda.runtime
+        if self.made_on_gpu or any([is_gpu_array(used.tracer) for used in self.run.sources]):
+            runtime = loaded_cupy().cuda.runtime
             if runtime.getDeviceCount() > 1:
-                current = f"{self.source.constant(runtime.getDevice)}()"
-                self.source.require_value(current, runtime.getDevice())
+                current = f"{self.code.constant(runtime.getDevice)}()"
+                self.code.require_value(current, runtime.getDevice())
 
     def _stores(self, snapshot: Snapshot) -> list[tuple[Any, str, Any]]:
         """Return the attributes that the call set. Any other change makes it impure."""
-        path, read, before, instance = snapshot
+        source, read, before, instance = snapshot
         after = read()
         if isinstance(before, list):
             if len(before) != len(after) or not all(map(_same, before, after)):
-                self.walk.refuse(path, "is changed by the call")
+                self.walk.refuse(source, "is changed by the call")
             return []
         stores = []
         for key in before | after:
             value = after.get(key, ABSENT)
-            if isinstance(instance, Variable) and key in VARIABLE_INTERNALS:
+            if isinstance(instance, Variable) and key in fields.RECORDED:
                 continue
             if not _same(before.get(key, ABSENT), value):
                 # A number that changes in every call would never meet its guard again.
                 counts = value is not None and is_constant(value)
                 if instance is None or instance is config or value is ABSENT or counts:
-                    self.walk.refuse(f"{path}.{key}", "is changed by the call")
+                    self.walk.refuse(self.code.attribute(source, key), "is changed by the call")
                 stores.append((instance, key, value))
         return stores
 
     def _name_of(self, value: Any) -> str:
         if id(value) not in self.walk.reached:
             raise Impure(f"it uses a {type(value).__name__} whose origin cannot be checked")
-        return self.walk.reached[id(value)][1]
+        return self.walk.reached[id(value)][1].code
 
     def _guard_uses(self) -> None:
         """Guard what the framework read on the call's behalf."""
-        walk, source, recording = self.walk, self.source, self.recording
+        walk, code, recording = self.walk, self.code, self.recording
         for use in recording.uses.values():
             name, before = self._name_of(use.variable), walk.variables[id(use.variable)]
             if recording.walked_tape:
                 if not use.was_leaf:
                     raise Impure("it goes back through the history of an earlier call")
-                source.miss_if(
-                    f"{name}._node is not None and {name}._node.creator_node is not None"
+                code.miss_if(
+                    f"{name}.{NODE} is not None and {name}.{NODE}.creator_node is not None"
                 )
             if use.grad_read:
-                if before.get("_grad_var") is not None:
+                if before.get(GRAD_VAR) is not None:
                     raise Impure("it reads a gradient that is held as a Variable")
-                source.miss_if(f"{name}._grad_var is not None")
-                walk.visit(before.get("_grad"), f"{name}._grad", "a gradient", is_state=True)
-            if use.grad_set and "_loss_scale" not in walk.mentions.attributes:
-                source.require_value(f"{name}._loss_scale", before.get("_loss_scale"))
-        for cell in {id(cell): cell for cell in recording.pinned}.values():
-            if not is_constant(cell.value):
-                raise Impure(f"it reads a hyperparameter that is a {type(cell.value).__name__}")
-            source.require_value(f"{self._name_of(cell)}.value", cell.value)
-            walk.facts[f"the hyperparameter at {self._name_of(cell)}"] = repr(cell.value)
+                code.miss_if(f"{name}.{GRAD_VAR} is not None")
+                walk.visit(before.get(GRAD), Source(f"{name}.{GRAD}", "a gradient"), is_state=True)
+            if use.grad_set and LOSS_SCALE not in walk.mentions.attributes:
+                code.require_value(f"{name}.{LOSS_SCALE}", before.get(LOSS_SCALE))
+        for setting in {id(setting): setting for setting in recording.pinned}.values():
+            if not is_constant(setting.value):
+                raise Impure(f"it reads a hyperparameter that is a {type(setting.value).__name__}")
+            code.require_value(f"{self._name_of(setting)}.value", setting.value)
+            walk.facts[f"the hyperparameter at {self._name_of(setting)}"] = repr(setting.value)
         if recording.reports:
-            source.require_value("config.keep_graph_on_report", config.keep_graph_on_report)
+            code.require_value("config.keep_graph_on_report", config.keep_graph_on_report)
 
     def _guard_overwritten(self) -> None:
         """Storing the same object again leaves no sign, so it has to be there already."""
         for holder, key, before, expression in self.walk.overwritten:
             if _same(before, vars(holder).get(key)) and id(before) in self.walk.reached:
-                self.source.miss_if(f"{expression} is not {self._name_of(before)}")
+                self.code.miss_if(f"{expression} is not {self._name_of(before)}")
 
     def _guard_memory(self) -> None:
         """Guard the layout and sharing that the call depended on, and the schedule cannot see."""
-        walk, source, written = self.walk, self.source, ""
+        walk, code, written = self.walk, self.code, ""
         for key in filter(walk.reached.__contains__, walk.state):
             array, name = walk.reached[key]
             if key in self.recording.reshaped:
-                source.miss_if(f"{name}.strides != {source.constant(array.strides)}")
+                code.miss_if(f"{name}.strides != {code.constant(array.strides)}")
             written += f"{name}, " * (key in self.run.written)
         # What NumPy computed from these is a constant by now, and would miss a write.
         compared = "".join([f"{self._name_of(array)}, " for array in walk.compared.values()])
         if written and compared:
-            source.miss_if(f"{source.constant(any_overlap)}(({written}), ({compared}))")
+            code.miss_if(f"{code.constant(any_overlap)}(({written}), ({compared}))")
 
     def _guard_distinctness(self, stored_on: set[type]) -> None:
         """Objects that were different must stay so, wherever the call could tell."""
@@ -206,125 +212,131 @@ class Writer:
         groups += walk.containers.values() if walk.mentions.compares_objects else ()
         for names in groups:
             if len(names) == 2:
-                self.source.miss_if(" is ".join(names))
+                self.code.miss_if(f"{names[0]} is {names[1]}")
             elif len(names) > 2:
                 identities = ", ".join(f"id({name})" for name in names)
-                self.source.miss_if(f"len({{{identities}}}) != {len(names)}")
+                self.code.miss_if(f"len({{{identities}}}) != {len(names)}")
 
-    def _overwrites_each(self, names: list[str]) -> bool:
+    def _overwrites_each(self, names: list[Source]) -> bool:
         """Tell whether these are Variables whose arrays the schedule itself keeps apart."""
         arrays = {
-            self.walk.reached[key][1]: state["_data"] for key, state in self.walk.variables.items()
+            self.walk.reached[key][1].code: state[ARRAY]
+            for key, state in self.walk.variables.items()
         }
-        keys = {id(x) for name in names if type(x := arrays.get(name)) is np.ndarray and x.size}
+        keys = {
+            id(x) for name in names if type(x := arrays.get(name.code)) is np.ndarray and x.size
+        }
         return len(keys & self.run.written) == len(names)
 
-    def _inputs(self) -> list[str]:
-        walk, source, inputs = self.walk, self.source, []
+    def _inputs(self) -> list[Source]:
+        walk, code, inputs = self.walk, self.code, []
         for used in self.run.sources:
-            array = used.duck._real
+            array = used.tracer._real
             if id(array) in walk.reached and not used.changed:
-                inputs.append(source.local(self._name_of(array)))
+                inputs.append(code.local(self._name_of(array)))
                 if self.run.schedule is not None:
                     walk.unchecked.pop(id(array), None)
             elif id(array) in self.run.written:
                 raise Impure("it updates an array whose origin cannot be checked")
             else:  # The call made it from values that are all guarded.
-                inputs.append(source.constant(duplicate(used.array())))
+                inputs.append(code.constant(duplicate(used.array())))
         for array in walk.unchecked.values():
             name, shape, dtype = self._name_of(array), array.shape, array.dtype
-            shape_name, dtype_name = source.constant(shape), source.constant(dtype)
-            source.require_identity(f"type({name})", type(array))
-            source.miss_if(f"{name}.shape != {shape_name} or {name}.dtype != {dtype_name}")
-        return inputs + [source.constant(array) for array in self.run.scalars]
+            shape_name, dtype_name = code.constant(shape), code.constant(dtype)
+            code.require_identity(f"type({name})", type(array))
+            code.miss_if(f"{name}.shape != {shape_name} or {name}.dtype != {dtype_name}")
+        return inputs + [code.constant(array) for array in self.run.scalars]
 
-    def _run(self, inputs: list[str]) -> None:
-        schedule, source = self.run.schedule, self.source
-        source.lines.append("interrupt = None")
+    def _run(self, inputs: list[Source]) -> None:
+        schedule, code = self.run.schedule, self.code
+        code.lines.append("interrupt = None")
         if schedule is None:
             return
-        source.namespace.update(
+        code.namespace.update(
             run=schedule.executable.run, schedule=schedule, recent=schedule.recent
         )
         # The last gradient may be overwritten if only the Variable that is about to drop it has it.
         owners = {
-            id(use.variable._grad): self._name_of(use.variable)
+            id(use.variable.stored_grad): self._name_of(use.variable)
             for use in self.recording.uses.values()
             if use.grad_set and not use.grad_read
         }
         for index, (key, name) in enumerate(self.outputs.items()):
-            holders = f"3 + ({owners[key]}._grad is {name})" if key in owners else "3"
-            source.lines += [
+            holders = f"3 + ({owners[key]}.{GRAD} is {name})" if key in owners else "3"
+            code.lines += [
                 f"{name} = recent[{index}]",
                 f"if getrefcount({name}) != {holders}: {name} = schedule.spare({index})",
             ]
-        source.lines += [
-            f"try: run({', '.join([*inputs, *self.outputs.values()])})",
+        code.lines += [
+            f"try: run({', '.join([*map(str, inputs), *self.outputs.values()])})",
             "except Rejected: schedule.forget_outputs(); return MISS",
             # It is delivered when the step is complete, so the step's effects still apply.
             "except KeyboardInterrupt as error: interrupt = error",
         ]
 
     def _effects(self, stores: list[tuple[Any, str, Any]]) -> None:
-        source, uses = self.source, self.recording.uses.values()
+        code, uses = self.code, self.recording.uses.values()
         for use in uses:
             if use.grad_set:
                 name, variable = self._name_of(use.variable), use.variable
-                gradient, as_variable = self.value(variable._grad), self.value(variable._grad_var)
-                source.lines.append(f"{name}._grad = {gradient}; {name}._grad_var = {as_variable}")
+                gradient, as_variable = (
+                    self.value(variable.stored_grad),
+                    self.value(variable.stored_grad_var),
+                )
+                code.lines.append(f"{name}.{GRAD} = {gradient}; {name}.{GRAD_VAR} = {as_variable}")
         for use in uses:
-            before = self.walk.variables[id(use.variable)].get("_data")
-            if use.data_set and not _same(before, use.variable._data):
-                array = self.value(use.variable._data)
-                source.lines.append(f"{self._name_of(use.variable)}.array = {array}")
+            before = self.walk.variables[id(use.variable)].get(ARRAY)
+            if use.data_set and not _same(before, use.variable.stored_array):
+                array = self.value(use.variable.stored_array)
+                code.lines.append(f"{self._name_of(use.variable)}.array = {array}")
         for instance, key, value in stores:
-            target = f"{self._name_of(instance)}.__dict__[{source.constant(key)}]"
-            source.lines.append(f"{target} = {self.value(value)}")
+            target = f"{self._name_of(instance)}.__dict__[{code.constant(key)}]"
+            code.lines.append(f"{target} = {self.value(value)}")
         for values, observer in self.recording.reports:
-            source.lines.append(f"report({self.value(values)}, {self.value(observer)})")
+            code.lines.append(f"report({self.value(values)}, {self.value(observer)})")
 
     def _segment(self) -> None:
-        segment, source = self.segment, self.source
+        segment, code = self.segment, self.code
         if segment is None:
             return
         inputs = [self._node(node) for node in segment.inputs]
         for position in segment.tape.read_inputs:
             variable = self.value(segment.inputs[position].get_variable_or_none())
-            source.lines.append(f"{inputs[position]}.data = {variable}._data")
+            code.lines.append(f"{inputs[position]}.data = {variable}.{ARRAY}")
         outputs = [self._node(reference()) for reference in segment.outputs]
-        saved = [self.value(duck, is_private=True) for duck in segment.saved]
+        saved = [self.value(tracer, is_private=True) for tracer in segment.saved]
         tape, scalars, varying = map(
-            source.constant, (segment.tape, segment.scalars, segment.varying)
+            code.constant, (segment.tape, segment.scalars, segment.varying)
         )
         groups = ", ".join(
             f"({''.join(f'{x}, ' for x in group)})" for group in (inputs, outputs, saved)
         )
-        source.lines.append(f"Segment({tape}, {groups}, {scalars}, {varying})")
+        code.lines.append(f"Segment({tape}, {groups}, {scalars}, {varying})")
 
     def _node(self, node: VariableNode | None) -> str:
         variable = None if node is None else node.get_variable_or_none()
         if variable is None:
             raise Impure("it leaves a node of the tape without its Variable")
         name = self.value(variable)
-        return self.source.local(f"{name}._node or {name}.node")
+        return self.code.local(f"{name}.{NODE} or {name}.node").code
 
     def value(self, value: Any, is_private: bool = False) -> str:
         """Return an expression for something that the call left behind."""
         if is_constant(value):
-            return self.source.constant(value)
+            return self.code.constant(value).code
         if id(value) in self.walk.reached:
             return self._name_of(value)
         if id(value) not in self.built:
             self.built[id(value)] = ""
-            self.built[id(value)] = self.source.local(self._build(value, is_private))
+            self.built[id(value)] = self.code.local(self._build(value, is_private)).code
         if not self.built[id(value)]:
             raise Impure("it makes a structure that contains itself")
         return self.built[id(value)]
 
     def _build(self, value: Any, is_private: bool) -> str:
-        constant = self.source.constant
-        if type(value) is Duck:
-            return self._duck(value, is_private)
+        constant = self.code.constant
+        if type(value) is Tracer:
+            return self._tracer(value, is_private)
         if is_array(value):
             others = () if is_private else self.walk.compared.values()
             if any(type(value) is type(x) and np.may_share_memory(value, x) for x in others):
@@ -338,20 +350,20 @@ class Writer:
                 if shares or not value.flags.writeable:
                     raise Impure("it hands out a view of a constant array")
                 self.copied.append(value)
-            kept = constant(duplicate(value))
+            kept = constant(duplicate(value)).code
             if is_gpu_array(value):
                 self.made_on_gpu = True
                 return kept if is_private else f"{constant(duplicate)}({kept})"
             return kept if is_private else f"{kept}.copy()"
         is_ours = isinstance(value, Variable) and origin_of_class(type(value)) is Origin.FRAMEWORK
-        if is_ours and value._call == self.recording.serial:
+        if is_ours and value.made_in == self.recording.serial:
             return self._variable(value)
         if type(value) is dict:
             pairs = [f"{self.value(key)}: {self.value(item)}" for key, item in value.items()]
             return f"{{{', '.join(pairs)}}}"
         if is_rebuildable(value):
-            name = self.source.local(f"{constant(type(value).__new__)}({constant(type(value))})")
-            self.source.lines.append(f"{name}.__dict__.update({self.value(vars(value))})")
+            name = self.code.local(f"{constant(type(value).__new__)}({constant(type(value))})").code
+            self.code.lines.append(f"{name}.__dict__.update({self.value(vars(value))})")
             return name
         if type(value) is not list and not is_record(value):
             raise Impure(f"it hands out a new {type(value).__name__}")
@@ -360,37 +372,37 @@ class Writer:
             return f"[{items}]" if type(value) is list else f"({items})"
         return f"tuple.__new__({constant(type(value))}, ({items}))"
 
-    def _duck(self, duck: Duck, is_private: bool) -> str:
-        if duck._base is not None:
-            op = duck._signature.op
-            view = self.source.constant(
-                partial(view_of, op) if is_gpu_array(duck) else op.reference
+    def _tracer(self, tracer: Tracer, is_private: bool) -> str:
+        if tracer._base is not None:
+            op = tracer._signature.op
+            view = self.code.constant(
+                partial(view_of, op) if is_gpu_array(tracer) else op.reference
             )
-            return f"{view}({self.value(duck._base, is_private)})"
-        array = self.outputs.get(id(duck)) or self.value(duck._real, is_private)
+            return f"{view}({self.value(tracer._base, is_private)})"
+        array = self.outputs.get(id(tracer)) or self.value(tracer._real, is_private)
         if is_private or not (
-            duck._acts_as in (int, float) or issubclass(duck._acts_as, np.generic)
+            tracer._acts_as in (int, float) or issubclass(tracer._acts_as, np.generic)
         ):
             return array
-        return f"{array}.item()" if duck._acts_as in (int, float) else f"{array}[()]"
+        return f"{array}.item()" if tracer._acts_as in (int, float) else f"{array}[()]"
 
     def _variable(self, variable: Variable) -> str:
         lines, name = (
-            self.source.lines,
-            self.source.local(f"new({self.source.constant(type(variable))})"),
+            self.code.lines,
+            self.code.local(f"new({self.code.constant(type(variable))})").code,
         )
         self.built[id(variable)] = name
         for key, value in vars(variable).items():
-            if key not in ("_node", "_call"):
-                plain = key in Variable.__annotations__ and key.startswith("_")
-                target = f".{key}" if plain else f".__dict__[{self.source.constant(key)}]"
+            if key not in (NODE, CALL):
+                plain = key in (*fields.RECORDED, NAME, LOSS_SCALE, fields.REQUIRES_GRAD)
+                target = f".{key}" if plain else f".__dict__[{self.code.constant(key)}]"
                 lines.append(f"{name}{target} = {self.value(value)}")
         creator = variable.creator_node
         if creator is LONE_SPENT:
-            lines.append(f"node = {name}._node = VariableNode({name}, {name}._name)")
+            lines.append(f"node = {name}.{NODE} = VariableNode({name}, {name}.{NAME})")
             lines.append("node.creator_node = LONE_SPENT; node.rank = 1")
         elif creator is not None and creator is not self.segment:
             raise Impure("it leaves a FunctionNode on the tape")
         else:
-            lines.append(f"{name}._node = None")
+            lines.append(f"{name}.{NODE} = None")
         return name

@@ -12,18 +12,18 @@ from staticgraph.ir.spec import BOOL
 from staticgraph.support.arrays import Array, Shape, working_on
 
 
-def reshaping_copies(duck: Any, shape: Shape, needs_contiguous: bool = False) -> bool:
+def reshaping_copies(tracer: Any, shape: Shape, needs_contiguous: bool = False) -> bool:
     """Tell whether NumPy would copy. An array that is still pending is taken to be in C order."""
     views = []
-    while duck._base is not None:
-        views.append(duck._signature)
-        duck = duck._base
-    if (real := duck._real) is not None:
-        duck._recorder.reshaped.add(id(real))
+    while tracer._base is not None:
+        views.append(tracer._signature)
+        tracer = tracer._base
+    if (real := tracer._real) is not None:
+        tracer._recorder.reshaped.add(id(real))
         if not real.flags.c_contiguous:
             with working_on(real):
                 return _copies(real, views, shape, needs_contiguous)
-    return bool(views) and _copies_in_c_order(duck.shape, tuple(views), shape, needs_contiguous)
+    return bool(views) and _copies_in_c_order(tracer.shape, tuple(views), shape, needs_contiguous)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""Lets CuPy's functions take ducks while a call is recorded.
+"""Lets CuPy's functions take tracers while a call is recorded.
 
 NumPy asks its arguments to dispatch. In CuPy only ufuncs and conversions ask for the array behind
 an argument, and functions such as `stack` insist on the class. So they are shadowed meanwhile.
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +16,8 @@ import numpy as np
 
 from staticgraph.capture.tracing import numpy_rules
 from staticgraph.capture.tracing.gpus import are_on_gpus
-from staticgraph.capture.tracing.tracer import Duck, dispatch
+from staticgraph.capture.tracing.tracer import Tracer, dispatch
+from staticgraph.support.arrays import loaded_cupy
 
 _CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray", "matmul")
 _METHODS = ("__setitem__", "__matmul__", "dot", "take")
@@ -28,25 +28,25 @@ _shadowed: list[tuple[Any, str, Any, Any]] = []  # An owner, a name, its own val
 _recordings = 0
 
 
-def _holds_duck(value: Any) -> bool:
-    return any(map(_holds_duck, value)) if type(value) in (list, tuple) else type(value) is Duck
+def _holds_tracer(value: Any) -> bool:
+    return any(map(_holds_tracer, value)) if type(value) in (list, tuple) else type(value) is Tracer
 
 
 @functools.cache
 def _shadow(function: Callable[..., Any], rule: Any) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
-    def taking_ducks(*args: Any, **kwargs: Any) -> Any:
+    def taking_tracers(*args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs.values()]
-        if not _holds_duck(given):
+        if not _holds_tracer(given):
             return function(*args, **kwargs)
         return dispatch(rule if are_on_gpus(given) else None, function, args, kwargs)
 
-    return taking_ducks
+    return taking_tracers
 
 
 @functools.cache
 def _places(cupy: Any) -> list[tuple[Any, str, Any]]:
-    """Return the owner, the name and the rule of each function that may refuse a duck."""
+    """Return the owner, the name and the rule of each function that may refuse a tracer."""
     places: list[tuple[Any, str, Any]] = [(cupy.ndarray, name, None) for name in _METHODS]
     for ours, theirs in ((cupy, np), (cupy.linalg, np.linalg), (cupy.fft, np.fft)):
         for name, twin in vars(theirs).items():
@@ -57,7 +57,7 @@ def _places(cupy: Any) -> list[tuple[Any, str, Any]]:
 
 
 def _cast_shadows() -> None:
-    for owner, name, rule in _places(sys.modules["cupy"]):
+    for owner, name, rule in _places(loaded_cupy()):
         shadow = _shadow(getattr(owner, name), rule)
         _shadowed.append((owner, name, vars(owner).get(name), shadow))
         setattr(owner, name, shadow)
@@ -86,6 +86,6 @@ def _shadowing() -> Iterator[None]:
                 _lift_shadows()
 
 
-def cupy_taking_ducks() -> contextlib.AbstractContextManager[None]:
-    """Return a context within which CuPy, if it is in use, takes ducks."""
-    return _shadowing() if hasattr(sys.modules.get("cupy"), "linalg") else contextlib.nullcontext()
+def cupy_taking_tracers() -> contextlib.AbstractContextManager[None]:
+    """Return a context within which CuPy, if it is in use, takes tracers."""
+    return _shadowing() if hasattr(loaded_cupy(), "linalg") else contextlib.nullcontext()

@@ -12,7 +12,7 @@ import numpy as np
 
 from staticgraph.devices.device import CPU, device_of
 from staticgraph.errors import PACKAGE_FOLDER
-from staticgraph.support.arrays import Array, is_gpu_array
+from staticgraph.support.arrays import Array, is_gpu_array, loaded_cupy
 
 _IN_BETWEEN = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
 
@@ -25,7 +25,7 @@ class GpuWork:
         self._streams: set[int] = set()
 
     def note_stream(self) -> None:
-        self._streams.add(sys.modules["cupy"].cuda.get_current_stream(self.device.id).ptr)
+        self._streams.add(loaded_cupy().cuda.get_current_stream(self.device.id).ptr)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -61,7 +61,7 @@ def is_for_cupy_to_judge(arrays: list[Array]) -> bool:
     CuPy then raises, warns or copies. The framework's own code may do both.
     """
     places = {array.device.id if is_gpu_array(array) else None for array in arrays}
-    if places <= {None} or places == {sys.modules["cupy"].cuda.runtime.getDevice()}:
+    if places <= {None} or places == {loaded_cupy().cuda.runtime.getDevice()}:
         return False
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_IN_BETWEEN):

@@ -8,21 +8,29 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from staticgraph.capture.tracing.aliasing import reshaping_copies
 from staticgraph.errors import InvalidType
 from staticgraph.ir import elementwise, indexing, movement, ops
-from staticgraph.ir.op import Op, lift, slot
+from staticgraph.ir.op import lift, slot
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES
 from staticgraph.support.arrays import Array, is_array, is_gpu_array, one_sequence
+
+if TYPE_CHECKING:
+    from staticgraph.capture.tracing.array_recorder import ArrayRecording
 
 NOT_RECORDABLE = (InvalidType, TypeError, ValueError, OverflowError, IndexError)
 """An option with no rule shows as a TypeError. Real mistakes are then raised again by NumPy."""
 
 Rule = Callable[..., Any]
+
+
+def current() -> ArrayRecording:
+    """Return this thread's recording. Rules run only while there is one."""
+    return slot.recorder  # type: ignore[return-value]
 
 
 def _require(condition: bool) -> None:
@@ -62,16 +70,9 @@ def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
     return float(x) if dtype.kind == "f" else np.array(x, dtype).item()
 
 
-def _entered(x: Any) -> Any:
-    """Put an operand into the trace now, which is the order that a shortcut repeats."""
-    if type(x) not in SCALAR_TYPES:
-        slot.recorder.index_of(x)
-    return x
-
-
 def _fresh(x: Array) -> Array:
     """Return a result that shares no memory. NumPy gives a scalar where it has no axes."""
-    return slot.recorder.copy(x, x.dtype.type if not x.shape else None)
+    return current().copy(x, x.dtype.type if not x.shape else None)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,16 +86,14 @@ def _loop_dtype(ufunc: np.ufunc, *kinds: Any) -> np.dtype[Any]:
 
 
 def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
-    single = isinstance(function, Op)
-
     def rule(*args: Any, out: Any = None) -> Array:
         operands = [_operand(x) for x in args]
         kinds: list[Any] = [
             x.__class__ if x.__class__ in SCALAR_TYPES else x.dtype for x in operands
         ]
         dtype = _loop_dtype(ufunc, *kinds)
-        converted = [_entered(_converted(x, dtype)) for x in operands]
-        result = slot.recorder.record(function, converted) if single else function(*converted)
+        converted = [_converted(x, dtype) for x in operands]
+        result = function(*converted)
         if out is not None:
             return _store(result, *out)
         if result.shape or is_gpu_array(result):
@@ -113,7 +112,7 @@ def _store(value: Array, target: Any, casting: Any = "same_kind") -> Array:
     if value.dtype != target.dtype:
         _require(np.can_cast(value.dtype, target.dtype, casting))
         value = ops.cast(value, _real_valued(target).dtype)
-    slot.recorder.assign(target, ops.broadcast_to(value, target.shape))
+    current().assign(target, ops.broadcast_to(value, target.shape))
     return target
 
 
@@ -195,9 +194,9 @@ def _reshape(a: Any, shape: Any) -> Array:
 
 def _ravel(a: Any) -> Array:
     """Unlike reshaping, this copies all that is not contiguous."""
-    a = slot.recorder.lift(_viewable(a))  # It may be left over from another call.
+    a = current().lift(_viewable(a))  # It may be left over from another call.
     copies = reshaping_copies(a, (a.size,), needs_contiguous=True)
-    return _reshape(slot.recorder.copy(a) if copies else a, a.size)
+    return _reshape(current().copy(a) if copies else a, a.size)
 
 
 def _expand_dims(a: Any, axis: int) -> Array:
@@ -226,7 +225,7 @@ def _astype(a: Any, dtype: Any, *, copy: bool = True) -> Array:
     if not copy and a.dtype == dtype:
         return a
     converted = _real_valued(ops.cast(_array(a), _real_valued(np.empty(0, dtype)).dtype))
-    return slot.recorder.copy(converted) if is_array(a) else _fresh(converted)
+    return current().copy(converted) if is_array(a) else _fresh(converted)
 
 
 def _promoted(*values: Any) -> list[Any]:
@@ -277,7 +276,7 @@ def get_item(a: Any, key: Any) -> Array:
     if not (result.shape or is_gpu_array(result) or any(item is ... for item in items)):
         return _fresh(result)
     copies = any(is_array(item) or isinstance(item, list | tuple | range) for item in items)
-    return slot.recorder.copy(result) if copies else result
+    return current().copy(result) if copies else result
 
 
 def set_item(a: Any, key: Any, value: Any) -> None:
@@ -303,7 +302,7 @@ METHODS: dict[str, Rule] = {
     **_BOTH,
     "copy": lambda a: _astype(a, a.dtype),
     "fill": lambda a, value: set_item(a, ..., value),
-    "flatten": lambda a: slot.recorder.copy(_reshape(a, a.size)),
+    "flatten": lambda a: current().copy(_reshape(a, a.size)),
     "reshape": lambda a, *shape: _reshape(a, one_sequence(shape)),
     "transpose": lambda a, *axes: ops.transpose(_viewable(a), one_sequence(axes) or None),
 }
@@ -313,7 +312,7 @@ FUNCTIONS: dict[Any, Rule] = {
     np.amin: _BOTH["min"],
     np.broadcast_to: _broadcast_to,
     np.concatenate: _concatenate,
-    np.copy: lambda a: slot.recorder.copy(_array(a)),
+    np.copy: lambda a: current().copy(_array(a)),
     np.expand_dims: _expand_dims,
     np.full_like: _full_like,
     np.linalg.norm: _norm,

@@ -77,7 +77,7 @@ def input_entry(shape: Shape, dtype: np.dtype[Any], token: str) -> Entry:
     return (signatures.get(key) or new_signature(key, Input(Spec(shape, dtype)), ()),)
 
 
-class Program(NamedTuple):
+class Trace(NamedTuple):
     """All that decides a schedule, but for the values of its scalars."""
 
     entries: tuple[Entry, ...]
@@ -147,11 +147,15 @@ def _bits(value: Any) -> bytes:
     return marshal.dumps(value, 2)
 
 
+def scalar_array(value: Any, dtype: np.dtype[Any]) -> Array:
+    return np.array(Constant.of(value, dtype).value)
+
+
 def scalar_arrays(graph: Graph, values: Sequence[Any], varying: Sequence[int]) -> list[Array]:
     """Return the arrays for a graph's last inputs, which stand for the scalars that vary."""
     nodes = graph.inputs[len(graph.inputs) - len(varying) :]
     pairs = zip(varying, nodes, strict=True)
-    return [np.array(Constant.of(values[position], node.dtype).value) for position, node in pairs]
+    return [scalar_array(values[position], node.dtype) for position, node in pairs]
 
 
 def needed_by(entries: Sequence[Entry], wanted: Iterable[int], known: Any) -> list[int]:

@@ -1,13 +1,14 @@
-"""Duck arrays: what user code sees in place of an array while a call is recorded.
+"""Tracers: what user code sees in place of an array while a call is recorded.
 
-A duck records the NumPy operations that have a counterpart in the IR. Anything else is a real
-read: what is pending runs, and NumPy gets the real array.
+A tracer records the NumPy operations that have a counterpart in the IR. Anything else is a graph
+break: what is pending runs, and NumPy gets the real array.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import enum
 import math
 import operator
 import sys
@@ -17,15 +18,34 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture.tracing import gpus, numpy_rules
-from staticgraph.capture.tracing.memo import record_binary
+from staticgraph.capture.tracing.numpy_rules import current
 from staticgraph.core.variable import Variable, apply
 from staticgraph.errors import PACKAGE_FOLDER, explained
+from staticgraph.ir import elementwise
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Op, Operand, evaluate, slot
 from staticgraph.ir.spec import Value
-from staticgraph.support.arrays import Array, Shape, is_gpu_array, working_on
+from staticgraph.support.arrays import Array, Shape, is_gpu_array, loaded_cupy, working_on
 
 
-class Duck(Operand):
+class State(enum.Enum):
+    """A tracer goes from PENDING to CONCRETE when the trace runs, and is an INPUT while used."""
+
+    PENDING = enum.auto()  # Its value is an entry of the trace, and has not been computed.
+    CONCRETE = enum.auto()  # It has a real array, on which nothing pending depends.
+    INPUT = enum.auto()  # It has a real array, which the trace reads and may overwrite.
+    VIEW = enum.auto()  # Its value follows that of another tracer.
+
+
+def state_of(tracer: Tracer) -> State:
+    if tracer._base is not None:
+        return State.VIEW
+    if tracer._real is None:
+        return State.PENDING
+    return State.CONCRETE if tracer._input is None else State.INPUT
+
+
+class Tracer(Operand):
     """Stands for an array: one that exists, one that is pending, or a view of either."""
 
     shape: Shape
@@ -34,18 +54,18 @@ class Duck(Operand):
     _type: str  # Shape and dtype, in a form that is quick to hash.
     _signature: Any = None  # Of the operation that made it.
     _index = -1  # Its value's place in the trace, if that can be used without further checks.
-    _slot = -1  # The same, for a view or a shared array.
+    _last_index = -1  # The same, for a view or a shared array.
     _real: Array = None
-    _base: Duck | None = None  # What it is a view of.
-    _entry: Any = None  # Set while the real array is an input of the trace.
-    _shared = False  # Whether code can reach the real array other than through this duck.
+    _base: Tracer | None = None  # What it is a view of.
+    _input: Any = None  # Set while the real array is an input of the trace.
+    _shared = False  # Whether code can reach the real array other than through this tracer.
     _acts_as: type = np.ndarray  # Or the type of a NumPy scalar, or `float` or `int`.
 
     __class__ = property(operator.attrgetter("_acts_as"))  # type: ignore[assignment]
 
     def _bind(self, op: Op, operands: Sequence[Value]) -> Value:
         for operand in operands:
-            if type(operand) is not Duck and isinstance(operand, Variable):
+            if type(operand) is not Tracer and isinstance(operand, Variable):
                 return apply(op, operands)
         return evaluate(op, operands if slot.recorder else read(operands))
 
@@ -86,7 +106,7 @@ class Duck(Operand):
     def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         """How CuPy's ufuncs, and so its operators, hand over a call."""
         name = kernel.name.removeprefix("cupy_")
-        is_plain = getattr(sys.modules["cupy"], name, None) is kernel and not kwargs
+        is_plain = getattr(loaded_cupy(), name, None) is kernel and not kwargs
         twin = vars(np).get(name) if is_plain and gpus.are_on_gpus(args) else None
         return dispatch(numpy_rules.UFUNCS.get(twin), kernel, args, kwargs)
 
@@ -162,7 +182,7 @@ class Duck(Operand):
 
 
 LAYOUT = ("shape", "dtype", "strides", "real")
-"""Attributes that NumPy lets code assign, and a duck does not."""
+"""Attributes that NumPy lets code assign, and a tracer does not."""
 
 
 def _new_layout_error(name: str) -> RuntimeError:
@@ -179,21 +199,21 @@ def _new_layout_error(name: str) -> RuntimeError:
 def refusing_new_layouts() -> Iterator[None]:
     """Within this block, `x.shape = ...` raises. Checking at all times would slow recording."""
 
-    def checked(duck: Duck, name: str, value: Any) -> None:
+    def checked(tracer: Tracer, name: str, value: Any) -> None:
         if name in LAYOUT and not sys._getframe(1).f_code.co_filename.startswith(PACKAGE_FOLDER):
             raise _new_layout_error(name)
-        object.__setattr__(duck, name, value)
+        object.__setattr__(tracer, name, value)
 
     with contextlib.ExitStack() as cleanup:
-        if "__setattr__" not in vars(Duck):
-            Duck.__setattr__ = checked  # type: ignore[method-assign,assignment]
-            cleanup.callback(delattr, Duck, "__setattr__")
+        if "__setattr__" not in vars(Tracer):
+            Tracer.__setattr__ = checked  # type: ignore[method-assign,assignment]
+            cleanup.callback(delattr, Tracer, "__setattr__")
         yield
 
 
 def real_of(value: Any) -> Any:
-    """Return the array or scalar behind a duck whose value has been computed."""
-    if type(value) is not Duck:
+    """Return the array or scalar behind a tracer whose value has been computed."""
+    if type(value) is not Tracer:
         return value
     array = array_of(value)
     if value._acts_as in (float, int):
@@ -201,11 +221,11 @@ def real_of(value: Any) -> Any:
     return array[()] if issubclass(value._acts_as, np.generic) else array
 
 
-def array_of(duck: Duck) -> Array:
-    if duck._real is None:
-        assert duck._base is not None
-        duck._real = view_of(duck._signature.op, array_of(duck._base))
-    return duck._real
+def array_of(tracer: Tracer) -> Array:
+    if tracer._real is None:
+        assert tracer._base is not None
+        tracer._real = view_of(tracer._signature.op, array_of(tracer._base))
+    return tracer._real
 
 
 def view_of(op: Op, base: Array) -> Array:
@@ -215,16 +235,16 @@ def view_of(op: Op, base: Array) -> Array:
         return op.reference(base)
 
 
-def root_of(duck: Duck) -> Duck:
-    while duck._base is not None:
-        duck = duck._base
-    return duck
+def root_of(tracer: Tracer) -> Tracer:
+    while tracer._base is not None:
+        tracer = tracer._base
+    return tracer
 
 
 def read(value: Any, keeps: bool = True) -> Any:
-    """Return `value` with real arrays in place of ducks. `keeps` says if one may be retained."""
-    if type(value) is Duck:
-        value._recorder.settle(value, "it reads the contents of an array", keeps)
+    """Return `value` with real arrays in place of tracers. `keeps` says if one may be retained."""
+    if type(value) is Tracer:
+        value._recorder.settle(value, Obstacle.READ, keeps)
         if slot.recorder is not None and slot.recorder is not value._recorder:
             slot.recorder.concrete(array_of(value))
         return real_of(value)
@@ -246,14 +266,14 @@ def dispatch(rule: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> 
 
 
 def _suits_devices(rule: Any, args: Any, kwargs: Any) -> bool:
-    if "cupy" not in sys.modules:
+    if not loaded_cupy():
         return True
     operands = gpus.arrays_among([*args, *kwargs.values()])
     if rule is numpy_rules.get_item and is_gpu_array(args[0]):  # CuPy takes indices from the host.
         operands = list(filter(is_gpu_array, operands))
     if gpus.is_for_cupy_to_judge(operands):
         return False
-    slot.recorder.turn_to_gpu_of(operands)
+    current().turn_to_gpu_of(operands)
     return True
 
 
@@ -265,40 +285,34 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
     rule = numpy_rules.OPERATORS.get(ufunc)
     plain = getattr(operator, f"__{name}__")
 
-    is_arithmetic = ufunc in (np.add, np.subtract, np.multiply, np.divide, np.power)
+    # Gradients and update rules are mostly arithmetic in one dtype, which needs no promotion.
+    is_arithmetic = ufunc in (np.add, np.subtract, np.multiply, np.divide)
+    op = getattr(elementwise, ufunc.__name__) if is_arithmetic else None
 
-    def takes_shortcut(duck: Duck, other: Any) -> bool:
-        recorder = duck._recorder
-        if not is_arithmetic or recorder is not slot.recorder or duck.dtype.char not in "fd":
+    def is_simple(tracer: Tracer, other: Any) -> bool:
+        if not is_arithmetic or tracer._recorder is not slot.recorder or not tracer.shape:
             return False
-        if "cupy" in sys.modules and not _suits_devices(rule, (duck, other), _NO_OPTIONS):
+        if tracer.dtype.kind != "f" or loaded_cupy():
             return False
-        if type(other) is Duck:
-            return other._recorder is recorder and other.dtype.char in "fdlq"
-        return type(other) is float
+        return type(other) is float or (type(other) is Tracer and other._type == tracer._type)
 
-    def forward(self: Duck, other: Any) -> Any:
-        if takes_shortcut(self, other):
-            try:
-                return record_binary(self._recorder, rule, self, other)
-            except numpy_rules.NOT_RECORDABLE:
-                pass
-        if type(other) is not Duck and getattr(other, "__array_ufunc__", ...) is None:
+    def forward(self: Tracer, other: Any) -> Any:
+        if is_simple(self, other):
+            return self._recorder.record(op, (self, other))
+        if type(other) is not Tracer and getattr(other, "__array_ufunc__", ...) is None:
             return NotImplemented
         return dispatch(rule, plain, (self, other), _NO_OPTIONS)
 
-    def reflected(self: Duck, other: Any) -> Any:
-        if type(other) is int and is_arithmetic and self.dtype.kind == "f" and abs(other) < 1 << 53:
-            other = float(other)
-        if type(other) is float and takes_shortcut(self, other):
-            return record_binary(self._recorder, rule, other, self)
+    def reflected(self: Tracer, other: Any) -> Any:
+        if is_simple(self, other):
+            return self._recorder.record(op, (other, self))
         return dispatch(rule, plain, (other, self), _NO_OPTIONS)
 
-    def in_place(self: Duck, other: Any) -> Any:
+    def in_place(self: Tracer, other: Any) -> Any:
         if self._acts_as in (float, int) or issubclass(self._acts_as, np.generic):
             return forward(self, other)
-        if takes_shortcut(self, other) and (type(other) is float or other._type == self._type):
-            self._recorder.assign(self, record_binary(self._recorder, rule, self, other))
+        if is_simple(self, other):
+            self._recorder.assign(self, self._recorder.record(op, (self, other)))
         else:
             dispatch(numpy_rules.UFUNCS.get(ufunc), ufunc, (self, other), {"out": (self,)})
         return self
@@ -308,7 +322,7 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
     return {f"__{name}__": forward, f"__r{name}__": reflected, f"__i{name}__": in_place}
 
 
-def _unary(function: Callable[[Any], Any], ufunc: np.ufunc) -> Callable[[Duck], Any]:
+def _unary(function: Callable[[Any], Any], ufunc: np.ufunc) -> Callable[[Tracer], Any]:
     return lambda self: dispatch(numpy_rules.OPERATORS.get(ufunc), function, (self,), _NO_OPTIONS)
 
 
@@ -338,7 +352,7 @@ def _add_special_methods() -> None:
     for name, ufunc in _BINARY.items():
         methods |= _operators(name, ufunc)
     for name, method in methods.items():
-        setattr(Duck, name, method)
+        setattr(Tracer, name, method)
 
 
 _add_special_methods()

@@ -1,4 +1,4 @@
-"""Finds the ducks that a finished call left in the user's objects, and puts arrays there."""
+"""Finds the tracers that a finished call left in the user's objects, and puts arrays there."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from staticgraph.capture.guards.kinds import nested
-from staticgraph.capture.guards.purity import (
+import numpy as np
+
+from staticgraph.capture.origins import (
     Origin,
+    nested,
     origin_of_class,
     origin_of_file,
     origin_of_module,
 )
-from staticgraph.capture.tracing.call_recorder import is_record
-from staticgraph.capture.tracing.tracer import Duck, real_of
+from staticgraph.capture.tracing.call_recorder import is_record, rebuilt
+from staticgraph.capture.tracing.tracer import State, Tracer, real_of, root_of, state_of
 
 MAX_OBJECTS = 5000
 MAX_ITEMS = 256
@@ -25,38 +27,36 @@ MAX_ITEMS = 256
 
 Place = tuple[Any, Callable[[Any, Any, Any], None], Any, Any]
 """A value, and the function, holder and key with which to replace it."""
+_LEAVES = frozenset({type(None), bool, int, float, str, set, np.ndarray})
 
 
-def sweep(roots: list[Any], recorder: Callable[[], Any]) -> None:
-    """Search outwards from `roots`, until the weakly referenced `recorder` has no duck left."""
+def sweep(roots: list[Any], recorder: Callable[[], Any], whole: bool = False) -> None:
+    """Search outwards from `roots`, until the weakly referenced `recorder` has no tracer left.
+
+    With `whole`, the search is not limited, and goes only through lists, tuples and dictionaries.
+    """
     queue = deque(roots)
     seen: dict[int, Any] = {}
-    while queue and len(seen) < MAX_OBJECTS and recorder() is not None:
+    while queue and (whole or len(seen) < MAX_OBJECTS) and recorder() is not None:
         holder = queue.popleft()
         if id(holder) not in seen:
             seen[id(holder)] = holder
             # Another thread may resize a container meanwhile.
             with contextlib.suppress(RuntimeError, LookupError):
-                _mend(holder, queue)
-
-
-def _mend(holder: Any, queue: deque[Any]) -> None:
-    for value, store, owner, key in _places(holder, queue):
-        real = _real(value, queue)
-        if real is not value:
-            store(owner, key, real)
+                places = _items(holder, None) if whole else _places(holder, queue)
+                for value, store, owner, key in places:
+                    if type(value) not in _LEAVES and (real := _real(value, queue)) is not value:
+                        store(owner, key, real)
 
 
 def _real(value: Any, queue: deque[Any]) -> Any:
     kind = type(value)
-    if kind is Duck:
-        return real_of(value) if value._recorder.closed else value
-    if issubclass(kind, tuple) and is_record(value) and len(value) <= MAX_ITEMS:
-        items = [_real(item, queue) for item in value]
-        changed = any(new is not old for new, old in zip(items, value, strict=True))
-        return tuple.__new__(kind, items) if changed else value
-    if kind not in (int, float, str, bool, type(None)):
-        queue.append(value)
+    if kind is Tracer:
+        has_value = state_of(root_of(value)) is not State.PENDING
+        return real_of(value) if value._recorder.closed and has_value else value
+    if issubclass(kind, tuple) and is_record(value):
+        return rebuilt(value, [_real(item, queue) for item in value])
+    queue.append(value)
     return value
 
 
@@ -64,7 +64,7 @@ def _places(holder: Any, queue: deque[Any]) -> Iterator[Place]:
     """Yield what an object holds. None of the user's code runs."""
     kind = type(holder)
     if kind is tuple:
-        queue.extend([item for item in holder[:MAX_ITEMS] if type(item) is not Duck])
+        queue.extend([item for item in holder[:MAX_ITEMS] if type(item) is not Tracer])
     elif kind is MethodType:
         queue.extend((holder.__self__, holder.__func__))
     elif kind is FunctionType:
@@ -90,11 +90,11 @@ def _places_of_function(function: FunctionType, queue: deque[Any]) -> Iterator[P
             yield namespace[name], dict.__setitem__, namespace, name
 
 
-def _items(holder: Any) -> Iterator[Place]:
+def _items(holder: Any, limit: int | None = MAX_ITEMS) -> Iterator[Place]:
     base: Any = next((b for b in (dict, list, deque) if issubclass(type(holder), b)), None)
     if base is not None:
         keys = dict.keys(holder) if base is dict else range(base.__len__(holder))
-        for key in itertools.islice(reversed(keys), MAX_ITEMS):
+        for key in itertools.islice(reversed(keys), limit):
             yield base.__getitem__(holder, key), base.__setitem__, holder, key
 
 

@@ -1,0 +1,110 @@
+"""Whose code is this, and which values are constants?"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import os
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from staticgraph.errors import PACKAGE_FOLDER
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()
+    FRAMEWORK = enum.auto()  # Watched like user code, but its functions are not expected to change.
+    RUNTIME = enum.auto()  # Not watched: it tells the recorder what it reads and does.
+    LIBRARY = enum.auto()  # Python's and NumPy's. Not watched: only listed callables are pure.
+
+
+_RUNTIME = tuple(
+    os.path.join(PACKAGE_FOLDER, *path.split("/"))
+    for path in (
+        "ir/", "capture/", "compiler/", "errors.py", "support/aligned.py", "support/arrays.py",
+        "support/collector.py", "support/configuration.py", "support/settings.py",
+        "devices/device.py", "core/backprop.py", "core/fields.py", "core/random.py",
+        "core/reporter.py", "core/scalars.py", "core/tape.py", "core/variable.py",
+    )
+)  # fmt: skip
+_STANDARD_FOLDER = os.path.dirname(functools.__file__) + os.sep
+_NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
+
+
+def _cupy_folders() -> list[str]:
+    modules = map(sys.modules.get, ("cupy", "cupyx", "cupy_backends", "cuda.pathfinder"))
+    return [folder + os.sep for module in modules for folder in getattr(module, "__path__", ())]
+
+
+@functools.lru_cache(maxsize=4096)
+def origin_of_file(file: str) -> Origin:
+    if file.startswith((*_RUNTIME, "<staticgraph")):
+        return Origin.RUNTIME
+    if file.startswith(PACKAGE_FOLDER):
+        return Origin.FRAMEWORK
+    standard = file.startswith(_STANDARD_FOLDER) and "-packages" not in file
+    if standard or file.startswith((_NUMPY_FOLDER, "<frozen", *_cupy_folders())):
+        return Origin.LIBRARY
+    return Origin.USER
+
+
+def origin_of_module(name: Any) -> Origin:
+    package = str(name).partition(".")[0]
+    if package == "staticgraph":
+        return Origin.FRAMEWORK
+    if package in ("numpy", "cupy"):
+        return Origin.LIBRARY
+    if package not in sys.stdlib_module_names:
+        return Origin.USER
+    file = getattr(sys.modules.get(name), "__file__", None)
+    # A user's own module may hide a standard one.
+    hides = file is not None and file.endswith(".py") and origin_of_file(file) is Origin.USER
+    return Origin.USER if hides else Origin.LIBRARY
+
+
+_IMMUTABLE_TYPE = 1 << 8
+
+
+def origin_of_class(cls: type) -> Origin:
+    written_in_c = cls.__flags__ & _IMMUTABLE_TYPE
+    return Origin.LIBRARY if written_in_c else origin_of_module(cls.__module__)
+
+
+_ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)}
+
+
+def is_constant(value: Any) -> bool:
+    """Tell whether a value is immutable all through, so that an equal one may stand for it."""
+    kind = type(value)
+    if kind in _ATOMS or issubclass(kind, np.dtype | np.number | np.bool_ | np.str_):
+        return True
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return kind in (tuple, frozenset) and all(map(is_constant, value))
+
+
+def differs(value: Any, constant: Any) -> bool:
+    """Tell whether a program could tell `value` from `constant`, as it can 1 from 1.0."""
+    if type(value) is not type(constant):
+        return True
+    if type(value) is tuple:
+        return len(value) != len(constant) or any(map(differs, value, constant))
+    if type(value) in (int, str, bytes):
+        return value != constant
+    if type(value) is float and value:
+        return value != constant and not (math.isnan(value) and math.isnan(constant))
+    if isinstance(value, np.generic):
+        return value.tobytes() != constant.tobytes()
+    return repr(value) != repr(constant)
+
+
+def nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested(constant)
