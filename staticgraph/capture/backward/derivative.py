@@ -86,7 +86,9 @@ class Pass:
         recording = self.recording
         trace = recording.trace([recording.copy(array) for array in outputs])
         tables = [source.array().copy() for source in recording.sources[self.count :]]
-        return trace.graph(recording.scalars), tables
+        graph = trace.graph(recording.scalars)
+        vars(recording).clear()  # Its cycles would hold the arrays, which would then look shared.
+        return graph, tables
 
 
 class Extension:
@@ -179,13 +181,14 @@ class Extension:
         steps = (*inherited[::-1], *added)
         tracers = {id(x): x for x in [*[recording.lift(x.stored_array) for x in made], *self.saved]}
         slots = {key: index for index, key in enumerate(tracers)}
+        results = [(slots[id(recording.lift(x.stored_array))], x.requires_grad) for x in made]
         return Derivative(
             *self.recorded.graph(tracers.values()),
             TapeTemplate(tuple(self.places), inputs, tuple(ends), steps, tuple(self.values)),
             self.scalars,
             len(inherited),
             joined,
-            [(slots[id(recording.lift(x.stored_array))], x.requires_grad) for x in made],
+            results,
             outputs,
             [slots[id(tracer)] for tracer in self.saved],
             [None if x is None else numbers[id(x)] for x in found],
