@@ -142,7 +142,7 @@ class DryRun(CallRecording):
             if (node := state.get(fields.NODE)) is not None and node.data is not None:
                 node.data = holder.stored_array
         containers = list(self.containers.values())
-        vars(self).clear()
+        self.forget()
         sweep(containers, lambda: self)
 
 

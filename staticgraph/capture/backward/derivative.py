@@ -87,7 +87,7 @@ class Pass:
         trace = recording.trace([recording.copy(array) for array in outputs])
         tables = [source.array().copy() for source in recording.sources[self.count :]]
         graph = trace.graph(recording.scalars)
-        vars(recording).clear()  # Its cycles would hold the arrays, which would then look shared.
+        recording.forget()
         return graph, tables
 
 

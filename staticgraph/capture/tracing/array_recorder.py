@@ -448,6 +448,12 @@ class ArrayRecording:
         self._restart()
         return outputs
 
+    def forget(self) -> None:
+        """End the recording. Its cycles, or a tracer that survives, would keep its arrays held."""
+        for source in self.sources:
+            source.tracer._input = None
+        vars(self).clear()
+
     def _placed(self, gpu: GpuWork, results: list[Array], tracers: list[Tracer]) -> list[Array]:
         placed = list(map(gpu.placed, results, map(is_gpu_array, tracers)))
         if any(map(operator.is_not, placed, results)):

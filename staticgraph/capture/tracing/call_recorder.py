@@ -208,8 +208,7 @@ class CallRecording(ArrayRecording):
             if (kept := node_reference()) is not None and kept.data is None:
                 kept.data = real_of(data)
         containers = list(self.containers.values())
-        # A tracer that survives elsewhere refers to this object, which should then hold nothing.
-        vars(self).clear()
+        self.forget()
         return containers
 
 

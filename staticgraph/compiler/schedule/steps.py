@@ -11,7 +11,7 @@ import numpy as np
 from staticgraph.compiler.executable import Rejected
 from staticgraph.errors import Site
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.op import Kind, Op, slot
+from staticgraph.ir.op import Kind, Op, suspended
 from staticgraph.ir.printing import format_bytes
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, Shape
@@ -62,13 +62,11 @@ class ReferenceCall(NamedTuple):
 
     def run(self, view: Callable[[Layout], Array]) -> None:
         """These run before any write, so a failure is a refusal."""
-        recorder, slot.recorder = slot.recorder, None
         try:
-            result = self.op.reference(*map(view, self.inputs))
+            with suspended():
+                result = self.op.reference(*map(view, self.inputs))
         except Exception as error:
             raise Rejected(f"{self.op.name} failed: {error}") from error
-        finally:
-            slot.recorder = recorder
         view(self.output)[...] = result
 
 
