@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 CUDA ?= cuda13
 BIN = $(VENV)/bin
+QUICK = core optimizers training data serializers release_0_1 export/caffe compiler/schedule \
+	functions/test_behaviour.py capture/test_decorator.py capture/test_hazards.py
 
-.PHONY: demo test test-gpu test-simulated-gpu lint docs
+.PHONY: demo test test-quick test-gpu test-simulated-gpu lint docs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
@@ -11,6 +13,9 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto
 	$(MAKE) test-simulated-gpu
+
+test-quick: $(VENV)/installed-test
+	$(BIN)/python -m pytest -q -n auto $(addprefix tests/,$(QUICK))
 
 test-simulated-gpu: $(VENV)/installed-test
 	STATICGRAPH_TEST_GPU=1 PYTHONPATH=$(CURDIR)/tests/simulated_gpu $(BIN)/python -m pytest -q -n auto -m gpu

@@ -1,8 +1,8 @@
 """MkDocs hooks, which fit pages that are read in the repository to a site."""
 
+import importlib
 import inspect
 import logging
-import pkgutil
 import re
 from pathlib import Path
 
@@ -34,16 +34,16 @@ def _as_path(link):
     return f"`{path}`" if text.strip("`") == path else f"{text} (`{path}`)"
 
 
-def _public(title):
-    """Yield a module's public path, its real one and its members, and likewise for its public modules."""
-    module = pkgutil.resolve_name(title)
+def _public(title, module=None):
+    """Yield the public path, real path and members of a module, and of its public modules."""
+    module = module or importlib.import_module(title)
     members = {name: getattr(module, name) for name in sorted(module.__all__)}
     vars(module).update(members)  # Inspection does not see names that load on first use.
     shown = {name: each for name, each in members.items() if not inspect.ismodule(each)}
     yield title, module.__name__, shown
     for name, member in members.items():
         if inspect.ismodule(member) and not {member.__name__, f"{title}.{name}"} & {*LISTED}:
-            yield from _public(f"{title}.{name}")
+            yield from _public(f"{title}.{name}", member)
 
 
 def _section(title, path, members):
