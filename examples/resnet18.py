@@ -29,6 +29,15 @@ def normalization(channels):
     return L.BatchNormalization(channels, eps=1e-5)
 
 
+class Series(sg.ChainList):
+    """Links numbered by position, as PyTorch's are. A `Sequential`'s paths follow another order."""
+
+    def forward(self, x):
+        for link in self:
+            x = link(x)
+        return x
+
+
 class Block(sg.Chain):
     def __init__(self, n_in, n_out, stride):
         super().__init__()
@@ -38,7 +47,7 @@ class Block(sg.Chain):
             self.conv2, self.bn2 = convolution(n_out, n_out, 3, 1), normalization(n_out)
             if self.shrinks:
                 shortcut = convolution(n_in, n_out, 1, stride)
-                self.downsample = sg.Sequential(shortcut, normalization(n_out))
+                self.downsample = Series(shortcut, normalization(n_out))
 
     def forward(self, x):
         h = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
@@ -46,7 +55,7 @@ class Block(sg.Chain):
 
 
 def stage(n_in, n_out, stride):
-    return sg.Sequential(Block(n_in, n_out, stride), Block(n_out, n_out, 1))
+    return Series(Block(n_in, n_out, stride), Block(n_out, n_out, 1))
 
 
 class ResNet18(sg.Chain):
