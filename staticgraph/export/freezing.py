@@ -18,7 +18,7 @@ from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.devices.device import CPU, device_of
 from staticgraph.errors import ExportError, refusal
 from staticgraph.export.frozen import Frozen, label_of
-from staticgraph.ir import Array, Graph, Kind, Node, describe, interpret
+from staticgraph.ir import Array, Graph, Kind, Node, describe
 from staticgraph.support.configuration import force_backprop_mode, using_config
 from staticgraph.support.tree import leaves, map_leaves
 
@@ -91,10 +91,6 @@ class Example:
         # The capture names parameters, and restores state, starting from this link.
         run.__self__ = getattr(self.model, "__self__", self.model)  # type: ignore[attr-defined]
         return run
-
-    def evaluate(self, frozen: Frozen) -> list[Array]:
-        graph = frozen.graph
-        return interpret(Graph(graph.inputs, graph.outputs), frozen.inputs(self.arrays))
 
     def gradients(self, seeds: Sequence[Array] | None) -> dict[str, Array]:
         """Return the gradient of each parameter by its path, computed on a copy of the model."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir import Array, Graph, Node, Spec, describe
+from staticgraph.ir import Array, Graph, Node, Spec, describe, interpret
 from staticgraph.ir.sources import Input
 
 
@@ -39,6 +39,10 @@ class Frozen:
         """Return an array for each of the graph's inputs."""
         arrays = self.weights | dict(zip(self.arguments, arguments, strict=True))
         return [arrays[node] for node in self.graph.inputs]
+
+    def evaluate(self, arguments: Iterable[Array]) -> list[Array]:
+        """Return the outputs, and overwrite no state."""
+        return interpret(Graph(self.graph.inputs, self.graph.outputs), self.inputs(arguments))
 
 
 def label_of(node: Node) -> str:

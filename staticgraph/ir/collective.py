@@ -31,8 +31,8 @@ class Allreduce(Op):
     """The sum of its first operand over all ranks. A third operand only says what runs before.
 
     Every rank must run the same ones in the same order, so none is ever shared, dropped or
-    repeated. The second operand holds addresses of functions. It is therefore left out of `OPS`,
-    where a file could name it.
+    repeated. The second operand holds addresses of functions. The vocabulary of saved schedules
+    must therefore never have a word for it.
     """
 
     name = "allreduce"

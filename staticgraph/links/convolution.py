@@ -50,7 +50,8 @@ class _Filters(Link):
             self.b = None if nobias else Parameter(bias)
         if self.in_channels is not None:
             self._initialize_params(self.in_channels)
-        self._initialize_bias()
+        if self.b is not None:
+            self.b.initialize(self.out_channels)
 
     def _initialize_params(self, in_channels: int) -> None:
         if self.groups < 1 or in_channels % self.groups or self.out_channels % self.groups:
@@ -60,10 +61,6 @@ class _Filters(Link):
             )
         window = per_axis(self.ksize, len(self.stride), "ksize")
         self.W.initialize(self._channel_axes(in_channels) + window)
-
-    def _initialize_bias(self) -> None:
-        if self.b is not None:
-            self.b.initialize(self.out_channels)
 
     def _channel_axes(self, in_channels: int) -> Shape:
         return self.out_channels, in_channels // self.groups

@@ -121,11 +121,8 @@ class DeformableConvolution2D(Chain):
         super().__init__()
         geometry, taps = (ksize, stride, pad), math.prod(per_axis(ksize, 2, "ksize"))
         offset = offset_nobias, offset_initialW, offset_initial_bias
-        deform = (
-            deform_nobias,
-            0 if deform_initialW is None else deform_initialW,
-            deform_initial_bias,
-        )
+        deform_initialW = 0 if deform_initialW is None else deform_initialW
+        deform = deform_nobias, deform_initialW, deform_initial_bias
         with self.init_scope():
             self.offset_conv = Convolution2D(in_channels, 2 * taps, *geometry, *offset)
             self.deform_conv = _DeformedFilters(in_channels, out_channels, *geometry, *deform)

@@ -39,6 +39,10 @@ class Stateful(Chain):
         for name in self._state_names:
             setattr(self, name, None)
 
+    def set_state(self, c: Variable, h: Variable) -> None:
+        """Continue from this cell state and output."""
+        self.c, self.h = self._adopted(c), self._adopted(h)
+
     def _adopted(self, state: Variable) -> Variable:
         if not isinstance(state, Variable):
             raise TypeError(f"a state must be a Variable, not a {type(state).__name__}")
@@ -115,9 +119,6 @@ class LSTM(Stateful, _LSTMWeights):
 
     c = h = None
 
-    def set_state(self, c: Variable, h: Variable) -> None:
-        self.c, self.h = self._adopted(c), self._adopted(h)
-
     def forward(self, x: VariableLike) -> Variable:
         """Advance one step, and return the output."""
         x, h = as_variable(x), self.h
@@ -177,9 +178,6 @@ class StatefulZoneoutLSTM(_Variant):
     ) -> None:
         super().__init__(in_size, out_size)
         self.c_ratio, self.h_ratio = c_ratio, h_ratio
-
-    def set_state(self, c: Variable, h: Variable) -> None:
-        self.c, self.h = self._adopted(c), self._adopted(h)
 
     def forward(self, x: VariableLike) -> Variable:
         a, i, f, o = self._gates(x)

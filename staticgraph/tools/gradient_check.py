@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,16 +92,6 @@ def numerical_grad(
     return gradients
 
 
-@contextlib.contextmanager
-def _restoring(variables: Sequence[Variable]) -> Iterator[list[Array]]:
-    originals = [variable.array for variable in variables]
-    try:
-        yield originals
-    finally:
-        for variable, original in zip(variables, originals, strict=True):
-            variable.array = original
-
-
 def _starting_gradients(ys: Sequence[Any], y_grad: Any) -> tuple[Array, ...]:
     if y_grad is None:
         if len(ys) != 1 or ys[0].size != 1:
@@ -151,7 +140,7 @@ def check_backward(
     products = [
         (_on_host(g) * d).sum() for g, d in zip(gxs, directions, strict=True) if g is not None
     ]
-    distance = np.zeros(())
+    distance, starts = np.zeros(()), [x.array for x in variables]
 
     def moved() -> Any:
         for x, start, direction in zip(variables, starts, directions, strict=True):
@@ -160,8 +149,11 @@ def check_backward(
         with force_backprop_mode():
             return func(*xs)
 
-    with _restoring(variables) as starts:
-        (numeric,) = numerical_grad(moved, [distance], gys, eps, detect_nondifferentiable, 0, 1e-2)
+    try:
+        (numeric,) = numerical_grad(moved, [distance], gys, eps, detect_nondifferentiable)
+    finally:
+        for x, start in zip(variables, starts, strict=True):
+            x.array = start
     if not abs(sum(products) - numeric) <= atol + rtol * abs(numeric):
         raise AssertionError(
             f"along a random direction, backprop gives the slope {sum(products)} and finite "

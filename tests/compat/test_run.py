@@ -102,6 +102,30 @@ def test_workers_import_chainer_too(run, method):
     assert run(source, method, flags=["--static"]).stdout == "True\n"
 
 
+@pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="no server")
+def test_install_wraps_multiprocessing_once_and_keeps_the_preloaded_modules(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        textwrap.dedent("""
+            import multiprocessing.spawn, sys, staticgraph
+
+            def report():
+                print("wave" in sys.modules, flush=True)
+
+            if __name__ == "__main__":
+                multiprocessing.set_forkserver_preload(["wave"])
+                staticgraph.compat.install()
+                wrapped = multiprocessing.spawn.get_preparation_data
+                staticgraph.compat.install(static=True)
+                assert multiprocessing.spawn.get_preparation_data is wrapped
+                worker = multiprocessing.get_context("forkserver").Process(target=report)
+                worker.start()
+                worker.join()
+        """)
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+    assert done.stdout == "True\n", done.stderr
+
+
 def test_static_flag_replays_an_unedited_script_with_the_same_result(run):
     source = """
         import chainer, numpy as np

@@ -44,3 +44,15 @@ def test_a_setting_belongs_to_its_thread():
         thread.join()
         seen.append(sg.config.train)
     assert seen == [True, False] and sg.config.train
+
+
+def test_link_prints_its_tree():
+    model = sg.Chain(fc=L.Linear(2, 3), rest=sg.ChainList(L.Swish(3)))
+    assert str(model).splitlines() == [
+        "Chain(",
+        "  (fc): Linear(in_size=2, out_size=3, nobias=False),",
+        "  (rest): ChainList(",
+        "    (0): Swish(),",
+        "  ),",
+        ")",
+    ]

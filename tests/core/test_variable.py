@@ -69,3 +69,12 @@ def test_a_copy_has_no_history():
 def test_printing_separates_elements_as_numpy_does():
     x = sg.Variable(np.ones(2), name="w")
     assert (str(x), repr(x)) == ("variable w([1. 1.])", "variable w([1., 1.])")
+
+
+def test_debug_print_and_node_give_the_gradient():
+    x = sg.Variable(np.array([1.0, 3.0]), name="x", grad=np.array([4.0, 4.0]))
+    assert x.node.grad is x.grad and x.node.name == "x"
+    assert x.debug_print().splitlines()[-2:] == [
+        "- statistics: mean=2.00000000, std=1.00000000",
+        "- grad: mean=4.00000000, std=0.00000000",
+    ]

@@ -143,3 +143,9 @@ def test_arrays_go_to_a_gpu_and_back():
 def test_mixing_devices_names_both():
     with pytest.raises(TypeError, match=r"(?s)f32\[1,2\] is on @numpy.*on @cupy:0.*to_device"):
         L.Linear(2, 2).to_gpu()(np.ones((1, 2), "f"))
+
+
+def test_to_chx_and_back():
+    model = sg.Chain(fc=L.Linear(2, 3))
+    assert model.to_chx().fc.device.name == "native:0"
+    assert model.from_chx().fc.device.name == "@numpy"

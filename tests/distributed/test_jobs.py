@@ -6,7 +6,6 @@ import time
 import numpy as np
 import pytest
 
-from staticgraph.ir.op import OPS
 from staticgraph.testing import attr
 from staticgraph_kernels.cpu import host
 
@@ -130,9 +129,3 @@ def test_ranks_share_only_the_cores_that_they_have_in_common(monkeypatch):
     for others, cores in [([], 8), ([{7}, {8}], 4), ([{8}], 8), ([{8}] * 3, 6), ([{0}] * 9, 1)]:
         host.share_cores(others)
         assert host.usable_cores() == cores
-
-
-def test_a_file_cannot_name_the_operation_that_calls_addresses():
-    from staticgraph.ir.collective import Allreduce
-
-    assert Allreduce not in OPS.values()

@@ -10,6 +10,7 @@ from scipy import special, stats
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
+from staticgraph.ir.movement import Assemble
 
 ONES = np.ones((200, 100), np.float32)
 
@@ -187,3 +188,39 @@ def test_linear_takes_weights_of_another_precision(dtype, wrap):
 def test_an_output_size_of_none_is_inferred(outsize, shape):
     layer = L.Deconvolution2D(1, 1, 2, stride=2, outsize=outsize)
     assert layer(np.ones((1, 1, 2, 2), np.float32)).shape[2:] == shape
+
+
+def test_pieces_of_a_split_share_one_gradient_array(monkeypatch):
+    made, reference = [], Assemble.reference
+    monkeypatch.setattr(Assemble, "reference", lambda *args: made.append(1) or reference(*args))
+    x = sg.Variable(np.ones((20, 2)))
+    sum(F.sum(row) * index for index, row in enumerate(F.separate(x))).backward()
+    np.testing.assert_array_equal(x.grad.T, [np.arange(20)] * 2)
+    assert len(made) == 1
+
+
+def test_slice_gradients_overlap_and_write_to_no_other_array():
+    x = sg.Variable(np.ones(4))
+    slices = F.concat([x[:2], x[::-2]], axis=0)
+    y = x + slices + F.tile(x[1:3], 2)
+    seed = y.grad = np.array([1.0, 2, 4, 8])
+    y.backward()
+    np.testing.assert_array_equal(x.grad, [1 + 1, 2 + 2 + 8 + 5, 4 + 10, 8 + 4])
+    np.testing.assert_array_equal(seed, [1, 2, 4, 8])
+
+
+def test_slices_of_one_value_in_a_compiled_backward():
+    x = sg.Variable(np.arange(4.0))
+    sg.static_graph(lambda x: F.sum(x[:2] * x[2:]))(x).backward()
+    np.testing.assert_array_equal(x.grad, [2, 3, 0, 1])
+
+
+def test_mask_broadcast_by_numpy_replays():
+    @sg.static_graph
+    def masked(x, keep):
+        return F.where(np.broadcast_to((keep > 0)[:, None], x.shape), x, -x)
+
+    for sign in [1, -1] * 3:
+        y = masked(np.ones((2, 3)), np.array([sign, -sign]))
+        np.testing.assert_array_equal(y.array, [[sign] * 3, [-sign] * 3])
+    assert sg.stats(masked).replays > sg.stats(masked).followed

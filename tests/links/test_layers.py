@@ -160,3 +160,12 @@ def test_pretrained_weights_come_from_chainers_cache(tmp_path, monkeypatch):
     folder.mkdir(parents=True)
     sg.serializers.save_npz(folder / "bvlc_googlenet.npz", saved, compression=False)
     np.testing.assert_array_equal(L.GoogLeNet().conv2.W.array, saved.conv2.W.array)
+
+
+def test_mixed16_keeps_normalization_in_single_precision():
+    with sg.using_config("dtype", sg.mixed16):
+        model = sg.Sequential(L.Linear(3, 4), L.BatchNormalization(4), L.GroupNormalization(2))
+        y = model(np.eye(3, dtype=sg.get_dtype()))
+    F.sum(y * y).backward()
+    assert y.dtype == model[0].W.grad.dtype == np.float16
+    assert model[1].avg_var.dtype == model[1].gamma.dtype == model[2].gamma.dtype == np.float32

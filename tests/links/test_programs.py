@@ -38,15 +38,53 @@ def test_vision_model_is_chainers(name, monkeypatch):
     assert_is_chainers("vision", name, None)
 
 
-@pytest.mark.parametrize(("topic", "name"), EVERY)
-def test_decorated_is_chainer(topic, name):
-    decorated = []
+class Noting:
+    """A decorator that keeps the first function it is given, and that function's last arguments."""
 
-    def decorate(function):
-        decorated.append(sg.static_graph(function))
-        return decorated[-1]
+    def __init__(self, decorate):
+        self.decorate, self.function = decorate, None
 
-    assert_is_chainers(topic, name, decorate)
-    stats = sg.stats(decorated[0])
-    assert stats.fallbacks == 0
-    assert stats.replays > 0 or topic == "single"
+    def __call__(self, function):
+        if self.function is not None:
+            return self.decorate(function)
+        self.function = self.decorate(function)
+
+        def call(*args):
+            self.args = args
+            return self.function(*args)
+
+        return call
+
+    def again(self):
+        return [y.array for y in self.function(*self.args)]
+
+
+RUN_THEIR_PYTHON = {
+    "custom_functions",  # The user's functions compute with NumPy.
+    "BatchNormalization-finetune",  # It counts its batches.
+    "StatefulZoneoutLSTM",  # Unchaining the output leaves the cell state its history.
+}
+
+
+def assert_replayed(name, function):
+    stats = sg.stats(function)
+    assert stats.fallbacks == 0 and stats.replays > 0
+    assert (stats.replays == stats.followed) == (name in RUN_THEIR_PYTHON)
+
+
+@pytest.mark.parametrize("name", PROGRAMS["training"])
+def test_decorated_training_is_chainers(name):
+    step = Noting(sg.static_graph)
+    assert_is_chainers("training", name, step)
+    assert_replayed(name, step.function)
+
+
+@pytest.mark.parametrize("name", PROGRAMS["single"])
+def test_decorated_layer_is_chainers_and_then_replays(name):
+    eager, decorated = Noting(lambda function: function), Noting(sg.static_graph)
+    for step in (eager, decorated):
+        assert_is_chainers("single", name, step)
+    for _ in range(5):  # The recorded calls are too few for a replay.
+        for ours, expected in zip(decorated.again(), eager.again(), strict=True):
+            np.testing.assert_allclose(ours, expected, 1e-3, 1e-4)
+    assert_replayed(name, decorated.function)

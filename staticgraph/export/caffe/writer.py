@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,9 +68,8 @@ def export(
         return
     with folder_for(directory), contextlib.ExitStack() as drafts:
         for suffix, contents in files.items():
-            path = os.path.join(directory, f"chainer_model.{suffix}")
-            with open(drafts.enter_context(atomic_write(path)), "wb") as file:
-                file.write(contents)
+            path = Path(directory, f"chainer_model.{suffix}")
+            Path(drafts.enter_context(atomic_write(path))).write_bytes(contents)
 
 
 def _unsupported(node: Node, cause: str) -> ExportError:

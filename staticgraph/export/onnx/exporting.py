@@ -102,7 +102,7 @@ def export(
     if not return_named_inout:
         return draft.finish(filename, save_text)
     named_inputs = dict(zip(inputs, map(Variable, arrays), strict=True))
-    named_outputs = dict(zip(outputs, map(Variable, example.evaluate(frozen)), strict=True))
+    named_outputs = dict(zip(outputs, map(Variable, frozen.evaluate(arrays)), strict=True))
     return draft.finish(filename, save_text), named_inputs, named_outputs
 
 

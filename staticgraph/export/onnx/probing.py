@@ -18,7 +18,7 @@ from staticgraph.export.onnx.symbolic import (
     first_difference,
     general_pads,
 )
-from staticgraph.ir import Array, Graph, interpret
+from staticgraph.ir import Array
 from staticgraph.support.extras import require
 
 Sizes = dict[str, int]
@@ -35,12 +35,8 @@ def symbols_of(ports: Sequence[Port], arrays: Sequence[Array]) -> Sizes:
             sizes.setdefault(size, actual) if isinstance(size, str) else size
             for size, actual in zip(port.shape, array.shape, strict=False)
         ]
-        if (
-            len(port.shape) != array.ndim
-            or tuple(wanted) != array.shape
-            or not array.size
-            and sizes
-        ):
+        fits = len(port.shape) == array.ndim and tuple(wanted) == array.shape
+        if not fits or (sizes and not array.size):
             raise ValueError(
                 f"input_shapes gives {port.name} the shape {tuple(port.shape)}, but the example "
                 f"has {array.shape}. A symbol stands for one size, which is not 0, in all inputs"
@@ -145,9 +141,7 @@ def _agrees(b: Builder, ports: Sequence[Port], arrays: Sequence[Array], model: F
     ]
     try:
         with np.errstate(all="ignore"):
-            expected = interpret(
-                Graph(model.graph.inputs, model.graph.outputs), model.inputs(arrays)
-            )
+            expected = model.evaluate(arrays)
             feed = {port.name: x for port, x in zip(ports, arrays, strict=True)}
             actual = evaluator(Model(b, ports, outputs).finish(None, False)).run(None, feed)
     except Exception:  # Whatever the evaluator raises, the translation is not shown to be right.

@@ -40,10 +40,8 @@ def classification_summary(
     decorated call then has to read.
     """
     y, t = as_float("classification_summary", y), as_labels("classification_summary", t)
-    predicted, counted = (
-        predicted_labels("classification_summary", y, t),
-        ops.not_equal(t, ignore_label),
-    )
+    predicted = predicted_labels("classification_summary", y, t)
+    counted = ops.not_equal(t, ignore_label)
     classes = ops.max(ops.where(counted, t, 0)).item() + 1 if label_num is None else label_num
     labels = checked_labels(t, classes, ignore_label)
 

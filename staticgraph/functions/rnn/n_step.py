@@ -93,10 +93,8 @@ def _run(
     xs: Steps,
     **states: VariableLike,
 ) -> Any:
-    steps, initial = (
-        as_variables("an n-step function", xs),
-        as_alike("an n-step function", **states),
-    )
+    steps = as_variables("an n-step function", xs)
+    initial = as_alike("an n-step function", **states)
     cells = n_layers * directions
     require(
         initial[0].ndim == 3 and initial[0].shape[:2] == (cells, len(steps[0])),

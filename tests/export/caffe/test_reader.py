@@ -51,7 +51,12 @@ def test_an_unknown_layer_is_left_out_with_a_warning(tmp_path):
         assert len(CaffeFunction(tmp_path / "model").layers) == 17
 
 
-@pytest.mark.parametrize("data", [b"", MODEL[:-3], MODEL[:100], b'name: "a prototxt"\n'], ids=len)
+NOT_TEXT = MODEL.replace(b"Convolution/0", b"Convolution/\xff")
+
+
+@pytest.mark.parametrize(
+    "data", [b"", MODEL[:-3], MODEL[:100], b'name: "a prototxt"\n', NOT_TEXT], ids=len
+)
 def test_a_damaged_file_is_refused(data, tmp_path):
     (tmp_path / "model").write_bytes(data)
     with pytest.raises(ValueError, match="cannot read"):

@@ -16,8 +16,11 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import ir
+from staticgraph.capture.export import Foreign
 from staticgraph.export.saved import schedule, vocabulary
 from staticgraph.exporters import ExportError
+from staticgraph.ir.collective import Allreduce
+from staticgraph.ir.movement import Assemble
 from staticgraph.serializers import load_schedule, save_schedule
 from staticgraph.support.tree import leaves
 from tests.export.models import Cube, Residual, branching
@@ -132,6 +135,7 @@ def assembled(size, *boxes):
         (sealed(b"[" * 100_000), "damaged"),
         (graph_of() + b"x", "goes on after"),
         (graph_of(["exec", [0], {}]), "no operation named 'exec'"),
+        (graph_of(["allreduce", [0, 0], {}]), "no operation named"),
         (graph_of(["linear", [0, 0], {}]), "no operation named"),
         (graph_of(["exp", [1], {}]), "value 1 is invalid"),
         (graph_of(["exp", [-1], {}]), "value 1 is invalid"),
@@ -162,6 +166,11 @@ def test_a_bad_file_is_refused_before_anything_is_compiled(contents, message, pa
     with pytest.raises(ValueError, match=message) as caught:
         load_schedule(path)
     assert "model.schedule" in str(caught.value)
+
+
+def test_a_file_cannot_name_an_operation_that_calls_addresses_or_python():
+    operations = {word.operation for word in vocabulary.WORDS.values()}
+    assert Assemble in operations and operations.isdisjoint({Allreduce, Foreign})
 
 
 def test_the_memory_limit_can_be_set(path):

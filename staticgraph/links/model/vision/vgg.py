@@ -30,12 +30,9 @@ class _VGG(classifier.ImageClassifier):
             for name in block:
                 self.add_link(name, Convolution2D(below, width, 3, 1, 1, initialW=initial))
                 below = width
-        for name, sizes in {
-            "fc6": (512 * 7 * 7, 4096),
-            "fc7": (4096, 4096),
-            "fc8": (4096, 1000),
-        }.items():
-            self.add_link(name, Linear(*sizes, initialW=initial))
+        self.add_link("fc6", Linear(512 * 7 * 7, 4096, initialW=initial))
+        self.add_link("fc7", Linear(4096, 4096, initialW=initial))
+        self.add_link("fc8", Linear(4096, 1000, initialW=initial))
         classifier.load_weights(self, path)
 
     def _blocks(self) -> list[list[str]]:
