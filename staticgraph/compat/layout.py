@@ -96,6 +96,7 @@ MOVED = {
     "dataset.tabular": ("data.tabular",),
     "distribution": ("core.distribution",),
     "function": ("core.function",),
+    "functions.normalization": ("functions.normalization.standardizing", "functions"),
     "initializer": ("initializers",),
     "optimizer": ("core.optimizer", "optimizer_hooks"),
     "reporter": ("core.reporter", "core.summary"),
