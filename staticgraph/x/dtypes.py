@@ -25,7 +25,7 @@ def rank(dtype: np.dtype[Any]) -> int:
 
 
 def is_number(value: Any) -> bool:
-    """Tell whether this is a Python number, a NumPy scalar, or a recorded stand-in for either."""
+    """Tell whether this is a Python number, a NumPy scalar, or a tracer for either."""
     return value.__class__ in SCALAR_TYPES or isinstance(value, np.generic)
 
 
