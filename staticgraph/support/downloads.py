@@ -35,7 +35,7 @@ def get_dataset_directory(dataset_name: str, create_directory: bool = True) -> s
 
 
 def cached_download(url: str) -> str:
-    """Return the path of a local copy of an HTTP(S) `url`, downloading it the first time."""
+    """Return the path of a local copy of `url`, downloading it the first time."""
     name = hashlib.md5(url.encode(), usedforsecurity=False).hexdigest()
     path = os.path.join(get_dataset_directory("_dl_cache"), name)
     if not os.path.exists(path):
@@ -61,6 +61,8 @@ def md5_of(path: str) -> str:
 
 def download(url: str, path: str, md5: str | None = None) -> None:
     """Fetch `url` to `path`, which appears only once it is complete and has the checksum."""
+    from urllib.request import urlretrieve
+
     import pooch
     from tqdm.auto import tqdm
 
@@ -71,7 +73,10 @@ def download(url: str, path: str, md5: str | None = None) -> None:
             atomic_write(path) as draft,
             tqdm(desc=name, total=1, unit="B", unit_scale=True, disable=None) as bar,
         ):
-            pooch.HTTPDownloader(bar, 1 << 16, **_REQUEST)(url, draft, None)
+            if url.lower().startswith(("http:", "https:")):
+                pooch.HTTPDownloader(bar, 1 << 16, **_REQUEST)(url, draft, None)
+            else:
+                urlretrieve(url, draft)
             if md5 is not None and (found := md5_of(draft)) != md5:
                 raise OSError(f"what arrived has the MD5 {found}, not {md5}")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Every address in these tests is that of a server which they start on the loopback interface."""
+"""Every address here is a temporary file, or a server that the test starts on the loopback."""
 
 import hashlib
 import http.server
@@ -150,6 +150,19 @@ def test_ptb(server):
         assert [part.tolist() for part in words] == [[0, 1, 2, 1, 3, 2], [3, 0, 2], [1, 2]]
         assert datasets.get_ptb_words_vocabulary() == {"a": 0, "b": 1, "<eos>": 2, "ç": 3}
     assert words[0].dtype == np.int32 and len(server.requests) == 3
+
+
+def test_cached_download_copies_a_file_address(tmp_path):
+    source = tmp_path / "my file"
+    with pytest.raises(OSError, match="could not download file:"):
+        dataset.cached_download(source.as_uri())
+    assert not os.listdir(tmp_path / "_dl_cache")
+    source.write_bytes(b"contents")
+    path = dataset.cached_download(source.as_uri())
+    source.unlink()
+    assert dataset.cached_download(source.as_uri()) == path
+    with open(path, "rb") as copy:
+        assert copy.read() == b"contents"
 
 
 def test_cached_download_and_cache_or_load_file(server, tmp_path):
