@@ -9,6 +9,8 @@ from staticgraph.data.base import DatasetMixin
 from staticgraph.data.gather import gather_rows
 from staticgraph.support.arrays import Array
 
+__all__ = ["ConcatenatedDataset", "DictDataset", "TransformDataset", "TupleDataset"]
+
 
 def _common_length(datasets: Collection[Any]) -> int:
     lengths = [len(dataset) for dataset in datasets]

@@ -12,6 +12,11 @@ from staticgraph.data.base import DatasetMixin
 from staticgraph.data.gather import gather
 from staticgraph.support.arrays import Array
 
+__all__ = [
+    "SubDataset", "get_cross_validation_datasets", "get_cross_validation_datasets_random",
+    "split_dataset", "split_dataset_n", "split_dataset_n_random", "split_dataset_random",
+]  # fmt: skip
+
 
 class SubDataset(DatasetMixin):
     """The examples from `start` to before `finish`, of the dataset permuted by `order`."""

@@ -14,6 +14,11 @@ from staticgraph.devices.device import sent_beside
 from staticgraph.ir.op import lift
 from staticgraph.support.arrays import Array, Shape, working_on
 
+__all__ = [
+    "GradientClipping", "GradientHardClipping", "GradientLARS", "GradientNoise", "Lasso",
+    "WeightDecay",
+]  # fmt: skip
+
 
 class _GradientHook:
     call_for_each_param = True

@@ -1,1 +1,1 @@
-"""Aids to checking, drawing and timing a model. Training needs none of them."""
+"""The stopwatch behind the timer hooks, and the report of what staticgraph runs on."""

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.data.public.origin import Origin, Source, labelled, scaled
+from staticgraph.data.public.origin import Origin, Source, image_dataset
 from staticgraph.support.arrays import Array
 from staticgraph.support.files import PathLike
+
+__all__ = ["get_cifar10", "get_cifar100"]
 
 CIFAR = Source(
     "cifar",
@@ -73,7 +75,7 @@ def _getter(classes: int) -> Any:
         origin, shape = Origin(CIFAR, folder), (-1, 3072) if ndim == 1 else (-1, 3, 32, 32)
         raw = origin.arrays(f"cifar-{classes}.npz", lambda: _read_cifar(origin, classes))
         return tuple(
-            labelled(scaled(raw[x].reshape(shape), scale, dtype), raw[y], withlabel, np.int32)
+            image_dataset(raw[x].reshape(shape), raw[y], withlabel, scale, dtype, np.int32)
             for x, y in (("train_x", "train_y"), ("test_x", "test_y"))
         )
 

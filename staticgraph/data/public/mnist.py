@@ -11,9 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.data.public.origin import Origin, Source, labelled, scaled
+from staticgraph.data.public.origin import Origin, Source, image_dataset
 from staticgraph.support.arrays import Array
 from staticgraph.support.files import PathLike
+
+__all__ = [
+    "get_fashion_mnist", "get_fashion_mnist_labels", "get_kuzushiji_mnist",
+    "get_kuzushiji_mnist_labels", "get_mnist",
+]  # fmt: skip
 
 _SHAPES = {1: (784,), 2: (28, 28), 3: (1, 28, 28)}
 
@@ -93,8 +98,7 @@ def _getter(name: str, source: Source, contents: str) -> Any:
             raw = origin.arrays(cached, functools.partial(_read_part, origin, part))
             pixels = raw["x"].reshape(-1, *_SHAPES[ndim])
             pixels = pixels.repeat(3, axis=1) if rgb_format and ndim == 3 else pixels
-            images = scaled(pixels, scale, dtype)
-            datasets.append(labelled(images, raw["y"], withlabel, label_dtype))
+            datasets.append(image_dataset(pixels, raw["y"], withlabel, scale, dtype, label_dtype))
         return tuple(datasets)
 
     get.__name__ = get.__qualname__ = name

@@ -69,12 +69,10 @@ class Origin:
         return arrays
 
 
-def scaled(pixels: Array, scale: float, dtype: Any) -> Array:
-    """Return bytes as numbers from 0 to `scale`."""
+def image_dataset(
+    pixels: Array, labels: Array, withlabel: bool, scale: float, dtype: Any, label_dtype: Any
+) -> Any:
+    """Return bytes as numbers from 0 to `scale`, alone or with their labels."""
     images = pixels.astype(get_dtype(dtype), order="C")
     images *= scale / 255
-    return images
-
-
-def labelled(images: Array, labels: Array, withlabel: bool, label_dtype: Any) -> Any:
     return TupleDataset(images, labels.astype(label_dtype)) if withlabel else images

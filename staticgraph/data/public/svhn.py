@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.data.public.origin import Origin, Source, labelled, scaled
+from staticgraph.data.public.origin import Origin, Source, image_dataset
 from staticgraph.support.arrays import Array
 from staticgraph.support.extras import require
 from staticgraph.support.files import PathLike
+
+__all__ = ["get_svhn"]
 
 SVHN = Source(
     "svhn",
@@ -41,7 +43,7 @@ def get_svhn(
     origin, datasets = Origin(SVHN, folder), []
     for part in ("train", "test", "extra") if add_extra else ("train", "test"):
         raw = origin.arrays(f"{part}.npz", functools.partial(_read_svhn, origin, part))
-        images = scaled(raw["x"].transpose(3, 2, 0, 1), scale, dtype)
+        pixels = raw["x"].transpose(3, 2, 0, 1)
         digits = raw["y"].ravel() % 10  # The files call zero 10.
-        datasets.append(labelled(images, digits, withlabel, label_dtype))
+        datasets.append(image_dataset(pixels, digits, withlabel, scale, dtype, label_dtype))
     return tuple(datasets)

@@ -20,6 +20,11 @@ from staticgraph.support.configuration import get_dtype
 from staticgraph.support.extras import require
 from staticgraph.support.files import PathLike
 
+__all__ = [
+    "ImageDataset", "LabeledImageDataset", "LabeledZippedImageDataset", "MultiZippedImageDataset",
+    "ZippedImageDataset",
+]  # fmt: skip
+
 
 def _read_image(source: Any, dtype: Any) -> Array:
     with require("PIL.Image", "images").open(source) as image:

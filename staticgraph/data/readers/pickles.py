@@ -15,6 +15,10 @@ from staticgraph.data.base import DatasetMixin
 from staticgraph.data.readers.files import SharedFile
 from staticgraph.support.files import PathLike
 
+__all__ = [
+    "PickleDataset", "PickleDatasetWriter", "open_pickle_dataset", "open_pickle_dataset_writer",
+]  # fmt: skip
+
 
 class PickleDatasetWriter(contextlib.AbstractContextManager[Any]):
     """Appends examples to an open binary file."""

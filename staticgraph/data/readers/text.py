@@ -11,6 +11,8 @@ from typing import Any
 from staticgraph.data.base import DatasetMixin
 from staticgraph.data.readers.files import SharedFile, decoding, text_encoding
 
+__all__ = ["TextDataset"]
+
 
 class TextDataset(DatasetMixin):
     """Example `i` is line `i` with its newline, or a tuple of lines if there are several files.

@@ -6,11 +6,11 @@ import contextlib
 import os
 from typing import Any
 
+from staticgraph.computational_graph import build_computational_graph
 from staticgraph.core.serializer import optional
 from staticgraph.core.variable import Variable
 from staticgraph.support.configuration import config, using_config
 from staticgraph.support.files import write_text
-from staticgraph.tools.computational_graph import build_computational_graph
 from staticgraph.training.extensions.base import Extension
 
 
