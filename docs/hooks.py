@@ -17,7 +17,8 @@ warn = logging.getLogger("mkdocs.hooks").warning
 
 def on_config(config):
     """The README's table is the only list of pages."""
-    config.nav = ["index.md", *re.findall(r"\]\(docs/([\w-]+\.md)\)", README.split("## Manual")[1])]
+    pages = re.findall(r"\]\(docs/([\w-]+\.md)\)", README.split("## Manual")[1])
+    config.nav = ["index.md", *pages]
 
 
 def on_files(files, config):
