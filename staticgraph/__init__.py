@@ -41,6 +41,7 @@ from staticgraph.support.configuration import (
     set_debug,
     using_config,
 )
+from staticgraph.support.submodules import submodule_getter as _submodule_getter
 
 __all__ = [
     "AbstractSerializer", "Chain", "ChainList", "Deserializer", "DeviceResident", "DictSummary",
@@ -67,6 +68,4 @@ def print_runtime_info(out: Any = None) -> None:
         print(f"{label}: {value}", file=out, flush=True)
 
 
-def __getattr__(name: str) -> Any:
-    """Import the other modules on first use, to keep `import staticgraph` quick."""
-    return compat.modules.own_attribute(name)
+__getattr__ = _submodule_getter(__name__)  # The rest loads on first use, to keep import quick.

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from staticgraph.data.convert import concat_examples
-from staticgraph.support.arrays import Array, Shape, loaded_cupy
+from staticgraph.support.arrays import Shape, loaded_cupy
 from staticgraph.support.configuration import config
 
 
 def link_hooks() -> dict[str, Any]:
     return {hook.name: hook for hook in config.link_hooks}
-
-
-def stack_padded(arrays: Sequence[Array], padding: Any) -> Array:
-    return concat_examples(list(arrays), padding=padding)
 
 
 def cpu_array_types() -> tuple[type, ...]:

@@ -109,7 +109,7 @@ UNDOCUMENTED = {
     "_get_link_hooks": "compat.internals:link_hooks",
     "dataset.convert._call_converter": "data.convert:call_converter",
     "dataset.convert._concat_arrays": "data.convert:stack_values",
-    "dataset.convert._concat_arrays_with_padding": "compat.internals:stack_padded",
+    "dataset.convert._concat_arrays_with_padding": "data.convert:stack_values",
     "get_array_types": "compat.internals:array_types",
     "get_cpu_array_types": "compat.internals:cpu_array_types",
     "gradient_check.assert_allclose": "testing:assert_allclose",

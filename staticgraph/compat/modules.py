@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from staticgraph.compat.layout import LEFT_OUT, MOVED, PACKAGES, SUBMODULES, UNDOCUMENTED
+from staticgraph.compat.layout import LEFT_OUT, MOVED, SUBMODULES, UNDOCUMENTED
 
 CHAINER_VERSION = "7.8.1"
 
@@ -121,14 +121,6 @@ class Finder:
 
     def exec_module(self, module: Alias) -> None:
         module.fill(self._path(module.__name__) or "")
-
-
-def own_attribute(name: str) -> Any:
-    """Return `staticgraph.<name>` if it is one of Chainer's modules or packages."""
-    if _is_listed(name) or (name and name in PACKAGES.values()):
-        return importlib.import_module(f"staticgraph.{name}")
-    absence = _absence(f"staticgraph.{name}", name)
-    raise AttributeError(absence or f"module 'staticgraph' has no attribute {name!r}")
 
 
 # Last, so that it supplies only the paths at which staticgraph has no file.

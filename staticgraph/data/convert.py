@@ -46,6 +46,13 @@ def call_converter(converter: Any, batch: Any, device: Device | None) -> Any:
     return converter(batch, -1 if device.xp is np else int(device.name.rpartition(":")[2]))
 
 
+def call_with(function: Callable[..., Any], arrays: Any) -> Any:
+    """Call `function` with what a converter returned: a tuple, a dictionary or one array."""
+    if isinstance(arrays, tuple):
+        return function(*arrays)
+    return function(**arrays) if isinstance(arrays, dict) else function(arrays)
+
+
 def to_device(device: Any, x: Any) -> Any:
     """Return an array, or a tuple or dictionary of them, on `device`. None leaves it as it is."""
     return x if device is None else map_leaves(get_device(device).send, x)
@@ -88,29 +95,26 @@ class ConcatWithAsyncTransfer:
 
 
 def stack_values(values: Sequence[Any], padding: Any) -> Array:
+    xp = loaded_cupy() if is_gpu_array(values[0]) else np
     with working_on(values[0]):
-        return _stack_with(loaded_cupy() if is_gpu_array(values[0]) else np, values, padding)
-
-
-def _stack_with(xp: Any, values: Sequence[Any], padding: Any) -> Array:
-    if padding is not None:
-        arrays = [xp.asarray(value) for value in values]
-        shape = tuple(map(max, zip(*[array.shape for array in arrays], strict=True)))
-        dtype = xp.result_type(*{array.dtype for array in arrays})
-        result = xp.full((len(arrays), *shape), padding, dtype)
-        for row, array in enumerate(arrays):
-            result[(row, *map(slice, array.shape))] = array
-        return result
-    try:
-        return np.array(values) if xp is np else xp.stack(values)
-    except ValueError:
-        shapes = list(dict.fromkeys(np.shape(value) for value in values))
-        if len(shapes) == 1:
-            raise
-        raise ValueError(
-            explained(
-                "the examples of a batch cannot be stacked.",
-                cause=f"one has the shape {shapes[0]}, another {shapes[1]}.",
-                fix="pass padding= to concat_examples, or use a converter that returns lists.",
-            )
-        ) from None
+        if padding is not None:
+            arrays = [xp.asarray(value) for value in values]
+            shape = tuple(map(max, zip(*[array.shape for array in arrays], strict=True)))
+            dtype = xp.result_type(*{array.dtype for array in arrays})
+            result = xp.full((len(arrays), *shape), padding, dtype)
+            for row, array in enumerate(arrays):
+                result[(row, *map(slice, array.shape))] = array
+            return result
+        try:
+            return np.array(values) if xp is np else xp.stack(values)
+        except ValueError:
+            shapes = list(dict.fromkeys(np.shape(value) for value in values))
+            if len(shapes) == 1:
+                raise
+            raise ValueError(
+                explained(
+                    "the examples of a batch cannot be stacked.",
+                    cause=f"one has the shape {shapes[0]}, another {shapes[1]}.",
+                    fix="pass padding= to concat_examples, or use a converter that returns lists.",
+                )
+            ) from None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.data.base import DatasetMixin
-from staticgraph.data.convert import stack_values
+from staticgraph.data.convert import call_with, stack_values
 from staticgraph.support.arrays import is_array, working_on
 
 __all__ = ["DelegateDataset", "TabularDataset", "from_data"]
@@ -65,7 +65,7 @@ class TabularDataset(DatasetMixin):
 
     def with_converter(self, converter: Callable[..., Any]) -> TabularDataset:
         """Return a view whose `convert` calls `converter` with the columns as arguments."""
-        return _view(self, convert=partial(_spread, converter))
+        return _view(self, convert=partial(call_with, converter))
 
     def concat(self, *datasets: TabularDataset) -> TabularDataset:
         """Append the rows of datasets that have the same keys."""
@@ -318,10 +318,6 @@ def _unpacked(value: Any, keys: Sequence[str]) -> Columns:
     if len(values) != len(keys):
         raise ValueError(f"the transform returned {len(values)} values for the keys {keys}")
     return values
-
-
-def _spread(function: Callable[..., Any], data: Any) -> Any:
-    return function(**data) if isinstance(data, dict) else function(*_as_keys(data))
 
 
 def _called(function: Callable[..., Any], dataset: TabularDataset, values: Sequence[Any]) -> Any:

@@ -107,7 +107,7 @@ class CommunicatorBase:
         """Send an array or a tuple of arrays. It may wait until `dest` receives."""
         self._turn(dest).send(_real(data), dest, tag)
 
-    def recv(self, source: int, tag: int) -> Any:
+    def recv(self, source: int, tag: int = 0) -> Any:
         return self._turn(source).recv(source=source, tag=tag)
 
     def bcast(self, data: Any, max_buf_len: int | None = None, root: int = 0) -> Any:
@@ -139,8 +139,7 @@ class CommunicatorBase:
     def send_obj(self, obj: Any, dest: int, tag: int = 0) -> None:
         self.send(obj, dest, tag)
 
-    def recv_obj(self, source: int, tag: int = 0) -> Any:
-        return self.recv(source, tag)
+    recv_obj = recv
 
     def bcast_obj(self, obj: Any, max_buf_len: int | None = None, root: int = 0) -> Any:
         return self.bcast(obj, max_buf_len, root)
@@ -155,21 +154,19 @@ class CommunicatorBase:
     def bcast_data(self, model: Link) -> None:
         """Give every rank the parameters of rank 0. Those without values yet are left out."""
         require_same_models(self, model)
-        with self._on_parameters(model) as params:
-            for _, array in params:
+        with self._on_parameters(model) as arrays:
+            for array in arrays:
                 values = self.bcast(CPU.send(array) if self.rank == 0 else None)
                 if self.rank:
                     overwrite(array, values)
 
     @contextlib.contextmanager
-    def _on_parameters(self, model: Link) -> Iterator[list[tuple[Any, Array]]]:
-        """Yield parameters with their real arrays, which a decorated call does not see leave."""
+    def _on_parameters(self, model: Link) -> Iterator[list[Array]]:
+        """Yield the parameters' real arrays, which a decorated call does not see leave."""
         run_pending()
-        params = [
-            (param, _real(param.stored_array)) for param in model.params(include_uninit=False)
-        ]
+        arrays = [_real(param.stored_array) for param in model.params(include_uninit=False)]
         with suspended():
-            yield params
+            yield arrays
 
     def multi_node_mean_grad(self, model: Link, zero_fill: bool = False) -> None:
         """Replace each gradient by its mean over the ranks. With `zero_fill`, None counts as 0."""

@@ -13,14 +13,14 @@ from staticgraph.core.link import Link
 from staticgraph.core.reporter import silenced
 from staticgraph.core.summary import DictSummary
 from staticgraph.core.variable import as_array
-from staticgraph.data.convert import call_converter, concat_examples
+from staticgraph.data.convert import call_converter, call_with, concat_examples
 from staticgraph.data.convert import converter as as_converter
 from staticgraph.devices.device import CPU
 from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.support.arrays import is_array, working_on
 from staticgraph.training.extensions import Evaluator
 from staticgraph.training.extensions.base import PRIORITY_WRITER, Extension
-from staticgraph.training.steps import call_with, inference
+from staticgraph.training.steps import inference
 
 __all__ = ["AllreducePersistent", "GenericMultiNodeEvaluator", "multi_node_snapshot"]
 

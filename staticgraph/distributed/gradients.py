@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,11 +23,6 @@ Layout = tuple[tuple[Shape, np.dtype[Any]] | None, ...]
 """For each parameter, its type, or None if it takes no part."""
 Bucket = tuple[np.dtype[Any], tuple[int, ...]]
 """The dtype that is sent, and positions among the parameters."""
-
-
-class _Sent(NamedTuple):
-    size: int
-    dtype: np.dtype[Any]
 
 
 def _different_models(cause: str) -> ValueError:
@@ -71,7 +66,7 @@ class Averager:
 
     def __init__(self) -> None:
         self._buckets: dict[Layout, tuple[Bucket, ...]] = {}
-        self._first_sent: _Sent | None = None
+        self._first_sent: Spec | None = None
 
     def agree(self, comm: Any, model: Link, zero_fill: bool) -> bool:
         """Check the model against the other ranks', if it is new. Return whether it was."""
@@ -83,7 +78,7 @@ class Averager:
         buckets = self._buckets[layout] = comm.bcast(_cut(model, layout, comm))
         for dtype, members in buckets[:1]:
             sizes = [math.prod(layout[index][0]) for index in members]  # type: ignore[index]
-            self._first_sent = _Sent(sum(sizes) + 1, dtype)
+            self._first_sent = Spec((sum(sizes) + 1,), dtype)
         return True
 
     def _announce_change(self, comm: Any, model: Link) -> None:

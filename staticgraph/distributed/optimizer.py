@@ -72,8 +72,8 @@ class _MultiNodeOptimizer:
         if not self._averager.agree(comm, model, self._zero_fill):
             return False
         digest = hashlib.blake2b()
-        with comm._on_parameters(model) as params:
-            for _, array in params:
+        with comm._on_parameters(model) as arrays:
+            for array in arrays:
                 digest.update(CPU.send(array).tobytes())
         if len(set(comm.allgather(digest.digest()))) == 1:
             return False

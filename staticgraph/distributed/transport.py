@@ -25,10 +25,10 @@ class Transport:
         self._types = {"f4": MPI.FLOAT, "f8": MPI.DOUBLE, "i4": MPI.INT32_T, "i8": MPI.INT64_T}
         self._sum, library = MPI.SUM, ctypes.CDLL(MPI.__file__)
         objects = {"comm": self._comm, "sum": self._sum, **self._types}
-        words = [
-            objects[name].handle if name in objects else _address(library, name)
-            for name in MPI_HANDLES
-        ]
+        handles = {name: each.handle for name, each in objects.items()}
+        for name in set(MPI_HANDLES) - set(objects):  # The rest are the library's functions.
+            handles[name] = ctypes.cast(library[name], ctypes.c_void_p).value
+        words = [handles[name] for name in MPI_HANDLES]
         self.allreduce = Allreduce(Sums(self._add, np.array(words, np.uint64)))
 
     def _add(self, array: Array) -> Array:
@@ -68,7 +68,3 @@ class Transport:
         if self._nccl is not None:
             self._nccl.destroy()
             self._nccl = None
-
-
-def _address(library: ctypes.CDLL, function: str) -> int | None:
-    return ctypes.cast(library[function], ctypes.c_void_p).value

@@ -14,7 +14,7 @@ from staticgraph.distributions.family import Family, require_one, safe_log, weig
 from staticgraph.functions.arguments import as_labels, checked_labels
 from staticgraph.functions.math.special import Special
 from staticgraph.functions.noise import gumbel_noise, open_uniform
-from staticgraph.ir import Array, Shape, operation, ops
+from staticgraph.ir import Array, operation, ops
 from staticgraph.support import extras
 from staticgraph.support.arrays import array_module
 
@@ -60,9 +60,7 @@ class Bernoulli(Family):
     def _log_zero(self) -> Variable:
         return -F.softplus(self._like) if self._by_logit else safe_log(1 - self._like)
 
-    @property
-    def mean(self) -> Variable:
-        return self.p
+    mean = p
 
     @property
     def variance(self) -> Variable:
@@ -101,16 +99,13 @@ class Categorical(Family):
 
     parameter_names = ("p",)
     event_axes = 1
+    event_shape = ()
 
     def __init__(self, p: VariableLike | None = None, *, logit: VariableLike | None = None) -> None:
         require_one(p=p, logit=logit)
         (given,) = self._parameters(logit if p is None else p)
         self.log_p = F.log_softmax(given, -1) if p is None else safe_log(given)
         self.p = F.exp(self.log_p) if p is None else given
-
-    @property
-    def event_shape(self) -> Shape:
-        return ()
 
     @property
     def entropy(self) -> Variable:
@@ -220,9 +215,7 @@ class Poisson(Family):
     def mean(self) -> Variable:
         return self.lam
 
-    @property
-    def variance(self) -> Variable:
-        return self.lam
+    variance = mean
 
     def log_prob(self, x: VariableLike) -> Variable:
         x = self._value(x)

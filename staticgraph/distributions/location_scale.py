@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import ClassVar
 
 from staticgraph import functions as F
@@ -23,18 +24,12 @@ class LocationScale(Family):
     _z_mean = 0.0
     _z_variance: float
     _z_entropy: float
+    _z_log_prob: Callable[..., Variable]
+    _z_cdf: Callable[..., Variable]
+    _z_icdf: Callable[..., Variable]
 
     def __init__(self, loc: VariableLike, scale: VariableLike) -> None:
         self.loc, self.scale = self._parameters(loc, scale)
-
-    def _z_log_prob(self, z: Variable) -> Variable:
-        raise NotImplementedError
-
-    def _z_cdf(self, z: Variable) -> Variable:
-        raise NotImplementedError
-
-    def _z_icdf(self, p: Variable) -> Variable:
-        raise NotImplementedError
 
     def _z_sample(self, n: int) -> Variable:
         return self._value(self._z_icdf(self._uniform(n)))

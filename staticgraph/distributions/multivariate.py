@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from staticgraph import functions as F
 from staticgraph.core import random
@@ -84,8 +85,15 @@ def _normal_divergence(p: MultivariateNormal, q: MultivariateNormal) -> Variable
     return q._log_volume - p._log_volume + (spread + shift - p.d) * 0.5
 
 
+def _of_parts(name: str) -> Any:
+    return property(lambda self: getattr(self.distribution, name))
+
+
 class Independent(Distribution):
     """Treats the last batch axes of a distribution as one event: by default, all but the first."""
+
+    params, support = _of_parts("params"), _of_parts("support")
+    mean, mode, variance = _of_parts("mean"), _of_parts("mode"), _of_parts("variance")
 
     def __init__(
         self, distribution: Distribution, reinterpreted_batch_ndims: int | None = None
@@ -98,32 +106,12 @@ class Independent(Distribution):
         self._kept, self._axes = rank - count, tuple(range(-count, 0))
 
     @property
-    def params(self) -> dict[str, Variable]:
-        return self.distribution.params
-
-    @property
-    def support(self) -> str:
-        return self.distribution.support
-
-    @property
     def batch_shape(self) -> Shape:
         return self.distribution.batch_shape[: self._kept]
 
     @property
     def event_shape(self) -> Shape:
         return self.distribution.batch_shape[self._kept :] + self.distribution.event_shape
-
-    @property
-    def mean(self) -> Variable:
-        return self.distribution.mean
-
-    @property
-    def mode(self) -> Variable:
-        return self.distribution.mode
-
-    @property
-    def variance(self) -> Variable:
-        return self.distribution.variance
 
     @property
     def covariance(self) -> Variable:

@@ -28,11 +28,15 @@ class _Filters(Link):
         ndim: int,
         in_channels: int | None,
         out_channels: Any,
-        ksize: Sizes | None,
-        stride: Sizes,
-        pad: Sizes,
-        dilate: Sizes,
-        groups: int,
+        ksize: Sizes | None = None,
+        stride: Sizes = 1,
+        pad: Sizes = 0,
+        nobias: bool = False,
+        initialW: Any = None,
+        initial_bias: Any = None,
+        cover_all: bool = False,
+        dilate: Sizes = 1,
+        groups: int = 1,
     ) -> None:
         super().__init__()
         if ksize is None:  # Only two sizes were given.
@@ -41,9 +45,7 @@ class _Filters(Link):
         self.stride = per_axis(stride, ndim, "stride")
         self.pad = per_axis(pad, ndim, "pad", least=0)
         self.dilate = per_axis(dilate, ndim, "dilate")
-        self.groups = int(groups)
-
-    def _add_params(self, nobias: bool, initialW: Any, initial_bias: Any) -> None:
+        self.groups, self.cover_all = int(groups), cover_all
         with self.init_scope():
             self.W = Parameter(as_initializer(initialW))
             bias = as_initializer(0 if initial_bias is None else initial_bias)
@@ -81,25 +83,6 @@ class _Filters(Link):
 class ConvolutionND(_Filters):
     """A convolution over `ndim` spatial axes. `W` is (out, in / groups, *ksize)."""
 
-    def __init__(
-        self,
-        ndim: int,
-        in_channels: int | None,
-        out_channels: Any,
-        ksize: Sizes | None = None,
-        stride: Sizes = 1,
-        pad: Sizes = 0,
-        nobias: bool = False,
-        initialW: Any = None,
-        initial_bias: Any = None,
-        cover_all: bool = False,
-        dilate: Sizes = 1,
-        groups: int = 1,
-    ) -> None:
-        super().__init__(ndim, in_channels, out_channels, ksize, stride, pad, dilate, groups)
-        self.cover_all = cover_all
-        self._add_params(nobias, initialW, initial_bias)
-
     def forward(self, x: VariableLike) -> Variable:
         settings = self.stride, self.pad, self.cover_all, self.dilate, self.groups
         return convolution.convolution_nd(self._accept(x), self.W, self.b, *settings)
@@ -123,9 +106,9 @@ class DeconvolutionND(_Filters):
         dilate: Sizes = 1,
         groups: int = 1,
     ) -> None:
-        super().__init__(ndim, in_channels, out_channels, ksize, stride, pad, dilate, groups)
+        settings = stride, pad, nobias, initialW, initial_bias, False, dilate, groups
+        super().__init__(ndim, in_channels, out_channels, ksize, *settings)
         self.outsize = outsize
-        self._add_params(nobias, initialW, initial_bias)
 
     def _channel_axes(self, in_channels: int) -> Shape:
         return in_channels, self.out_channels // self.groups

@@ -54,9 +54,11 @@ class _Packing:
 class _NStep(ChainList):
     """Child `layer * directions + direction` has the weights `w0`, ... and the biases `b0`, ...."""
 
-    n_weights: ClassVar[int]
+    n_weights: ClassVar[int] = 2
     n_cells: ClassVar[int] = 1
     use_bi_direction: ClassVar[bool] = False
+    _functions: ClassVar[tuple[Any, Any]] = F.n_step_rnn, F.n_step_birnn  # One way, and both.
+    _options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -97,7 +99,7 @@ class _NStep(ChainList):
 
     def rnn(self, *args: Any) -> Any:
         """Apply this layer's n-step function."""
-        raise NotImplementedError
+        return self._functions[self.use_bi_direction](*args, *self._options)
 
     def forward(self, hx: Any, xs: Sequence[VariableLike]) -> Any:
         """Return `(hy, ys)`: the last states, and the top layer's output for each sequence.
@@ -134,9 +136,7 @@ class NStepLSTM(_NStep):
 
     n_weights = 8
     n_cells = 2
-
-    def rnn(self, *args: Any) -> Any:
-        return (F.n_step_bilstm if self.use_bi_direction else F.n_step_lstm)(*args)
+    _functions = F.n_step_lstm, F.n_step_bilstm
 
     def forward(self, hx: Any, cx: Any, xs: Sequence[VariableLike]) -> Any:
         """Return `(hy, cy, ys)`: the last states, and the top layer's output for each sequence.
@@ -151,30 +151,19 @@ class NStepGRU(_NStep):
     """GRU layers, with dropout between them."""
 
     n_weights = 6
-
-    def rnn(self, *args: Any) -> Any:
-        return (F.n_step_bigru if self.use_bi_direction else F.n_step_gru)(*args)
+    _functions = F.n_step_gru, F.n_step_bigru
 
 
-class _Plain(_NStep):
-    n_weights = 2
-    _activation: ClassVar[str]
-
-    def rnn(self, *args: Any) -> Any:
-        function: Any = F.n_step_birnn if self.use_bi_direction else F.n_step_rnn
-        return function(*args, self._activation)
-
-
-class NStepRNNTanh(_Plain):
+class NStepRNNTanh(_NStep):
     """Plain recurrent layers with tanh, and dropout between them."""
 
-    _activation = "tanh"
+    _options = ("tanh",)
 
 
-class NStepRNNReLU(_Plain):
+class NStepRNNReLU(_NStep):
     """Plain recurrent layers with ReLU, and dropout between them."""
 
-    _activation = "relu"
+    _options = ("relu",)
 
 
 class NStepBiLSTM(NStepLSTM):

@@ -195,7 +195,13 @@ class _PerSample(Link):
 
     _mixed16_dtype: Any = np.float16
 
-    def __init__(self, size: int | None, eps: float, initial_gamma: Any, initial_beta: Any) -> None:
+    def __init__(
+        self,
+        size: int | None = None,
+        eps: float = 1e-6,
+        initial_gamma: Any = None,
+        initial_beta: Any = None,
+    ) -> None:
         super().__init__()
         self.eps = eps
         with self.init_scope():
@@ -218,15 +224,6 @@ class _PerSample(Link):
 
 class LayerNormalization(_PerSample):
     """Normalizes each row of a (batch, size) input."""
-
-    def __init__(
-        self,
-        size: int | None = None,
-        eps: float = 1e-6,
-        initial_gamma: Any = None,
-        initial_beta: Any = None,
-    ) -> None:
-        super().__init__(size, eps, initial_gamma, initial_beta)
 
     def forward(self, x: VariableLike) -> Variable:
         return standardizing.layer_normalization(self._accept(x), self.gamma, self.beta, self.eps)

@@ -14,9 +14,15 @@ def submodule_getter(package: str) -> Callable[[str], Any]:
     """
 
     def get(name: str) -> Any:
+        message = f"module {package!r} has no attribute {name!r}"
         try:
-            return importlib.import_module(f"{package}.{name}")
+            if name.isidentifier():
+                return importlib.import_module(f"{package}.{name}")
         except ImportError as error:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}") from error
+            if error.name != f"{package}.{name}":
+                raise
+            if not isinstance(error, ModuleNotFoundError):  # It says why the name is left out.
+                message = error.msg
+        raise AttributeError(message)
 
     return get

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import unittest
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -24,8 +25,5 @@ def assert_allclose(
 @contextlib.contextmanager
 def assert_warns(expected: type[Warning]) -> Iterator[None]:
     """Require the block to issue a warning of this category."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings(action="always"), unittest.TestCase().assertWarns(expected):
         yield
-    if not any(issubclass(warning.category, expected) for warning in caught):
-        raise AssertionError(f"no {expected} was issued")

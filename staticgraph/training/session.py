@@ -13,13 +13,13 @@ import numpy as np
 from staticgraph.core.link import Link
 from staticgraph.core.summary import DictSummary
 from staticgraph.core.variable import Variable, as_array
-from staticgraph.data.convert import concat_examples
+from staticgraph.data.convert import call_with, concat_examples
 from staticgraph.data.iterators.serial import SerialIterator, next_converted
 from staticgraph.devices.device import get_device
 from staticgraph.initializers import as_initializer
 from staticgraph.support.configuration import get_dtype, using_config
 from staticgraph.training.metrics import Metrics
-from staticgraph.training.steps import call_with, compiled, inference
+from staticgraph.training.steps import compiled, inference
 
 
 class TrainingListener:

@@ -24,13 +24,6 @@ def inference() -> Iterator[None]:
         yield
 
 
-def call_with(function: Callable[..., Any], arrays: Any) -> Any:
-    """Call `function` with what a converter returned: a tuple, a dictionary or one array."""
-    if isinstance(arrays, tuple):
-        return function(*arrays)
-    return function(**arrays) if isinstance(arrays, dict) else function(arrays)
-
-
 def by_name(objects: Any) -> dict[str, Any]:
     """Return a dictionary as it is, and anything else under the name 'main'."""
     return objects if isinstance(objects, dict) else {"main": objects}

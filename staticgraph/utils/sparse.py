@@ -67,16 +67,13 @@ def to_coo(x: Array, ldnz: int | None = None, requires_grad: bool = False) -> Co
     if x.ndim not in (2, 3):
         raise ValueError(f"to_coo takes a matrix or a batch of them, not the shape {x.shape}")
     with working_on(x):
-        data, row, col = _entries(x, ldnz)
+        xp, matrices = array_module(x), x if x.ndim == 3 else x[None]
+        found = [matrix.nonzero() for matrix in matrices]
+        room = (len(matrices), max([ldnz or 0, *(len(rows) for rows, _ in found)]))
+        data, row, col = xp.zeros(room, x.dtype), xp.full(room, -1, "i"), xp.full(room, -1, "i")
+        for index, (rows, columns) in enumerate(found):
+            used = index, slice(len(rows))
+            data[used], row[used], col[used] = matrices[index][rows, columns], rows, columns
+        if x.ndim == 2:
+            data, row, col = data[0], row[0], col[0]
     return CooMatrix(data, row, col, x.shape[-2:], "C", requires_grad)
-
-
-def _entries(x: Array, ldnz: int | None) -> tuple[Array, Array, Array]:
-    xp, matrices = array_module(x), x if x.ndim == 3 else x[None]
-    found = [matrix.nonzero() for matrix in matrices]
-    room = (len(matrices), max([ldnz or 0, *(len(rows) for rows, _ in found)]))
-    data, row, col = xp.zeros(room, x.dtype), xp.full(room, -1, "i"), xp.full(room, -1, "i")
-    for index, (rows, columns) in enumerate(found):
-        used = index, slice(len(rows))
-        data[used], row[used], col[used] = matrices[index][rows, columns], rows, columns
-    return (data[0], row[0], col[0]) if x.ndim == 2 else (data, row, col)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from staticgraph.core import backprop
@@ -12,7 +11,7 @@ from staticgraph.core.variable import Variable
 from staticgraph.errors import explained
 from staticgraph.ir import ops
 from staticgraph.ir.movement import Reshape
-from staticgraph.support.configuration import force_backprop_mode
+from staticgraph.support.configuration import force_backprop_mode, using_config
 
 
 class _Checks(threading.local):
@@ -22,14 +21,9 @@ class _Checks(threading.local):
 checks = _Checks()
 
 
-@contextlib.contextmanager
-def crossing_devices() -> Iterator[None]:
+def crossing_devices() -> contextlib.AbstractContextManager[None]:
     """A gradient keeps the name of the `native` device that it came from, so ignore names."""
-    outer, checks.devices = checks.devices, False
-    try:
-        yield
-    finally:
-        checks.devices = outer
+    return using_config("devices", False, checks)
 
 
 def with_seeds(outputs: Any) -> tuple[list[Any], list[Any]]:

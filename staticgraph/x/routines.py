@@ -61,6 +61,14 @@ def _reduction(method: Callable[..., ndarray]) -> Callable[..., ndarray]:
     return routine
 
 
+def _of_axis(method: Callable[..., ndarray]) -> Callable[..., ndarray]:
+    def routine(a: Any, axis: Axes = None) -> ndarray:
+        return method(as_ndarray(a), axis)
+
+    routine.__doc__ = method.__doc__
+    return routine
+
+
 exp = _unary(F.exp, "Return e to the power of each element.")
 expm1 = _unary(F.expm1, "Return `exp(x) - 1`, accurately near 0.")
 log = _unary(F.log, "Return the natural logarithm of each element.")
@@ -96,19 +104,10 @@ maximum = _binary(ops.maximum, "Return the larger of each pair. In a tie, `x1` g
 minimum = _binary(ops.minimum, "Return the smaller of each pair. In a tie, `x1` gets the gradient.")
 sum, mean, var = map(_reduction, (ndarray.sum, ndarray.mean, ndarray.var))
 max, amax, min, amin = map(_reduction, (ndarray.max, ndarray.max, ndarray.min, ndarray.min))
+argmax, argmin, squeeze = map(_of_axis, (ndarray.argmax, ndarray.argmin, ndarray.squeeze))
 
 for _name in globals().keys() & __all__:  # So that help, tracebacks and pickle find them.
     globals()[_name].__name__ = globals()[_name].__qualname__ = _name
-
-
-def argmax(a: Any, axis: int | None = None) -> ndarray:
-    """Return the index of the first largest element, along `axis` or in the flattened array."""
-    return as_ndarray(a).argmax(axis)
-
-
-def argmin(a: Any, axis: int | None = None) -> ndarray:
-    """Return the index of the first smallest element, along `axis` or in the flattened array."""
-    return as_ndarray(a).argmin(axis)
 
 
 def dot(a: Any, b: Any) -> ndarray:
@@ -159,11 +158,6 @@ def expand_dims(a: Any, axis: int | Sequence[int]) -> ndarray:
     for position in ops.normalize_axes(given, a, len(given)):  # type: ignore[arg-type]
         shape.insert(position, 1)
     return a.reshape(shape)
-
-
-def squeeze(a: Any, axis: Axes = None) -> ndarray:
-    """Return a view without the given axes of size 1, by default without any."""
-    return as_ndarray(a).squeeze(axis)
 
 
 def joinable(arrays: Sequence[Any]) -> list[ndarray]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.serializer import Deserializer, optional
+from staticgraph.core.serializer import Deserializer, optional, serialize_if_able
 from staticgraph.data.base import Iterator
 from staticgraph.data.iterators.order_samplers import ShuffleOrderSampler
 from staticgraph.support.arrays import Array
@@ -148,8 +148,7 @@ class CursorIterator(Iterator):
             serializer, "previous_epoch_detail", self._previous_epoch_detail
         )
         self._serialize_upcoming(serializer["upcoming"])
-        if hasattr(self.order_sampler, "serialize"):
-            self.order_sampler.serialize(serializer["order_sampler"])
+        serialize_if_able(self.order_sampler, serializer, "order_sampler")
 
     def _serialize_upcoming(self, serializer: Any) -> None:
         orders = {str(i): order for i, order in enumerate(self._cursor.upcoming)}

@@ -83,28 +83,25 @@ class MultiprocessIterator(PrefetchingIterator):
             warnings.warn(message, self.TimeoutWarning, stacklevel=2)
         return chunk.result()
 
-    def finalize(self) -> None:
-        super().finalize()
-        if self._pool is not None:
-            self._pool.close()
-            self._pool = None
-
     def serialize(self, serializer: Any) -> None:
         super().serialize(serializer)
         self._seed = optional(serializer, "worker_seed", self._seed)
 
 
 class _Pool:
-    """Workers that end when this object is closed or collected."""
+    """Workers that end when this object is shut down or collected."""
 
     def __init__(self, dataset: Any, count: int) -> None:
         self.dataset = dataset
         self.tasks = 0
         self.workers: list[_Worker] = []
-        self.close = weakref.finalize(self, _stop, self.workers, os.getpid())
+        self._stop = weakref.finalize(self, _stop, self.workers, os.getpid())
         self.workers.extend(_Worker(dataset) for _ in range(count))
         for worker in self.workers:  # Threads start last, so that no process is forked from them.
             threading.Thread(target=worker.relay, daemon=True).start()
+
+    def shutdown(self, wait: bool) -> None:
+        self._stop()
 
 
 def _stop(workers: list[_Worker], owner: int) -> None:

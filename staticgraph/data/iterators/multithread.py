@@ -28,12 +28,6 @@ class MultithreadIterator(PrefetchingIterator):
         parts = split(len(indices), self.n_threads)
         return [pool.submit(_read, self.dataset, indices[part]) for part in parts]
 
-    def finalize(self) -> None:
-        super().finalize()
-        if self._pool is not None:
-            self._pool.shutdown(wait=False)
-            self._pool = None
-
 
 def _read(dataset: Any, indices: list[int]) -> list[Any]:
     return [dataset[i] for i in indices]

@@ -79,6 +79,9 @@ class PrefetchingIterator(CursorIterator):
 
     def finalize(self) -> None:
         self._discard()
+        if self._pool is not None:
+            self._pool.shutdown(wait=False)
+            self._pool = None
 
     def serialize(self, serializer: Any) -> None:
         if isinstance(serializer, Deserializer):

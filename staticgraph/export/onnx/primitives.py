@@ -12,6 +12,7 @@ import numpy as np
 
 from staticgraph.export.onnx.builder import Builder, element_type, translates
 from staticgraph.export.patterns import as_mean, concatenation_axis
+from staticgraph.functions.math import linalg, special
 from staticgraph.ir import Node, Shape, Value, indexed, movement, ops, reductions, sources
 from staticgraph.ir import elementwise as e
 from staticgraph.ir.movement import Box
@@ -22,6 +23,7 @@ _DIRECT = {
     e.Minimum: "Min", e.Absolute: "Abs", e.Sign: "Sign", e.Floor: "Floor", e.Rint: "Round",
     e.Sqrt: "Sqrt", e.Exp: "Exp", e.Log: "Log", e.Tanh: "Tanh", e.Sin: "Sin", e.Cos: "Cos",
     e.Erf: "Erf", e.Less: "Less", e.LessEqual: "LessOrEqual", e.Equal: "Equal",
+    special.Arcsin: "Asin", special.Arccos: "Acos", special.Arctan: "Atan", linalg.Det: "Det",
 }  # fmt: skip
 _LOGICAL = {e.BitwiseAnd: "And", e.BitwiseOr: "Or", e.BitwiseXor: "Xor", e.Invert: "Not"}
 _REDUCTIONS = {

@@ -9,18 +9,6 @@ from staticgraph.export.onnx.builder import Builder, translates
 from staticgraph.functions.math import linalg, special
 from staticgraph.ir import Node, Value, ops
 
-_DIRECT = {
-    special.Arcsin: "Asin",
-    special.Arccos: "Acos",
-    special.Arctan: "Atan",
-    linalg.Det: "Det",
-}
-
-
-@translates(*_DIRECT)
-def _direct(b: Builder, node: Any, x: str) -> str:
-    return b.emit(_DIRECT[type(node.op)], x)
-
 
 @translates(special.Arctan2)
 def _arctan2(b: Builder, node: Node, *xs: str) -> str:

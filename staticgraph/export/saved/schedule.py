@@ -30,8 +30,6 @@ from staticgraph.support.aligned import aligned_empty
 from staticgraph.support.files import PathLike, atomic_write
 from staticgraph.support.tree import leaves, map_leaves
 
-__all__ = ["load_schedule", "save_schedule"]
-
 MAGIC = b"\x89SGRAPH\n"
 VERSION = 1
 MAX_HEADER_BYTES = 32 << 20

@@ -10,12 +10,12 @@ from tqdm import tqdm
 
 from staticgraph.core.reporter import Reporter, report, report_scope
 from staticgraph.core.summary import DictSummary
-from staticgraph.data.convert import concat_examples
+from staticgraph.data.convert import call_with, concat_examples
 from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import get_device
 from staticgraph.support.configuration import no_backprop_mode, using_config
 from staticgraph.training.extensions.base import PRIORITY_WRITER, Extension
-from staticgraph.training.steps import by_name, call_with, compiled, finalize_all, observe_links
+from staticgraph.training.steps import by_name, compiled, finalize_all, observe_links
 
 
 class Evaluator(Extension):

@@ -56,19 +56,17 @@ class QueueWriter(Writer):
     """
 
     _waits_for_previous = False
+    _pool: Callable[[int], futures.Executor] = futures.ThreadPoolExecutor
 
     def __init__(self, savefun: SaveFunction = save_npz, task: Any = None) -> None:
         self._task = SimpleWriter(savefun) if task is None else task
         self._executor: futures.Executor | None = None
         self._pending: collections.deque[futures.Future[None]] = collections.deque()
 
-    def _make_executor(self) -> futures.Executor:
-        return futures.ThreadPoolExecutor(1)
-
     def __call__(self, filename: str, outdir: PathLike, target: Any) -> None:
         while self._pending and (self._waits_for_previous or self._pending[0].done()):
             self._pending.popleft().result()
-        executor = self._executor = self._executor or self._make_executor()
+        executor = self._executor = self._executor or self._pool(1)
         self._pending.append(executor.submit(self._task, filename, outdir, copy.deepcopy(target)))
 
     def finalize(self) -> None:
@@ -86,8 +84,7 @@ class ThreadQueueWriter(QueueWriter):
 class ProcessQueueWriter(QueueWriter):
     """Queues snapshots for another process, so `savefun` or `task` must be picklable."""
 
-    def _make_executor(self) -> futures.Executor:
-        return futures.ProcessPoolExecutor(1)
+    _pool = futures.ProcessPoolExecutor
 
 
 class ThreadWriter(QueueWriter):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.link import Link
-from staticgraph.data.convert import call_converter, concat_examples
+from staticgraph.data.convert import call_converter, call_with, concat_examples
 from staticgraph.devices.device import get_device
-from staticgraph.training.steps import call_with, compiled, observe_links
+from staticgraph.training.steps import compiled, observe_links
 from staticgraph.training.updaters.standard import StandardUpdater
 
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from staticgraph.core.serializer import serialize_if_able
-from staticgraph.data.convert import concat_examples
+from staticgraph.data.convert import call_with, concat_examples
 from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import CPU, get_device
-from staticgraph.training.steps import by_name, call_with, compiled, finalize_all
+from staticgraph.training.steps import by_name, compiled, finalize_all
 
 
 class Updater:

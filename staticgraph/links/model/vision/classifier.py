@@ -15,6 +15,7 @@ from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.errors import explained
 from staticgraph.ir import Array
 from staticgraph.support.configuration import get_dtype, no_backprop_mode, using_config
+from staticgraph.support.downloads import get_dataset_root
 from staticgraph.support.extras import require
 
 Stages = dict[str, list[Callable[[Any], Any]]]
@@ -114,8 +115,6 @@ def weights_path(pretrained_model: Any, file_name: str) -> Any:
     """Return the NPZ file to load, or None. 'auto' is the one in Chainer's cache."""
     if pretrained_model != "auto":
         return pretrained_model or None
-    from staticgraph.support.downloads import get_dataset_root
-
     path = os.path.join(get_dataset_root(), "pfnet", "chainer", "models", file_name)
     if not os.path.exists(path):
         raise FileNotFoundError(
