@@ -94,10 +94,11 @@ def buckets_start_during_backward():
     step = sg.static_graph(step_of(model, optimizer))
     step(np.ones((8, 16), "f"), np.zeros(8, "i"))
     sg.explain(step, text := io.StringIO())
-    words = ("check", "contract", "start allreduce", "wait for", "reference")
-    order = "".join(w[0] for line in text.getvalue().splitlines() for w in words if w in line)
+    words = "check", "contract", "start allreduce", "wait for", "reference"
+    marks = dict(zip(words, "icswr", strict=True))
+    order = "".join(marks[w] for line in text.getvalue().splitlines() for w in words if w in line)
     # The index check, forward, then each layer's products and its bucket; all in one schedule.
-    assert order.startswith("gccc") and order.endswith("cswww"), text.getvalue()
+    assert order.startswith("iccc") and order.endswith("cswww"), text.getvalue()
     assert order.count("cs") == 3 and "r" not in order, text.getvalue()
 
 
