@@ -14,7 +14,7 @@ from staticgraph.core.scalars import Counter, Setting
 from staticgraph.core.variable import Variable
 from staticgraph.support.arrays import Array, is_array
 
-ARRAY, GRAD, GRAD_VAR, NODE, CALL = "_data", "_grad", "_grad_var", "_node", "_call"
+ARRAY, GRAD, GRAD_VAR, NODE, CALL = "_data", "_grad", "_grad_var", "_node", "_made_in"
 RECORDED = frozenset({ARRAY, GRAD, GRAD_VAR, NODE, CALL})
 """The fields of a Variable whose uses a recorder is told of."""
 NAME, REQUIRES_GRAD, LOSS_SCALE = "_name", "_requires_grad", "_loss_scale"

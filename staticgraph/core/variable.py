@@ -55,7 +55,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
     _grad_var: Variable | None
     _loss_scale: float | None = None
     _name: str | None = None
-    _call = 0  # The recorded call that made this Variable, if one did.
+    _made_in = 0  # The recorded call that made this Variable, if one did.
     __array_ufunc__ = None  # Makes `array + variable` reach `__radd__`.
     __array_priority__ = 200
 
@@ -63,7 +63,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
     stored_array = property(operator.attrgetter("_data"))
     stored_grad = property(operator.attrgetter("_grad"))
     stored_grad_var = property(operator.attrgetter("_grad_var"))
-    made_in = property(operator.attrgetter("_call"))
+    made_in = property(operator.attrgetter("_made_in"))
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
         self._requires_grad = requires_grad
         self._node = self._grad = self._grad_var = None
         if slot.recorder is not None:
-            self._call = slot.recorder.serial
+            self._made_in = slot.recorder.serial
             slot.recorder.note_new(self)
         if name is not None:
             self._name = name
@@ -349,7 +349,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
         """A copy or a pickle has the array and the gradient, and no history."""
         keep_python(Obstacle.COPIES_VARIABLE)
         state = vars(self) | {"_node": None, "_grad_var": None}
-        state.pop("_call", None)
+        state.pop("_made_in", None)
         if slot.recorder is not None:
             state["_data"], state["_grad"] = concrete(self.array), concrete(self.grad)
         return state
@@ -388,7 +388,7 @@ def wrap(array: Array, requires_grad: bool) -> Variable:
     variable._requires_grad = requires_grad
     variable._node = variable._grad = variable._grad_var = None
     if slot.recorder is not None:
-        variable._call = slot.recorder.serial
+        variable._made_in = slot.recorder.serial
         slot.recorder.note_new(variable)
     return variable
 
