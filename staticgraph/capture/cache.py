@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
@@ -14,6 +13,7 @@ from staticgraph.capture.verification import Verified
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
 from staticgraph.support.arrays import Array, is_gpu_array, loaded_cupy
+from staticgraph.support.forking import RenewedLock
 from staticgraph.support.settings import debugging
 
 MAX_SCHEDULES = 64
@@ -107,7 +107,7 @@ class Recent(Generic[T]):
     def __init__(self, limit: int, release: Callable[[T], None] = lambda value: None) -> None:
         self._limit, self._release = limit, release
         self._entries: OrderedDict[Hashable, T] = OrderedDict()
-        self._lock = threading.RLock()
+        self._lock = RenewedLock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         hashed = _Hashed(key)

@@ -6,7 +6,6 @@ import contextlib
 import gc
 import inspect
 import sys
-import threading
 import warnings
 import weakref
 from collections import deque
@@ -38,6 +37,7 @@ from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Kind, recording_with, slot
 from staticgraph.support.arrays import Array
 from staticgraph.support.configuration import config
+from staticgraph.support.forking import RenewedLock
 from staticgraph.support.settings import debugging
 
 MAX_REPLAYS = 32
@@ -114,7 +114,7 @@ class StaticFunction(Decoration):
         self._credit: float = FREE_COMPILES
         self._served = self._followed_in_a_row = self._hits_when_last_followed = 0
         self._vain_sweeps = 0
-        self._lock = threading.RLock()
+        self._lock = RenewedLock()
         code = getattr(inspect.unwrap(function), "__code__", None)
         self._parameters = code.co_varnames[: code.co_argcount] if code else ()
 

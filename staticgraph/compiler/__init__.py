@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from staticgraph.compiler.executable import Executable, Interpreted, Rejected
 from staticgraph.ir.graph import Graph
 from staticgraph.support.arrays import Array
+from staticgraph.support.forking import compiling
 
 __all__ = ["Executable", "Interpreted", "Rejected", "compile_graph"]
 
@@ -14,11 +15,12 @@ def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
 
     A graph with a dtype that kernels lack is interpreted.
     """
-    # LLVM takes a while to load, and eager programs never need it.
-    from staticgraph.compiler.schedule.materialize import code
-    from staticgraph.compiler.targets import target_for
+    with compiling:
+        # LLVM takes a while to load, and eager programs never need it.
+        from staticgraph.compiler.schedule.materialize import code
+        from staticgraph.compiler.targets import target_for
 
-    target = target_for(graph, inputs)
-    if not target.dtypes.issuperset(map(code, {node.dtype for node in graph.nodes})):
-        return Interpreted(graph)
-    return target.compile(graph)
+        target = target_for(graph, inputs)
+        if not target.dtypes.issuperset(map(code, {node.dtype for node in graph.nodes})):
+            return Interpreted(graph)
+        return target.compile(graph)

@@ -18,7 +18,7 @@ from staticgraph_kernels.llvm import Function, Index, module_text
 
 class Header:
     ARGUMENTS, DESCRIPTIONS, STEP_COUNT, STEPS, ARENA_BYTES, SHARED, THREADED = range(7)
-    ALONE, CALLS, USUAL_TIME, TRIAL_TIME, WORDS = range(7, 12)
+    ALONE, CALLS, USUAL_TIME, TRIAL_TIME, ADDRESSES_BUSY, WORDS = range(7, 13)
 
 
 class Argument:
@@ -67,7 +67,7 @@ class ArrayFields(NamedTuple):
 _PERIOD, _TRIAL_CALLS = 256, 4
 _LONG_STEP_NANOSECONDS = 40_000
 _IDLE, _POSTED, _RUNNING = range(3)
-_CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+CONTIGUOUS_AND_ALIGNED, WRITEABLE = 0x101, 0x400
 _SPINS_BEFORE_YIELDING, _SPINS_BEFORE_SLEEPING = 1 << 11, 1 << 15
 
 
@@ -254,8 +254,12 @@ def _run() -> Function:
 
 
 def _accept(fields: ArrayFields) -> Function:
-    """Put the arrays' addresses in `bases[1:]`, if all are exactly what was compiled for."""
-    f = _Routine("internal i1 @accept(ptr %header, ptr %arrays, i64 %count, ptr %bases) nounwind")
+    """Put the arrays' addresses in `bases[1:]`, if all are exactly what was compiled for.
+
+    Only the thread that `remembers` may use the last call's addresses, or two could mix theirs.
+    """
+    arguments = "ptr %header, ptr %arrays, i64 %count, ptr %bases, i1 %remembers"
+    f = _Routine(f"internal i1 @accept({arguments}) nounwind")
     descriptions = f.word("%header", Header.DESCRIPTIONS, "ptr")
     ndarray = f.word(f.word("%header", Header.SHARED, "ptr"), Shared.NDARRAY)
     addresses = f.field("%bases", 1)
@@ -273,7 +277,7 @@ def _accept(fields: ArrayFields) -> Function:
         require(f.member(dtype, fields.kind, "i8"), f.word(wanted, Argument.KIND))
         require(f.member(dtype, fields.itemsize, "i64"), f.word(wanted, Argument.ITEMSIZE))
         require(f.member(dtype, fields.byte_order, "i8"), ord(">"), "eq")
-        needed = f.affine([(f.word(wanted, Argument.WRITTEN), _WRITEABLE)], _CONTIGUOUS_AND_ALIGNED)
+        needed = f.affine([(f.word(wanted, Argument.WRITTEN), WRITEABLE)], CONTIGUOUS_AND_ALIGNED)
         require(f.let(f"and i64 {f.member(array, fields.flags, 'i32')}, {needed}"), needed)
         rank = f.word(wanted, Argument.RANK)
         require(f.member(array, fields.rank, "i32"), rank)
@@ -291,16 +295,34 @@ def _accept(fields: ArrayFields) -> Function:
     with f.loop(0, "%count") as number:
         wanted, start, end, written = extent(number)
         moved = f.compare("ne", start, f.word(wanted, Argument.LAST_ADDRESS))
-        with f.when(moved), f.loop(0, "%count") as other:
+        with (
+            f.when(f.let(f"select i1 %remembers, i1 {moved}, i1 true")),
+            f.loop(0, "%count") as other,
+        ):
             _, other_start, other_end, other_written = extent(other)
             latest = f.call("i64", "llvm.smax.i64", f"i64 {start}", f"i64 {other_start}")
             overlaps = f.compare("slt", latest, f.smaller(end, other_end))
             with f.when(overlaps), f.when(f.compare("ne", number, other)):
                 require(f.let(f"or i64 {written}, {other_written}"), 0)
-    with f.loop(0, "%count") as number:
+    with f.when("%remembers"), f.loop(0, "%count") as number:
         wanted, start, _, _ = extent(number)
         f.set_word(wanted, Argument.LAST_ADDRESS, f"i64 {start}")
     f.do("ret i1 true")
+    return f
+
+
+def _claim() -> Function:
+    """Python has no atomic operations of its own."""
+    f = _Routine("i64 @staticgraph_claim(ptr %busy) nounwind")
+    f.return_if(f.claim("%busy", 0, 1), "i64 1")
+    f.do("ret i64 0")
+    return f
+
+
+def _release() -> Function:
+    f = _Routine("void @staticgraph_release(ptr %busy) nounwind")
+    f.publish("%busy", 0)
+    f.do("ret void")
     return f
 
 
@@ -317,18 +339,27 @@ def _entry(fields: ArrayFields) -> Function:
     header = f.member(item(0), fields.data, "ptr")
     shared = f.word(header, Header.SHARED, "ptr")
     arenas = f.field(shared, Shared.ARENAS)
+
+    def fits(arena: str) -> str:
+        held = f.peek(f.field(arena, Arena.BYTES))
+        return f.compare("sge", held, f.word(header, Header.ARENA_BYTES))
+
     with f.forever() as refused:
         f.leave_if(f.compare("ne", f.word(shared, Shared.DIVERTED), 0), refused)
         f.leave_if(f.compare("ne", "%count", f.word(header, Header.ARGUMENTS)), refused)
         bases = f.let(f"alloca i64, i64 {f.affine([('%count', 1)], 1)}, align 64")
-        accepted = f.call(
-            "i1", "accept", f"ptr {header}", "ptr %arrays", "i64 %count", f"ptr {bases}"
-        )
+        remembers = f.claim(busy := f.field(header, Header.ADDRESSES_BUSY), 0, 1)
+        given = f"ptr {header}", "ptr %arrays", "i64 %count", f"ptr {bases}", f"i1 {remembers}"
+        accepted = f.call("i1", "accept", *given)
+        with f.when(remembers):
+            f.publish(busy, 0)
         f.leave_if(f.let(f"xor i1 {accepted}, true"), refused)
         with f.loop(0, Shared.ARENA_COUNT) as number:
             arena = f.row(arenas, number, Arena.WORDS)
-            fits = f.compare("sge", f.word(arena, Arena.BYTES), f.word(header, Header.ARENA_BYTES))
-            with f.when(fits), f.when(f.claim(arena, 0, 1)):
+            with f.when(fits(arena)), f.when(f.claim(arena, 0, 1)):
+                with f.when(f.let(f"xor i1 {fits(arena)}, true")):  # It was emptied in between.
+                    f.publish(arena, 0)
+                    f.leave_if("true", refused)
                 f.set_word(bases, 0, f"i64 {f.word(arena, Arena.ADDRESS)}")
                 thread = f.call("ptr", "PyEval_SaveThread")
                 status = f.call("i32", "run", f"ptr {header}", f"ptr {bases}")
@@ -351,6 +382,5 @@ PYTHON_SYMBOLS = (
 
 
 def emit_runtime(fields: ArrayFields) -> KernelText:
-    return KernelText(
-        module_text(_worker(), _share(), _walk(), _run(), _accept(fields), _entry(fields))
-    )
+    routines = _worker(), _share(), _walk(), _run(), _claim(), _release()
+    return KernelText(module_text(*routines, _accept(fields), _entry(fields)))

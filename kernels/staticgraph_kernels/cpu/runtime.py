@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import platform
 import threading
 import time
 import weakref
@@ -18,7 +19,9 @@ from staticgraph_kernels.cache import DiskCache
 from staticgraph_kernels.cpu.host import MAX_THREADS
 from staticgraph_kernels.cpu.jit import Library, compiled
 from staticgraph_kernels.cpu.native import (
+    CONTIGUOUS_AND_ALIGNED,
     PYTHON_SYMBOLS,
+    WRITEABLE,
     Arena,
     ArrayFields,
     Mailbox,
@@ -53,19 +56,42 @@ def _words(count: int) -> np.ndarray:
     return _immortal(words)
 
 
-def _checked_array_fields() -> ArrayFields:
-    fields, probe = ArrayFields.of_this_interpreter(), np.zeros((3, 5), np.float32)
-    expected: list[tuple[Any, int, Any]] = [
-        (_WORD, id(probe) + fields.type, id(np.ndarray)),
-        (_WORD, id(probe) + fields.data, probe.ctypes.data),
-        (ctypes.c_int, id(probe) + fields.rank, 2),
-        (_WORD, id(probe) + fields.dtype, id(probe.dtype)),
-        (ctypes.c_int, id(probe) + fields.flags, probe.flags.num),
-        (ctypes.c_char, id(probe.dtype) + fields.kind, b"f"),
-        (_WORD, id(probe.dtype) + fields.itemsize, 4),
-    ]
-    if any(type_.from_address(address).value != value for type_, address, value in expected):
-        raise RuntimeError(f"NumPy {np.__version__} lays arrays out in an unknown way; use NumPy 2")
+def _reads_truly(fields: ArrayFields, array: np.ndarray) -> bool:
+    def read(type_: Any, owner: Any, offset: int) -> Any:
+        return type_.from_address(id(owner) + offset).value
+
+    dtype, flags = array.dtype, read(ctypes.c_int, array, fields.flags)
+    is_dense, sizes = array.flags.c_contiguous and array.flags.aligned, _WORD * array.ndim
+    return (
+        read(_WORD, array, fields.type) == id(np.ndarray)
+        and read(_WORD, array, fields.data) == array.ctypes.data
+        and read(ctypes.c_int, array, fields.rank) == array.ndim
+        and read(_WORD, array, fields.dtype) == id(dtype)
+        and flags == array.flags.num
+        and bool(flags & WRITEABLE) == array.flags.writeable
+        and (flags & CONTIGUOUS_AND_ALIGNED == CONTIGUOUS_AND_ALIGNED) == is_dense
+        and read(ctypes.c_char, dtype, fields.kind) == dtype.kind.encode()
+        and (read(ctypes.c_char, dtype, fields.byte_order) != b">") == dtype.isnative
+        and read(_WORD, dtype, fields.itemsize) == dtype.itemsize
+        # This pointer is followed last, once the fields on both sides of it have been found.
+        and tuple(sizes.from_address(read(_WORD, array, fields.shape))) == array.shape
+    )
+
+
+def checked_array_fields() -> ArrayFields:
+    """Return the offsets that native code reads, once each has been tried on arrays."""
+    fields = ArrayFields.of_this_interpreter()
+    probes = (
+        np.zeros((3, 5), np.float32),
+        np.zeros((2, 7, 4), ">i2").T,
+        np.frombuffer(bytes(48), np.complex128),
+        np.zeros(49, np.uint8)[1:].view(np.uint32),
+    )
+    if not all(_reads_truly(fields, probe) for probe in probes):
+        raise RuntimeError(
+            f"NumPy {np.__version__} on Python {platform.python_version()} lays arrays out in an "
+            "unknown way, so nothing can be compiled; use NumPy 2 on 64-bit CPython"
+        )
     return fields
 
 
@@ -73,13 +99,17 @@ class Runtime:
     def __init__(self) -> None:
         for name in PYTHON_SYMBOLS:
             llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), _POINTER).value)
-        fields = _checked_array_fields()
+        fields = checked_array_fields()
         code = compiled(fields, lambda: emit_runtime(fields), DiskCache())
         self._library = _immortal(Library([code]))
         signature = ctypes.CFUNCTYPE(
             ctypes.c_int, _POINTER, _POINTER, _WORD, _WORD, _POINTER, ctypes.c_bool
         )
         self.walk = signature(self._library.address("staticgraph_walk"))
+        self._claim = ctypes.PYFUNCTYPE(_WORD, _POINTER)(self._library.address("staticgraph_claim"))
+        self._release = ctypes.PYFUNCTYPE(None, _POINTER)(
+            self._library.address("staticgraph_release")
+        )
         self._name = _immortal(ctypes.create_string_buffer(b"run"))
         self._method = _words(4)
         entry = self._library.address("staticgraph_entry")
@@ -91,6 +121,7 @@ class Runtime:
         self.shared[Shared.NDARRAY] = id(np.ndarray)
         self.shared[Shared.CLOCK] = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
         self._arenas = self.shared[Shared.ARENAS :].reshape(Shared.ARENA_COUNT, Arena.WORDS)
+        self._busy = [arena[Arena.BUSY :].ctypes.data for arena in self._arenas]
         self._memory: dict[int, np.ndarray] = {}
         self.needs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """The arena bytes of each live program."""
@@ -145,8 +176,7 @@ class Runtime:
         Schedules share arenas, one for each call in progress, so memory follows the largest.
         """
         self.grow_team()
-        with self._lock:
-            number = self._claim_arena()
+        number = next((n for n, busy in enumerate(self._busy) if self._claim(busy)), None)
         if number is None:
             yield aligned_bytes(size)
             return
@@ -158,17 +188,7 @@ class Runtime:
                 self._arenas[number, Arena.ADDRESS :] = memory.ctypes.data, size
             yield self._memory[number]
         finally:
-            self._arenas[number, Arena.BUSY] = 0
-
-    def _claim_arena(self, among: range = range(Shared.ARENA_COUNT)) -> int | None:
-        # Native code claims while it holds the GIL, and nothing between test and set drops it.
-        words = self._arenas.reshape(-1).data
-        for number in among:
-            busy = number * Arena.WORDS + Arena.BUSY
-            if not words[busy]:
-                words[busy] = 1
-                return number
-        return None
+            self._release(self._busy[number])
 
     def _empty(self, number: int) -> None:
         self._arenas[number, Arena.BYTES] = 0
@@ -178,11 +198,11 @@ class Runtime:
         """Free idle arenas that are far larger than any live program needs."""
         with self._lock:
             largest = max(self.needs.values(), default=0)
-            for number, memory in list(self._memory.items()):
+            for number, memory in self._memory.copy().items():
                 oversized = memory.size > 2 * largest + (1 << 20)
-                if oversized and self._claim_arena(range(number, number + 1)) is not None:
+                if oversized and self._claim(self._busy[number]):
                     self._empty(number)
-                    self._arenas[number, Arena.BUSY] = 0
+                    self._release(self._busy[number])
 
 
 _runtime: Runtime | None = None
@@ -191,6 +211,8 @@ _creating = threading.Lock()
 
 def runtime() -> Runtime:
     global _runtime
+    if _runtime is not None:  # Then a lock that a fork left taken does no harm.
+        return _runtime
     with _creating:
         if _runtime is None:
             _runtime = Runtime()

@@ -14,6 +14,8 @@ import pytest
 
 from staticgraph.compiler import Rejected, compile_graph
 from staticgraph.ir import Graph, ops, trace
+from staticgraph_kernels.cpu.native import ArrayFields
+from staticgraph_kernels.cpu.runtime import checked_array_fields, runtime
 from tests.compiler.running import compiled, run
 
 
@@ -128,3 +130,62 @@ def test_child_processes_run_schedules(method, tmp_path):
         [sys.executable, script], env=environment, capture_output=True, timeout=120
     )
     assert (done.returncode, done.stdout) == (0, b"[600.0, 900.0] 1200.0\n"), done.stderr
+
+
+def test_a_child_forked_during_a_compile_can_compile(tmp_path):
+    script = tmp_path / "forking.py"
+    script.write_text(
+        textwrap.dedent("""
+        import os, signal, threading, time
+        import numpy as np
+        import staticgraph as sg
+        from staticgraph_kernels.cpu import jit
+        from llvmlite.binding import ffi
+
+        inside, optimized = threading.Event(), jit.optimized
+
+        def slowly(text):
+            with ffi.lib._lock:
+                inside.set()
+                time.sleep(0.1)
+            return optimized(text)
+
+        jit.optimized = slowly
+        double = sg.static_graph(lambda x: x * 2)
+        thread = threading.Thread(target=double, args=[np.ones(3)])
+        thread.start()
+        inside.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(int(double(np.ones(4)).sum()))
+        thread.join()
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        """)
+    )
+    environment = os.environ | {"STATICGRAPH_CACHE_DIR": str(tmp_path / "cache")}
+    done = subprocess.run(
+        [sys.executable, script], env=environment, capture_output=True, timeout=120
+    )
+    assert done.stdout == b"8\n", done.stderr
+
+
+def test_no_arena_is_lent_twice():
+    def borrow(number):
+        for _ in range(300):
+            with runtime().arena(4096) as memory:
+                memory[:4096] = number
+                os.sched_yield()
+                assert (memory[:4096] == number).all()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(borrow, range(4)))
+
+
+@pytest.mark.parametrize("field", ArrayFields._fields)
+def test_each_offset_into_an_array_is_probed(field, monkeypatch):
+    fields = checked_array_fields()
+    # One field further on, the shape's pointer is that of the strides, which is safe to follow.
+    moved = fields._replace(**{field: getattr(fields, field) + 8})
+    monkeypatch.setattr(ArrayFields, "of_this_interpreter", lambda: moved)
+    with pytest.raises(RuntimeError, match="unknown way"):
+        checked_array_fields()

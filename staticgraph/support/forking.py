@@ -1,0 +1,61 @@
+"""Keeps a forked child from waiting for a thread that it does not have."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import weakref
+from typing import Any
+
+compiling = threading.RLock()
+"""Held for each compile. A fork waits for it, since half of one leaves LLVM and imports locked."""
+
+
+class RenewedLock:
+    """A reentrant lock, which a forked child finds free if another thread held it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _renewed.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def renew(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
+
+_renewed: weakref.WeakSet[RenewedLock] = weakref.WeakSet()
+_held_for_fork: list[Any] = []
+
+
+def _before_fork() -> None:
+    compiling.acquire()
+    _held_for_fork.append(compiling)
+    # Any thread that drops a schedule enters LLVM, which llvmlite allows one at a time.
+    if library := getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None):
+        library._lock.__enter__()
+        _held_for_fork.append(library._lock)
+
+
+def _after_fork() -> None:
+    for _ in range(len(_held_for_fork)):
+        _held_for_fork.pop().__exit__(None, None, None)
+
+
+def _after_fork_in_child() -> None:
+    _after_fork()
+    for lock in _renewed:
+        lock.renew()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+)
