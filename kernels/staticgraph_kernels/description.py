@@ -14,6 +14,9 @@ Shape = tuple[int, ...]
 
 DTYPES = frozenset(("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1"))
 
+LONGEST_RUN = 4096
+"""The most products that a contraction adds one after another. More would drift."""
+
 
 def itemsize(dtype: str) -> int:
     return int(dtype[1:])
@@ -133,6 +136,20 @@ class ScatterAdd(NamedTuple):
     index_dtype: str
 
 
+class Cumulative(NamedTuple):
+    """Operands: a result and a source, both [rows, length, width].
+
+    Along each line of `length`, elements are combined in order by the primitive that `op` names.
+    """
+
+    rows: int
+    length: int
+    width: int
+    op: str
+    dtype: str
+    carried_in: str
+
+
 class Check(NamedTuple):
     """Stops the schedule if its one operand, a boolean, is true."""
 
@@ -151,7 +168,7 @@ class Allreduce(NamedTuple):
     waits: bool
 
 
-Kernel = Map | Reduce | Contract | ScatterAdd | Check
+Kernel = Map | Reduce | Contract | Cumulative | ScatterAdd | Check
 """What every backend takes."""
 
 
@@ -163,6 +180,10 @@ def reaches(kernel: Kernel | Allreduce) -> Iterator[tuple[int, int, int]]:
     if isinstance(kernel, Allreduce):
         sizes = [kernel.elements * itemsize(kernel.dtype)] * 2 + [8 * kernel.handles, 8]
         yield from ((operand, 0, size) for operand, size in enumerate(sizes))
+        return
+    if isinstance(kernel, Cumulative):
+        size = kernel.rows * kernel.length * kernel.width * itemsize(kernel.dtype)
+        yield from ((operand, 0, size) for operand in (0, 1))
         return
     if isinstance(kernel, ScatterAdd):
         yield 0, 0, kernel.rows * kernel.width * itemsize(kernel.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -47,10 +48,31 @@ def _rounded_to_odd(x: Lanes) -> Lanes:
     return odd.convert("bitcast", "f4")
 
 
-def _extremum(a: Lanes, b: Lanes, better: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
-    if a.dtype[0] != "f" or (b.vector.known is not None and not math.isnan(b.vector.known)):
-        return better(b, a).choose(b, a)
-    return b.differs(b).choose(b, better(b, a).choose(b, a))
+@functools.cache
+def _signs_of_ties(name: str, dtype: str) -> tuple[bool, ...]:
+    """Tell which of op(-0, 0) and op(0, -0) is -0 in NumPy. That varies by dtype and processor."""
+    zeros = np.array([-0.0, 0.0], dtype)
+    return tuple(np.signbit(getattr(np, name)(zeros, -zeros)).tolist())
+
+
+def _extremum(name: str, dtype: str, a: Lanes, b: Lanes) -> Lanes:
+    """`dtype` is the result's, which for float16 is not that of the operands."""
+    beats = operator.gt if name == "maximum" else operator.lt
+    if dtype[0] != "f":
+        return beats(b, a).choose(b, a)
+    keeps_a, keeps_b = _signs_of_ties(name, dtype)
+    if keeps_a == keeps_b:
+        return a.intrinsic(name, b)
+    a, b = (a, b) if keeps_a else (b, a)
+    if _is_number(b):
+        return beats(b, a).choose(b, a)
+    if _is_number(a):
+        return (b <= a if name == "maximum" else a <= b).choose(a, b)
+    return b.differs(b).choose(b, beats(b, a).choose(b, a))
+
+
+def _is_number(x: Lanes) -> bool:
+    return x.vector.known is not None and not math.isnan(x.vector.known)
 
 
 def _divmod(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
@@ -99,8 +121,6 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
     "power": lambda a, b: a.library("pow", b),
-    "maximum": lambda a, b: _extremum(a, b, operator.gt),
-    "minimum": lambda a, b: _extremum(a, b, operator.lt),
     "negative": operator.neg,
     "absolute": _absolute,
     "sign": _sign,
@@ -125,6 +145,7 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "invert": lambda x: x ^ (1 if x.dtype == "b1" else -1),
     "where": Lanes.choose,
 }
+_EXTREMA = ("maximum", "minimum")
 
 LONG_OPERATIONS = frozenset(
     ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf", "power", "uniform")
@@ -136,7 +157,7 @@ def supports(op: str, dtypes: Sequence[str]) -> bool:
     """Tell whether kernels can compute `op` on these operand and result dtypes."""
     if op == "power" and dtypes[0][0] != "f":
         return False  # NumPy raises for a negative exponent, which a kernel cannot.
-    return DTYPES.issuperset(dtypes) and (op in _OPERATIONS or op in ("cast", "uniform"))
+    return DTYPES.issuperset(dtypes) and (op in _OPERATIONS or op in ("cast", "uniform", *_EXTREMA))
 
 
 def apply(function: Function, op: str, dtype: str, operands: Sequence[Vector]) -> Vector:
@@ -148,6 +169,8 @@ def apply(function: Function, op: str, dtype: str, operands: Sequence[Vector]) -
     if op == "uniform":
         return cast(_uniform(values[0], dtype), dtype).vector
     values = [cast(value, "f4") if value.dtype == "f2" else value for value in values]
+    if op in _EXTREMA:
+        return cast(_extremum(op, dtype, *values), dtype).vector
     return cast(_OPERATIONS[op](*values), dtype).vector
 
 

@@ -14,7 +14,7 @@ from staticgraph.core import debugging
 from staticgraph.core.hooks import gradients_observed
 from staticgraph.core.recording import slot
 from staticgraph.ir import ops
-from staticgraph.ir.movement import Slice, box_slices
+from staticgraph.ir.movement import Box, Slice, box_slices
 from staticgraph.ir.op import Op, lift
 from staticgraph.ir.spec import Spec, Value
 from staticgraph.support.arrays import (
@@ -264,18 +264,22 @@ def _creator_to_enter(node: VariableNode, stepwise: bool, taped: bool) -> Creato
 
 
 def _add_slice_gradient(
-    step: Any, gy: Array, gradients: dict[VariableNode, Value], private: set[VariableNode]
+    step: Any, gy: Array, gradients: dict[VariableNode, Value], private: dict[VariableNode, Box]
 ) -> Array:
     """Add `gy` into its box of the input's gradient, or return a whole gradient to be added.
 
     A whole gradient for each piece of a split would take quadratic time. `private` lists the nodes
     whose gradient so far is an array that nothing else holds: a first slice's, or a sum with it.
+    It gives each one's latest box, the only place where a sum of whole gradients could hold -0.
     """
     (node,) = step.inputs
     if node in private and node.shape and is_array(gy) and is_array(gradients[node]):
-        gradients[node][box_slices(step.op.box)] += gy
+        whole, box = gradients[node], box_slices(step.op.box)
+        total = whole[box] + gy
+        whole[box_slices(private[node])] += 0
+        whole[box], private[node] = total, step.op.box
         return None
-    private.add(node)
+    private[node] = step.op.box
     return step.input_gradients([0], [gy], False)[0]
 
 
@@ -323,7 +327,7 @@ def _carry_back(
     hooked = config.function_hooks or debug
     recorder = slot.recorder
     in_place = not taped and recorder is None
-    private: set[VariableNode] = set()
+    private: dict[VariableNode, Box] = {}
     walking_tape()
 
     def enqueue(node: VariableNode) -> None:

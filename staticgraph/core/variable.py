@@ -300,11 +300,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
     def mean(self, axis: Any = None, *, weights: Any = None, keepdims: bool = False) -> Variable:
         if weights is None:
             return ops.mean(self, axis, keepdims)
-        weights = as_variable(weights)
-        total = ops.sum(weights)
-        if axis is not None:
-            weights = ops.reshape(weights, ops.iota(self, axis).shape)
-        return ops.sum(self * weights, axis, keepdims) / total
+        return ops.weighted_mean(self, as_variable(weights), axis, keepdims)
 
     def __getitem__(self, key: Any) -> Variable:
         return indexing.get_item(self, key)

@@ -1,11 +1,6 @@
 """Finds, among primitives, what other formats have one operator for."""
 
-import numpy as np
-
-from staticgraph.ir import Node
-from staticgraph.ir.movement import Assemble, Reshape
-from staticgraph.ir.reductions import Sum
-from staticgraph.ir.sources import Constant
+from staticgraph.ir.movement import Assemble
 
 
 def concatenation_axis(op: Assemble) -> int | None:
@@ -20,18 +15,3 @@ def concatenation_axis(op: Assemble) -> int | None:
             if end == op.shape[axis]:
                 return axis
     return None
-
-
-def as_mean(product: Node) -> tuple[Node, tuple[int, ...], bool] | None:
-    """Return the operand, the axes and `keepdims`, if a multiplication finishes a mean."""
-    total, factor = product.inputs
-    kept = not isinstance(total.op, Reshape)
-    summed = total if kept else total.inputs[0]
-    if not isinstance(summed.op, Sum) or not isinstance(factor.op, Constant) or factor.shape:
-        return None
-    (x,), axes = summed.inputs, summed.op.axes
-    dropped = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-    if not axes or not x.size or x.dtype.kind != "f" or not (kept or total.shape == dropped):
-        return None
-    is_mean = factor.op.value == np.array(summed.size / x.size, x.dtype)
-    return (x, axes, kept) if is_mean else None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_float, require, widened
+from staticgraph.functions.arguments import as_float, require, widened, without_negative_zero
 from staticgraph.ir import Array, Composite, Saves, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import common_dtype
 
@@ -276,4 +276,4 @@ def maxout(x: VariableLike, pool_size: int, axis: int = 1) -> Variable:
     if pool_size <= 0 or x.shape[axis] % pool_size:
         raise ValueError(f"pool_size {pool_size} does not divide axis {axis} of shape {x.shape}")
     pools = (*x.shape[:axis], x.shape[axis] // pool_size, pool_size, *x.shape[axis + 1 :])
-    return ops.max(ops.reshape(x, pools), axis + 1)
+    return without_negative_zero(ops.max(ops.reshape(x, pools), axis + 1))

@@ -83,6 +83,18 @@ def widened(x: Value) -> Value:
     return ops.cast(x, np.float32) if x.dtype.char == "e" else x
 
 
+def without_negative_zero(x: Value) -> Value:
+    """Return 0 for -0: in sums, and in extrema, where the order of search would pick the zero."""
+    return x + 0 if x.dtype.kind == "f" else x
+
+
+def mean_over_batch(losses: Value) -> Value:
+    """Return the mean of the samples' sums, or 0 if there are none."""
+    if not losses.shape[0]:
+        return ops.sum(losses)
+    return ops.mean(ops.sum(losses, range(1, len(losses.shape))))
+
+
 def reduced(loss: Variable, reduce: str, *choices: str) -> Variable:
     """Apply a loss function's `reduce` option, which must be one of `choices`."""
     require_choice("reduce", reduce, *choices)

@@ -9,7 +9,7 @@ from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_labels, require
 from staticgraph.ir import Array, Composite, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import common_dtype
-from staticgraph.ir.reductions import Contract
+from staticgraph.ir.reductions import Contract, matrix_product
 
 __all__ = ["bilinear", "embed_id", "linear"]
 
@@ -41,7 +41,7 @@ class Linear(Composite):
 
     def reference(self, x: Any, W: Any, *b: Any) -> Array:
         # NumPy has no fast float16 product, so that one takes the contraction's way round.
-        y = _FORWARD.reference(x, W) if x.dtype.char == "e" else x @ W.T
+        y = _FORWARD.reference(x, W) if x.dtype.char == "e" else matrix_product(x, W.T)
         if b:
             y += b[0]
         return y

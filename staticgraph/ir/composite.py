@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 from staticgraph.ir.graph import Graph, trace
 from staticgraph.ir.op import Kind, Op
@@ -35,6 +35,18 @@ class Composite(Op):
 
     def reference(self, *arrays: Any) -> Array:
         return self.expand(*arrays)
+
+
+class Mixing(Composite):
+    """Each result depends on its whole first operand along `axes`, as in batch normalization.
+
+    If any of those elements is not finite, the result is NaN. So a pass may let the operand's
+    rounding, NaN and infinities spread along those axes.
+    """
+
+    axes: tuple[int, ...]
+    is_gradient: ClassVar[bool] = False
+    """Whether it is the gradient of a mixed operand, and so NaN if that is not finite either."""
 
 
 @functools.lru_cache(maxsize=4096)

@@ -141,6 +141,10 @@ class Power(Elementwise):
     accepts = "fiu"
     costly = True
 
+    def reference(self, a: Any, b: Any) -> Array:
+        # The two differ at -0 and -inf, and NumPy takes the root only for some dtypes.
+        return np.sqrt(a) if type(b) is float and b == 0.5 else np.power(a, b)
+
     def vjp(self, wrt: int, gy: Any, y: Any, a: Any, b: Any) -> Value:
         if wrt == 0:
             return gy * b * power(a, b - 1)

@@ -94,6 +94,7 @@ class ScatterAdd(Op):
         xp = array_module(updates)
         # CuPy adds few kinds of integer atomically. Sums of this kind wrap round to any of them.
         dtype = updates.dtype if xp is np or updates.dtype.kind == "f" else np.uint64
+        dtype = np.float32 if dtype == np.float16 else dtype
         table = xp.zeros(self.infer(updates, indices).shape, dtype)
         xp.add.at(table, _clamped(indices, self.rows), updates.astype(dtype, copy=False))
         return table.astype(updates.dtype, copy=False)

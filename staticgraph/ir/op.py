@@ -23,6 +23,7 @@ class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()
     REDUCTION = enum.auto()
     CONTRACTION = enum.auto()
+    CUMULATIVE = enum.auto()  # Running results along an axis, taken in order.
     VIEW = enum.auto()  # Other strides over the same memory.
     ASSEMBLY = enum.auto()  # Operands placed side by side in one array.
     INDEXED = enum.auto()  # Addresses that depend on data.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import builtins
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,9 @@ from staticgraph.ir.elementwise import (
     bitwise_and,
     bitwise_or,
     bitwise_xor,
+    common_dtype,
     cos,
+    divide,
     equal,
     erf,
     exp,
@@ -36,6 +38,7 @@ from staticgraph.ir.elementwise import (
     log1p,
     maximum,
     minimum,
+    multiply,
     not_equal,
     power,
     rint,
@@ -55,20 +58,20 @@ from staticgraph.ir.movement import (
     Window,
     stop_gradient,
 )
-from staticgraph.ir.op import operation
-from staticgraph.ir.reductions import Contract, Max, Min, Prod, Reduction, Sum
+from staticgraph.ir.op import Op, Saves, operation
+from staticgraph.ir.reductions import Contract, Max, Min, Prod, Sum
 from staticgraph.ir.sources import Constant, Iota
-from staticgraph.ir.spec import INDEX, Value, describe
+from staticgraph.ir.spec import INDEX, Spec, Value, describe
 from staticgraph.support.arrays import Array, Shape
 
 __all__ = [
     "absolute", "argmax", "argmin", "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_to",
     "cast", "check_range", "concat", "contract", "cos", "equal", "erf", "exp", "expm1", "floor",
     "full", "greater", "greater_equal", "invert", "iota", "less", "less_equal", "log", "log1p",
-    "matmul", "max", "maximum", "mean", "min", "minimum", "normalize_axes", "normalize_axis",
-    "not_equal", "pad", "power", "prod", "reshape", "rint", "scatter_add", "sign", "sin",
-    "slice_axis", "sqrt", "stop_gradient", "sum", "sum_to", "take", "tanh", "transpose", "where",
-    "windows", "wrap_indices", "zeros_like",
+    "masked_mean", "matmul", "max", "maximum", "mean", "min", "minimum", "normalize_axes",
+    "normalize_axis", "not_equal", "ordered_prod", "pad", "power", "prod", "reshape", "rint",
+    "scatter_add", "sign", "sin", "slice_axis", "sqrt", "stop_gradient", "sum", "sum_to", "take",
+    "tanh", "transpose", "weighted_mean", "where", "windows", "wrap_indices", "zeros_like",
 ]  # fmt: skip
 
 Axes = int | Sequence[int] | None
@@ -184,7 +187,9 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: float = 0.0) -> Value
     return x if tuple(shape) == x.shape else Assemble(tuple(shape), (tuple(box),), fill)(x)
 
 
-def _reduce(reduction: type[Reduction], x: Value, axis: Axes, keepdims: bool) -> Value:
+def _reduce(
+    reduction: Callable[[tuple[int, ...]], Op], x: Value, axis: Axes, keepdims: bool
+) -> Value:
     axes = normalize_axes(axis, x)
     y = reduction(axes)(x)
     return y if keepdims else reshape(y, [n for i, n in enumerate(x.shape) if i not in axes])
@@ -194,8 +199,30 @@ def sum(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     return _reduce(Sum, x, axis, keepdims)
 
 
-def prod(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+def ordered_prod(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     return _reduce(Prod, x, axis, keepdims)
+
+
+def keeping_zeros(product: Op, x: Value) -> Value:
+    """Return `product(x)`, in which a zero outweighs an overflow, and an infinity an underflow."""
+    y, size = product(x), absolute(x)
+    is_ordinary = bitwise_and(less(0, size), less(size, math.inf))
+    return where(equal(y, y), y, product(where(is_ordinary, sign(x), x)))
+
+
+@operation
+class Product(Composite):
+    axes: tuple[int, ...]
+
+    def expand(self, x: Any) -> Value:
+        return keeping_zeros(Prod(self.axes), x)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return Prod(self.axes).vjp(wrt, gy, y, x)
+
+
+def prod(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
+    return _reduce(Product if x.dtype.kind == "f" else Prod, x, axis, keepdims)
 
 
 def max(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
@@ -206,11 +233,85 @@ def min(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     return _reduce(Min, x, axis, keepdims)
 
 
+@operation
+class ValueIfShared(Composite):
+    """(mean, lowest, highest) -> the value that all terms have, or else their mean.
+
+    Narrower floats need no such care: their sum in float64 is exact enough.
+    """
+
+    saves = Saves.NOTHING
+
+    def expand(self, mean: Any, lowest: Any, highest: Any) -> Value:
+        is_shared = bitwise_and(equal(lowest, highest), equal(mean, mean))
+        return where(is_shared, add(highest, 0), mean)  # A sum is never -0.
+
+    def vjp(self, wrt: int, gy: Any, y: Any, *operands: Any) -> Value | None:
+        return None if wrt else gy
+
+
+def _rounded_mean(quotient: Value, x: Value, axis: Axes, keepdims: bool) -> Value:
+    if x.dtype.itemsize < 8 or 0 in x.shape:
+        return cast(quotient, x.dtype)
+    return ValueIfShared()(quotient, min(x, axis, keepdims), max(x, axis, keepdims))
+
+
+def _in_float64(x: Value) -> Value:
+    return cast(x, np.promote_types(x.dtype, np.float64))
+
+
+@operation
+class Mean(Composite):
+    """The mean of equal values is that value."""
+
+    axes: tuple[int, ...]
+    keepdims: bool = True
+    saves = Saves.NOTHING
+
+    def infer(self, x: Any) -> Spec:
+        kept = enumerate(Sum(self.axes).infer(x).shape)
+        shape = tuple([size for axis, size in kept if self.keepdims or axis not in self.axes])
+        return Spec(shape, common_dtype("mean", (x,), "f"))
+
+    def count(self, x: Value) -> float:
+        return math.prod([x.shape[axis] for axis in self.axes]) or math.nan
+
+    def expand(self, x: Any) -> Value:
+        quotient = divide(sum(_in_float64(x), self.axes, self.keepdims), self.count(x))
+        return _rounded_mean(quotient, x, self.axes, self.keepdims)
+
+    def reference(self, x: Any) -> Array:
+        if x.dtype.itemsize >= 8:
+            return self.expand(x)
+        return (x.sum(self.axes, "d", keepdims=self.keepdims) / self.count(x)).astype(x.dtype)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        wide = cast(gy, np.promote_types(x.dtype, np.float32))  # The count may exceed float16.
+        share = cast(divide(wide, self.count(x)), x.dtype)
+        return Broadcast(x.shape)(reshape(share, Sum(self.axes).infer(x).shape))
+
+
 def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    if x.dtype == np.float16:  # The sum, and the count too, may exceed float16's range.
-        return cast(mean(cast(x, np.float32), axis, keepdims), np.float16)
-    count = math.prod([x.shape[i] for i in normalize_axes(axis, x)])
-    return sum(x, axis, keepdims) * (1 / count if count else math.nan)
+    return Mean(normalize_axes(axis, x), bool(keepdims))(x)
+
+
+def weighted_mean(x: Value, weights: Value, axis: int | None, keepdims: bool = False) -> Value:
+    """`weights` is a vector along `axis`, or shaped like `x` if that is None."""
+    common_dtype("a weighted mean", (x, weights), "f")
+    weights = _in_float64(weights)
+    spread = weights if axis is None else reshape(weights, iota(x, axis).shape)
+    total = sum(multiply(_in_float64(x), spread), axis, keepdims)
+    return _rounded_mean(divide(total, sum(weights)), x, axis, keepdims)
+
+
+def masked_mean(x: Value, mask: Value) -> Value:
+    """Return the mean of the elements that `mask` marks, or 0 if there are none."""
+    total, count = sum(_in_float64(where(mask, x, 0))), maximum(sum(cast(mask, np.float64)), 1)
+    quotient = cast(divide(total, cast(count, total.dtype)), x.dtype)
+    if x.dtype.itemsize < 8 or 0 in x.shape:
+        return quotient
+    lowest, highest = min(where(mask, x, math.inf)), max(where(mask, x, -math.inf))
+    return ValueIfShared()(quotient, lowest, highest)
 
 
 def sum_to(x: Value, shape: Shape) -> Value:

@@ -1,4 +1,4 @@
-"""Primitives that combine elements: reductions and the contraction."""
+"""Primitives that combine elements: reductions, running results and the contraction."""
 
 from __future__ import annotations
 
@@ -6,12 +6,17 @@ import functools
 import math
 from typing import Any, ClassVar
 
+import numpy as np
+
 from staticgraph.errors import ShapeError
-from staticgraph.ir.elementwise import common_dtype, equal, where
-from staticgraph.ir.movement import Broadcast
+from staticgraph.ir.elementwise import bitwise_and, common_dtype, equal, not_equal, where
+from staticgraph.ir.movement import Broadcast, Slice
 from staticgraph.ir.op import Kind, Op, Saves, operation
 from staticgraph.ir.spec import Spec, Value, describe
 from staticgraph.support.arrays import Array
+
+LONGEST_RUN = 4096
+"""The most float32 terms that are added one after another. More would drift from their sum."""
 
 
 @operation
@@ -42,9 +47,17 @@ class Sum(Reduction):
     saves = Saves.NOTHING
 
     def reference(self, x: Any) -> Array:
+        if x.size > LONGEST_RUN and x.dtype.char in "ef" and self._would_drift(x):
+            return x.sum(self.axes, "d", keepdims=True).astype(x.dtype)
         if x.dtype.char == "e":
             return x.sum(self.axes, "f", keepdims=True).astype(x.dtype)
         return x.sum(self.axes, x.dtype, keepdims=True)
+
+    def _would_drift(self, x: Array) -> bool:
+        """NumPy adds by pairs only along the axis that is innermost in memory."""
+        step, inner = min([(abs(s), i) for i, s in enumerate(x.strides) if x.shape[i] > 1])
+        run = math.prod([x.shape[axis] for axis in self.axes if axis != inner or not step])
+        return run > LONGEST_RUN and isinstance(x, np.ndarray)
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
         return Broadcast(x.shape)(gy)
@@ -52,16 +65,30 @@ class Sum(Reduction):
 
 @operation
 class Prod(Reduction):
+    """Floats are multiplied in order, since the order decides what overflows on the way."""
+
     combines_with = "multiply"
 
     def reference(self, x: Any) -> Array:
+        if x.dtype.char == "e":
+            return x.prod(self.axes, "f", keepdims=True).astype(x.dtype)
         return x.prod(self.axes, x.dtype, keepdims=True)
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        from staticgraph.ir import ops
+
         # Dividing the product by x would fail at zeros, and wherever the product leaves the range.
         for axis in self.axes:
-            gy, x = gy * _product_of_others(x, axis), Prod((axis,))(x)
+            gy = multiply_parts(gy, _product_of_others(x, axis))
+            x = ops.prod(x, axis, keepdims=True)
         return gy
+
+
+def multiply_parts(a: Value, b: Value) -> Value:
+    """Multiply two parts of a long product. A zero in one outweighs an overflow in the other."""
+    product = a * b
+    are_numbers = bitwise_and(equal(a, a), equal(b, b))
+    return where(bitwise_and(not_equal(product, product), are_numbers), 0, product)
 
 
 def _product_of_others(x: Value, axis: int) -> Value:
@@ -73,11 +100,13 @@ def _product_of_others(x: Value, axis: int) -> Value:
         return ops.full(x.shape, 1, x)
     even = ops.pad(x, [(0, size % 2), *[(0, 0)] * len(after)], 1)
     half = (size + 1) // 2
-    products = ops.slice_axis(even, axis, 0, None, 2) * ops.slice_axis(even, axis, 1, None, 2)
+    products = multiply_parts(*[ops.slice_axis(even, axis, first, None, 2) for first in (0, 1)])
     others = ops.reshape(_product_of_others(products, axis), (*before, half, 1, *after))
     pairs = ops.reshape(even, (*before, half, 2, *after))
     neighbours = ops.slice_axis(pairs, axis + 1, None, None, -1)
-    return ops.slice_axis(ops.reshape(others * neighbours, even.shape), axis, 0, size)
+    return ops.slice_axis(
+        ops.reshape(multiply_parts(others, neighbours), even.shape), axis, 0, size
+    )
 
 
 class Extremum(Reduction):
@@ -101,6 +130,51 @@ class Max(Extremum):
 @operation
 class Min(Extremum):
     combines_with = "minimum"
+
+
+@operation
+class Cumulative(Op):
+    """Running results along `axis`: each is the one before it combined with one more element."""
+
+    axis: int
+    kind = Kind.CUMULATIVE
+    combines_with: ClassVar[str]
+    narrowest_float: ClassVar[str]
+
+    def infer(self, x: Any) -> Spec:
+        if not 0 <= self.axis < len(x.shape):
+            raise ShapeError(
+                f"axis {self.axis} does not exist.",
+                cause=f"the array is {describe(x)}.",
+                fix="name an axis that exists.",
+            )
+        return Spec(x.shape, x.dtype)
+
+    def carried_in(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """Return the dtype of the running result, which is rounded only to be stored."""
+        return np.promote_types(dtype, self.narrowest_float) if dtype.kind == "f" else dtype
+
+    def reference(self, x: Any) -> Array:
+        running = getattr(x, self.name)(self.axis, self.carried_in(x.dtype))
+        return running.astype(x.dtype, copy=False)
+
+
+@operation
+class Cumsum(Cumulative):
+    combines_with, narrowest_float = "add", "d"
+    saves = Saves.NOTHING
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        box = [range(size)[:: -1 if i == self.axis else 1] for i, size in enumerate(x.shape)]
+        backwards = Slice(tuple(box))
+        return backwards(self(backwards(gy)))
+
+
+@operation
+class Cumprod(Cumulative):
+    """The gradient belongs to the composites that use it."""
+
+    combines_with, narrowest_float = "multiply", "f"
 
 
 @operation
@@ -143,13 +217,22 @@ class Contract(Op):
         batch, rows = a.shape[:batched], a.shape[batched : a.ndim - summed]
         depth, columns = math.prod(b.shape[batched : batched + summed]), b.shape[batched + summed :]
         a = a.reshape((*batch, math.prod(rows), depth))
-        product = a @ b.reshape((*batch, depth, math.prod(columns)))
+        product = matrix_product(a, b.reshape((*batch, depth, math.prod(columns))))
         return product.reshape(batch + rows + columns).transpose(back).astype(dtype, copy=False)
 
     def vjp(self, wrt: int, gy: Any, y: Any, a: Any, b: Any) -> Value:
         if wrt == 0:
             return Contract(self.result, self.right, self.left)(gy, b)
         return Contract(self.result, self.left, self.right)(gy, a)
+
+
+def matrix_product(a: Array, b: Array) -> Array:
+    """Return `a @ b`. BLAS adds up a thin product in one run, so a long one goes in blocks."""
+    depth = a.shape[-1]
+    if depth <= 2 * LONGEST_RUN or a.dtype.char != "f" or not isinstance(a, np.ndarray):
+        return a @ b
+    blocks = [slice(start, start + LONGEST_RUN) for start in range(0, depth, LONGEST_RUN)]
+    return sum((a[..., k] @ b[..., k, :]).astype("d") for k in blocks).astype(a.dtype)  # type: ignore[union-attr]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -98,7 +98,7 @@ class WeightStandardization(_Reparameterization):
         super().__init__(eps, weight_name, name)
 
     def _transformed(self, link: Any, weight: Variable) -> Variable:
-        mean, var = moments(weight, range(1, weight.ndim))
+        mean, var = moments(weight, ops.Mean(tuple(range(1, weight.ndim))))
         return (weight - mean) * inverse_deviation(var, self.eps)
 
 

@@ -11,6 +11,7 @@ from staticgraph.core.scalars import Setting
 from staticgraph.core.update_rule import BuiltInRule, Hyperparameter
 from staticgraph.core.variable import Variable
 from staticgraph.optimizers.base import BuiltInOptimizer
+from staticgraph.optimizers.subnormals import clear_subnormals
 from staticgraph.support.arrays import Array
 
 
@@ -63,6 +64,7 @@ class AdamRule(BuiltInRule):
         if type(kept) is not float or kept != 1:  # Eager mode can skip a pass over the data.
             data *= kept
         data -= change
+        clear_subnormals(t, m, state["v"])
 
 
 class Adam(BuiltInOptimizer, rule=AdamRule):

@@ -7,6 +7,7 @@ import numpy as np
 from staticgraph.core.update_rule import BuiltInRule
 from staticgraph.core.variable import Variable
 from staticgraph.optimizers.base import BuiltInOptimizer
+from staticgraph.optimizers.subnormals import clear_subnormals
 from staticgraph.support.arrays import Array
 
 
@@ -42,6 +43,7 @@ class AdaDeltaRule(BuiltInRule):
         change = np.sqrt((state["msdx"] + eps) / (square + eps)) * grad
         _blend(state["msdx"], change * change, rho)
         data -= change
+        clear_subnormals(self._steps.operand(), square, state["msdx"])
 
 
 class AdaDelta(BuiltInOptimizer, rule=AdaDeltaRule):
@@ -59,6 +61,7 @@ class RMSpropRule(BuiltInRule):
         square, eps = _blend(self.state["ms"], grad * grad, number("alpha")), number("eps")
         root = np.sqrt(square + eps) if self.hyperparam.eps_inside_sqrt else np.sqrt(square) + eps
         data -= number("lr") * grad / root
+        clear_subnormals(self._steps.operand(), square)
 
 
 class RMSprop(BuiltInOptimizer, rule=RMSpropRule):
@@ -80,6 +83,7 @@ class RMSpropGravesRule(BuiltInRule):
         delta *= number("momentum")
         delta -= number("lr") * grad / np.sqrt(square - mean * mean + number("eps"))
         data += delta
+        clear_subnormals(self._steps.operand(), square, mean, delta)
 
 
 class RMSpropGraves(BuiltInOptimizer, rule=RMSpropGravesRule):
@@ -107,6 +111,7 @@ class SMORMS3Rule(BuiltInRule):
         data -= grad * np.minimum(agreement, number("lr")) / (np.sqrt(square) + eps)
         memory *= 1 - agreement
         memory += 1
+        clear_subnormals(self._steps.operand(), mean, square)
 
 
 class SMORMS3(BuiltInOptimizer, rule=SMORMS3Rule):
@@ -131,6 +136,7 @@ class MSVAGRule(BuiltInRule):
         total = signal + (square - signal) * (rho / (1 - rho)).astype(grad.dtype)
         trust = np.minimum(signal / np.where(total > 0, total, np.inf), 1)
         data -= number("eta") * (number("lr") * mean * trust + number("weight_decay_rate") * data)
+        clear_subnormals(self._steps.operand(), state["m"], state["v"])
 
 
 class MSVAG(BuiltInOptimizer, rule=MSVAGRule):

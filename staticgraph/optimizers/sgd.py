@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from staticgraph.core.update_rule import BuiltInRule
 from staticgraph.optimizers.base import BuiltInOptimizer
+from staticgraph.optimizers.subnormals import clear_subnormals
 from staticgraph.support.arrays import Array
 
 
@@ -26,6 +27,7 @@ class MomentumSGDRule(BuiltInRule):
         v *= number("momentum")
         v -= number("lr") * grad
         data += v
+        clear_subnormals(self._steps.operand(), v)
 
 
 class MomentumSGD(BuiltInOptimizer, rule=MomentumSGDRule):
@@ -42,6 +44,7 @@ class NesterovAGRule(MomentumSGDRule):
         v *= momentum
         v -= descent
         data += momentum * momentum * v - (1 + momentum) * descent
+        clear_subnormals(self._steps.operand(), v)
 
 
 class NesterovAG(MomentumSGD, rule=NesterovAGRule):
@@ -54,6 +57,7 @@ class CorrectedMomentumSGDRule(MomentumSGDRule):
         v *= number("momentum")
         v -= grad
         data += number("lr") * v
+        clear_subnormals(self._steps.operand(), v)
 
 
 class CorrectedMomentumSGD(MomentumSGD, rule=CorrectedMomentumSGDRule):

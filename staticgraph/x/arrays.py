@@ -14,6 +14,7 @@ from staticgraph.core.recording import slot
 from staticgraph.core.variable import Variable, apply, as_array, wrap
 from staticgraph.devices.device import CPU
 from staticgraph.errors import explained
+from staticgraph.functions.arguments import without_negative_zero
 from staticgraph.ir import elementwise, ops
 from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.obstacles import Obstacle
@@ -403,11 +404,11 @@ class ndarray(Variable):
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> ndarray:
         """Return the largest element along the axes. Each tied one gets the whole gradient."""
-        return ops.max(self, axis, keepdims)
+        return without_negative_zero(ops.max(self, axis, keepdims))
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> ndarray:
         """Return the smallest element along the axes. Each tied one gets the whole gradient."""
-        return ops.min(self, axis, keepdims)
+        return without_negative_zero(ops.min(self, axis, keepdims))
 
     def argmax(self, axis: int | None = None) -> ndarray:
         """Return the index of the first largest element, along `axis` or when flattened."""

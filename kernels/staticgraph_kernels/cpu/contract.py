@@ -28,7 +28,7 @@ class _Contraction:
     def __init__(self, kernel: Contract, cpu: Cpu) -> None:
         self.kernel, self.dtype, self.rank = kernel, kernel.a.dtype, len(kernel.shape)
         self.tiling = tiling = choose_tiling(kernel, cpu)
-        self.frame = frame = Frame(kernel.body)
+        self.frame = frame = Frame()
         *self.pointers, scratch = map(frame.operand, range(operand_count(kernel) + 1))
         self.emitter = BodyEmitter(frame, kernel.body, self.pointers, range(self.rank), self.rank)
         self.roots = [store.term for store in kernel.body.stores]

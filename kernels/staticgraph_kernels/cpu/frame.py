@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from staticgraph_kernels.cpu.host import Cpu, is_x86
-from staticgraph_kernels.description import Body
+from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.llvm import Function, Index
 
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -14,7 +13,6 @@ SYMBOL = "@@kernel@@"
 
 # Handing a part to another core, and the data that moves with it, costs about this many cycles.
 _CYCLES_PER_PART = 6000
-_FLUSH_TO_ZERO = 0x8000
 
 
 class KernelText(NamedTuple):
@@ -33,21 +31,10 @@ class Frame(Function):
 
     part: Index = "%part"
 
-    def __init__(self, body: Body | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__(f"i32 @{SYMBOL}(ptr %bases, ptr %references, i64 %part) {ATTRIBUTES}")
-        self._saved_mode = None
-        if body is not None and is_x86() and _updates_in_place(body):
-            self._saved_mode, flushing = self.variable("i32"), self.variable("i32")
-            self.call("void", "llvm.x86.sse.stmxcsr", f"ptr {self._saved_mode}")
-            mode = self.let(
-                f"or i32 {self.let(f'load i32, ptr {self._saved_mode}')}, {_FLUSH_TO_ZERO}"
-            )
-            self.do(f"store i32 {mode}, ptr {flushing}")
-            self.call("void", "llvm.x86.sse.ldmxcsr", f"ptr {flushing}")
 
     def finish(self) -> None:
-        if self._saved_mode is not None:
-            self.call("void", "llvm.x86.sse.ldmxcsr", f"ptr {self._saved_mode}")
         self.do("ret i32 0")
 
     def operand(self, number: int) -> str:
@@ -57,16 +44,6 @@ class Frame(Function):
         )
         start = self.let(f"load ptr, ptr {self.advance('%bases', 'i8', base)}")
         return self.advance(start, "u1", offset)
-
-
-def _updates_in_place(body: Body) -> bool:
-    """Such kernels round subnormal results to zero.
-
-    A moving average of zeros, like a dead unit's momentum, otherwise sticks at a subnormal
-    value for ever, and x86 cores take many times longer over each.
-    """
-    loaded = {term.access for term in body.terms if term.dtype in ("f4", "f8")}
-    return any(store.access in loaded for store in body.stores)
 
 
 def parts_for(cycles: float, cpu: Cpu) -> int:

@@ -13,10 +13,17 @@ from staticgraph_kernels.cache import DiskCache, key_for
 from staticgraph_kernels.cpu.contract import emit_contract
 from staticgraph_kernels.cpu.frame import SYMBOL, KernelText
 from staticgraph_kernels.cpu.host import Cpu, cpu_model, is_x86
-from staticgraph_kernels.cpu.library import emit_check, emit_scatter_add
+from staticgraph_kernels.cpu.library import emit_check, emit_cumulative, emit_scatter_add
 from staticgraph_kernels.cpu.loops import emit_loops
 from staticgraph_kernels.cpu.mpi import emit_allreduce
-from staticgraph_kernels.description import Allreduce, Check, Contract, Kernel, ScatterAdd
+from staticgraph_kernels.description import (
+    Allreduce,
+    Check,
+    Contract,
+    Cumulative,
+    Kernel,
+    ScatterAdd,
+)
 
 _HEADER = struct.Struct("<qq")
 
@@ -31,6 +38,8 @@ class Compiled(NamedTuple):
 def text_of(kernel: Kernel | Allreduce, cpu: Cpu) -> KernelText:
     if isinstance(kernel, Contract):
         return emit_contract(kernel, cpu)
+    if isinstance(kernel, Cumulative):
+        return emit_cumulative(kernel, cpu)
     if isinstance(kernel, ScatterAdd):
         return emit_scatter_add(kernel, cpu)
     if isinstance(kernel, Allreduce):

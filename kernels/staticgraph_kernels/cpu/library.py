@@ -6,7 +6,8 @@ from staticgraph_kernels import elementwise
 from staticgraph_kernels.body import clamped_row
 from staticgraph_kernels.cpu.frame import Frame, KernelText, parts_for
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.description import ScatterAdd, itemsize
+from staticgraph_kernels.cumulative import emit_lines
+from staticgraph_kernels.description import Cumulative, ScatterAdd, itemsize
 from staticgraph_kernels.llvm import Index, module_text
 
 
@@ -15,6 +16,26 @@ def emit_check() -> KernelText:
     flag = frame.let(f"load i8, ptr {frame.operand(0)}")
     frame.do(f"ret i32 {frame.let(f'zext i8 {flag} to i32')}")
     return KernelText(module_text(frame))
+
+
+def emit_cumulative(kernel: Cumulative, cpu: Cpu) -> KernelText:
+    """Threads share out the lines, in bands of neighbours."""
+    lanes = min(4 * cpu.lanes(itemsize(kernel.carried_in)), kernel.width)
+    whole, rest = divmod(kernel.width, lanes)
+    grid = [kernel.rows, whole + bool(rest)]
+    count = grid[0] * grid[1]
+    parts = min(count, parts_for(4 * count * kernel.length, cpu))
+    frame = Frame()
+    pointers = [frame.operand(0), frame.operand(1)]
+    with frame.loop(*frame.share(frame.part, parts, count)) as task:
+        row, band = frame.unflatten(task, grid)
+        with frame.when(frame.compare("slt", band, whole)):
+            emit_lines(frame, kernel, pointers, row, frame.affine([(band, lanes)]), lanes)
+        if rest:
+            with frame.when(frame.compare("eq", band, whole)):
+                emit_lines(frame, kernel, pointers, row, whole * lanes, rest)
+    frame.finish()
+    return KernelText(module_text(frame), parts)
 
 
 def emit_scatter_add(kernel: ScatterAdd, cpu: Cpu) -> KernelText:

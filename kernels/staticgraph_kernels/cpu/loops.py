@@ -28,7 +28,7 @@ class _LoopNest:
         self.reduced = list(kernel.reduced) if isinstance(kernel, Reduce) else []
         self.kept = [axis for axis in range(len(self.shape)) if axis not in self.reduced]
         self.last = len(self.shape) - 1
-        self.frame = frame = Frame(kernel.body)
+        self.frame = frame = Frame()
         pointers = [frame.operand(number) for number in range(operand_count(kernel))]
         self.emitter = BodyEmitter(frame, self.body, pointers, self.kept, len(self.shape))
         self.roots = [store.term for store in self.body.stores]
@@ -131,7 +131,10 @@ class _LoopNest:
         if not loops:
             for number in due:
                 value = frame.splat(self.emitter.value(row, terms[number].args[0]), lanes)
-                row.values[number] = self._fold(value, terms[number].detail)
+                value = self._fold(value, op := terms[number].detail)
+                if op == "add" and value.dtype[0] == "f":
+                    value = (Lanes(frame, value) + 0).vector  # A sum is never -0.
+                row.values[number] = value
             self.emitter.store(row, stores)
             return
         totals = {number: frame.variable(vector_type(terms[number].dtype, lanes)) for number in due}

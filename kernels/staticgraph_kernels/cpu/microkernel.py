@@ -80,10 +80,6 @@ class Microkernel(Function):
             home = self.advance("%sums", dtype, row * pitch + vector * tiling.lanes)
             self.store(total, constant(0, dtype, lanes))
             cells.append((total, home, lanes))
-        if resumes:
-            with self.when("%resumed"):
-                for total, home, lanes in cells:
-                    self.store(total, self.load(home, dtype, lanes))
         stages = tiling.rows if streams or tiling.looks_ahead else 1
         with self.loop(0, stages) as stage:
             for number, stream in enumerate(streams):
@@ -98,6 +94,11 @@ class Microkernel(Function):
                         moves = [(stage, next_runs.pitch), (index, pace), (start, -pace)]
                         prefetch(self, "%next", self.affine(moves, line), level=2)
                 self._steps(0, index, "%a", "%b")
+        if resumes:  # Each slab is summed from zero, since one long run would drift.
+            with self.when("%resumed"):
+                for total, home, lanes in cells:
+                    ours, earlier = (Lanes(self, self.load(p, dtype, lanes)) for p in (total, home))
+                    self.store(total, (earlier + ours).vector)
         for total, home, lanes in cells:
             self.store(home, self.load(total, dtype, lanes))
         self.do("ret void")

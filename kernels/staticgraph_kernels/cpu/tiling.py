@@ -13,7 +13,7 @@ from typing import NamedTuple
 from staticgraph_kernels.body import cycles_per_vector
 from staticgraph_kernels.cpu.frame import parts_for
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.description import Contract, ceil_div, itemsize, reaches
+from staticgraph_kernels.description import LONGEST_RUN, Contract, ceil_div, itemsize, reaches
 
 _FMAS_IN_FLIGHT = 8
 _L1_WAY_BYTES = 4096
@@ -67,7 +67,7 @@ def _choose_tile(kernel: Contract, row_axes: list[int], cpu: Cpu) -> tuple[int, 
 
 def _choose_slab(kernel: Contract, row_axis: int, panel_bytes: int, budget: int) -> tuple[int, int]:
     """Return the summed axis to cut, and the length of its pieces."""
-    longest = budget // panel_bytes
+    longest = min(budget // panel_bytes, LONGEST_RUN)
     # If each step reads a new line of `a`, those lines must stay cached from tile to tile.
     if abs(kernel.a.strides[-1]) > 32 >= abs(kernel.a.strides[row_axis]):
         longest = min(longest, 256)

@@ -15,7 +15,7 @@ from staticgraph_kernels.cuda.contract import emit_contract
 from staticgraph_kernels.cuda.loops import choose_teams, emit_loops
 from staticgraph_kernels.cuda.thread import Gpu, Thread
 from staticgraph_kernels.cuda.tiling import Tile, as_matrices
-from staticgraph_kernels.description import Check, Contract, Kernel, ScatterAdd
+from staticgraph_kernels.description import Check, Contract, Cumulative, Kernel, ScatterAdd
 
 STOP, SERIAL, ADDRESSES = 0, 1, 16
 """Words of the call block. Kernels write only the first, which has a cache line to itself."""
@@ -52,6 +52,8 @@ def block_count(kernel: Kernel, tile: Tile | None, gpu: Gpu) -> int:
     if isinstance(kernel, Contract):
         assert tile is not None
         return math.prod(tile.grid(as_matrices(kernel)))
+    if isinstance(kernel, Cumulative):
+        return library.cumulative_blocks(kernel)
     if isinstance(kernel, ScatterAdd):
         return library.scatter_blocks(kernel)
     return 1 if isinstance(kernel, Check) else choose_teams(kernel, gpu).blocks
@@ -102,6 +104,9 @@ def _emit_part(thread: Thread, part: Part, pointers: list[str], call: str, gpu: 
     kernel, thread.shared_in_use = part.kernel, 0
     if isinstance(kernel, Check):
         library.emit_check(thread, pointers, call, thread.advance(call, "i8", SERIAL))
+    elif isinstance(kernel, Cumulative):
+        thread.narrow = kernel.rows * kernel.width < 2**31
+        library.emit_cumulative(thread, kernel, pointers)
     elif isinstance(kernel, ScatterAdd):
         thread.narrow = max(kernel.rows, kernel.updates) * kernel.width < 2**31
         library.emit_scatter_add(thread, kernel, pointers)

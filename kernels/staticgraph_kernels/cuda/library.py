@@ -6,7 +6,8 @@ from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.body import clamped_row
 from staticgraph_kernels.cuda.thread import THREADS, WARP, Thread
-from staticgraph_kernels.description import ScatterAdd, ceil_div
+from staticgraph_kernels.cumulative import emit_lines
+from staticgraph_kernels.description import Cumulative, ScatterAdd, ceil_div
 from staticgraph_kernels.llvm import Index, constant, element_type
 
 _MOST_SCANS = 1 << 25
@@ -24,6 +25,17 @@ def emit_check(thread: Thread, pointers: list[str], stop: str, serial: str) -> N
         number = thread.let(f"load i64, ptr {serial}, align 8")
         reply = thread.affine([(number, 2), (thread.let(f"zext i1 {failed} to i64"), 1)])
         thread.do(f"store volatile i64 {reply}, ptr {verdict}, align 8")
+
+
+def cumulative_blocks(kernel: Cumulative) -> int:
+    return ceil_div(kernel.rows * kernel.width, THREADS)
+
+
+def emit_cumulative(thread: Thread, kernel: Cumulative, pointers: list[str]) -> None:
+    """Each thread takes one line."""
+    line = thread.affine([(thread.block, THREADS), (thread.index, 1)])
+    with thread.when(thread.compare("slt", line, kernel.rows * kernel.width)):
+        emit_lines(thread, kernel, pointers, *thread.divide(line, kernel.width), 1)
 
 
 def _lanes(kernel: ScatterAdd) -> int:

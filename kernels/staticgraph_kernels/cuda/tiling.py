@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from staticgraph_kernels.cuda.thread import SHARED_BYTES, THREADS, Gpu, power_of_two
-from staticgraph_kernels.description import Access, Contract, ceil_div, itemsize
+from staticgraph_kernels.description import LONGEST_RUN, Access, Contract, ceil_div, itemsize
 
 QUAD = 4
 """Tiles are read from shared memory, and padded, in runs of this many elements."""
@@ -111,7 +111,8 @@ def possible_tiles(matrices: Matrices, gpu: Gpu) -> Iterator[Tile]:
             if (rows + columns) * depth * size > _MOST_STAGED_BYTES or staged > SHARED_BYTES:
                 continue
             stages = ceil_div(matrices.depth, depth)
-            fills = {min(stages, max(1, n * gpu.processors // blocks)) for n in (0, 1, 2)}
+            fewest = ceil_div(matrices.depth, tile.groups * LONGEST_RUN)
+            fills = {min(stages, max(fewest, n * gpu.processors // blocks)) for n in (0, 1, 2)}
             for splits in sorted({ceil_div(stages, ceil_div(stages, fill)) for fill in fills}):
                 yield tile._replace(splits=splits)
 

@@ -6,6 +6,7 @@ A rule gives up by raising one of `NOT_RECORDABLE`, before it has changed anythi
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -156,13 +157,27 @@ UFUNCS: dict[Any, Rule] = {
 }
 
 
+def _require_little_drift(a: Array, axis: Any, dtype: np.dtype[Any]) -> None:
+    """NumPy adds by pairs only along memory. Its other long sums drift as no kernel's does."""
+    axes, longest = list(ops.normalize_axes(axis, a)), 2.0 ** (np.finfo(dtype).nmant - 8)
+    if math.prod([a.shape[i] for i in axes]) <= longest:
+        return
+    if not reshaping_copies(current().lift(a), (a.size,), needs_contiguous=True):
+        last_kept = max([i for i in range(a.ndim) if i not in axes and a.shape[i] > 1], default=-1)
+        axes = [i for i in axes if i < last_kept]
+    _require(math.prod([a.shape[i] for i in axes]) <= longest)
+
+
 def _reduction(name: str) -> Rule:
     def rule(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
         a = _array(a)
         options = {} if dtype is None else {"dtype": dtype}
         result = _real_valued(getattr(np.ones(1, a.dtype), name)(**options)).dtype
         _require(result.kind == "f" or name != "mean")
-        reduce = getattr(ops, {"any": "max", "all": "min"}.get(name, name))
+        if result.kind == "f" and name in ("sum", "prod", "mean"):
+            _require_little_drift(a, axis, np.promote_types(result, "f" if name == "mean" else "e"))
+        # NumPy's own product keeps no zero from an overflow.
+        reduce = getattr(ops, {"any": "max", "all": "min", "prod": "ordered_prod"}.get(name, name))
         return _fresh(reduce(ops.cast(a, result), axis, keepdims))
 
     return rule
@@ -174,12 +189,14 @@ def _position(function: Rule) -> Rule:
 
 def _variance(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
     _require(_array(a).dtype.char in "fd")
+    _require_little_drift(_array(a), axis, a.dtype)
     centered = _array(a) - ops.mean(_array(a), axis, keepdims=True)
     return _fresh(ops.mean(centered * centered, axis, keepdims))
 
 
 def _norm(x: Any, *, axis: int | None = None, keepdims: bool = False) -> Array:
     _require(_array(x).dtype.char in "fd")
+    _require_little_drift(_array(x), axis, x.dtype)
     return _fresh(ops.sqrt(ops.sum(_array(x) * x, axis, keepdims)))
 
 
@@ -245,6 +262,9 @@ def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
     _require(not _is_number(a) and (a_min is not None or a_max is not None))
     clipped = a if a_min is None else UFUNCS[np.maximum](a, a_min)
     clipped = clipped if a_max is None else UFUNCS[np.minimum](clipped, a_max)
+    bounds = [x for x in (a_min, a_max) if x is not None and (_is_number(x) or x.size == 1)]
+    if len(bounds) == 2 and clipped.dtype.kind == "f":  # NumPy then keeps the sign of a zero.
+        clipped = _fresh(_where(UFUNCS[np.equal](clipped, a), a, clipped))
     return clipped if out is None else _store(clipped, out)
 
 

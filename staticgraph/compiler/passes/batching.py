@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -41,7 +42,7 @@ def _family(term: Node) -> Hashable | None:
     """Return what the terms of a sum must share to be merged with this one."""
     specs = tuple(x.spec for x in term.inputs)
     match term.op:
-        case Assemble(fill=0):
+        case Assemble(fill=0) if math.copysign(1, term.op.fill) > 0:
             return Assemble
         case Contract() if sum(x.size for x in term.inputs) <= 2 * term.size:
             return term.op, specs
@@ -56,7 +57,8 @@ def _merged(terms: list[Node]) -> Node | None:
         boxes = tuple(box for term in terms for box in term.op.boxes)  # type: ignore[attr-defined]
         if len(terms) < 2 or not _disjoint(boxes):
             return None
-        return Node(Assemble(op.shape, boxes), [x for term in terms for x in term.inputs])
+        parts = [x + 0 for term in terms for x in term.inputs]  # The sum turns -0 into 0.
+        return Node(Assemble(op.shape, boxes), parts)
     if len(terms) < (_FEWEST_SUMS if isinstance(op, Sum) else _FEWEST):
         return None
     # One order everywhere lets different merges share their stacks.

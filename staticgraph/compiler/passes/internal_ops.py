@@ -8,7 +8,7 @@ import numpy as np
 
 from staticgraph.ir.elementwise import Elementwise
 from staticgraph.ir.op import Kind, Op, operation
-from staticgraph.ir.reductions import Reduction
+from staticgraph.ir.reductions import Contract, Reduction
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, array_module
 
@@ -19,6 +19,11 @@ class Contiguous(Elementwise):
 
     def reference(self, x: Any) -> Array:
         return x.copy()
+
+
+@operation
+class MixedContract(Contract):
+    """A convolution in which rounding, NaN and infinities may spread to other positions."""
 
 
 @operation

@@ -1,4 +1,4 @@
-"""Puts index checks and contractions into the forms that kernels take."""
+"""Puts index checks, contractions and sums into the forms that kernels take."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import CheckRange
 from staticgraph.ir.movement import Transpose
 from staticgraph.ir.op import Kind
-from staticgraph.ir.reductions import Contract
+from staticgraph.ir.reductions import LONGEST_RUN, Contract, Sum
 
 
 def hoist_checks(graph: Graph) -> Graph:
@@ -78,6 +78,14 @@ def end_on_a_column(node: Node) -> Node | None:
     result = op.result.replace(last, "") + last
     inner = Node(Contract(op.left, op.right, result), node.inputs)
     return Node(Transpose(tuple(map(result.index, op.result))), [inner])
+
+
+def widen_long_sums(node: Node) -> Node | None:
+    """A kernel adds in one run, which in float32 would drift."""
+    (x,) = node.inputs
+    if isinstance(node.op, Sum) and node.dtype == np.float32 and x.size > LONGEST_RUN * node.size:
+        return ops.cast(node.op(ops.cast(x, np.float64)), node.dtype)
+    return None
 
 
 LEGALIZE: Rules = {Kind.CONTRACTION: (multiply_thin_products, end_on_a_column)}

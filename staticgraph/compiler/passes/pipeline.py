@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from staticgraph.compiler.passes import batching, legalize
 from staticgraph.compiler.passes.collectives import chain_collectives
 from staticgraph.compiler.passes.layouts import LAYOUTS
+from staticgraph.compiler.passes.mixing import mark_mixed_convolutions
 from staticgraph.compiler.passes.rewriting import Pass, Rules, rewrite
 from staticgraph.compiler.passes.simplify import SIMPLIFY
 from staticgraph.compiler.passes.split_k import reduce_in_chunks
@@ -21,7 +22,9 @@ def _joined(*tables: Rules) -> Rules:
     return {kind: [rule for table in tables for rule in table.get(kind, ())] for kind in Kind}
 
 
-_LEGALIZE = _joined(legalize.LEGALIZE, {Kind.REDUCTION: (reduce_in_chunks,)})
+_LEGALIZE = _joined(
+    legalize.LEGALIZE, {Kind.REDUCTION: (reduce_in_chunks, legalize.widen_long_sums)}
+)
 TIDY = _joined(SIMPLIFY, LAYOUTS)
 FINAL = _joined(TIDY, _LEGALIZE)
 
@@ -42,7 +45,7 @@ def optimize(graph: Graph, early: Mapping[str, Pass], late: Mapping[str, Pass]) 
     """Return an equal graph of primitives, ready for fusion. A target adds `early` and `late`."""
     passes: dict[str, Pass] = {
         "chain-collectives": chain_collectives,
-        "simplify": lambda graph: rewrite(graph, TIDY),
+        "simplify": lambda graph: rewrite(graph, TIDY, mark_mixed_convolutions(graph)),
         "hoist-checks": legalize.hoist_checks,
         "merge-sums": replacing(batching.merge_sums),
         "batch-early": replacing(batching.batch_early_products),

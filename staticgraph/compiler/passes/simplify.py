@@ -12,6 +12,7 @@ from staticgraph.ir import ops
 from staticgraph.ir.composite import Composite, expansion
 from staticgraph.ir.elementwise import Cast, Divide, Multiply, Power
 from staticgraph.ir.graph import Node
+from staticgraph.ir.indexed import ScatterAdd
 from staticgraph.ir.movement import (
     Assemble,
     Box,
@@ -24,7 +25,7 @@ from staticgraph.ir.movement import (
     inverse_axes,
 )
 from staticgraph.ir.op import Kind
-from staticgraph.ir.reductions import Prod
+from staticgraph.ir.reductions import Cumprod, Prod, Sum
 from staticgraph.ir.sources import Constant
 from staticgraph.support.arrays import Shape
 
@@ -101,7 +102,7 @@ def expand_small_powers(node: Node) -> Node | None:
                 return [x, x * x, x * x * x, (x * x) * (x * x)][int(exponent) - 1]
             if is_float and exponent in (-1, -2):
                 return 1 / x if exponent == -1 else (1 / x) * (1 / x)
-            if is_float and exponent == 0.5:
+            if is_float and exponent == 0.5:  # As in NumPy, whose -inf ** 0.5 is NaN.
                 return ops.sqrt(x)
     return None
 
@@ -164,7 +165,10 @@ def _compose(outer: range, inner: range) -> range:
 
 
 def drop_trivial_reduction(node: Node) -> Node | None:
-    return node.inputs[0] if node.shape == node.inputs[0].shape else None
+    (x,) = node.inputs
+    if node.shape != x.shape:
+        return None
+    return x + 0 if isinstance(node.op, Sum) and x.dtype.kind == "f" else x  # A sum is never -0.
 
 
 def reduce_in_float32(node: Node) -> Node | None:
@@ -172,6 +176,23 @@ def reduce_in_float32(node: Node) -> Node | None:
     if node.dtype != np.float16:
         return None
     return ops.cast(Node(node.op, [ops.cast(x, np.float32) for x in node.inputs]), node.dtype)
+
+
+def scatter_in_float32(node: Node) -> Node | None:
+    match node:
+        case Node(ScatterAdd() as op, [updates, indices]) if node.dtype == np.float16:
+            return ops.cast(op(ops.cast(updates, np.float32), indices), node.dtype)
+    return None
+
+
+def multiply_in_order(node: Node) -> Node | None:
+    """Lanes or chunks of a product could overflow and underflow where the whole does neither."""
+    op, (x,) = node.op, node.inputs
+    if not isinstance(op, Prod) or node.dtype.kind != "f":
+        return None
+    kept = [axis for axis in range(x.ndim) if axis not in op.axes]
+    rows = ops.reshape(ops.transpose(x, [*op.axes, *kept]), (x.size // node.size, node.size))
+    return ops.reshape(ops.slice_axis(Cumprod(0)(rows), 0, -1, None), node.shape)
 
 
 def rejoin_slices(node: Node) -> Node | None:
@@ -211,10 +232,11 @@ SIMPLIFY: Rules = {
         broadcast_last,
         reshape_last,
     ),
-    Kind.REDUCTION: (drop_empty, drop_trivial_reduction, reduce_in_float32),
+    Kind.REDUCTION: (drop_empty, drop_trivial_reduction, multiply_in_order, reduce_in_float32),
     Kind.CONTRACTION: (drop_empty, reduce_in_float32),
     Kind.VIEW: (drop_empty, merge_views),
     Kind.ASSEMBLY: (drop_empty, rejoin_slices),
-    Kind.INDEXED: (drop_empty,),
+    Kind.CUMULATIVE: (drop_empty,),
+    Kind.INDEXED: (drop_empty, scatter_in_float32),
     Kind.CHECK: (drop_empty,),
 }

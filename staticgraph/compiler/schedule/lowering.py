@@ -30,6 +30,7 @@ from staticgraph.compiler.schedule.steps import (
 from staticgraph.ir.graph import Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.op import Kind
+from staticgraph.ir.reductions import Cumulative
 from staticgraph.ir.sources import Constant
 from staticgraph.support.arrays import Shape
 from staticgraph_kernels import description, normalize
@@ -89,6 +90,11 @@ def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
         rows, indices = node.shape[0], node.inputs[1]
         dtypes = code(node.dtype), code(indices.dtype)
         work, summary = description.ScatterAdd(rows, node.size // rows, indices.size, *dtypes), ""
+    elif isinstance(op := node.op, Cumulative):
+        before, (length, *after) = node.shape[: op.axis], node.shape[op.axis :]
+        dtypes = code(node.dtype), code(op.carried_in(node.dtype))
+        sizes = math.prod(before), length, math.prod(after)
+        work, summary = description.Cumulative(*sizes, op.combines_with, *dtypes), ""
     else:
         work, summary = ReferenceCall(node.op, inputs, target), " by its reference, with no kernel"
     operands = tuple(map(_pointer, (target, *inputs)))

@@ -19,6 +19,7 @@ from staticgraph.ir.movement import Assemble, Box, Reshape
 from staticgraph.ir.op import Kind
 
 _WIDEST_INTERLEAVE = 4
+_WRITTEN_DENSE = (Kind.CUMULATIVE, Kind.INDEXED, Kind.COLLECTIVE)
 
 
 class Copy(NamedTuple):
@@ -60,7 +61,7 @@ class Placement:
             return False
         if node in self._early and layout.buffer.argument is not None:
             return False
-        if isinstance(node.op, Contiguous) or node.op.kind in (Kind.INDEXED, Kind.COLLECTIVE):
+        if isinstance(node.op, Contiguous) or node.op.kind in _WRITTEN_DENSE:
             fits = strides.is_contiguous(source)
         else:
             widest = _WIDEST_INTERLEAVE if self.roles.of[node] is Role.TERM else 1

@@ -138,7 +138,7 @@ class Statements:
         else:
             statement.kind = Kind.OPAQUE if role is Role.REFERENCE else value.op.kind
             statement.reads += [Read(source, None) for source in value.inputs]
-            if statement.kind is Kind.INDEXED:
+            if statement.kind in (Kind.INDEXED, Kind.CUMULATIVE):
                 statement.after += self._make_dense(value)
         for read in statement.reads:
             statement.after += self.producers[read.node]

@@ -15,11 +15,11 @@ from staticgraph.export.caffe.schema import messages, protobuf
 from staticgraph.export.freezing import Example, require_stateless
 from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.export.names import Names
-from staticgraph.export.patterns import as_mean, concatenation_axis
+from staticgraph.export.patterns import concatenation_axis
 from staticgraph.functions import activation, dense
 from staticgraph.functions.conv import convolution_ops, pooling
 from staticgraph.functions.normalization import standardizing
-from staticgraph.ir import Array, Graph, Node, describe, elementwise, interpret, movement
+from staticgraph.ir import Array, Graph, Node, describe, elementwise, interpret, movement, ops
 from staticgraph.ir.graph import ancestry
 from staticgraph.support.files import PathLike, atomic_write, folder_for
 
@@ -114,8 +114,6 @@ class _Net:
 
     def sources(self, node: Node) -> tuple[Node, ...]:
         """Return the nodes that a layer reads, past those that it stands for as well."""
-        if isinstance(node.op, elementwise.Multiply) and (mean := as_mean(node)):
-            return mean[:1]
         if isinstance(node.op, dense.Linear) and isinstance(node.inputs[0].op, movement.Reshape):
             (whole,) = node.inputs[0].inputs
             return (whole,) if whole.ndim > 1 and whole.shape[0] == node.shape[0] else node.inputs
@@ -189,11 +187,9 @@ class _Net:
             case elementwise.Add() if sources[0].shape == sources[1].shape:
                 parts = [*x, self.blob(sources[1], node)]
                 return self.add("Eltwise", parts, eltwise_param={"operation": "SUM"})
-            case elementwise.Multiply() if (found := as_mean(node)) and found[1] == (2, 3):
-                if sources[0].ndim == 4:
-                    whole = {"pool": "AVE", "global_pooling": True}
-                    y = self.add("Pooling", x, pooling_param=whole)
-                    return y if node.ndim == 4 else self.reshape([y], sources[0], node)
+            case ops.Mean((2, 3), keepdims) if sources[0].ndim == 4:
+                y = self.add("Pooling", x, pooling_param={"pool": "AVE", "global_pooling": True})
+                return y if keepdims else self.reshape([y], sources[0], node)
         operands = " and ".join(map(describe, node.inputs))
         raise _unsupported(node, f"Caffe has no layer that does this to {operands}.")
 

@@ -66,20 +66,21 @@ def _deconvolution(b: Builder, node: Any, *operands: str) -> str:
     return b.emit("ConvTranspose", *operands, **_geometry(b, node), **options)
 
 
-@translates(pooling.MaxPooling, pooling.AveragePooling)
+@translates(pooling.MaxPooling, pooling.AveragePooling, pooling.UnpaddedAveragePooling)
 def _pooling(b: Builder, node: Any, x: str) -> str | None:
     geometry, rank = _geometry(b, node), len(node.op.window)
     largest = isinstance(node.op, pooling.MaxPooling)
-    if rank > 3:
+    counts_padding, pads = not isinstance(node.op, pooling.UnpaddedAveragePooling), geometry["pads"]
+    pads_first = any(map(int.__ge__, pads, geometry["kernel_shape"] * 2))  # Runtimes reject those.
+    if rank > 3 or (pads_first and not counts_padding):
         return None
-    pads = geometry["pads"]
-    if any(map(int.__ge__, pads, geometry["kernel_shape"] * 2)):  # Which runtimes reject.
+    if pads_first:
         widths = b.literal([0, 0, *pads[:rank], 0, 0, *pads[rank:]])
         x = b.emit("Pad", x, widths, b.literal(-math.inf if largest else 0, node.dtype))
         geometry["pads"] = [0] * len(pads)
     if largest:
         return b.emit("MaxPool", x, **geometry)
-    return b.emit("AveragePool", x, **geometry, count_include_pad=1)
+    return b.emit("AveragePool", x, **geometry, count_include_pad=int(counts_padding))
 
 
 @translates(standardizing.FixedBatchNormalization)

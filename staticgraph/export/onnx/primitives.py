@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.export.onnx.builder import Builder, element_type, translates
-from staticgraph.export.patterns import as_mean, concatenation_axis
+from staticgraph.export.patterns import concatenation_axis
 from staticgraph.functions.math import linalg, special
 from staticgraph.ir import Node, Shape, Value, indexed, movement, ops, reductions, sources
 from staticgraph.ir import elementwise as e
@@ -19,10 +19,10 @@ from staticgraph.ir.movement import Box
 from staticgraph.ir.spec import BOOL, INDEX
 
 _DIRECT = {
-    e.Add: "Add", e.Subtract: "Sub", e.Divide: "Div", e.Power: "Pow", e.Maximum: "Max",
-    e.Minimum: "Min", e.Absolute: "Abs", e.Sign: "Sign", e.Floor: "Floor", e.Rint: "Round",
-    e.Sqrt: "Sqrt", e.Exp: "Exp", e.Log: "Log", e.Tanh: "Tanh", e.Sin: "Sin", e.Cos: "Cos",
-    e.Erf: "Erf", e.Less: "Less", e.LessEqual: "LessOrEqual", e.Equal: "Equal",
+    e.Add: "Add", e.Subtract: "Sub", e.Multiply: "Mul", e.Divide: "Div", e.Power: "Pow",
+    e.Maximum: "Max", e.Minimum: "Min", e.Absolute: "Abs", e.Sign: "Sign", e.Floor: "Floor",
+    e.Rint: "Round", e.Sqrt: "Sqrt", e.Exp: "Exp", e.Log: "Log", e.Tanh: "Tanh", e.Sin: "Sin",
+    e.Cos: "Cos", e.Erf: "Erf", e.Less: "Less", e.LessEqual: "LessOrEqual", e.Equal: "Equal",
     special.Arcsin: "Asin", special.Arccos: "Acos", special.Arctan: "Atan", linalg.Det: "Det",
 }  # fmt: skip
 _LOGICAL = {e.BitwiseAnd: "And", e.BitwiseOr: "Or", e.BitwiseXor: "Xor", e.Invert: "Not"}
@@ -52,13 +52,6 @@ def _narrowed(b: Builder, node: Node, name: str) -> str:
 def _direct(b: Builder, node: Any, *xs: str) -> str:
     y = b.emit(_DIRECT[type(node.op)], *_widened(b, node, xs))
     return y if isinstance(node.op, e.Comparison) else _narrowed(b, node, y)
-
-
-@translates(e.Multiply)
-def _multiply(b: Builder, node: Node, *xs: str) -> str:
-    if mean := as_mean(node):
-        return _reduce(b, "ReduceMean", b.values[mean[0]], *mean[1:])
-    return _narrowed(b, node, b.emit("Mul", *_widened(b, node, xs)))
 
 
 @translates(e.Negative)
@@ -232,6 +225,32 @@ def _reduction(b: Builder, node: Any, x: str) -> str:
         return x
     (wide,) = _widened(b, node, (x,))
     return _narrowed(b, node, _reduce(b, _REDUCTIONS[type(node.op)], wide, node.op.axes))
+
+
+@translates(ops.Mean)
+def _mean(b: Builder, node: Any, x: str) -> str | None:
+    if not node.op.axes:
+        return x
+    op, is_empty = node.op, not node.inputs[0].size
+    return None if is_empty else _reduce(b, "ReduceMean", x, op.axes, op.keepdims)
+
+
+@translates(reductions.Cumsum)
+def _cumsum(b: Builder, node: Any, x: str) -> str:
+    dtype = np.dtype(np.float32) if node.dtype == np.float16 else _working(node.dtype)
+    total = b.emit("CumSum", b.cast(x, node.dtype, dtype), b.literal(node.op.axis))
+    return b.cast(total, dtype, node.dtype)
+
+
+@translates(reductions.Cumprod)
+def _cumprod(b: Builder, node: Any, x: str) -> str:
+    def by_doubling(x: Value) -> Value:
+        span, unmoved = 1, [(0, 0)] * (node.ndim - node.op.axis - 1)
+        while span < node.shape[node.op.axis]:
+            x, span = x * ops.pad(x, [(span, -span), *unmoved], 1), 2 * span
+        return x
+
+    return b.formula(by_doubling, node)
 
 
 @translates(reductions.Contract)

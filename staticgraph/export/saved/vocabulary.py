@@ -161,6 +161,8 @@ WORDS = {
     "prod": Word(reductions.Prod, 1, {"axes": _SIZES}),
     "max": Word(reductions.Max, 1, {"axes": _SIZES}),
     "min": Word(reductions.Min, 1, {"axes": _SIZES}),
+    "cumsum": Word(reductions.Cumsum, 1, {"axis": _SIZE}),
+    "cumprod": Word(reductions.Cumprod, 1, {"axis": _SIZE}),
     "contract": Word(reductions.Contract, 2, dict.fromkeys(("left", "right", "result"), _LETTERS)),
     "check_range": Word(
         indexed.CheckRange, 1, {"low": _BOUND, "high": _BOUND, "what": Setting(text, str)}

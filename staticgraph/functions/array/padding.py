@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_variables, require, require_choice
+from staticgraph.functions.arguments import (
+    as_variables,
+    require,
+    require_choice,
+    without_negative_zero,
+)
 from staticgraph.functions.array.joining import separate
 from staticgraph.ir import ops
 from staticgraph.ir.movement import Assemble
@@ -56,7 +61,7 @@ def _padded_parts(x: Variable, axis: int, width: Any, mode: Any, values: Any) ->
     if mode == "constant":
         edges = [ops.full((), value, x) for value in values]
     elif mode in _STATISTICS:
-        edges = [_STATISTICS[mode](x, axis, keepdims=True)] * 2
+        edges = [without_negative_zero(_STATISTICS[mode](x, axis, keepdims=True))] * 2
     elif mode == "edge":
         edges = [ops.slice_axis(x, axis, 0, 1), ops.slice_axis(x, axis, -1, None)]
     else:

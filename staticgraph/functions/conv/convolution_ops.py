@@ -158,6 +158,8 @@ class Deconvolution(Grouped):
         return self.channels_first(x, b)
 
     def reference(self, y: Any, W: Any, *b: Any) -> Array:
+        if not np.isfinite(W).all():  # As in a convolution, the zeros beyond the edge give NaN.
+            return self.expand(y, W, *b)
         rank = len(self.size)
         columns = self.matrices(W).swapaxes(1, 2) @ self.matrices(y.swapaxes(0, 1))
         columns = columns.reshape(W.shape[1] * self.groups, *self.window, len(y), *self.positions)

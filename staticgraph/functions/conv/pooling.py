@@ -9,6 +9,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.errors import ShapeError
+from staticgraph.functions.arguments import widened, without_negative_zero
 from staticgraph.functions.conv.sliding import Fold, Sizes, Sliding, as_images, with_rank
 from staticgraph.ir import Array, Saves, Spec, Value, describe, operation, ops
 from staticgraph.ir.sources import Iota
@@ -29,13 +30,15 @@ class Pooling(Sliding):
     def infer(self, x: Any) -> Spec:
         return Spec(x.shape[:2] + self.positions, x.dtype)
 
-    def combine(self, ufunc: Any, x: Array, fill: float) -> Array:
+    def combine(self, ufunc: Any, x: Array, fill: float, dtype: Any = None) -> Array:
         """Reduce each window with `ufunc`. NumPy is slow to reduce many short axes."""
         padded = self.padded_array(x, fill)
         first, *others = (padded[met] for _, met in self.taps())
-        result = first.copy(order="K")
+        result = first.astype(dtype or x.dtype, order="K")
         for other in others:
             ufunc(result, other, out=result)
+        if result.dtype.kind == "f":
+            result += 0  # Neither a sum nor an extremum is -0.
         return result
 
     @property
@@ -58,7 +61,7 @@ class MaxPooling(Pooling):
     saves = Saves.BOTH
 
     def expand(self, x: Any) -> Value:
-        return ops.max(self.windows(x, -math.inf), self.tap_axes)
+        return without_negative_zero(ops.max(self.windows(x, -math.inf), self.tap_axes))
 
     def reference(self, x: Any) -> Array:
         return self.combine(np.maximum, x, -math.inf) if self.has_small_windows else self.expand(x)
@@ -132,12 +135,34 @@ class AveragePooling(Pooling):
         return ops.mean(self.windows(x), self.tap_axes)
 
     def reference(self, x: Any) -> Array:
-        if x.dtype == np.float16 or not self.has_small_windows:
+        if not self.has_small_windows:
             return self.expand(x)
-        return self.combine(np.add, x, 0) * (1 / math.prod(self.window))
+        if x.dtype.itemsize < 8:
+            return (self.combine(np.add, x, 0, "d") / math.prod(self.window)).astype(x.dtype)
+        total, *extremes = (self.combine(f, x, 0) for f in (np.add, np.minimum, np.maximum))
+        return ops.ValueIfShared()(total / math.prod(self.window), *extremes)
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
-        return self.sibling(Unpooling)(gy * (1 / math.prod(self.window)))
+        return self.sibling(Unpooling)(ops.cast(widened(gy) / math.prod(self.window), gy.dtype))
+
+
+@operation
+class UnpaddedAveragePooling(Pooling):
+    """Padding is left out of each mean."""
+
+    saves = Saves.NOTHING
+
+    def share_inside(self, like: Value) -> Value:
+        return self.sibling(AveragePooling)(ops.full((1, 1, *self.size), 1, like))
+
+    def expand(self, x: Any) -> Value:
+        wide = ops.cast(x, np.float64)
+        mean = ops.cast(self.sibling(AveragePooling)(wide) / self.share_inside(wide), x.dtype)
+        largest = self.sibling(MaxPooling)
+        return ops.ValueIfShared()(mean, -largest(-x), largest(x)) if wide is x else mean
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return self.sibling(AveragePooling).vjp(wrt, gy / self.share_inside(gy), y, x)
 
 
 @operation
@@ -190,7 +215,7 @@ def average_pooling_nd(
     x = as_images(x, "average pooling")
     pool = AveragePooling.over(x.shape[2:], ksize, stride, pad)
     if pad_value is None and pool.padded_size != pool.size:
-        return pool(x) / pool(ops.full((1, 1, *pool.size), 1, x))
+        return pool.sibling(UnpaddedAveragePooling)(x)
     return pool(x)
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.errors import ShapeError
+from staticgraph.functions.arguments import without_negative_zero
 from staticgraph.ir import Array, Composite, Saves, Shape, Spec, Value, describe, ops
 from staticgraph.ir.movement import Window
 from staticgraph.ir.op import operation
@@ -215,6 +216,7 @@ class Fold(Sliding):
 
     def expand(self, windows: Any) -> Value:
         padded = Spec(windows.shape[: -2 * len(self.size)] + self.padded_size, windows.dtype)
+        windows = without_negative_zero(windows)
         total = Window(self.window, self.strides, self.dilations).vjp(0, windows, windows, padded)
         return ops.pad(total, [(-before, -after) for before, after in self.pads])
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.arguments import as_float, as_labels, require
 from staticgraph.ir import ops
@@ -27,12 +25,10 @@ def predicted_labels(function: str, y: Variable, t: Variable) -> Variable:
 
 
 def _share(correct: Variable, t: Variable, ignore_label: int | None, dtype: Any) -> Variable:
-    counting = np.promote_types(dtype, np.float32)
+    hits = ops.cast(correct, dtype)
     if ignore_label is None:
-        return ops.cast(ops.sum(ops.cast(correct, counting)) / t.size, dtype)
-    counted = ops.not_equal(t, int(ignore_label))
-    hits = ops.sum(ops.cast(ops.bitwise_and(correct, counted), counting))
-    return ops.cast(hits / ops.maximum(ops.sum(ops.cast(counted, counting)), 1), dtype)
+        return ops.mean(hits)
+    return ops.masked_mean(hits, ops.not_equal(t, int(ignore_label)))
 
 
 def accuracy(y: VariableLike, t: VariableLike, ignore_label: int | None = None) -> Variable:

@@ -9,6 +9,7 @@ from staticgraph.functions.activation import softplus
 from staticgraph.functions.arguments import (
     as_float,
     as_labels,
+    mean_over_batch,
     reduced,
     require,
     require_choice,
@@ -38,9 +39,9 @@ def sigmoid_cross_entropy(
     extra = ops.where(ops.equal(beyond_one, 0), 0, logit) * beyond_one  # Never inf * 0.
     loss = ops.where(counted, softplus(flipped) - extra, 0)
     if reduce == "mean" and normalize:
-        loss = ops.sum(loss) / ops.maximum(ops.sum(ops.cast(counted, loss.dtype)), 1)
+        loss = ops.masked_mean(loss, counted)
     elif reduce == "mean":
-        loss = ops.sum(loss) / max(len(x), 1)
+        loss = mean_over_batch(loss)
     return ops.cast(loss, x.dtype)
 
 

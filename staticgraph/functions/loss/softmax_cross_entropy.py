@@ -14,6 +14,7 @@ from staticgraph.functions.arguments import (
     as_float,
     as_labels,
     checked_labels,
+    mean_over_batch,
     require,
     require_choice,
     widened,
@@ -56,7 +57,7 @@ class SoftmaxCrossEntropy(Composite):
     def reference(self, x: Any, t: Any) -> Array:
         shifted = x - x.max(1, keepdims=True)
         chosen = shifted[_label_index(t)]
-        return np.log(np.exp(shifted, out=shifted).sum(1)) - chosen
+        return np.log(ops.sum(np.exp(shifted, out=shifted), 1)) - chosen
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any, t: Any) -> Value:
         return SoftmaxCrossEntropyGradient()(x, t, gy)
@@ -92,6 +93,11 @@ class _Counted:
             return max(math.prod(self.shape), 1)
         return ops.maximum(ops.sum(ops.cast(self.mask, dtype)), 1)
 
+    def mean(self, values: Value) -> Value:
+        if self.mask is not None:
+            return ops.masked_mean(values, self.mask)
+        return ops.sum(values) if 0 in self.shape else ops.mean(values)
+
     def only(self, values: Value) -> Value:
         """Return a value for each label, with 0 for the ignored ones."""
         if self.mask is None:
@@ -121,12 +127,13 @@ class MeanSoftmaxCrossEntropy(MeanOverLabels):
     def expand(self, x: Any, t: Any) -> Value:
         losses = SoftmaxCrossEntropy()(x, checked_labels(t, x.shape[1], self.ignore_label))
         counted = _Counted(t, self.ignore_label)
-        return ops.sum(counted.only(losses)) / counted.number(x.dtype)
+        return counted.mean(losses)
 
     def reference(self, x: Any, t: Any) -> Array:
         if not self.counts_every_label(x, t):
             return self.expand(x, t)
-        return SoftmaxCrossEntropy().reference(x, t).sum() / t.size
+        losses = SoftmaxCrossEntropy().reference(x, t)
+        return ops.Mean(tuple(range(t.ndim)), keepdims=False).reference(losses)
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any, t: Any) -> Value:
         return MeanSoftmaxCrossEntropyGradient(self.ignore_label)(x, t, gy)
@@ -192,8 +199,7 @@ def softmax_cross_entropy(
         counted = _Counted(t, ignore_label)
         loss = counted.only(loss)
     if reduce == "mean":
-        count = counted.number(loss.dtype) if normalize else max(len(x), 1)
-        loss = ops.sum(loss) / count
+        loss = counted.mean(loss) if normalize else mean_over_batch(loss)
     return ops.cast(loss, x.dtype)
 
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_float, require, widened
+from staticgraph.functions.arguments import as_float, require, widened, without_negative_zero
 from staticgraph.functions.dense import as_rows
 from staticgraph.functions.math.elementwise import safe_sqrt
-from staticgraph.ir import Array, Composite, Saves, Shape, Spec, Value, operation, ops
-from staticgraph.ir.elementwise import add, multiply
+from staticgraph.ir import Composite, Saves, Shape, Value, operation, ops
 from staticgraph.ir.ops import Axes
+from staticgraph.ir.reductions import Cumprod, Cumsum, multiply_parts
 
 __all__ = [
     "argmax", "argmin", "average", "batch_l2_norm_squared", "cumprod", "cumsum", "logsumexp", "max",
@@ -33,12 +32,12 @@ def prod(x: VariableLike, axis: Axes = None, keepdims: bool = False) -> Variable
 
 def max(x: VariableLike, axis: Axes = None, keepdims: bool = False) -> Variable:
     """Return the largest element. Every tied element receives the whole gradient."""
-    return ops.max(as_variable(x), axis, keepdims)
+    return without_negative_zero(ops.max(as_variable(x), axis, keepdims))
 
 
 def min(x: VariableLike, axis: Axes = None, keepdims: bool = False) -> Variable:
     """Return the smallest element. Every tied element receives the whole gradient."""
-    return ops.min(as_variable(x), axis, keepdims)
+    return without_negative_zero(ops.min(as_variable(x), axis, keepdims))
 
 
 def argmax(x: VariableLike, axis: int | None = None) -> Variable:
@@ -101,32 +100,27 @@ def batch_l2_norm_squared(x: VariableLike) -> Variable:
     return ops.sum(rows * rows, 1)
 
 
-def _scan(combine: Callable[[Value, Value], Value], neutral: float, x: Value, axis: int) -> Value:
-    """Return running results, by doubling the span that each element covers."""
-    span, unmoved = 1, [(0, 0)] * (len(x.shape) - axis - 1)
-    while span < x.shape[axis]:
-        x = combine(x, ops.pad(x, [(span, -span), *unmoved], neutral))
-        span *= 2
-    return x
-
-
 @operation
-class Cumsum(Composite):
+class RunningProduct(Composite):
     axis: int
-    saves = Saves.NOTHING
-
-    def infer(self, x: Any) -> Spec:
-        return Spec(x.shape, x.dtype)
+    saves = Saves.BOTH
 
     def expand(self, x: Any) -> Value:
-        return _scan(add, 0, x, self.axis)
-
-    def reference(self, x: Any) -> Array:
-        return x.cumsum(self.axis, x.dtype)
+        return ops.keeping_zeros(Cumprod(self.axis), x)
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
-        backwards = (self.axis, None, None, -1)
-        return ops.slice_axis(self(ops.slice_axis(gy, *backwards)), *backwards)
+        # Each is the product before it times s[i] = gy[i] + x[i + 1] * s[i + 1]. That is found by
+        # doubling the span that it covers, since dividing by x would fail at zeros.
+        span, factors = 1, self.shifted(x, -1, 0)
+        while span < x.shape[self.axis]:
+            gy = gy + multiply_parts(factors, self.shifted(gy, -span, 0))
+            factors = multiply_parts(factors, self.shifted(factors, -span, 0))
+            span *= 2
+        return multiply_parts(self.shifted(y, 1, 1), gy)
+
+    def shifted(self, x: Value, by: int, fill: float) -> Value:
+        unmoved = [(0, 0)] * (len(x.shape) - self.axis - 1)
+        return ops.pad(x, [(by, -by), *unmoved], fill) if x.shape[self.axis] else x
 
 
 def _along(x: VariableLike, axis: int | None) -> tuple[Variable, int]:
@@ -142,7 +136,8 @@ def cumsum(x: VariableLike, axis: int | None = None) -> Variable:
 
 def cumprod(x: VariableLike, axis: int | None = None) -> Variable:
     """Return running products along `axis`, or through the flattened array."""
-    return _scan(multiply, 1, *_along(x, axis))
+    x, axis = _along(x, axis)
+    return (RunningProduct if x.dtype.kind == "f" else Cumprod)(axis)(x)
 
 
 def normalize(x: VariableLike, eps: float = 1e-5, axis: Axes = 1) -> Variable:

@@ -24,6 +24,7 @@ from staticgraph.ir import (
     operation,
     ops,
 )
+from staticgraph.ir.composite import Mixing
 from staticgraph.support.arrays import working_on
 from staticgraph.support.configuration import config
 
@@ -52,13 +53,26 @@ class Standardization(Composite):
     def kept_shape(self, x: Value) -> Shape:
         return tuple([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
 
-    def share(self, x: Value) -> float:
-        """Return one element's weight in a mean."""
-        return 1 / max(math.prod([x.shape[axis] for axis in self.axes]), 1)
+    def count(self, x: Value) -> int:
+        return max(math.prod([x.shape[axis] for axis in self.axes]), 1)
+
+
+def _finite_or_nan(statistic: Value) -> Value:
+    return ops.where(ops.less(abs(statistic), math.inf), statistic, math.nan)
 
 
 @operation
-class BatchNormalization(Standardization):
+class BatchMean(Mixing, ops.Mean):
+    """A channel with an infinity has no variance, and is given no mean either."""
+
+    def expand(self, x: Any) -> Value:
+        return _finite_or_nan(ops.Mean(self.axes)(x))
+
+    reference = expand
+
+
+@operation
+class BatchNormalization(Mixing, Standardization):
     """(x, mean, inv_std, gamma, beta), where `mean` and `inv_std` are those of `x`.
 
     The gradient for `x` includes what would flow through the statistics, so they get none. It is
@@ -72,17 +86,24 @@ class BatchNormalization(Standardization):
     def vjp(
         self, wrt: int, gy: Any, y: Any, x: Any, mean: Any, inv_std: Any, gamma: Any, beta: Any
     ) -> Value | None:
-        if wrt in (1, 2):
-            return None
-        if wrt == 4:
-            return ops.reshape(self.total(gy), beta.shape)
-        centered = x - mean
-        ggamma = self.total(gy * centered) * inv_std
+        if wrt == 0:
+            return BatchNormalizationGradient(self.axes, self.eps)(gy, x, mean, inv_std, gamma)
         if wrt == 3:
-            return ops.reshape(ggamma, gamma.shape)
-        scale = ops.reshape(gamma, mean.shape) * inv_std
-        share = scale * self.share(x)
-        return gy * scale - (centered * (ggamma * inv_std * share) + self.total(gy) * share)
+            return ops.reshape(self.total(gy * (x - mean)) * inv_std, gamma.shape)
+        return ops.reshape(self.total(gy), beta.shape) if wrt == 4 else None
+
+
+@operation
+class BatchNormalizationGradient(Mixing, Standardization):
+    """(gy, x, mean, inv_std, gamma) -> gx."""
+
+    is_gradient = True
+
+    def expand(self, gy: Any, x: Any, mean: Any, inv_std: Any, gamma: Any) -> Value:
+        centered, scale = x - mean, ops.reshape(gamma, mean.shape) * inv_std
+        ggamma, share = self.total(gy * centered) * inv_std, scale / self.count(x)
+        slope, offset = ggamma * inv_std * share, self.total(gy) * share
+        return gy * scale - (centered * _finite_or_nan(slope) + _finite_or_nan(offset))
 
 
 @operation
@@ -102,9 +123,9 @@ class LayerNormalization(Standardization):
         standard = (x - mean) * inv_std
         if wrt == 3:
             return gy * standard
-        scaled, share = gy * gamma, self.share(x)
-        along = standard * (self.total(scaled * standard) * share)
-        return (scaled - (along + self.total(scaled) * share)) * inv_std
+        scaled, count = gy * gamma, self.count(x)
+        along = standard * (self.total(scaled * standard) / count)
+        return (scaled - (along + self.total(scaled) / count)) * inv_std
 
 
 @operation
@@ -132,11 +153,11 @@ def inverse_deviation(var: Value, eps: float) -> Value:
     return 1 / ops.sqrt(var + float(eps))
 
 
-def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+def moments(x: Value, average: ops.Mean) -> tuple[Value, Value]:
     """Return the mean and the biased variance, in two passes so that nothing cancels."""
-    mean = ops.mean(x, axes, keepdims=True)
+    mean = average(x)
     centered = x - mean
-    return mean, ops.mean(centered * centered, axes, keepdims=True)
+    return mean, ops.sum(centered * centered, average.axes, keepdims=True) / average.count(x)
 
 
 def in_working_dtype(name: str, *operands: VariableLike) -> list[Variable]:
@@ -213,7 +234,7 @@ def batch_normalization(
     """
     wide, gamma, beta = in_working_dtype("batch_normalization", x, gamma, beta)
     axes = batch_axes(wide, axis, gamma, beta, running_mean, running_var)
-    mean, var = moments(wide, axes)
+    mean, var = moments(wide, BatchMean(axes))
     track_moments(running_mean, running_var, wide, mean, var, decay)
     y = BatchNormalization(axes, float(eps))(wide, mean, inverse_deviation(var, eps), gamma, beta)
     return ops.cast(y, x.dtype)
@@ -255,7 +276,7 @@ def batch_renormalization(
         raise TypeError("batch_renormalization needs the arrays running_mean and running_var")
     wide, gamma, beta = in_working_dtype("batch_renormalization", x, gamma, beta)
     axes = batch_axes(wide, None, gamma, beta, running_mean, running_var)
-    mean, var = moments(wide, axes)
+    mean, var = moments(wide, BatchMean(axes))
     seen_mean, seen_var = (ops.reshape(as_array(v), gamma.shape) for v in (mean, var))
     with working_on(wide):
         inv_running = inverse_deviation(ops.cast(lift(running_var), wide.dtype), eps)
@@ -285,7 +306,7 @@ def fixed_batch_renormalization(
 def _normalize_samples(
     x: Value, axes: tuple[int, ...], gamma: Value, beta: Value, eps: float
 ) -> Value:
-    mean, var = moments(x, axes)
+    mean, var = moments(x, ops.Mean(axes))
     return LayerNormalization(axes, float(eps))(x, mean, inverse_deviation(var, eps), gamma, beta)
 
 

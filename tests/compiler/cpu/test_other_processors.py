@@ -29,8 +29,7 @@ CALL = re.compile(r"(?:\sbl\s+_?|\scallq\s+|\smovabsq\s+\$|\sadrp\s+x\d+, _)([A-
 def test_kernels_assemble_and_call_only_the_c_library(
     triple, cpu, vector_bytes, registers, monkeypatch
 ):
-    for module in (frame, native):
-        monkeypatch.setattr(module, "is_x86", lambda: triple.startswith("x86"))
+    monkeypatch.setattr(native, "is_x86", lambda: triple.startswith("x86"))
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu)

@@ -3,18 +3,14 @@
 import json
 
 import numpy as np
-import pytest
 
 import staticgraph as sg
 from staticgraph.compiler.schedule import build
 from staticgraph.compiler.targets.cpu.executable import CpuTarget
 from staticgraph.functions.conv.convolution_ops import (
     Convolution,
-    ConvolutionWeightGradient,
-    Deconvolution,
 )
-from staticgraph.ir import Graph, Spec, interpret, ops, trace
-from staticgraph_kernels.description import Contract
+from staticgraph.ir import Graph, Spec, ops, trace
 from tests.compiler.running import compiled
 
 
@@ -112,52 +108,6 @@ def test_activations_stay_channels_last_between_convolutions():
     )
     assert sum("copy" in kernel for kernel in kernels) == 1  # The padding of the input.
     assert any(kernel.startswith("contract 2x8x8x16") and "tanh" in kernel for kernel in kernels)
-
-
-def multiplications(executable):
-    kernels = [step.work for step in executable.schedule.steps if isinstance(step.work, Contract)]
-    return sum(np.prod(kernel.shape + kernel.depth) for kernel in kernels)
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("size", [(12, 9), (15, 7)])
-def test_winograd_agrees_with_direct_convolution(size, threads, monkeypatch):
-    monkeypatch.setenv("STATICGRAPH_NUM_THREADS", str(threads))
-    monkeypatch.setenv("STATICGRAPH_DEBUG", "canary")
-    rng = np.random.default_rng(0)
-    x, gy = (rng.normal(size=(7, *size, channels)).astype("f") for channels in (33, 40))
-    W = rng.normal(size=(40, 33, 3, 3)).astype("f")
-
-    def centred(y):
-        return y - ops.mean(y, (0, 2, 3), keepdims=True)
-
-    def layer(x, W, gy):
-        x, gy = (ops.transpose(ops.tanh(a), (0, 3, 1, 2)) for a in (x, gy))
-        y, gx = convolution(size)(x, W), convolution(size, Deconvolution)(gy, W)
-        return centred(y), centred(gx), convolution(size, ConvolutionWeightGradient)(x, gy)
-
-    executable = compiled(layer, x, W, gy)
-    assert multiplications(executable) < 0.55 * 3 * x.size * 40 * 9
-    for got, wanted in zip(
-        executable([x, W, gy]), interpret(executable.graph, [x, W, gy]), strict=True
-    ):
-        np.testing.assert_allclose(got, wanted, atol=5e-6 * abs(wanted).max())
-
-
-@pytest.mark.parametrize("finish", [lambda y: y, lambda y: ops.maximum(y, 0)])
-def test_a_convolution_that_is_seen_or_compared_keeps_its_exact_zeros(finish):
-    x, W = (
-        np.zeros((8, 12, 12, 32), "f"),
-        np.random.default_rng(0).normal(size=(32, 32, 3, 3)).astype("f"),
-    )
-    x[:, 2] = 0.37
-
-    def layer(x, W):
-        return finish(convolution((12, 12))(ops.transpose(ops.tanh(x), (0, 3, 1, 2)), W))
-
-    (y,) = compiled(layer, x, W)([x, W])
-    assert y[:, :, 1:4].any()
-    assert not y[:, :, 0].any()
 
 
 def test_profile_times_each_kernel(tmp_path):

@@ -39,6 +39,7 @@ def assert_exports(model, *args, **options):
 def test_every_primitive_has_a_translation():
     public = [op for op in ir.op.OPS.values() if op.__module__.startswith("staticgraph.ir.")]
     primitives = [op for op in public if not op.__subclasses__() and op.name != "input"]
+    primitives = [op for op in primitives if op.kind is not ir.Kind.COMPOSITE]
     assert len(primitives) > 40
     assert [op.name for op in primitives if op not in builder.RULES] == []
 

@@ -27,6 +27,7 @@ from tests.export.models import Cube, Residual, branching
 from tests.export.running import assert_same, eager, normal
 
 VERSION_1 = Path(__file__).with_name("version_1.schedule")
+LATER_WORDS = {"cumsum": [1, 3, 6, 10], "cumprod": [1, 2, 6, 24]}
 MUTATIONS = int(os.environ.get("STATICGRAPH_TEST_MUTATIONS", 1500))
 
 
@@ -82,7 +83,13 @@ def test_the_version_1_file_loads_and_holds_every_operation():
     assert [type(results[key]) for key in ("each", "more")] == [list, tuple]
     assert_same([y.array for y in leaves(results)], expected)
     header, _ = split(VERSION_1.read_bytes())
-    assert {name for name, _, _ in header["nodes"]} == vocabulary.WORDS.keys()
+    assert {name for name, _, _ in header["nodes"]} == vocabulary.WORDS.keys() - LATER_WORDS.keys()
+
+
+@pytest.mark.parametrize("word", LATER_WORDS)
+def test_operations_added_since_that_file_load(word, path):
+    path.write_bytes(graph_of([word, [0], {"axis": 0}]))
+    assert load_schedule(path)(np.float32([1, 2, 3, 4])).array.tolist() == LATER_WORDS[word]
 
 
 def test_bad_arguments_raise_as_in_eager_mode(path):

@@ -4,7 +4,8 @@ Along one spatial axis, six products yield four outputs where twelve would. The 
 ordinary elementwise work, and the six products one batched contraction.
 
 A result carries the rounding of its neighbours in the tile: what would be exactly zero may not be,
-and a NaN reaches a few more rows. So the pass takes only convolutions where neither can show.
+and a NaN reaches a few more rows. So the pass takes only convolutions whose positions are
+mixed anyway.
 """
 
 from __future__ import annotations
@@ -14,23 +15,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from staticgraph.compiler.passes.internal_ops import Contiguous
-from staticgraph.compiler.passes.simplify import squeezed
+from staticgraph.compiler.passes.internal_ops import Contiguous, MixedContract
 from staticgraph.ir import ops
-from staticgraph.ir.elementwise import Cast, Comparison, Remainder, Stepwise, Subtract
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.movement import Assemble, Transpose, Window
-from staticgraph.ir.reductions import Contract, Sum
+from staticgraph.ir.reductions import Contract
 
 _TILE, _TAPS, _POINTS = 4, 3, 6
 # Fewer channels or positions than this, and the transforms cost more than they save.
 _FEWEST_CHANNELS, _FEWEST_POSITIONS = 32, 512
+# The data is scaled down by this, so that its transform cannot overflow.
+_HEADROOM = 16
 
 
 # The three transforms, for the points 0, 1, -1, 2, -2 and infinity, and two of them transposed.
 
 
 def _data(d: Sequence[Node]) -> list[Node]:
+    d = [row * (1 / _HEADROOM) for row in d]
     even, odd = d[4] - d[2] * 4, d[3] - d[1] * 4
     far_even, far_odd = d[4] - d[2], (d[3] - d[1]) * 2
     first, last = far_even - (d[2] - d[0]) * 4, (d[5] - d[3]) - far_odd * 2
@@ -45,12 +47,8 @@ def _taps(g: Sequence[Node]) -> list[Node]:
 
 def _outputs(m: Sequence[Node]) -> list[Node]:
     even, odd, far_even, far_odd = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
-    return [
-        m[0] + even + far_even,
-        odd + far_odd * 2,
-        even + far_even * 4,
-        odd + far_odd * 8 + m[5],
-    ]
+    y = [m[0] + even + far_even, odd + far_odd * 2, even + far_even * 4, odd + far_odd * 8 + m[5]]
+    return [row * _HEADROOM for row in y]
 
 
 def _outputs_transposed(y: Sequence[Node]) -> list[Node]:
@@ -61,7 +59,8 @@ def _outputs_transposed(y: Sequence[Node]) -> list[Node]:
 def _taps_transposed(m: Sequence[Node]) -> list[Node]:
     even, far_even = (m[1] + m[2]) * (-1 / 6), m[3] + m[4]
     middle = (m[1] - m[2]) * (-1 / 6) + (m[3] - m[4]) * (1 / 12)
-    return [m[0] * 0.25 + even + far_even * (1 / 24), middle, even + far_even * (1 / 6) + m[5]]
+    g = [m[0] * 0.25 + even + far_even * (1 / 24), middle, even + far_even * (1 / 6) + m[5]]
+    return [tap * _HEADROOM for tap in g]
 
 
 def _rows(x: Node, axis: int, count: int, tiles: int, step: int = _TILE) -> list[Node]:
@@ -144,50 +143,11 @@ def _transformed(node: Node, op: Contract, window: Window) -> Node | None:
     return None
 
 
-def _is_weight_gradient(node: Node) -> bool:
-    match node:
-        case Node(Contract(left, _, result), [Node(Window(window)), _]):
-            return left[-2 * len(window)] not in result
-    return False
-
-
-def _followers(value: Node, graph: Graph) -> list[Node]:
-    """Return a value's users, other than those that mix all its positions together."""
-    users = graph.users[value]
-    has_mean = any(isinstance(user.op, Sum) and len(user.op.axes) > 2 for user in users)
-    return [
-        user
-        for user in users
-        if not (has_mean and isinstance(user.op, Subtract) and user.inputs[1].size < value.size)
-        and not (isinstance(user.op, Sum | Contract) and len(squeezed(user.shape)) <= 2)
-        and not _is_weight_gradient(user)
-    ]
-
-
-def _exposed(graph: Graph) -> set[Node]:
-    """Return the values that leave the graph position by position, or that meet a step."""
-    leaving, stepped = set(graph.roots), set()
-    for node in reversed(graph.nodes):
-        for user in _followers(node, graph):
-            if user in leaving:
-                leaving.add(node)
-            is_step = isinstance(user.op, Comparison | Stepwise | Remainder | Cast)
-            if is_step or (user in stepped and not isinstance(user.op, Contract)):
-                stepped.add(node)
-    return leaving | stepped
-
-
 def transform_convolutions(graph: Graph) -> dict[Node, Node]:
-    replacements, exposed = {}, None
+    replacements = {}
     for node in graph.nodes:
         match node:
-            case Node(Contract() as op, [Node(Window((3, _), (1, _), (1, _)) as window), _]):
-                exposed = exposed or _exposed(graph)
-                is_safe = node not in exposed or _is_weight_gradient(node)
-                if (
-                    is_safe
-                    and node.dtype == np.float32
-                    and (better := _transformed(node, op, window))
-                ):
+            case Node(MixedContract() as op, [Node(Window((3, _), (1, _), (1, _)) as window), _]):
+                if node.dtype == np.float32 and (better := _transformed(node, op, window)):
                     replacements[node] = better
     return replacements

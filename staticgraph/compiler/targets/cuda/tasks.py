@@ -9,7 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from staticgraph.compiler.schedule.lowering import fill_step
-from staticgraph.compiler.schedule.steps import Buffer, Layout, Step, contiguous_strides, summarize
+from staticgraph.compiler.schedule.steps import (
+    Buffer,
+    Layout,
+    ReferenceCall,
+    Step,
+    contiguous_strides,
+    summarize,
+)
+from staticgraph.ir.reductions import Cumprod, Cumsum
 from staticgraph.ir.spec import Spec
 from staticgraph_kernels import normalize
 from staticgraph_kernels.cuda.blas import Gemm, Matrix, as_matrix, suits_blas
@@ -20,11 +28,14 @@ from staticgraph_kernels.description import (
     Access,
     Body,
     Contract,
+    Cumulative,
     ScatterAdd,
     Store,
     Term,
     itemsize,
 )
+
+_LONGEST_LINE = 512
 
 
 class Task(NamedTuple):
@@ -46,12 +57,29 @@ def tasks_for(step: Step, gpu: Gpu, tf32: bool) -> Iterator[Task]:
         table, start = step.operands[0]
         rows = Layout(table, (kernel.rows * kernel.width,), (1,), start // itemsize(kernel.dtype))
         yield Task(fill_step(rows, 0))
-    if not isinstance(kernel, Contract):
+    if isinstance(kernel, Cumulative) and kernel.length > max(
+        _LONGEST_LINE, kernel.rows * kernel.width
+    ):
+        yield Task(_by_reference(step))
+    elif not isinstance(kernel, Contract):
         yield Task(step)
     elif suits_blas(kernel, matrices := as_matrices(kernel), tf32):
         yield from map(Task, _through_blas(step, matrices, tf32))
     else:
         yield from tiled(step, choose_tile(kernel, gpu))
+
+
+def _by_reference(step: Step) -> Step:
+    """The kernel gives each line one thread. CuPy shares a few long ones among many."""
+    kernel = step.work
+    shape, size = (kernel.rows, kernel.length, kernel.width), itemsize(kernel.dtype)
+    result, source = (
+        Layout(buffer, shape, contiguous_strides(shape), start // size)
+        for buffer, start in step.operands
+    )
+    op = Cumsum(1) if kernel.op == "add" else Cumprod(1)
+    work = ReferenceCall(op, (source,), result)
+    return step._replace(work=work, summary=f"{step.summary} by its reference")
 
 
 def _scratch(shape: tuple[int, ...], dtype: str, name: str) -> Buffer:

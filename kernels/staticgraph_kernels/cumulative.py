@@ -1,0 +1,27 @@
+"""The loop of a running sum or product, which every backend shares."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from staticgraph_kernels import elementwise
+from staticgraph_kernels.description import Cumulative
+from staticgraph_kernels.llvm import Function, Index, Vector, constant, memory_dtype, vector_type
+
+
+def emit_lines(
+    f: Function, kernel: Cumulative, pointers: Sequence[str], row: Index, column: Index, lanes: int
+) -> None:
+    """Run along `lanes` neighbouring lines."""
+    stored, carried = memory_dtype(kernel.dtype), kernel.carried_in
+    total = f.variable(type_ := vector_type(carried, lanes))
+    start = -0.0 if kernel.op == "add" else 1  # Only -0 leaves both zeros as they are.
+    f.do(f"store {constant(start, carried, lanes)}, ptr {total}")
+    with f.loop(0, kernel.length) as step:
+        place = f.affine([(row, kernel.length * kernel.width), (step, kernel.width), (column, 1)])
+        result, source = (f.advance(pointer, stored, place) for pointer in pointers)
+        element = elementwise.apply(f, "cast", carried, [f.load(source, stored, lanes)])
+        so_far = Vector(f.let(f"load {type_}, ptr {total}"), carried, lanes)
+        value = elementwise.apply(f, kernel.op, carried, [so_far, element])
+        f.do(f"store {value}, ptr {total}")
+        f.store(result, elementwise.apply(f, "cast", stored, [value]))

@@ -1,0 +1,95 @@
+"""Winograd's transform is used where it cannot show, and nowhere else."""
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph.compiler.targets.cpu import winograd
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+EDGES = [1e9, 3e38, np.inf, np.nan]
+
+
+@pytest.fixture
+def transformed(monkeypatch):
+    """The results' shapes of the convolutions that the pass has rewritten."""
+    shapes, transform = [], winograd._transformed
+
+    def noting(node, *others):
+        result = transform(node, *others)
+        shapes.extend([] if result is None else [node.shape])
+        return result
+
+    monkeypatch.setattr(winograd, "_transformed", noting)
+    return shapes
+
+
+def arrays(size=(12, 9)):
+    rng = np.random.default_rng(0)
+    shapes = (7, *size, 33), (40, 33, 3, 3), (7, *size, 40)
+    return [rng.normal(size=shape).astype("f") for shape in shapes]
+
+
+def layer(finish):
+    def step(x, W, gy):
+        x, W, statistics = (
+            sg.Variable(x),
+            sg.Variable(W),
+            [np.zeros_like(W[:, 0, 0, 0]) for _ in "mv"],
+        )
+        y = finish(F.convolution_2d(F.transpose(x * 1.0, (0, 3, 1, 2)), W, pad=1), *statistics)
+        gradients = sg.grad(
+            [F.sum(y * ((gy * 1.0 + 1).transpose(0, 3, 1, 2) if y.ndim == 4 else 1.0))], [x, W]
+        )
+        return [y.array, *[g.array for g in gradients], *statistics]
+
+    return step
+
+
+def normalized(y, mean, var):
+    gamma, beta = np.ones_like(mean), np.zeros_like(mean)
+    return F.batch_normalization(y, gamma, beta, running_mean=mean, running_var=var)
+
+
+def assert_alike(step, *arrays):
+    for got, wanted in zip(sg.static_graph(step)(*arrays), step(*arrays), strict=True):
+        scale = abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-5 * scale)
+
+
+@pytest.mark.parametrize(("size", "threads"), [((12, 9), 1), ((15, 7), 3)])
+def test_a_normalized_convolution_and_its_gradients(size, threads, transformed, monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_NUM_THREADS", str(threads))
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "canary")
+    assert_alike(layer(normalized), *arrays(size))
+    assert len(transformed) == 3
+
+
+@pytest.mark.parametrize("value", EDGES)
+@pytest.mark.parametrize("operand", range(3))
+def test_an_extreme_value_is_mixed_as_in_eager_mode(operand, value, transformed):
+    given = arrays()
+    given[1] = abs(given[1]) / 200  # An infinity then has one sign, and nothing finite overflows.
+    given[operand][2, 5, 1, 1] = 1e30 if operand and value == 3e38 else value
+    assert_alike(layer(normalized), *given)
+    assert len(transformed) == 3
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y, *_: y,
+        lambda y, *_: F.sum(y, axis=(1, 3)),
+        lambda y, *_: F.mean(y[:, :, :5], axis=(2, 3)),
+        lambda y, *_: F.mean(F.tanh(y), axis=(2, 3)),
+        lambda y, *statistics: normalized(y[:, :, :5], *statistics)[:, :, 0, 0],
+        lambda y, *statistics: normalized(y, *statistics) + y,
+        lambda y, *statistics: normalized(F.relu(y), *statistics),
+    ],
+)
+def test_a_convolution_that_is_seen_unmixed_stays_direct(finish, transformed):
+    x, W, gy = arrays()
+    x[:, 7] = np.nan
+    assert_alike(layer(finish), x, W, gy)
+    assert not transformed
