@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import sys
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from staticgraph import compiler
+from staticgraph.capture import cpython
 from staticgraph.capture.tracing.trace import Scalars
 from staticgraph.capture.verification import Verified
 from staticgraph.ir.graph import Graph
@@ -44,7 +47,7 @@ class Compiled:
             self.executable = Verified(self.executable)
         self.recent: list[Array] = [None] * len(graph.outputs)
         self._older: list[Array] = [None] * len(graph.outputs)
-        self._reuses = not debugging("no-reuse")
+        self._reuses = cpython.can_reuse_arrays() and not debugging("no-reuse")
         self.evicted = False
 
     @property
@@ -52,31 +55,44 @@ class Compiled:
         outputs = sum(node.spec.nbytes for node in self.graph.outputs)
         return self.executable.arena_bytes + self.executable.code_bytes + _SPARES * outputs
 
-    def output(self, index: int) -> Array:
-        """Return an array for an output. Holding it keeps other threads from taking it too."""
-        array = self.recent[index]
-        # The list, the local name and the argument of getrefcount make three.
-        return array if array is not None and sys.getrefcount(array) == 3 else self.spare(index)
+    def outputs(self) -> list[Array]:
+        """Return an array for each output. Holding it keeps other threads from taking it too."""
+        return [self._unused(self.recent, i, self.spare) for i in range(len(self.recent))]
 
     def spare(self, index: int) -> Array:
         """Return an array for an output whose most recent one is still in use."""
-        array = self._older[index]
-        if array is None or sys.getrefcount(array) != 3:
-            array = self.executable.allocate(index)
-        if self._reuses:
+        array = self._unused(self._older, index, self.executable.allocate)
+        # CuPy can make an array from a bare pointer, which no reference count shows.
+        if self._reuses and type(array) is np.ndarray:
             self._older[index], self.recent[index] = self.recent[index], array
         return array
+
+    @staticmethod
+    def _unused(arrays: list[Array], index: int, otherwise: Callable[[int], Array]) -> Array:
+        taken = [arrays[index]]
+        return (
+            taken[0]
+            if taken[0] is not None and cpython.holders(taken, 0) == 2
+            else otherwise(index)
+        )
 
     def forget_outputs(self) -> None:
         """Drop the spare arrays, in case one was reshaped or locked while it was handed out."""
         self.recent[:] = self._older[:] = [None] * len(self.recent)
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        outputs = [self.output(index) for index in range(len(self.recent))]
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], has_run: list[None]) -> None:
+        """Run it, and add to `has_run` before an interrupt that came meanwhile is delivered."""
         try:
-            self.executable.run(*inputs, *outputs)
+            has_run.extend(itertools.starmap(self.executable.run, [(*inputs, *outputs)]))
         except compiler.Rejected:
             self.forget_outputs()
+            raise
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        outputs = self.outputs()
+        try:
+            self.run(inputs, outputs, [])
+        except compiler.Rejected:
             return interpret(self.graph, inputs)
         return outputs
 
@@ -111,7 +127,7 @@ class Recent(Generic[T]):
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         hashed = _Hashed(key)
-        with self._lock:
+        with self._lock.current:
             value = self._entries.get(hashed)
             if value is not None:
                 self._entries.move_to_end(hashed)
@@ -123,7 +139,7 @@ class Recent(Generic[T]):
 
     def values(self) -> list[T]:
         """Return the values, least recently used first."""
-        with self._lock:
+        with self._lock.current:
             return list(self._entries.values())
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TextIO
 
-from staticgraph.capture.dispatch import Options, StaticFunction, Stats
-from staticgraph.capture.guards.codegen import MISS
-from staticgraph.core.link import decorations_of
+from staticgraph.capture.dispatch import Options, Shown, StaticFunction, Stats
+from staticgraph.capture.wrappers import DecoratedLink, decorated_link, wrapper_for
+from staticgraph.core.link import Link, decorations_of
 from staticgraph.errors import explained
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import keep_python
@@ -23,7 +24,7 @@ def static_graph(
     keep_graph: bool = False,
     strict: bool = False,
 ) -> Any:
-    """Compile a chain's `forward`, or any function, such as a whole training step.
+    """Compile a link, a method, or any function, such as a whole training step.
 
     A decorated call gives what the undecorated call gives. Use it as `@static_graph` or as
     `@static_graph(...)`, with these options:
@@ -42,15 +43,19 @@ def static_graph(
 
 
 def decorate(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    static = StaticFunction(function, options)
-
-    @functools.wraps(function, updated=())
-    def decorated(*args: Any, **kwargs: Any) -> Any:
-        result = static.likeliest(args, kwargs)
-        return static.call(args, kwargs) if result is MISS else result
-
-    decorated.decoration = static  # type: ignore[attr-defined]
-    return decorated
+    if isinstance(function, type) and issubclass(function, Link):
+        raise TypeError(
+            explained(
+                "static_graph takes a function, a method or a link.",
+                cause=f"it was given the class {function.__name__}.",
+                fix="decorate its forward method, or an instance.",
+            )
+        )
+    if not isinstance(function, Link):
+        return wrapper_for(StaticFunction(function, options, Shown.of(function)))
+    link = function.undecorated if isinstance(function, DecoratedLink) else function
+    shown = Shown.of(getattr(type(link), "forward", type(link).__call__))
+    return decorated_link(link, StaticFunction(operator.call, options, shown))
 
 
 def static_code(*args: Callable[..., Any]) -> Any:
@@ -79,6 +84,7 @@ def is_decorated(target: Any) -> bool:
 
 
 def _required(target: Any) -> list[Any]:
+    keep_python(Obstacle.UNGUARDED, "it asks about a decorated function")
     if found := decorations_of(target):
         return found
     raise TypeError(

@@ -2,39 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import inspect
 import sys
 import warnings
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from staticgraph.capture import cache
-from staticgraph.capture.backward.residuals import bundle
-from staticgraph.capture.backward.segment import Segment, Tape
+from staticgraph.capture import cache, cpython
+from staticgraph.capture.backward.segment import Tape
 from staticgraph.capture.cache import CacheEntry, Compiled, Recent
 from staticgraph.capture.differences import difference
-from staticgraph.capture.guards.codegen import MISS
-from staticgraph.capture.guards.prover import Proof, Prover
-from staticgraph.capture.guards.replay import Replay, Run
+from staticgraph.capture.guards.prover import Prover
+from staticgraph.capture.guards.replay import Replay
 from staticgraph.capture.origins import Origin, origin_of_class
 from staticgraph.capture.tracing.array_recorder import Finding
-from staticgraph.capture.tracing.call_recorder import CallRecording
-from staticgraph.capture.tracing.cupy_calls import cupy_taking_tracers
-from staticgraph.capture.tracing.trace import Trace, scalar_arrays
-from staticgraph.capture.tracing.tracer import array_of, real_of
-from staticgraph.capture.tracing.untrace import sweep
+from staticgraph.capture.tracing.trace import Trace
+from staticgraph.capture.transaction import Call, Transaction
+from staticgraph.capture.wrappers import MISS
 from staticgraph.core import fields
 from staticgraph.core.recording import Decoration
 from staticgraph.errors import Site, explained, user_site
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.obstacles import Obstacle
-from staticgraph.ir.op import Kind, recording_with, slot
+from staticgraph.ir.op import slot
 from staticgraph.support.arrays import Array
 from staticgraph.support.configuration import config
 from staticgraph.support.forking import RenewedLock
@@ -44,8 +36,7 @@ MAX_REPLAYS = 32
 FREE_COMPILES = 16
 """This many calls may compile a new graph at first sight; each 100 served calls allow another."""
 _WARM_UP_CALLS = 4
-_VAIN_SWEEPS = 32  # After so many in a row, the tracers that are left are out of reach.
-_OBJECTS_PER_COLLECTION = 100_000
+_LONGEST_PAUSE = 512
 
 
 class FallbackWarning(UserWarning):
@@ -77,56 +68,63 @@ class Stats:
     followed: int = 0
     """The replays in which the function's Python ran too."""
     fallbacks: int = 0
-    """Calls that were interpreted."""
+    """Calls that ran, in whole or in part, without compiled code."""
+
+
+class Shown(NamedTuple):
+    """What messages call a function and its parameters."""
+
+    name: str
+    parameters: tuple[str, ...]
+    definition: Site | None
+
+    @classmethod
+    def of(cls, function: Any) -> Shown:
+        name = getattr(function, "__qualname__", type(function).__name__).split(">.")[-1]
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code is None:
+            return cls(name, (), None)
+        parameters = code.co_varnames[inspect.ismethod(function) : code.co_argcount]
+        return cls(name, parameters, Site(code.co_filename, code.co_firstlineno))
 
 
 def _no_replay(args: Any, kwargs: Any) -> Any:
     return MISS
 
 
-@contextlib.contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """A trace is many objects that all stay alive, which the cycle collector would scan in vain."""
-    usual = gc.get_threshold()[0]
-    if not 0 < usual < _OBJECTS_PER_COLLECTION:
-        yield
-        return
-    try:
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        yield
-    finally:
-        if gc.get_threshold()[0] == _OBJECTS_PER_COLLECTION:
-            gc.set_threshold(usual)
-
-
 class StaticFunction(Decoration):
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self.function, self.options = function, options
-        self.name = getattr(function, "__qualname__", type(function).__name__).split(">.")[-1]
+    def __init__(self, function: Callable[..., Any], options: Options, shown: Shown) -> None:
+        self.function, self.options, self.shown, self.name = function, options, shown, shown.name
         self.likeliest: Callable[..., Any] = _no_replay
         self.replays: list[Replay] = []
         self.entries: Recent[CacheEntry] = Recent(cache.MAX_STRUCTURES, CacheEntry.release)
         self.tapes: Recent[Tape] = Recent(cache.MAX_SCHEDULES)
-        self.prover = Prover(function)
+        self.prover = Prover(function, options.force_test_define_by_run)
         self.recompiles: deque[str] = deque(maxlen=32)
         self.fallback_reasons: set[str] = set()
         self._counts = Stats()
         self._credit: float = FREE_COMPILES
         self._served = self._followed_in_a_row = self._hits_when_last_followed = 0
-        self._vain_sweeps = 0
+        # The plain function runs for a pause, which grows while tracing keeps proving useless.
+        self._pause, self._next_pause, self._pause_reason = 0, 0, ""
         self._lock = RenewedLock()
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        self._parameters = code.co_varnames[: code.co_argcount] if code else ()
+
+    def applied_to(self, function: Callable[..., Any]) -> StaticFunction:
+        return StaticFunction(function, self.options, self.shown)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles afresh, for its own copy of the function."""
+        return StaticFunction, (self.function, self.options, self.shown)
 
     @property
     def stats(self) -> Stats:
-        with self._lock:
+        with self._lock.current:
             counts = Stats(**vars(self._counts))
             counts.replays += sum(replay.hits[0] for replay in self.replays)
         return counts
 
     def compile_updates(self, updates: Callable[[Any], None]) -> Callable[[Any], None]:
-        return _Updates(updates, Options(quiet=True))
+        return _Updates(updates, Options(quiet=True), Shown.of(updates))
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run a call that the likeliest replay has turned down."""
@@ -139,52 +137,38 @@ class StaticFunction(Decoration):
             if result is not MISS:
                 self._promote(replay)
                 return result
-        recording = _Call(self)
+        if cpython.numpy_may_raise():
+            return self._call_plainly(Obstacle.ERROR_STATE.value, args, kwargs)
+        if self._pause > 0:
+            self._pause -= 1
+            return self._call_plainly(self._pause_reason, args, kwargs)
+        transaction = Transaction(self, args, kwargs)
         try:
-            with _collecting_rarely():
-                result = self._follow(recording, args, kwargs)
-        except BaseException as error:
-            sweep([*recording.abandon(error), error, args, kwargs, self.function], lambda: True)
+            try:
+                transaction.run()
+            finally:
+                transaction.end()
+        except KeyboardInterrupt:  # It may have come during the first attempt.
+            transaction.end()
             raise
-        compiled, fallback = recording.compiled, recording.fallback
-        self.prover.note(recording.finding)
-        results, containers = [result], recording.close()
-        leftovers = weakref.ref(recording)  # From here on, only its tracers keep it alive.
-        del recording, result
-        sweep([results], leftovers, whole=True)
-        sweep(containers, leftovers)
-        if leftovers() is not None and self._vain_sweeps < _VAIN_SWEEPS:
-            sweep([results, args, kwargs, self.function, vars(config)], leftovers)
-            self._vain_sweeps = 0 if leftovers() is None else self._vain_sweeps + 1
-        self._count(compiled, fallback)
-        return results[0]
+        if transaction.replay is not None:
+            self._promote(transaction.replay)
+        if transaction.stays_plain and transaction.fallback:
+            self._pause, self._pause_reason = self._next_pause, transaction.fallback
+            self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+        else:
+            self._next_pause = 0
+        self._count(transaction.compiled, transaction.fallback)
+        return transaction.results[0]
 
-    def _follow(self, recording: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        names = [
-            *self._parameters,
-            *[f"args[{i}]" for i in range(len(self._parameters), len(args))],
-        ]
-        arguments = {n: recording.lift_argument(x, n) for n, x in zip(names, args, strict=False)}
-        kwargs = {name: recording.lift_argument(x, name) for name, x in kwargs.items()}
-        with self.prover.attempt(recording, arguments, kwargs) as proof:
-            recording.proof = proof
-            watcher = proof.watcher if proof else contextlib.nullcontext()
-            with recording_with(recording), cupy_taking_tracers(), watcher:
-                result = self.function(*arguments.values(), **kwargs)
-        run, segment = recording.finish()
-        if proof is not None and not recording.fallback:
-            needs_training = self.options.force_test_define_by_run
-            if replay := self.prover.conclude(proof, run, segment, result, needs_training):
-                self._promote(replay)
-        if segment is not None:
-            segment.saved = [array_of(tracer) for tracer in segment.saved]
-            for node in segment.inputs:
-                node.data = real_of(node.data)
+    def _call_plainly(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self.function(*args, **kwargs)
+        self._count(False, reason)
         return result
 
     def _promote(self, first: Replay | None = None) -> None:
         """Put a replay first, and drop those that are too many or have lost their schedule."""
-        with self._lock:
+        with self._lock.current:
             ranked = [*[first] * (first is not None), *[x for x in self.replays if x is not first]]
             kept = [x for x in ranked if x and not (x.schedule and x.schedule.evicted)][
                 :MAX_REPLAYS
@@ -196,7 +180,7 @@ class StaticFunction(Decoration):
             self.replays, self.likeliest = kept, kept[0].call if kept else _no_replay
 
     def _count(self, compiled: bool, fallback: str | None) -> None:
-        with self._lock:
+        with self._lock.current:
             counts, hits = self._counts, self.stats.replays - self._counts.followed
             if compiled or hits != self._hits_when_last_followed:
                 self._followed_in_a_row = 0
@@ -221,12 +205,8 @@ class StaticFunction(Decoration):
             f"{self.name} runs its Python on every call; results are unaffected.",
             cause=f"{finding}.",
             fix="move that out of the decorated function, or express it with arrays and functions.",
-            site=finding.site or self._definition(),
+            site=finding.site or self.shown.definition,
         )
-
-    def _definition(self) -> Site | None:
-        code = getattr(inspect.unwrap(self.function), "__code__", None)
-        return code and Site(code.co_filename, code.co_firstlineno)
 
     def _report_fallback(self, reason: str) -> None:
         site = user_site()
@@ -243,9 +223,9 @@ class StaticFunction(Decoration):
             warnings.warn_explicit(message, FallbackWarning, file, line)
         self.fallback_reasons.add(reason)
 
-    def schedule_for(self, call: _Call, trace: Trace, inputs: list[Array]) -> Compiled | None:
+    def schedule_for(self, call: Call, trace: Trace, inputs: list[Array]) -> Compiled | None:
         """Return the schedule for a trace, compiling it if that is likely to pay."""
-        with self._lock:
+        with self._lock.current:
             entry = self.entries.get(
                 (trace, cache.whereabouts(inputs)), lambda: CacheEntry(call.scalars)
             )
@@ -270,7 +250,7 @@ class StaticFunction(Decoration):
 
     def _compile(
         self,
-        call: _Call,
+        call: Call,
         entry: CacheEntry,
         graph: Graph,
         varying: tuple[int, ...],
@@ -288,6 +268,9 @@ class StaticFunction(Decoration):
             if debugging("verify"):
                 raise
             call.fallback = entry.failure = f"the compiler failed with {error!r}"
+            return None
+        if reason := getattr(schedule.executable, "reason", None):
+            call.fallback = entry.failure = reason
             return None
         if entry.schedule is not None:
             entry.schedule.evicted = True
@@ -309,63 +292,3 @@ class _Updates(StaticFunction):
             self.call((optimizer,), {})
         else:
             self.function(optimizer)
-
-
-class _Call(CallRecording):
-    """A call whose Python runs."""
-
-    def __init__(self, owner: StaticFunction) -> None:
-        super().__init__()
-        self.owner = owner
-        self.compiled = self.failing = False
-        # Set by a graph break that a proof would remove, so the pieces are not compiled yet.
-        self.provisional = False
-        self.proof: Proof | None = None
-        self.fallback: str | None = None
-        self.final_error: BaseException | None = None  # Of a run that must not be tried again.
-        self.schedules_run = 0
-        self.run = Run(None, (), (), set())
-
-    def _run(self, trace: Trace, inputs: list[Array], graph_break: Obstacle | None) -> list[Array]:
-        if self.final_error is not None:
-            raise self.final_error
-        self.provisional |= graph_break is Obstacle.SHARED_WRITE and not (
-            self.proof and self.proof.holds
-        )
-        if self.overflowed:
-            self.fallback = self.fallback or Obstacle.TOO_LONG.value
-        try:
-            interprets = self.overflowed or self.failing
-            schedule = None if interprets else self.owner.schedule_for(self, trace, inputs)
-            self.schedules_run += 1
-            if schedule is None:
-                return interpret(trace.graph(self.scalars), inputs)
-            scalars = scalar_arrays(schedule.graph, self.scalars, schedule.varying)
-            written = {id(tracer._real) for tracer in self.written.values()}
-            self.run = Run(schedule, self.sources, scalars, written)
-            return schedule(inputs + scalars)
-        except BaseException as error:
-            if any([entry[0].op.kind is Kind.COLLECTIVE for entry in trace.entries]):
-                self.final_error = error
-            raise
-
-    def finish(self) -> tuple[Run, Segment | None]:
-        """Run the rest, and give the results that have a history their creator."""
-        parts = bundle(self, self.owner.options.keep_graph)
-        outputs = self.flush(None)
-        run = self.run._replace(outputs=outputs)
-        if parts is None:
-            return run, None
-        template, inputs, nodes, saved, scalars = parts
-        tape = self.owner.tapes.get(template, lambda: Tape(template, scalars))
-        segment = Segment(tape, inputs, nodes, saved, scalars, tape.scalars.observe(scalars))
-        segment.opaque = self.fallback is not None
-        return run, segment
-
-    def abandon(self, error: BaseException) -> list[Any]:
-        """Run what was recorded before an exception, as eager mode would have."""
-        self.failing = True
-        if isinstance(error, KeyboardInterrupt):
-            self.written.clear()  # Half an update is of no use to anybody.
-        self.flush(None)
-        return self.close()

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from staticgraph.capture.tracing import cupy_calls
 from staticgraph.capture.tracing.call_recorder import CallRecording
-from staticgraph.capture.tracing.cupy_calls import cupy_taking_tracers
-from staticgraph.capture.tracing.tracer import Tracer, real_of, root_of
-from staticgraph.capture.tracing.untrace import sweep
+from staticgraph.capture.tracing.tracer import Tracer, final_value, real_of, root_of
+from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.core import fields, reporter
 from staticgraph.core.link import Link
 from staticgraph.core.variable import Variable, apply, as_array, wrap
@@ -55,6 +55,7 @@ class Foreign(Op):
     call: Call
     index: int
     kind = Kind.OPAQUE
+    may_fail = False
 
     def infer(self, *operands: Any) -> Spec:
         return Spec(self.reference().shape, self.reference().dtype)
@@ -72,7 +73,7 @@ class DryRun(CallRecording):
         super().__init__()
         self.locating = True
         self.in_foreign_call = False
-        self.before: list[tuple[Any, dict[str, Any]]] = []
+        self.earlier: list[tuple[Any, dict[str, Any]]] = []
 
     def settle(self, tracer: Tracer, obstacle: Obstacle, keeps: bool) -> None:
         if not self.closed and not (self.in_foreign_call and root_of(tracer)._real is not None):
@@ -102,37 +103,42 @@ class DryRun(CallRecording):
         return _mapped(result, recorded)
 
     def flush(self, graph_break: Obstacle | None) -> list[Tracer]:
-        if not self.closed and self.overflowed:
-            self._refuse(Obstacle.TOO_LONG)
         return []  # Only a write to a shared array gets here, and no write is carried out.
+
+    def stop_tracing(self, obstacle: Obstacle, detail: str = "") -> None:
+        if obstacle is not Obstacle.ERROR_STATE:  # An export computes nothing.
+            self._refuse(obstacle, detail)
 
     def _write_through(self, tracer: Tracer, value: Array) -> None:
         if not self._initializes(tracer, value):
             self._refuse(Obstacle.PARTIAL_WRITE)
         tracer._real[...] = real_of(value)
 
-    def _refuse(self, obstacle: Obstacle) -> None:
+    def _refuse(self, obstacle: Obstacle, detail: str = "") -> None:
+        cause = obstacle.value.format(detail)
+        if obstacle in (Obstacle.READ, Obstacle.READS_COUNT, Obstacle.PARTIAL_WRITE):
+            cause += ", so other inputs could take it another way"
         raise CaptureError(
             explained(
                 "this cannot be captured as one graph.",
-                cause=f"{obstacle.value}, so other inputs could take it another way.",
+                cause=f"{cause}.",
                 fix="compute with staticgraph's functions, choosing with F.where if need be.",
             )
         )
 
     def enter_link(self, link: Link) -> None:
         if id(link) not in self.links:
-            self.before.append((link, vars(link).copy()))
+            self.earlier.append((link, vars(link).copy()))
         super().enter_link(link)
 
     def note_use(self, variable: Variable) -> None:
         if variable.made_in != self.serial and id(variable) not in self.uses:
-            self.before.append((variable, vars(variable).copy()))
+            self.earlier.append((variable, vars(variable).copy()))
         super().note_use(variable)
 
     def undo(self) -> None:
         """Restore attributes, except that what was uninitialized stays initialized."""
-        for holder, before in reversed(self.before):
+        for holder, before in reversed(self.earlier):
             state = vars(holder)
             lazy = (fields.ARRAY,) if isinstance(holder, Variable) else state[fields.PERSISTENT]
             made = {key: state.get(key) for key in lazy if before.get(key, 0) is None}
@@ -141,9 +147,10 @@ class DryRun(CallRecording):
             state.update({key: x._real if type(x) is Tracer else x for key, x in made.items()})
             if (node := state.get(fields.NODE)) is not None and node.data is not None:
                 node.data = holder.stored_array
-        containers = list(self.containers.values())
+        sweep = Sweep(final_value, {})
+        sweep.add(*self.containers.values())
         self.forget()
-        sweep(containers, lambda: self)
+        sweep.through_containers()
 
 
 def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Captured:
@@ -171,8 +178,10 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
         return len(outputs) - 1
 
     outputs: list[int] = []
+    undo: list[Callable[[], Any]] = [recording.undo]
     try:
-        with recording_with(recording), reporter.silenced(), cupy_taking_tracers():
+        with recording_with(recording), reporter.silenced():
+            cupy_calls.take_tracers(undo)
             if isinstance(owner, Link):
                 for link in owner.links():
                     recording.enter_link(link)
@@ -180,7 +189,8 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
             structure = _mapped(function(*args, **kwargs), as_output)
         return _captured(recording, len(given), outputs, structure)
     finally:
-        recording.undo()
+        for each in reversed(undo):
+            each()
 
 
 def _captured(recording: DryRun, count: int, outputs: list[int], structure: Any) -> Captured:

@@ -8,7 +8,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ _RUNTIME = tuple(
         "core/reporter.py", "core/scalars.py", "core/tape.py", "core/variable.py",
     )
 )  # fmt: skip
+_TRACING = os.path.join(PACKAGE_FOLDER, "capture", "tracing", "")
 _STANDARD_FOLDER = os.path.dirname(functools.__file__) + os.sep
 _NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
 
@@ -51,6 +52,20 @@ def origin_of_file(file: str) -> Origin:
     if standard or file.startswith((_NUMPY_FOLDER, "<frozen", *_cupy_folders())):
         return Origin.LIBRARY
     return Origin.USER
+
+
+def called_by_user(frame: FrameType | None) -> bool:
+    """Tell whether this is the user's code, or only passes its call on, as a library does."""
+    while frame is not None:
+        file = frame.f_code.co_filename
+        origin = origin_of_file(file)
+        passes_on = origin is Origin.RUNTIME and (
+            file.startswith(_TRACING) or frame.f_code.co_name == "as_array"
+        )
+        if origin is not Origin.LIBRARY and not passes_on:
+            return origin is Origin.USER
+        frame = frame.f_back
+    return True
 
 
 def origin_of_module(name: Any) -> Origin:
@@ -98,6 +113,8 @@ def differs(value: Any, constant: Any) -> bool:
         return value != constant
     if type(value) is float and value:
         return value != constant and not (math.isnan(value) and math.isnan(constant))
+    if type(value) is frozenset:  # Equal sets may iterate in different orders.
+        return differs(tuple(value), tuple(constant))
     if isinstance(value, np.generic):
         return value.tobytes() != constant.tobytes()
     return repr(value) != repr(constant)

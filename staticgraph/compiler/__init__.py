@@ -21,6 +21,8 @@ def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
         from staticgraph.compiler.targets import target_for
 
         target = target_for(graph, inputs)
-        if not target.dtypes.issuperset(map(code, {node.dtype for node in graph.nodes})):
-            return Interpreted(graph)
+        if lacking := {str(x.dtype) for x in graph.nodes if code(x.dtype) not in target.dtypes}:
+            interpreted = Interpreted(graph)
+            interpreted.reason = f"there are no kernels here for {min(lacking)}"
+            return interpreted
         return target.compile(graph)

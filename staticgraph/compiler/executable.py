@@ -82,6 +82,8 @@ class Executable:
 class Interpreted(Executable):
     """Runs each operation's reference."""
 
+    reason: str | None = None  # Why the graph could not be compiled.
+
     def run(self, *arrays: Array) -> None:
         inputs, outputs = arrays[: len(self.graph.inputs)], arrays[len(self.graph.inputs) :]
         for node, array in zip(self.graph.inputs, inputs, strict=True):

@@ -50,7 +50,7 @@ def _kept(gradient: Value, handed_out: set[int]) -> Value:
         owner = id(gradient if gradient.base is None else gradient.base)
         # CuPy has no read-only arrays, so there only the strides show a broadcast.
         is_broadcast = not gradient.flags.writeable if on_host else 0 in gradient.strides
-        if owner in handed_out or is_broadcast:
+        if owner in handed_out or is_broadcast or not gradient.flags.c_contiguous:
             return gradient.copy()
         handed_out.add(owner)
     return gradient

@@ -40,6 +40,7 @@ def replace_arrays(variable: Variable, kind: type, replacement: Callable[[Any], 
         variable._data = replacement(variable._data)
     if type(variable._grad) is kind:
         variable._grad = replacement(variable._grad)
+        variable._grad_var = None if variable._grad is None else variable._grad_var
     if variable._node is not None and type(variable._node.data) is kind:
         variable._node.data = replacement(variable._node.data)
 

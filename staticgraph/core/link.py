@@ -6,6 +6,7 @@ import contextlib
 import copy
 import textwrap
 from collections.abc import Iterator, MutableSequence
+from types import MethodType
 from typing import Any, Self
 
 import numpy as np
@@ -195,6 +196,9 @@ class Link(Hookable, DeviceResident):
             for name in self._params:
                 param = vars(clone)[name] = copy.copy(vars(self)[name])
                 param.cleargrad()
+            for name, value in vars(self).items():  # As after `link.f = static_graph(link.f)`.
+                if callable(value) and not isinstance(value, Link) and _owner_of(value) is self:
+                    vars(clone)[name] = copy.deepcopy(value, {id(self): clone})
             clone._share_children()
             return clone
         if mode not in ("copy", "init"):
@@ -349,9 +353,13 @@ class ChainList(Link, MutableSequence[Any]):
         self._renumber()
 
 
+def _owner_of(method: Any) -> Any:
+    return getattr(method, "__self__", None)
+
+
 def decorations_of(target: Any) -> list[Decoration]:
     """Return the decoration of a function, or those of the methods in a link tree."""
-    members = [getattr(target, "__func__", target)]
+    members = [target.__func__ if isinstance(target, MethodType) else target]
     if isinstance(target, Link):
         classes = dict.fromkeys(cls for link in target.links() for cls in type(link).__mro__)
         members = [x for holder in [*classes, *target.links()] for x in vars(holder).values()]

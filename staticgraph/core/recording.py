@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from staticgraph.ir import op
@@ -17,14 +17,18 @@ if TYPE_CHECKING:
 
 
 class Recorder(op.ArrayRecorder, Protocol):
-    """The `note_` methods only observe. The others return tracers in place of arrays."""
+    """The `note_` methods only observe. The others give tracers in place of arrays.
+
+    A public getter passes what it returns through `hand_out`, since its caller may need it real.
+    """
 
     serial: int  # Identifies the call.
     is_export: bool  # An export computes nothing, and records users' functions with `foreign`.
 
     def data_of(self, variable: Variable) -> Array: ...
     def grad_of(self, variable: Variable) -> Array: ...
-    def lift_entries(self, holder: dict[str, Any], keys: Iterable[str]) -> None: ...
+    def hand_out(self, array: Array) -> Array: ...
+    def hand_out_state(self, state: dict[str, Any]) -> None: ...
     def enter_link(self, link: Link) -> None: ...
     def step_rule(self, rule: UpdateRule, step: Callable[..., None], *arrays: Array) -> None: ...
     def gradients_of(self, step: Creator, *arguments: Any) -> Any: ...

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from staticgraph.core.link import Link
 from staticgraph.core.recording import slot
 from staticgraph.core.variable import Variable, wrap
 from staticgraph.ir.obstacles import Obstacle
@@ -31,6 +32,11 @@ def _detached(values: Mapping[str, Any]) -> Mapping[str, Any]:
         key: wrap(value._data, value._requires_grad) if isinstance(value, Variable) else value
         for key, value in values.items()
     }
+
+
+def _key_of(observer: Any) -> int:
+    """A decorated link and its original are one observer, as they have one set of attributes."""
+    return id(vars(observer) if isinstance(observer, Link) else observer)
 
 
 class Reporter:
@@ -59,7 +65,7 @@ class Reporter:
 
     def add_observer(self, name: str, observer: Any) -> None:
         keep_python(Obstacle.REPORTER)
-        self._observer_names[id(observer)] = name
+        self._observer_names[_key_of(observer)] = name
 
     def add_observers(self, prefix: str, observers: Iterable[tuple[str, Any]]) -> None:
         for name, observer in observers:
@@ -72,9 +78,9 @@ class Reporter:
     def _write(self, values: Mapping[str, Any], observer: Any) -> None:
         prefix = ""
         if observer is not None:
-            if id(observer) not in self._observer_names:
+            if _key_of(observer) not in self._observer_names:
                 raise KeyError(f"this {type(observer).__name__} is not a registered observer")
-            prefix = self._observer_names[id(observer)] + "/"
+            prefix = self._observer_names[_key_of(observer)] + "/"
         for key, value in _detached(values).items():
             self.observation[prefix + key if prefix else key] = value
         if slot.recorder is not None:

@@ -31,7 +31,10 @@ class Setting:
         """Return the value as a float for NumPy arithmetic, or a tracer that acts as one."""
         if self.array is None:
             return self.read()
-        return float(self.value) if slot.recorder is None else slot.recorder.number(self.array)
+        recorder = slot.recorder
+        return (
+            float(self.value) if recorder is None or recorder.plain else recorder.number(self.array)
+        )
 
 
 class Counter:
@@ -53,7 +56,8 @@ class Counter:
 
     def operand(self) -> Any:
         """Return the count as an int for NumPy arithmetic, or a tracer that acts as one."""
-        return int(self.array) if slot.recorder is None else slot.recorder.number(self.array)
+        recorder = slot.recorder
+        return self.read() if recorder is None or recorder.plain else recorder.number(self.array)
 
     def advance(self) -> None:
         if slot.recorder is None:

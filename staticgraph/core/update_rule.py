@@ -151,7 +151,7 @@ class UpdateRule(Stepping):
     def state(self) -> Any:
         """The dictionary that `init_state` filled, or None before the first update."""
         if slot.recorder is not None and self._state is not None:
-            slot.recorder.lift_entries(self._state, self._state)
+            slot.recorder.hand_out_state(self._state)
         return self._state
 
     def init_state(self, param: Variable) -> None:
@@ -194,8 +194,12 @@ class UpdateRule(Stepping):
 
     def _prepare(self, param: Variable) -> None:
         if self._state is None:
-            self._state = {}
-            self.init_state(param)
+            try:
+                self._state = {}
+                self.init_state(param)
+            except BaseException:
+                self._state = None  # Half a state would break every later update.
+                raise
         move_beside(param, self._state)  # The state was loaded, or the model has moved.
 
     def _zeros(self, param: Variable, dtype: Any = None) -> Any:

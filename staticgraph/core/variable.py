@@ -26,7 +26,7 @@ from staticgraph.errors import explained
 from staticgraph.ir import indexing, ops
 from staticgraph.ir.composite import Composite
 from staticgraph.ir.obstacles import Obstacle
-from staticgraph.ir.op import Op, Operand, concrete, evaluate, keep_python
+from staticgraph.ir.op import Op, Operand, concrete, evaluate, in_c_order, keep_python
 from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.spec import SCALAR_TYPES, Value, describe
 from staticgraph.support.arrays import (
@@ -94,7 +94,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
 
     @property
     def array(self) -> Array:
-        return self._data if slot.recorder is None else slot.recorder.data_of(self)
+        recorder = slot.recorder
+        return self._data if recorder is None else recorder.hand_out(recorder.data_of(self))
 
     @array.setter
     def array(self, array: Array) -> None:
@@ -112,7 +113,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
     @property
     def grad(self) -> Array:
         if slot.recorder is not None:
-            return slot.recorder.grad_of(self)
+            return slot.recorder.hand_out(slot.recorder.grad_of(self))
         return self._grad if self._grad_var is None else self._grad_var._data
 
     @grad.setter
@@ -419,6 +420,8 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     except AttributeError:
         _reject_non_arrays(op, arrays)
         raise
+    if recorder is None:
+        array = in_c_order(op, array)
     if debug := config.debug:
         debugging.check_results(type(op).__name__, arrays, [array])
     if not taped:

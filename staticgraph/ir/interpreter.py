@@ -40,8 +40,13 @@ def interpret(
     outputs = [values[node].copy(order="C") for node in graph.outputs]
     # A new value may be a view of an input that an earlier write changes.
     updates = [(values[target], values[value].copy()) for target, value in graph.writes]
-    for target, value in updates:
-        assign_now(target, value)
+    try:
+        for target, value in updates:
+            assign_now(target, value)
+    except KeyboardInterrupt:  # The writes are all or none.
+        for target, value in updates:
+            assign_now(target, value)
+        raise
     return outputs
 
 

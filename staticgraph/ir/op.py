@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
+import inspect
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, dataclass_transform
 
@@ -47,6 +47,9 @@ class Saves(enum.Flag):
         self.inputs, self.output = bool(bits & 1), bool(bits & 2)
 
 
+_FLOATS = (float, np.floating)
+
+
 class Op:
     """An operation with its settings: immutable, hashable, with one result."""
 
@@ -54,6 +57,9 @@ class Op:
     saves: ClassVar[Saves] = Saves.INPUTS
     differentiable: ClassVar[bool] = True
     name: ClassVar[str]
+    may_fail: ClassVar[bool] = True
+    """Whether an opaque operation's reference can raise for some values of the right type."""
+    has_floats: ClassVar[bool] = False
 
     def infer(self, *operands: Any) -> Spec:
         """Return the result's type, or raise `ShapeError`. Python scalars arrive as they are."""
@@ -78,11 +84,20 @@ class Op:
     def __call__(self, *operands: Value) -> Value:
         return bind(self, *operands)
 
+    def settings(self) -> Iterable[Any]:
+        """Return the settings in a form whose equality tells the two zeros apart."""
+        values = self.__dict__.values()
+        return (
+            [repr(x) if isinstance(x, _FLOATS) else x for x in values]
+            if self.has_floats
+            else values
+        )
+
     def __eq__(self, other: object) -> bool:
-        return type(self) is type(other) and vars(self) == vars(other)
+        return type(self) is type(other) and [*self.settings()] == [*other.settings()]  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
-        return hash((type(self), *vars(self).values()))
+        return hash((type(self), *self.settings()))
 
 
 OPS: dict[str, type[Op]] = {}
@@ -99,7 +114,10 @@ def operation(cls: OpType) -> OpType:
     ).lstrip("_")
     if OPS.setdefault(cls.name, cls).__module__ != cls.__module__:
         raise ValueError(f"two operations are named {cls.name}")
-    if vars(cls).get("__annotations__"):
+    if annotations := inspect.get_annotations(cls):
+        cls.has_floats |= any(
+            "float" in str(x) or "Any" in str(x).split("[")[0] for x in annotations.values()
+        )
         return dataclass(frozen=True, repr=False, eq=False)(cls)  # type: ignore[return-value]
     # Making a dataclass costs 0.4 ms of import time, and this one adds no field.
     return cls
@@ -116,6 +134,8 @@ class Operand:
 
 class ArrayRecorder(Protocol):
     """Receives array operations in place of NumPy while a decorated call runs."""
+
+    plain: Any  # True once it has stopped tracing, and runs each operation at once.
 
     def record(self, op: Op, arrays: Sequence[Array]) -> Array:
         """Note an operation, and return a tracer for its result."""
@@ -156,17 +176,20 @@ slot: Slot[ArrayRecorder] = Slot()
 """`slot.recorder` is this thread's recorder, or None in eager mode."""
 
 
-@contextlib.contextmanager
-def recording_with(recorder: ArrayRecorder | None) -> Iterator[None]:
-    outer = slot.recorder
-    try:
-        slot.recorder = recorder
-        yield
-    finally:
-        slot.recorder = outer
+class recording_with:
+    """A block with another recorder. An interrupted generator would restore the old one late."""
+
+    def __init__(self, recorder: ArrayRecorder | None) -> None:
+        self._recorder = recorder
+
+    def __enter__(self) -> None:
+        self._outer, slot.recorder = slot.recorder, self._recorder
+
+    def __exit__(self, *exception: object) -> None:
+        slot.recorder = self._outer
 
 
-def suspended() -> contextlib.AbstractContextManager[None]:
+def suspended() -> recording_with:
     """Within this block, operations run at once, on real arrays."""
     return recording_with(None)
 
@@ -198,10 +221,16 @@ def _evaluate_on_gpu(op: Op, arrays: Sequence[Array]) -> Array:
         return op.reference(*[cupy.asarray(x) if isinstance(x, on_host) else x for x in arrays])
 
 
+def in_c_order(op: Op, result: Array) -> Array:
+    """Lay a function's result out as compiled code does, so that a reshape of it copies alike."""
+    is_other = type(result) is np.ndarray and not result.flags.c_contiguous
+    return result.copy() if is_other and op.kind is not Kind.VIEW else result
+
+
 def lift(array: Array) -> Array:
     """Return `array` in a form whose operators go through the recorder, if there is one."""
     recorder = slot.recorder
-    return array if recorder is None else recorder.lift(array)
+    return array if recorder is None or recorder.plain else recorder.lift(array)
 
 
 def assign(target: Array, value: Array) -> None:

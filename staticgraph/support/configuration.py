@@ -104,7 +104,8 @@ def using_config(name: str, value: Any, config: Any = config) -> Iterator[None]:
         if was_set:
             setattr(config, name, previous)
         else:
-            delattr(config, name)
+            with contextlib.suppress(AttributeError):
+                delattr(config, name)
 
 
 def no_backprop_mode() -> contextlib.AbstractContextManager[None]:

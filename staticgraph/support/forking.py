@@ -13,23 +13,20 @@ compiling = threading.RLock()
 
 
 class RenewedLock:
-    """A reentrant lock, which a forked child finds free if another thread held it."""
+    """A reentrant lock, which a forked child finds free if another thread held it.
+
+    Enter `current` itself: an interrupt cannot come between its `with` and its release.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.current = threading.RLock()
         _renewed.add(self)
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-
     def renew(self) -> None:
-        if self._lock.acquire(blocking=False):
-            self._lock.release()
+        if self.current.acquire(blocking=False):
+            self.current.release()
         else:
-            self._lock = threading.RLock()
+            self.current = threading.RLock()
 
 
 _renewed: weakref.WeakSet[RenewedLock] = weakref.WeakSet()

@@ -13,7 +13,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import compiler
-from staticgraph.capture import cache, dispatch, is_decorated
+from staticgraph.capture import cache, cpython, dispatch, is_decorated
 from staticgraph.capture.tracing import array_recorder
 from staticgraph.capture.verification import VerificationError
 from staticgraph.core import optimizer as optimizers
@@ -93,11 +93,13 @@ def test_strict_refuses_only_a_function_that_keeps_its_python():
 
 
 def test_it_can_be_switched_off():
-    f = sg.static_graph(force_test_define_by_run=True)(lambda x: type(x) is np.ndarray)
-    assert [f(X) for _ in range(4)] == [False] * 4
+    f = sg.static_graph(force_test_define_by_run=True)(lambda x: x * 2)
     for name in ["use_static_graph", "train"]:
         with sg.using_config(name, False):
-            assert f(X)
+            f(X)
+    assert sg.stats(f) == dispatch.Stats()
+    f(X)
+    assert sg.stats(f).traces == 1
 
 
 def test_a_second_backward_is_refused_unless_the_graph_is_kept():
@@ -123,10 +125,10 @@ def test_gradient_arrays_are_reused_unless_somebody_holds_them():
     model = mlp(sg)()
     step = training_step(sg, sg.static_graph, model, sg.optimizers.SGD())
     train(step, model)
-    reference = weakref.ref(model.l1.W.grad)
+    address = model.l1.W.grad.ctypes.data
     step(X, labels(1)[0])
     held = model.l1.W.grad
-    assert held is reference()
+    assert held.ctypes.data == address or not cpython.can_reuse_arrays()
     step(X, labels(1)[0])
     assert model.l1.W.grad is not held
 
@@ -185,7 +187,7 @@ def test_a_failure_of_the_compiler_falls_back(monkeypatch):
         np.testing.assert_array_equal(sg.static_graph(lambda x: x * 2)(X), X * 2)
 
 
-def test_a_large_argument_that_is_overwritten_unseen_is_refused():
+def test_a_large_argument_that_is_overwritten_unseen_is_noticed():
     data = np.zeros((100, 1000), np.float32)
 
     @sg.static_graph
@@ -194,8 +196,7 @@ def test_a_large_argument_that_is_overwritten_unseen_is_refused():
         data[...] = 1
         return total + x[0]
 
-    with pytest.raises(RuntimeError, match="overwritten while"):
-        f(data)
+    np.testing.assert_array_equal(f(data), np.ones(1000))
 
 
 def test_verify_names_the_first_node_that_differs(monkeypatch):
@@ -273,12 +274,11 @@ def test_arrays_tied_after_a_proof_miss_on_the_interpreter_too(monkeypatch):
     assert a.array.tolist() == [6, 6]
 
 
-@replaying
-def test_reshaping_in_place_is_refused():
-    def assigns(x):
+def test_an_array_can_be_reshaped_in_place():
+    def resizes(x):
         y = x * 2
-        y.shape = (4, 6)
+        y.resize(4, 6, refcheck=False)
+        return y + 1
 
-    for function in (assigns, lambda x: (x * 2).resize(4, 6)):
-        with pytest.raises(RuntimeError, match="shape cannot be changed in place"):
-            sg.static_graph(function)(X)
+    for _ in range(3):
+        np.testing.assert_array_equal(sg.static_graph(resizes)(X), resizes(X))

@@ -7,6 +7,7 @@ types, so they keep no model alive, and serve every model of the same build.
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import OrderedDict, defaultdict
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture.guards.bytecode import Coverage
+from staticgraph.capture.guards.classes import ClassGuard
 from staticgraph.capture.guards.codegen import Source
 from staticgraph.capture.guards.definitions import ABSENT, DefinitionWalk
 from staticgraph.capture.guards.kinds import (
@@ -23,10 +25,11 @@ from staticgraph.capture.guards.kinds import (
     is_built_in,
     keeps_its_identity,
 )
-from staticgraph.capture.guards.purity import is_plain
+from staticgraph.capture.guards.purity import READ_BY_NUMPY, is_plain
 from staticgraph.capture.origins import Origin, is_constant, origin_of_class
-from staticgraph.capture.tracing.call_recorder import is_liftable
+from staticgraph.capture.tracing.array_recorder import is_liftable
 from staticgraph.capture.tracing.tracer import Tracer
+from staticgraph.capture.wrappers import DecoratedLink
 from staticgraph.core import fields, random
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
@@ -35,7 +38,7 @@ from staticgraph.core.tape import Creator, VariableNode
 from staticgraph.core.update_rule import Hyperparameter, UpdateRule
 from staticgraph.core.variable import Variable
 from staticgraph.ir.spec import describe
-from staticgraph.support.arrays import Array, is_array
+from staticgraph.support.arrays import Array, is_array, is_gpu_array
 from staticgraph.support.configuration import config
 
 MAX_VALUES = 50_000
@@ -90,10 +93,20 @@ class Walk(DefinitionWalk):
         if not {"is_debug", "set_debug"}.isdisjoint(used | mentions.attributes):
             self.visit(config.debug, code.attribute(found, "debug"))
             self.remember(found, vars(config).copy)
-        if not {"xp", "get_array_module"}.isdisjoint(used | mentions.users_attributes):
+        ran = {each.code.co_name for each in mentions.coverage.functions.values()}
+        if "xp" in used | mentions.users_attributes or "get_array_module" in ran:
             self.visit(np, code.constant(np).called("xp"))
         counter = random.generator.counter
         self.reached[id(counter)] = (counter, code.constant(counter))
+        for key in self.state.keys() & self.compared.keys() if mentions.tests_identity else ():
+            self.refuse(self.reached[key][1], "is reached both as a tracer and as itself")
+        # First, since another guard would run a property that a class has gained.
+        guard = ClassGuard(self.classes, self.class_names)
+        code.lines.insert(0, f"if {guard.condition(code)}: return MISS")
+
+    @property
+    def meets_real_arrays(self) -> bool:
+        return any(array.ndim > 1 for array in self.compared.values())
 
     def visit(self, value: Any, source: Source, is_state: bool = False) -> None:
         """Guard `source`, whose value is `value`. Arrays in it are state if `is_state`."""
@@ -102,7 +115,10 @@ class Walk(DefinitionWalk):
         if self._count > MAX_VALUES or self._depth > MAX_DEPTH:
             self.refuse(source, "leads to more state than can be checked on each call")
         if is_constant(value):
-            self.code.require_value(source, value)
+            is_told_apart = self.mentions.tests_identity and type(value) is not int
+            (self.code.require_identity if is_told_apart else self.code.require_value)(
+                source, value
+            )
             self.facts[source.label] = repr(value)
         elif type(value) is Tracer or is_array(value):
             self._visit_array(value, source, is_state)
@@ -125,16 +141,17 @@ class Walk(DefinitionWalk):
     def _is_internal(self, value: Any, source: Source) -> bool:
         """Tell whether this is a table of the framework's, whose type it never changes."""
         is_table = source.field in fields.TABLES and type(value) in (dict, set, Hyperparameter)
-        return is_table and source.field not in self.mentions.users_attributes
+        return is_table and not self._is_named(source)
+
+    def _is_named(self, source: Source) -> bool:
+        return source.field in self.mentions.users_attributes
 
     def _visit_array(self, value: Any, source: Source, is_state: bool) -> None:
         code, is_argument = self.code, type(value) is Tracer
         if is_argument and (value._recorder.closed or value._real is None):
             self.refuse(source, "stands for an array of another call")
         array = value._real if is_argument else value
-        if array.dtype.hasobject or (
-            isinstance(array, np.ndarray) and type(array) is not np.ndarray
-        ):
+        if array.dtype.hasobject or not (type(array) is np.ndarray or is_gpu_array(array)):
             self.refuse(source, "is a special kind of array")
         if id(array) in self.reached:
             code.miss_if(f"{source} is not {self.reached[id(array)][1]}")
@@ -147,6 +164,7 @@ class Walk(DefinitionWalk):
                 code.require_identity(f"type({source})", type(array))
             if is_argument:  # The schedule checks this too, but a miss here is quicker.
                 code.miss_if(f"{source}.shape != {code.constant(array.shape)}")
+            if is_argument or not is_state:
                 self.containers[type(array)].append(source)
         self.facts[source.label] = describe(array)
         if is_state or is_argument:
@@ -157,22 +175,36 @@ class Walk(DefinitionWalk):
                 self.refuse(source, "is too large to compare on each call; pass it as an argument")
             self.compared[id(array)] = array
             content = array.tobytes()
-            code.miss_if(f"{self.reached[id(array)][1]}.tobytes() != {code.constant(content)}")
+            found = self.reached[id(array)][1]
+            code.miss_if(f"{found}.tobytes() != {code.constant(content)}")
+            if array.ndim > 1 or "strides" in self.mentions.users_attributes:
+                code.miss_if(f"{found}.strides != {code.constant(array.strides)}")
+            if "flags" in self.mentions.users_attributes:
+                self.refuse(source, "has flags that cannot be checked")
+            if "base" in self.mentions.users_attributes:
+                self.visit(array.base, code.attribute(found, "base"))
             self.facts[source.label] += f" with contents {hash(content) & 0xFFFF:04x}"
             self.remember(source, lambda: [array.shape, array.tobytes()])
 
     def _visit_object(self, value: Any, source: Source, is_state: bool) -> None:
         kind = type(value)
+        if kind is FunctionType or kind in (*PARTS, set):
+            self.containers[kind].append(source)
         if kind is FunctionType:
             self._visit_function(value, source)
+        elif issubclass(kind, DecoratedLink):
+            self.classes.add(kind)
+            self.visit(value.undecorated, source.part("undecorated"))
         elif kind in PARTS:
             for part in PARTS[kind]:
                 found = self.code.attribute(source, part)
                 self.visit(getattr(value, part), source.part(part) if part[0] == "_" else found)
+            if kind is functools.partial:
+                self._visit_attributes(value, source)
         elif kind in (set, frozenset) and is_constant(frozenset(value)):
-            if all(type(item) is str for item in value):
+            if source.field in (*fields.TABLES, fields.PERSISTENT) and not self._is_named(source):
                 self.code.miss_if(f"{source} != {self.code.constant(frozenset(value))}")
-            else:  # Equal sets may hold 1 and 1.0.
+            else:  # Equal sets may hold 1 and 1.0, or iterate in another order.
                 self.code.require_value(f"tuple({source})", tuple(value))
             self.remember(source, lambda: [frozenset(value)])
         elif not is_plain(kind) or isinstance(value, VariableNode | Creator):
@@ -202,7 +234,11 @@ class Walk(DefinitionWalk):
             items = list(base.values(value))
             if exact and all(type(key) is str for key in keys):
                 is_unordered = source.field in (fields.RULE_STATE, fields.SETTINGS)
-                if keys and is_unordered and self._is_internal(value, source):
+                if (
+                    is_unordered
+                    and (keys or source.field == fields.RULE_STATE)
+                    and self._is_internal(value, source)
+                ):
                     code.miss_if(f"len({source}) != {len(keys)}")
                 else:
                     code.miss_if(f"[*{source}] != {code.constant(keys)}" if keys else source.code)
@@ -226,6 +262,8 @@ class Walk(DefinitionWalk):
             self.remember(source, own.copy, None if kind is FunctionType else value)
         present, absent = [], []
         names = self.mentions.attributes
+        if origin_of_class(kind) is not Origin.FRAMEWORK:
+            names = names | READ_BY_NUMPY
         if isinstance(value, SimpleNamespace) and self.mentions.reads_whole_objects:
             code.miss_if(f"[*{source}.__dict__] != {code.constant([*vars(value)])}")
             names = names | vars(value).keys()
@@ -233,15 +271,13 @@ class Walk(DefinitionWalk):
             member = members.get(key, ABSENT)
             if key in fields.RECORDED and isinstance(value, Variable):
                 continue
-            if isinstance(member, MemberDescriptorType) and kind is not FunctionType:
+            if isinstance(member, MemberDescriptorType) and kind not in (FunctionType, *PARTS):
                 self._visit_slot(member, value, code.attribute(source, key))
             elif own is not None and key in own:
                 present.append(key)
             elif member is ABSENT:
                 if key in self._probes[kind] and "__getattr__" not in members:
                     code.miss_if(f"hasattr({source}, {code.constant(key)})")
-                elif "__getattr__" in members and origin_of_class(kind) is Origin.USER:
-                    self._once(f"hasattr({code.constant(kind)}, {code.constant(key)})")
             elif not hasattr(type(member), "__get__"):
                 if key in fields.FIXED_DEFAULTS and own is not None:
                     absent.append(key)

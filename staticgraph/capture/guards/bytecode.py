@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import dis
+import enum
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from staticgraph.capture.guards.purity import OPAQUE_NAMES, Impure
+from staticgraph.capture.cpython import Instruction, Role, instructions
+from staticgraph.capture.guards.purity import Impure, is_opaque_name
 from staticgraph.capture.origins import Origin, origin_of_file
 from staticgraph.errors import Site
 
@@ -30,7 +31,8 @@ class Ran(NamedTuple):
 @dataclass
 class Coverage:
     functions: dict[int, Ran] = field(default_factory=dict)  # By the id of the code.
-    probes: set[tuple[type, str]] = field(default_factory=set)  # Names that `getattr` was given.
+    probes: set[tuple[type, str, bool]] = field(default_factory=set)
+    """What `getattr` and its kin were given: a holder's type, a name, and whether by the user."""
 
     def __or__(self, other: Coverage) -> Coverage:
         functions = dict(self.functions)
@@ -47,117 +49,200 @@ class GlobalUse(NamedTuple):
     site: Site
 
 
-class Mentions:
-    """All that the covered lines can name."""
+class Does(enum.Enum):
+    LOAD_GLOBAL = enum.auto()
+    LOAD_ATTRIBUTE = enum.auto()
+    STORE_ATTRIBUTE = enum.auto()
+    USE_CELL = enum.auto()
+    COMPARE = enum.auto()
+    TEST_IDENTITY = enum.auto()
+    FORMAT = enum.auto()
+    INSPECT = enum.auto()  # It must not be given a tracer. The names lead to its operand.
+    IMPORT = enum.auto()
+    BARRED_TO_USERS = enum.auto()  # The framework's code is known to do it harmlessly.
+    BARRED = enum.auto()
 
-    def __init__(self, coverage: Coverage) -> None:
-        self.coverage = coverage
+
+class Use(NamedTuple):
+    line: int | None
+    does: Does
+    names: tuple[str, ...] = ()
+
+
+def _raise(problem: Impure) -> None:
+    raise problem
+
+
+class Mentions:
+    """All that the covered lines can name. `refuse` is told of what no replay can stand for."""
+
+    def __init__(self, coverage: Coverage, refuse: Callable[[Impure], None] = _raise) -> None:
+        self.coverage, self._refuse = coverage, refuse
         self.references: list[GlobalUse] = []
         self.attributes: set[str] = set()
         self.users_attributes: set[str] = set()
         self.cells: set[str] = set()
         self.sites: dict[str, Site] = {}  # Where the user first wrote each name.
         self.loaded: set[str] = set()  # The attributes that are read, and not only assigned.
-        self.compares_objects = self._formats = False
+        self.compares_objects = self.tests_identity = self._formats = False
         for ran in coverage.functions.values():
             seen = set()
-            for line, kind, names in uses_of(ran.code):
-                if (line is None or line in ran.lines) and (kind, names) not in seen:
-                    seen.add((kind, names))
+            for line, does, names in uses_of(ran.code):
+                if (line is None or line in ran.lines) and (does, names) not in seen:
+                    seen.add((does, names))
                     site = Site(ran.code.co_filename, line or ran.code.co_firstlineno)
-                    self._add(ran, kind, names, site)
+                    self._add(ran, does, names, site)
+        self.add_attributes(tuple(name for _, name, by_user in coverage.probes if by_user), True)
 
     @property
     def reads_whole_objects(self) -> bool:
         """Whether `==` or `repr` could look at attributes that no line names."""
-        return self.compares_objects or self._formats or "format" in self.users_attributes
+        return self.compares_objects or self._formats
 
-    def _add(self, ran: Ran, kind: str, names: tuple[str, ...], site: Site) -> None:
+    def _add(self, ran: Ran, does: Does, names: tuple[str, ...], site: Site) -> None:
         is_users = ran.is_users
         for name in names if is_users else ():
             self.sites.setdefault(name, site)
-        if kind == "global":
+        if does is Does.LOAD_GLOBAL:
             self.references.append(GlobalUse(ran, names, site))
             self.compares_objects |= is_users and names[0] in ("set", "frozenset", "dict")
             self._formats |= is_users and names[0] in ("str", "repr", "format")
-        elif kind in ("attribute", "store"):
-            self.add_attributes(names, is_users, site, loads=kind == "attribute")
-        elif kind == "formatting":
-            self._formats |= is_users
-        elif kind == _EFFECTS["DELETE_ATTR"] and not is_users:
-            self.add_attributes(names, is_users, site)
-        elif kind == "cell":
+        elif does in (Does.LOAD_ATTRIBUTE, Does.STORE_ATTRIBUTE):
+            self.add_attributes(names, is_users, site, does is Does.LOAD_ATTRIBUTE)
+        elif does is Does.USE_CELL:
             self.cells.update(names)
-        elif kind == "comparison":
+        elif does is Does.FORMAT:
+            self._formats |= is_users
+        elif does in (Does.COMPARE, Does.TEST_IDENTITY):
             self.compares_objects |= is_users
-        elif is_users or kind != "imports" or not names[0].startswith("staticgraph"):
-            raise Impure(f"it {kind} {names[0]}".rstrip(), site)
+            self.tests_identity |= is_users and does is Does.TEST_IDENTITY
+        elif does is Does.IMPORT and (is_users or not names[0].startswith("staticgraph")):
+            self._refuse(Impure(f"it imports {names[0]}", site))
+        elif does is Does.BARRED or (does is Does.BARRED_TO_USERS and is_users):
+            self._refuse(Impure(f"it {' '.join(names)}", site))
 
     def add_attributes(
-        self, names: tuple[str, ...], is_users: bool, site: Site, loads: bool = True
+        self, names: tuple[str, ...], is_users: bool, site: Site | None = None, loads: bool = True
     ) -> None:
         self.attributes.update(names)
         self.loaded.update(names if loads else ())
         if is_users:
             self.users_attributes.update(names)
             self.compares_objects |= "index" in names or "count" in names
-            for name in OPAQUE_NAMES.intersection(names):
-                raise Impure(f"it uses {name}", site)
+            for name in filter(is_opaque_name, names):
+                self._refuse(Impure(f"it uses {name}", site))
 
 
-_EFFECTS = {
+_DESCRIPTIONS = {
     "STORE_GLOBAL": "assigns to the global", "DELETE_GLOBAL": "deletes the global",
-    "IMPORT_NAME": "imports", "LOAD_BUILD_CLASS": "defines a class", "LOAD_NAME": "evaluates",
-    "MATCH_CLASS": "matches a class", "DELETE_ATTR": "deletes the attribute",
+    "LOAD_BUILD_CLASS": "defines a class", "LOAD_NAME": "evaluates",
+    "MATCH_CLASS": "matches a class",
 }  # fmt: skip
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_ATTRIBUTE_USES = (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR")
-_FORMAT_FIELD = re.compile(r"\{\w*(\.[\w.]+)")  # As in "{0.rate}".format(settings).
-_HASHING = ("BUILD_SET", "SET_ADD", "MAP_ADD")
-
-
-def _instructions(code: CodeType) -> Iterator[tuple[dis.Instruction, bool]]:
-    """Yield each instruction, and whether a jump leads to it."""
-    joined = False
-    for instruction in dis.get_instructions(code):
-        joined |= instruction.is_jump_target
-        if instruction.opname != "EXTENDED_ARG":
-            yield instruction, joined
-            joined = False
+_LAYOUT = ("shape", "dtype", "strides", "real", "imag")  # NumPy lets code assign these.
+_FORMAT_FIELD = re.compile(r"\{([^{}]*)")
+_SIMPLE = {
+    Role.SUPER_ATTRIBUTE: Does.LOAD_ATTRIBUTE, Role.ATTRIBUTE: Does.LOAD_ATTRIBUTE,
+    Role.STORE_ATTRIBUTE: Does.STORE_ATTRIBUTE, Role.DELETE_ATTRIBUTE: Does.STORE_ATTRIBUTE,
+    Role.CELL: Does.USE_CELL, Role.IMPORT: Does.IMPORT,
+}  # fmt: skip
 
 
 @functools.lru_cache(maxsize=2048)
-def uses_of(code: CodeType) -> list[tuple[int | None, str, tuple[str, ...]]]:
-    """Return the line, kind and names of all that a function's instructions refer to."""
-    uses: list[tuple[int | None, str, tuple[str, ...]]] = []
-    in_chain, after_constant = False, False
-    for instruction, joined in _instructions(code):
-        operation, name = instruction.opname, instruction.argval
-        line = instruction.positions and instruction.positions.lineno
-        if in_chain and not joined and operation in _ATTRIBUTE_LOADS:
-            uses[-1] = (*uses[-1][:2], (*uses[-1][2], name))
+def uses_of(code: CodeType) -> list[Use]:
+    """Return all that a function's instructions refer to."""
+    steps, uses, chained = list(instructions(code)), list[Use](), 0
+    for position, (role, opcode, name, line, is_joined) in enumerate(steps):
+        before = None if is_joined or not position else steps[position - 1]
+        after_constant = before is not None and before.role is Role.CONSTANT
+        if position < chained:
             continue
-        in_chain = operation == "LOAD_GLOBAL"
-        tests_equality = operation == "COMPARE_OP" and name in ("==", "!=")
-        if in_chain:
-            uses.append((line or None, "global", (name,)))
-        elif operation in _ATTRIBUTE_USES:
-            uses.append((line or None, "attribute", (name,)))
-        elif operation == "STORE_ATTR":
-            uses.append((line or None, "store", (name,)))
-        elif operation.startswith("FORMAT_"):
-            uses.append((line or None, "formatting", ()))
-        elif operation == "LOAD_CONST" and type(name) is str and _FORMAT_FIELD.search(name):
-            fields = "".join(_FORMAT_FIELD.findall(name)).split(".")[1:]
-            uses.append((line or None, "attribute", tuple(fields)))
-        elif operation.endswith("_DEREF"):
-            uses.append((line or None, "cell", (name,)))
-        elif operation in _EFFECTS:
-            uses.append((line or None, _EFFECTS[operation], (name if type(name) is str else "",)))
-        elif operation in _HASHING or (
-            (tests_equality or operation in ("IS_OP", "CONTAINS_OP"))
-            and (joined or not after_constant)
-        ):
-            uses.append((line or None, "comparison", ()))
-        after_constant = operation == "LOAD_CONST"
+        if role is Role.GLOBAL:
+            names = _chain(steps, position)
+            uses.append(Use(line, Does.LOAD_GLOBAL, names))
+            chained = position + len(names)
+            if name == "type":
+                uses.append(_operand_of_type(steps, position))
+            uses += _bars(line, names[1:])
+        elif role is Role.ATTRIBUTE and name in ("format", "format_map") and after_constant:
+            fields = " ".join(_FORMAT_FIELD.findall(str(steps[position - 1].argument)))
+            uses.append(Use(line, Does.LOAD_ATTRIBUTE, tuple(re.findall(r"\.(\w+)", fields))))
+            uses.append(Use(line, Does.FORMAT))
+        elif name == "__setattr__" and role in _SIMPLE and _may_set_directly(code):
+            continue
+        elif role in _SIMPLE:
+            uses += [Use(line, _SIMPLE[role], (name,)), *_bars(line, (name,))]
+            if role is Role.STORE_ATTRIBUTE and name in _LAYOUT:
+                uses.append(_target_of_store(steps, position))
+            elif role is Role.DELETE_ATTRIBUTE:
+                uses.append(Use(line, Does.BARRED_TO_USERS, ("deletes the attribute", name)))
+        elif role is Role.FORMAT:
+            uses.append(Use(line, Does.FORMAT))
+        elif role is Role.IDENTITY and not after_constant:
+            uses.append(Use(line, Does.TEST_IDENTITY))
+        elif role is Role.EQUALITY and not (after_constant and opcode.endswith("_OP")):
+            uses.append(Use(line, Does.COMPARE))
+        elif role is Role.UNKNOWN:
+            action = _DESCRIPTIONS.get(opcode, f"uses the instruction {opcode}")
+            uses.append(Use(line, Does.BARRED, (action, name) if type(name) is str else (action,)))
     return uses
+
+
+def _bars(line: int | None, names: tuple[str, ...]) -> list[Use]:
+    """A template that is not a literal may name any attribute."""
+    if {"format", "format_map"}.isdisjoint(names):
+        return []
+    return [Use(line, Does.BARRED_TO_USERS, ("formats with a template that is not a literal",))]
+
+
+def _may_set_directly(code: CodeType) -> bool:
+    """These are given a name that some line assigns, or set up an object that is new."""
+    return code.co_name in ("__setattr__", "__init__", "__post_init__")
+
+
+def _chain(steps: list[Instruction], start: int) -> tuple[str, ...]:
+    """Return the name that is loaded at `start`, and the attributes taken from it straight away."""
+    end = start + 1
+    while steps[end].role is Role.ATTRIBUTE and not steps[end].is_joined:
+        end += 1
+    return tuple(step.argument for step in steps[start:end])
+
+
+def _operand_of_type(steps: list[Instruction], position: int) -> Use:
+    end = position + 1 + len(_chain(steps, position + 1))
+    is_simple = (steps[end].role, steps[end].argument) == (Role.CALL, 1) and not steps[
+        end
+    ].is_joined
+    return _inspection(steps, position + 1, is_simple, "takes the type of a value")
+
+
+def _target_of_store(steps: list[Instruction], position: int) -> Use:
+    start = position - 1
+    while steps[start].role is Role.ATTRIBUTE:
+        start -= 1
+    is_simple = not any(step.is_joined for step in steps[start + 1 : position + 1])
+    return _inspection(steps, start, is_simple, f"assigns a {steps[position].argument}")
+
+
+def _inspection(steps: list[Instruction], start: int, is_simple: bool, action: str) -> Use:
+    """Return the use of an operand, which has to be known as soon as its line begins."""
+    root, names = steps[start], _chain(steps, start)
+    stores = (Role.STORE_LOCAL, Role.STORE_ATTRIBUTE)
+    is_assigned = any(
+        (x.role in stores or x.opcode == "STORE_DEREF")
+        and x.line == root.line
+        and x.argument in names
+        for x in steps[:start]
+    )
+    if is_simple and root.role in (Role.LOCAL, Role.CELL) and not is_assigned:
+        return Use(root.line, Does.INSPECT, names)
+    return Use(root.line, Does.BARRED_TO_USERS, (action,))
+
+
+@functools.lru_cache(maxsize=2048)
+def inspected_in(code: CodeType) -> dict[int | None, list[tuple[str, ...]]]:
+    """Return, by line, the operands that must not be tracers: a variable and its attributes."""
+    found: dict[int | None, list[tuple[str, ...]]] = {}
+    for line, does, names in uses_of(code):
+        if does is Does.INSPECT:
+            found.setdefault(line, []).append(names)
+    return found

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from staticgraph.capture.origins import differs
-
-MISS = object()
-"""What a replay returns when a guard fails."""
+from staticgraph.capture.wrappers import MISS
 
 
 class Source(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import builtins
 import enum
 import re
@@ -11,10 +12,10 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from staticgraph.capture.guards.bytecode import Coverage, GlobalUse, Mentions
+from staticgraph.capture.guards.classes import is_special, registrations
 from staticgraph.capture.guards.codegen import Code, Source
 from staticgraph.capture.guards.kinds import functions_of, is_framework_fixture, is_plumbing
-from staticgraph.capture.guards.purity import Impure, is_pure
-from staticgraph.capture.guards.watcher import PROBES
+from staticgraph.capture.guards.purity import PROBES, READ_BY_NUMPY, Impure, is_pure
 from staticgraph.capture.origins import (
     Origin,
     is_constant,
@@ -24,12 +25,12 @@ from staticgraph.capture.origins import (
     origin_of_module,
 )
 from staticgraph.core import fields
+from staticgraph.core.link import Link
 from staticgraph.devices.device import Device
 from staticgraph.errors import Site
 from staticgraph.ir.op import Op
 from staticgraph.support.configuration import GlobalConfig, LocalConfig, config
 
-_ENTRY_POINTS = ("__call__", "forward", "update", "update_core", "update_core_cpu")
 ABSENT = object()
 
 
@@ -54,7 +55,9 @@ class DefinitionWalk:
         self.facts: dict[str, str] = {}  # For telling the user what has changed.
         self._explored: set[Any] = set()
         self._probes: dict[type, set[str]] = defaultdict(set)
-        for kind, name in coverage.probes:
+        self.classes: set[type] = set()
+        self.class_names: set[str] = set()  # The members that the call may look up.
+        for kind, name, _ in coverage.probes:
             self._probes[kind].add(name)
 
     def visit(self, value: Any, source: Source, is_state: bool = False) -> None:
@@ -77,10 +80,13 @@ class DefinitionWalk:
         ran, (name, *rest), site = reference
         code, namespace = self.code, ran.globals
         if name not in namespace:
-            if name not in PROBES and not is_pure(getattr(builtins, name, None)):
+            builtin = getattr(builtins, name, None)
+            if name not in (*PROBES, "type") and not is_pure(builtin):
                 raise Impure(f"it uses {name}, which may have an effect", site)
             self.mentions.add_attributes(tuple(rest), ran.is_users, site)
             shadowed = f"{code.constant(name)} in {code.constant(namespace)}"
+            found = code.attribute(code.constant(builtins), name)
+            shadowed += f" or {found} is not {code.constant(builtin)}"
             return (lambda: self._once(shadowed)) if ran.is_users else None
         value, path = namespace[name], name
         expression = Source(f"{code.constant(namespace)}[{code.constant(name)}]")
@@ -92,8 +98,6 @@ class DefinitionWalk:
             if value is ABSENT:
                 raise Impure(f"{path} does not exist", site)
             expression = code.attribute(code.constant(module), name)
-            if origin_of_module(module.__name__) is Origin.LIBRARY and callable(value):
-                expression = code.constant(value)
         self.mentions.add_attributes(tuple(rest), ran.is_users, site)
         if not ran.is_users:
             if name.isupper() or is_framework_fixture(value):
@@ -125,6 +129,8 @@ class DefinitionWalk:
         if id(value) in self.reached:
             return
         self.reached[id(value)] = (value, source)
+        if isinstance(value, abc.ABCMeta) and not issubclass(value, Link):
+            self._once(registrations(self.code))
         if isinstance(value, ModuleType):
             self._visit_module(value, source)
         elif isinstance(value, type) and origin_of_class(value) is not Origin.LIBRARY:
@@ -182,6 +188,8 @@ class DefinitionWalk:
             return
         if origin is Origin.USER:
             self._visit_attributes(function, source)
+        if "__name__" in self.mentions.users_attributes:
+            code.require_value(source.part("__name__"), function.__name__)
         if id(body) not in self.mentions.coverage.functions:
             return
         self.explored_code.update(map(id, nested(body)))
@@ -214,8 +222,12 @@ class DefinitionWalk:
         if (cls, is_named) in self._explored:
             return
         self._explored.add((cls, is_named))
+        self.classes.add(cls)
         code, defined = self.code, set()
-        names = self.mentions.attributes | self._probes[cls] | self._probes[type(cls)]
+        names = (
+            READ_BY_NUMPY | self.mentions.attributes | self._probes[cls] | self._probes[type(cls)]
+        )
+        self.class_names |= names
         for base in cls.__mro__:
             origin = origin_of_class(base)
             is_users = origin is Origin.USER
@@ -227,30 +239,28 @@ class DefinitionWalk:
                 source = code.attribute(holder.called(base.__name__), name)
                 functions = functions_of(member)
                 if any(map(self._ran, functions)) or (functions and is_users and name in names):
-                    self._visit_method(member, source, is_users or self._is_public(cls, name))
+                    self.class_names.add(name)
+                    for function in functions:
+                        self.visit(function, code.constant(function).called(source.label))
+                elif is_users and is_special(name) and name not in names:
+                    self._visit_special(member, source)
                 elif functions or name not in names or is_plumbing(member):
                     continue
                 elif hasattr(type(member), "__get__"):
-                    entry = f"{code.constant(base)}.__dict__[{code.constant(name)}]"
-                    self.visit(member, Source(entry, source.label))
+                    self.visit(member, code.constant(member).called(source.label))
                 elif is_users or is_named:
                     self.visit(member, source)
-        for name in sorted(self._probes[type(cls)]) if is_named else ():
-            if not hasattr(cls, name):
-                self._once(f"hasattr({code.constant(cls)}, {code.constant(name)})")
 
-    def _is_public(self, cls: type, name: str) -> bool:
-        """Tell whether a user might replace this method of the framework's, or override it late."""
-        if name in self.mentions.users_attributes or name in _ENTRY_POINTS:
-            return True
-        return origin_of_class(cls) is Origin.USER and not name.startswith("_")
+    def _visit_special(self, member: Any, source: Source) -> None:
+        """Python calls a special method with no line naming it, so it may run unseen."""
+        for function in functions_of(member) or [member]:
+            is_watched = type(function) is FunctionType  # If it runs, the watcher judges it.
+            if not is_watched and not is_plumbing(function) and _acts(function):
+                self.visit(function, self.code.constant(function).called(source.label))
 
-    def _visit_method(self, member: Any, source: Source, guarded: bool) -> None:
-        code = self.code
-        if isinstance(member, classmethod):
-            source = source.part("__func__")
-        found = member.__func__ if isinstance(member, classmethod | staticmethod) else member
-        if guarded:
-            self._once(f"{source} is not {code.constant(found)}")
-        for function in functions_of(member):
-            self.visit(function, code.constant(function).called(source.label))
+
+def _acts(member: Any) -> bool:
+    """Tell whether a class's member is code, and not a method of a type such as `int`."""
+    owner = getattr(member, "__objclass__", None) or getattr(member, "__self__", None)
+    is_inherited = isinstance(owner, type) and owner.__module__ == "builtins"
+    return (callable(member) or hasattr(type(member), "__get__")) and not is_inherited

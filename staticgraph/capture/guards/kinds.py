@@ -11,6 +11,7 @@ import numpy as np
 
 from staticgraph.capture.guards.purity import is_plain
 from staticgraph.capture.origins import Origin, origin_of_class, origin_of_module
+from staticgraph.capture.wrappers import Decorated
 from staticgraph.core.distribution import Distribution
 from staticgraph.core.link import Chain, Link
 from staticgraph.core.update_rule import UpdateRule
@@ -22,6 +23,7 @@ from staticgraph.support.configuration import GlobalConfig
 PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
+    Decorated: ("__wrapped__",),
 }
 
 

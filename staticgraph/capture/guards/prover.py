@@ -6,32 +6,37 @@ by the lines that earlier calls ran, and the proof holds if this call runs no ot
 
 from __future__ import annotations
 
-import contextlib
+import gc
+import os
 import sys
-import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from staticgraph.capture import cpython
 from staticgraph.capture.backward.segment import Segment
 from staticgraph.capture.guards.builder import Walk
 from staticgraph.capture.guards.bytecode import Coverage
 from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.guards.replay import Replay, Run, Writer
-from staticgraph.capture.guards.watcher import Watcher
+from staticgraph.capture.guards.watcher import CoverageWatcher, Watcher
 from staticgraph.capture.tracing.array_recorder import Finding
 from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.tracer import real_of
+from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.support.arrays import is_array
-from staticgraph.support.collector import without_collections
 
 _FREE_ATTEMPTS = 8
 _LONGEST_WAIT = 512
 _OBSTRUCTED_CALLS = 2  # The first call often is, by initialization.
 
-_watching = threading.Lock()  # A watcher shadows names in modules, which all threads share.
+_watching: dict[None, object] = {}  # Its one owner shadows names in modules, which threads share.
+os.register_at_fork(after_in_child=_watching.clear)
+
+Arguments = dict[str, Any]
 
 
 def _is_lasting(finding: Finding | None) -> bool:
@@ -39,11 +44,12 @@ def _is_lasting(finding: Finding | None) -> bool:
 
 
 class Proof:
-    """One attempt."""
+    """One attempt. Without a walk, it only learns the call's lines."""
 
     def __init__(self, recording: CallRecording, walk: Walk | None) -> None:
         self.recording, self.walk = recording, walk
-        self.watcher = Watcher(recording, walk.mentions.coverage if walk else Coverage())
+        expected = walk.mentions.coverage if walk else Coverage()
+        self.watcher = CoverageWatcher(recording, expected)
 
     @property
     def holds(self) -> bool:
@@ -55,55 +61,79 @@ class Proof:
 class Prover:
     """Watches calls of one function, ever more rarely while that leads to nothing."""
 
-    def __init__(self, function: Any) -> None:
-        self.function = function
+    def __init__(self, function: Any, needs_training: bool) -> None:
+        self.function, self._needs_training = function, needs_training
         self.finding: Finding | None = None
+        self.hands_out_tracers = True
+        """Whether a call that no walk covers gives its code tracers, which it then has to watch.
+
+        That pays only if the code computes with them, and can be trusted to.
+        """
         self._guesses: list[Coverage] = []
         self._untested: Replay | None = None
         self._failures = self._wait = self._obstructed = 0
+        self._met_threads = False
 
-    def note(self, finding: Finding | None) -> None:
-        """Take in what kept a call's Python running, such as a read, if anything did."""
-        self.finding = finding or self.finding
-        self._obstructed = self._obstructed + 1 if _is_lasting(finding) else 0
-
-    def _is_due(self) -> bool:
+    def _can_watch(self) -> bool:
         if sys.gettrace() is not None:
             self.finding = Finding(Obstacle.DEBUGGER, "", None)
-            return False
+        elif not cpython.is_as_assumed():
+            self.finding = Finding(Obstacle.UNKNOWN_PYTHON, "", None)
+        else:
+            return True
+        return False
+
+    def _is_due(self) -> bool:
         if self._untested is not None and self._untested.hits[0]:
             self._untested, self._failures, self._wait = None, 0, 0
         self._wait -= 1
         return self._wait < 0
 
-    @contextlib.contextmanager
-    def attempt(
-        self, recording: CallRecording, arguments: dict[str, Any], kwargs: dict[str, Any]
-    ) -> Iterator[Proof | None]:
-        """Give a proof to carry out during the block, if one is due."""
-        if not self._is_due() or not _watching.acquire(blocking=False):
-            yield None
-            return
-        try:
-            self._failures += 1
-            excess = self._failures - _FREE_ATTEMPTS
-            self._wait = min(2 ** min(excess, 20), _LONGEST_WAIT) if excess > 0 else 0
-            # A walk holds every array, which makes them look shared and cuts the call to pieces.
-            is_futile = self._obstructed >= _OBSTRUCTED_CALLS
-            proof = Proof(recording, None if is_futile else self._walk(arguments, kwargs))
-            if proof.walk is not None:
-                recording.trusted = _unaliased(proof.walk)
-                for link, name in proof.walk.named_state:
-                    recording.lift_entries(vars(link), [name])
-            recording.locating = recording.watched = True
-            with without_collections():
-                yield proof
-            latest = proof.watcher.coverage
-            self._guesses = [proof.watcher.expected | latest, latest] if proof.walk else [latest]
-        finally:
-            _watching.release()
+    def prepare(
+        self,
+        recording: CallRecording,
+        arguments: Arguments,
+        kwargs: Arguments,
+        undo: list[Callable[[], Any]],
+    ) -> tuple[Watcher | None, Proof | None, Arguments, Arguments]:
+        """Choose how a call is watched, and return the arguments that it is to get."""
+        can_watch, token = self._can_watch(), object()
+        is_attempt = can_watch and self._is_due()
+        if is_attempt:
+            undo.append(lambda: _watching.get(None) is token and _watching.pop(None))
+            is_attempt = _watching.setdefault(None, token) is token
+        hands_out = can_watch and self.hands_out_tracers
+        recording.exposed = not (is_attempt or hands_out)
+        arguments = {name: recording.lift_argument(x, name) for name, x in arguments.items()}
+        kwargs = {name: recording.lift_argument(x, name) for name, x in kwargs.items()}
+        walk = self._attempt(arguments, kwargs) if is_attempt else None
+        if is_attempt and walk is None and not hands_out:
+            recording.exposed, sweep = True, Sweep(real_of, recording.originals)
+            sweep.add(arguments, kwargs)
+            sweep.through_containers()
+        recording.began_exposed = recording.exposed
+        if not is_attempt:
+            watches = can_watch and (self._met_threads or not recording.exposed)
+            return Watcher(recording) if watches else None, None, arguments, kwargs
+        if walk is not None:
+            recording.trusted = _unaliased(walk)
+            recording.meets_real_arrays = walk.meets_real_arrays
+            for link, name in walk.named_state:
+                recording.lift_entries(vars(link), [name])
+        recording.locating = True
+        if gc.isenabled():  # Finalizers and callbacks would pass for the call's own code.
+            undo.append(gc.enable)
+            gc.disable()
+        proof = Proof(recording, walk)
+        return proof.watcher, proof, arguments, kwargs
 
-    def _walk(self, arguments: dict[str, Any], kwargs: dict[str, Any]) -> Walk | None:
+    def _attempt(self, arguments: Arguments, kwargs: Arguments) -> Walk | None:
+        self._failures += 1
+        excess = self._failures - _FREE_ATTEMPTS
+        self._wait = min(2 ** min(excess, 20), _LONGEST_WAIT) if excess > 0 else 0
+        # A walk holds every array, which makes them look shared and cuts the call to pieces.
+        if self._obstructed >= _OBSTRUCTED_CALLS and self._wait < _LONGEST_WAIT:
+            return None
         for guess in self._guesses:
             try:
                 walk = Walk(guess)
@@ -115,14 +145,34 @@ class Prover:
         return None
 
     def conclude(
-        self, proof: Proof, run: Run, segment: Segment | None, result: Any, needs_training: bool
+        self,
+        recording: CallRecording,
+        proof: Proof | None,
+        run: Run | None,
+        segment: Segment | None,
+        result: Any,
     ) -> Replay | None:
-        """Return the replay of a call that has ended, if it was pure."""
-        if proof.walk is None or proof.watcher.surprised or proof.recording.finding:
+        """Learn from a call that has ended, and return its replay if it was compiled and pure."""
+        finding, walk = recording.finding, proof and proof.walk
+        self._met_threads |= (
+            recording.plain is not None and recording.plain.obstacle is Obstacle.THREADS
+        )
+        if not recording.began_exposed:
+            self.hands_out_tracers = recording.touched and not recording.exposed
+        if walk or not recording.exposed:  # Otherwise any look at an array counts as a read.
+            self.finding = finding or self.finding
+            self._obstructed = self._obstructed + 1 if _is_lasting(finding) else 0
+        else:
+            self.finding = self.finding or finding
+        if proof is None:
+            return None
+        latest = proof.watcher.coverage
+        self._guesses = [proof.watcher.expected | latest, latest] if walk else [latest]
+        if proof.walk is None or run is None or proof.watcher.surprised or finding:
             return None
         try:
-            writer = Writer(proof.walk, proof.recording, run, segment)
-            replay = writer.write(proof.watcher.coverage, result, needs_training)
+            writer = Writer(proof.walk, recording, run, segment)
+            replay = writer.write(latest, result, self._needs_training)
         except Impure as impure:
             self.finding = Finding.of(str(impure), impure.site)
             return None

@@ -1,4 +1,4 @@
-"""Which library functions have no effect, and which objects have no hidden state?"""
+"""The allow-lists: library functions that have no effect, and objects with no hidden state."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.capture.origins import Origin, origin_of_class
+from staticgraph.capture.origins import Origin, is_constant, origin_of_class
 from staticgraph.core import fields
 from staticgraph.errors import Site
-from staticgraph.support.arrays import loaded_cupy
+from staticgraph.support.arrays import is_array, loaded_cupy
 
 
 class Impure(Exception):
@@ -30,24 +30,50 @@ class Impure(Exception):
         self.site = site
 
 
-_PURE_BUILTINS = (
-    "abs all any bin bool bytes callable chr complex dict divmod enumerate filter float format "
-    "frozenset hex int isinstance issubclass iter len list map max min next object ord pow range "
-    "repr reversed round set slice sorted str sum super tuple type zip"
-)
-_PURE = [
-    *[getattr(builtins, name) for name in _PURE_BUILTINS.split()],
-    collections.Counter, collections.OrderedDict, collections.defaultdict, collections.deque,
-    contextlib.ExitStack, contextlib.nullcontext, functools.partial, functools.reduce,
-    operator.itemgetter, types.SimpleNamespace, typing.cast,
-]  # fmt: skip
-_PURE_IDS = set(map(id, _PURE))
+PROBES = ("getattr", "hasattr", "setattr", "delattr")
+"""Builtins that take a computed name. They are allowed as the watcher sees each of their calls."""
+
+_LISTED = {
+    builtins: """abs all any bin bool bytes callable chr complex dict divmod enumerate filter float
+        format frozenset hex int isinstance issubclass iter len list map max min next object ord pow
+        range repr reversed round set slice sorted str sum super tuple zip""",
+    collections: "Counter OrderedDict defaultdict deque",
+    contextlib: "ExitStack nullcontext suppress",
+    functools: "partial reduce",
+    operator: """abs add and_ call concat contains eq floordiv ge getitem gt index invert
+        itemgetter le lt matmul mod mul ne neg not_ or_ pos pow sub truediv truth xor""",
+    types: "SimpleNamespace",
+    typing: "cast",
+    np: """all allclose amax amin angle any append apply_along_axis arange argmax argmin
+        argpartition argsort argwhere around array array_equal array_split asanyarray asarray
+        ascontiguousarray asfortranarray astype atleast_1d atleast_2d atleast_3d average bartlett
+        bincount blackman block broadcast_arrays broadcast_shapes broadcast_to can_cast choose clip
+        column_stack compress concat concatenate convolve copy copyto corrcoef correlate
+        count_nonzero cov cross cumprod cumsum delete diag diag_indices diagflat diagonal diff
+        digitize dot dsplit dstack dtype einsum empty empty_like errstate expand_dims eye
+        fill_diagonal finfo flatnonzero flip fliplr flipud full full_like geomspace gradient hamming
+        hanning histogram hsplit hstack identity iinfo imag indices inner insert interp isclose isin
+        isscalar issubdtype iterable ix_ kaiser kron linspace logspace matrix_transpose max mean
+        median meshgrid min moveaxis nan_to_num nanmax nanmean nanmin nansum ndarray ndim ndindex
+        nonzero ones ones_like outer pad partition percentile permute_dims polyval prod
+        promote_types ptp put put_along_axis quantile ravel ravel_multi_index real repeat require
+        reshape result_type roll rollaxis rot90 round searchsorted select shape sinc size sort split
+        squeeze stack std sum swapaxes take take_along_axis tensordot tile trace transpose tri tril
+        tril_indices triu triu_indices unique unravel_index unstack vander var vdot vsplit vstack
+        where zeros zeros_like""",
+    np.linalg: """cholesky det eig eigh eigvals eigvalsh inv lstsq matrix_power matrix_rank
+        multi_dot norm pinv qr slogdet solve svd""",
+    np.fft: "fft fft2 fftfreq fftn fftshift ifft ifft2 ifftn ifftshift irfft rfft rfftfreq",
+    np.lib.stride_tricks: "sliding_window_view",
+}
+_PURE = {
+    id(function): function
+    for module, names in _LISTED.items()
+    for name in names.split()
+    if (function := getattr(module, name, None)) is not None
+}
 _PURE_MODULES = {"math", "cmath", "itertools", "_bisect", "numbers", "collections.abc"}
-_PURE_ARRAY_MODULES = ("", "linalg", "fft", "lib.stride_tricks")
-_ARRAY_FUNCTIONS_WITH_EFFECTS = (
-    "load", "save", "from", "genfromtxt", "memmap", "set_", "seterr", "setbufsize", "get", "show",
-    "info", "test", "datetime", "busday", "may_share", "shares", "printoptions",
-)  # fmt: skip
+_CACHED = type(functools.cache(abs))
 
 
 def _numpys_twin(function: Any) -> Any:
@@ -64,25 +90,54 @@ def is_pure(function: Any) -> bool:
     """Tell whether a library's callable depends on its arguments alone, and changes only them."""
     if loaded_cupy():
         function = _numpys_twin(function)
-    name = getattr(function, "__name__", "")
-    if id(function) in _PURE_IDS or isinstance(function, np.ufunc):
+    kind = type(function)
+    if id(function) in _PURE:
         return True
-    if isinstance(function, type) and issubclass(function, BaseException):
-        return True
-    module = getattr(function, "__module__", None)
-    if module == "_operator":
-        return not isinstance(function, type)  # attrgetter and methodcaller hide names.
-    package, _, submodule = str(module).partition(".")
-    if package in ("numpy", "cupy"):
-        plain = submodule in _PURE_ARRAY_MODULES and not isinstance(function, types.MethodType)
-        # An instance without a name, such as a poly1d, has state.
-        return plain and bool(name) and not name.startswith(_ARRAY_FUNCTIONS_WITH_EFFECTS)
-    return module in _PURE_MODULES
+    if kind is np.ufunc:  # `frompyfunc` makes others.
+        owners = (np, sys.modules.get("scipy.special"))
+        return any(getattr(owner, function.__name__, None) is function for owner in owners)
+    if kind is np.vectorize or kind is _CACHED:
+        # What the user's code left in a cache may have come from values that have since changed.
+        return is_pure(function.pyfunc if kind is np.vectorize else function.__wrapped__)
+    if isinstance(function, type) and issubclass(function, BaseException | np.generic):
+        return not issubclass(function, np.datetime64)  # It can tell the time.
+    is_defined = isinstance(function, type | types.BuiltinFunctionType)
+    return is_defined and function.__module__ in _PURE_MODULES
 
 
+_UNWATCHED = {
+    "abc", "collections", "contextlib", "cupy", "cupyx", "dataclasses", "enum", "functools",
+    "numbers", "numpy", "reprlib", "types", "weakref", "_collections_abc", "_weakrefset",
+}  # fmt: skip
+
+
+def may_run_unwatched(module: str, name: str) -> bool:
+    """Tell whether a library's Python may run for a special method, or for a listed function."""
+    if (module, name) in (("typing", "cast"), ("argparse", "__init__")):
+        return True
+    return module.partition(".")[0] in _UNWATCHED and not module.endswith("arrayprint")
+
+
+def is_inert(value: Any) -> bool:
+    """Tell whether NumPy can learn nothing from a value but what the guards on it cover."""
+    if type(value) in (list, tuple, dict):
+        return all(map(is_inert, value.values() if type(value) is dict else value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return all(map(is_inert, value))
+    kind = value if isinstance(value, type) else type(value)
+    is_librarys = origin_of_class(kind) is Origin.LIBRARY and kind not in _NAMESPACES
+    return is_librarys or is_constant(value) or is_array(value) or isinstance(value, np.generic)
+
+
+READ_BY_NUMPY = frozenset(
+    {"dtype", "__array_interface__", "__array_priority__", "__array_struct__"}
+)
+"""What NumPy's C code looks for on any object that it is given."""
+
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
 _PLAIN_BASES = (
     object, dict, list, tuple, collections.OrderedDict, collections.defaultdict, typing.Generic,
-    types.SimpleNamespace, argparse.Namespace, *argparse.Namespace.__bases__, threading.local,
+    *_NAMESPACES, *argparse.Namespace.__bases__,
 )  # fmt: skip
 
 
@@ -97,9 +152,16 @@ def is_plain(cls: type) -> bool:
     return True
 
 
-OPAQUE_NAMES = frozenset({
-    "__builtins__", "__closure__", "__code__", "__dict__", "__getattribute__", "__globals__",
-    "__subclasses__", "ctypes", "dump", "setflags", "stored_array", "stored_grad",
-    "stored_grad_var", "tofile", *fields.RECORDED,
+_OPAQUE_NAMES = frozenset({
+    "ctypes", "dump", "resize", "setflags", "stored_array", "stored_grad", "stored_grad_var",
+    "tofile", "mro", "gi_frame", "tb_frame", *fields.RECORDED,
 })  # fmt: skip
-"""Attributes through which user code could reach or change what is not guarded."""
+_SPECIAL = """add bool call class contains enter eq exit func getattr getitem init iter len matmul
+    mul name neg new next post_init radd rmul self setitem sub truediv wrapped"""
+_SPECIAL_NAMES = {f"__{name}__" for name in _SPECIAL.split()}
+
+
+def is_opaque_name(name: str) -> bool:
+    """Tell whether user code could reach or change what is not guarded through this attribute."""
+    is_special = name.startswith("__") and name.endswith("__")
+    return name not in _SPECIAL_NAMES if is_special else name in _OPAQUE_NAMES

@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph.capture import cpython
 from staticgraph.capture.backward.segment import Segment
 from staticgraph.capture.backward.tape_template import LONE_SPENT
 from staticgraph.capture.cache import Compiled
@@ -22,7 +24,7 @@ from staticgraph.capture.origins import Origin, differs, is_constant, origin_of_
 from staticgraph.capture.tracing.aliasing import any_overlap
 from staticgraph.capture.tracing.array_recorder import TraceInput
 from staticgraph.capture.tracing.call_recorder import CallRecording, is_record
-from staticgraph.capture.tracing.tracer import Tracer, view_of
+from staticgraph.capture.tracing.tracer import Tracer, root_of, view_of
 from staticgraph.compiler import Rejected
 from staticgraph.core import fields
 from staticgraph.core.fields import ARRAY, CALL, GRAD, GRAD_VAR, LOSS_SCALE, NAME, NODE
@@ -36,8 +38,9 @@ from staticgraph.support.configuration import config
 
 _RUNTIME = {
     "LONE_SPENT": LONE_SPENT, "Rejected": Rejected, "Segment": Segment, "Variable": Variable,
-    "VariableNode": VariableNode, "config": config, "getrefcount": sys.getrefcount,
+    "VariableNode": VariableNode, "config": config, **cpython.HOLDERS_NAMES,
     "gettrace": sys.gettrace, "new": object.__new__, "report": report, "slot": slot,
+    "error_state": cpython.error_state, "numpy_may_raise": cpython.numpy_may_raise,
 }  # fmt: skip
 
 
@@ -74,6 +77,7 @@ class Writer:
         self.code = walk.code
         self.built: dict[int, str] = {}  # Expressions for what the call made, by id.
         self.copied: list[Array] = []  # Constants of which each replay hands out a copy.
+        self.views: set[int] = set()  # Saved views of captured arrays, which are kept as they are.
         self.made_on_gpu = False
         self.outputs = {id(tracer): f"o{index}" for index, tracer in enumerate(run.outputs)}
 
@@ -87,6 +91,7 @@ class Writer:
         self._guard_uses()
         self._guard_overwritten()
         self._guard_memory()
+        self._guard_saved_views()
         self._guard_distinctness({type(instance) for instance, _, _ in stores})
         inputs = self._inputs()
         if needs_training:
@@ -99,10 +104,12 @@ class Writer:
         code.lines += ["hits[0] += 1", "if interrupt: raise interrupt", f"return {returned}"]
         work = code.take(1)
         self._guard_current_gpu()
+        usual = code.constant(cpython.error_state())
         lines = [
             "def replay(args, kwargs):",
             "    if slot.recorder or not config.use_static_graph or gettrace(): return MISS",
             "    if config.debug: return MISS",
+            f"    if error_state() is not {usual} and numpy_may_raise(): return MISS",
             "    try:",
             *guards,
             *code.take(2),
@@ -191,6 +198,18 @@ class Writer:
         if written and compared:
             code.miss_if(f"{code.constant(any_overlap)}(({written}), ({compared}))")
 
+    def _viewed_by(self, array: Array) -> list[Array]:
+        captured = self.walk.compared.values()
+        return [x for x in captured if type(x) is type(array) and np.may_share_memory(array, x)]
+
+    def _guard_saved_views(self) -> None:
+        """A backward pass sees what has been written to a captured array since the call."""
+        for tracer in self.segment.saved if self.segment else ():
+            array = root_of(tracer)._real
+            for viewed in () if id(array) in self.walk.reached else self._viewed_by(array):
+                self.code.require_identity(self._name_of(viewed), viewed)
+                self.views.add(id(array))
+
     def _guard_distinctness(self, stored_on: set[type]) -> None:
         """Objects that were different must stay so, wherever the call could tell."""
         walk, recording = self.walk, self.recording
@@ -262,17 +281,20 @@ class Writer:
             if use.grad_set and not use.grad_read
         }
         for index, (key, name) in enumerate(self.outputs.items()):
+            # The list, the name and the argument of the count make three.
             holders = f"3 + ({owners[key]}.{GRAD} is {name})" if key in owners else "3"
+            count = cpython.holders_code(f"recent[{index}]")
             code.lines += [
                 f"{name} = recent[{index}]",
-                f"if getrefcount({name}) != {holders}: {name} = schedule.spare({index})",
+                f"if {name} is None or {count} != {holders}: {name} = schedule.spare({index})",
             ]
         code.lines += [
             f"try: run({', '.join([*map(str, inputs), *self.outputs.values()])})",
             "except Rejected: schedule.forget_outputs(); return MISS",
-            # It is delivered when the step is complete, so the step's effects still apply.
-            "except KeyboardInterrupt as error: interrupt = error",
         ]
+        if type(schedule.executable.run) is BuiltinFunctionType:
+            # It is delivered when the step is complete, so the step's effects still apply.
+            code.lines.append("except KeyboardInterrupt as error: interrupt = error")
 
     def _effects(self, stores: list[tuple[Any, str, Any]]) -> None:
         code, uses = self.code, self.recording.uses.values()
@@ -338,8 +360,9 @@ class Writer:
         if type(value) is Tracer:
             return self._tracer(value, is_private)
         if is_array(value):
-            others = () if is_private else self.walk.compared.values()
-            if any(type(value) is type(x) and np.may_share_memory(value, x) for x in others):
+            if is_private and id(value) in self.views:
+                return constant(value).code
+            if self._viewed_by(value):
                 raise Impure("it hands out a view of an array that it did not make")
             if isinstance(value, np.ndarray) and (
                 type(value) is not np.ndarray or value.dtype.hasobject
@@ -350,11 +373,11 @@ class Writer:
                 if shares or not value.flags.writeable:
                     raise Impure("it hands out a view of a constant array")
                 self.copied.append(value)
-            kept = constant(duplicate(value)).code
+            kept = constant(duplicate(value) if is_gpu_array(value) else value.copy("K")).code
             if is_gpu_array(value):
                 self.made_on_gpu = True
                 return kept if is_private else f"{constant(duplicate)}({kept})"
-            return kept if is_private else f"{kept}.copy()"
+            return kept if is_private else f"{kept}.copy('K')"
         is_ours = isinstance(value, Variable) and origin_of_class(type(value)) is Origin.FRAMEWORK
         if is_ours and value.made_in == self.recording.serial:
             return self._variable(value)
@@ -370,6 +393,8 @@ class Writer:
         items = "".join([f"{self.value(item)}, " for item in value])
         if type(value) in (list, tuple):
             return f"[{items}]" if type(value) is list else f"({items})"
+        if getattr(value, "__dict__", None):
+            raise Impure("it hands out a named tuple that has attributes")
         return f"tuple.__new__({constant(type(value))}, ({items}))"
 
     def _tracer(self, tracer: Tracer, is_private: bool) -> str:

@@ -1,136 +1,177 @@
-"""Notes which lines a call runs."""
+"""Watches a call: it notes which lines run, and has the functions that no proof covers vetted."""
 
 from __future__ import annotations
 
-import argparse
 import builtins
-import contextlib
+import functools
 import sys
 import threading
-import traceback
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-from staticgraph.capture.guards.bytecode import Coverage, Ran, uses_of
+import numpy as np
+
+from staticgraph.capture import cpython
+from staticgraph.capture.guards.bytecode import Coverage, Ran, inspected_in
+from staticgraph.capture.guards.purity import PROBES, is_inert, may_run_unwatched
+from staticgraph.capture.guards.vetting import Vetter, interrupts_recording
 from staticgraph.capture.origins import Origin, origin_of_file
-from staticgraph.capture.tracing import array_recorder, numpy_rules
-from staticgraph.capture.tracing.array_recorder import ArrayRecording
-from staticgraph.capture.tracing.tracer import LAYOUT, refusing_new_layouts
+from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.tracer import Tracer, read
 from staticgraph.ir.obstacles import Obstacle
 
-PROBES = ("getattr", "hasattr", "setattr", "delattr")
-_RECORDING_FILES = {module.__file__ for module in (numpy_rules, array_recorder)}
-_ARGPARSE = argparse.Namespace.__init__.__code__.co_filename
+Hook = Callable[[FrameType, str, Any], Any]
 _TAPE_PROPERTIES = {"creator", "creator_node", "node", "rank"}
 
 
 class Watcher:
-    """Notes the coverage of what this thread runs in a `with` block."""
+    """Vets what this thread runs between `start` and `stop`."""
 
-    def __init__(self, recorder: ArrayRecording, expected: Coverage) -> None:
-        self.recorder, self.expected = recorder, expected
-        self.coverage = Coverage()
-        self.surprised = False
-        self._hooks: dict[int, Callable[..., Any]] = {}
-        self._spied: list[tuple[dict[str, Any], str]] = []
-        self._cleanup = contextlib.ExitStack()
-        self._thread = threading.get_ident()
+    def __init__(self, recording: CallRecording) -> None:
+        self.recording, self.vetter = recording, Vetter(recording)
+        self._hook: Hook | None = None
 
-    def __enter__(self) -> None:
+    def start(self) -> None:
+        self.recording.watched = True
         self._hook = self._on_call
         sys.settrace(self._hook)
 
-    def __exit__(self, *exception: object) -> None:
-        if sys.gettrace() is self._hook:
+    def stop(self) -> None:
+        """It may be called again, and before `start`."""
+        if self._hook is not None and sys.gettrace() is self._hook:
             sys.settrace(None)
-        else:
-            self.recorder.keep_python(Obstacle.DEBUGGER)
+        elif self._hook is not None and not self.recording.closed:
+            self.recording.keep_python(Obstacle.DEBUGGER)
+        self._hook = None
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Hook | None:
+        code = frame.f_code
+        origin = origin_of_file(code.co_filename)
+        if origin is Origin.USER and not _is_boilerplate(frame):
+            self.vetter.vet(frame)
+            return self._on_line if inspected_in(code) else None
+        if origin is Origin.LIBRARY and code.co_name == "__instancecheck__":
+            cpython.replace_locals(frame, _of_its_type)
+        return None
+
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "line" and (chains := inspected_in(frame.f_code).get(frame.f_lineno)):
+            self.vetter.check_operands(frame, chains)
+
+
+class CoverageWatcher(Watcher):
+    """Notes the coverage too. The `expected` lines need no vetting: a walk has passed them."""
+
+    def __init__(self, recording: CallRecording, expected: Coverage) -> None:
+        super().__init__(recording)
+        self.expected, self.coverage = expected, Coverage()
+        self.surprised = False
+        self._hooks: dict[int, Hook] = {}
+        self._spied: list[tuple[dict[str, Any], str]] = []
+        self._thread = threading.get_ident()
+
+    def stop(self) -> None:
+        super().stop()
         for namespace, name in self._spied:
             namespace.pop(name, None)
-        self._cleanup.close()
+        self._spied.clear()
         self._hooks.clear()
-        del self._hook
 
-    def _surprise(self) -> None:
+    def _surprise(self, frame: FrameType) -> None:
         self.surprised = True
-        # Running what is pending would renumber the operands of a half-recorded operation.
-        if self.recorder.trusted and not _interrupts_recording():
-            self.recorder.distrust()
+        if self.recording.trusted and not interrupts_recording():
+            self.recording.distrust()
+        if _is_users(frame):
+            self.vetter.vet(frame)
 
-    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Hook | None:
         code = frame.f_code
         origin = origin_of_file(code.co_filename)
         if origin is Origin.RUNTIME:
             if code.co_name in _TAPE_PROPERTIES and _is_users(frame.f_back):
-                self.recorder.keep_python(Obstacle.TAPE)
+                self.recording.keep_python(Obstacle.TAPE)
             return None
-        if code.co_filename == _ARGPARSE:
-            self.recorder.keep_python(
-                Obstacle.UNGUARDED, "it searches, compares or formats a whole Namespace"
-            )
-        if origin is Origin.LIBRARY or (code.co_filename == "<string>" and _is_boilerplate(frame)):
+        if origin is Origin.LIBRARY:
+            if _is_users(frame.f_back):
+                self._enter_library(frame)
+            return super()._on_call(frame, event, argument)
+        if _is_boilerplate(frame):
             return None
-        hook = self._hooks.get(id(code))
-        if hook is None:
-            hook = self._hooks[id(code)] = self._hook_for(frame)
-        elif self.coverage.functions[id(code)].globals is not frame.f_globals:
-            self.recorder.keep_python(
-                Obstacle.UNGUARDED, "it runs one piece of code with two sets of globals"
-            )
+        hook = self._hooks.get(id(code)) or self._hooks.setdefault(id(code), self._hook_for(frame))
+        known = self.expected.functions.get(id(code))
+        if self.coverage.functions[id(code)].globals is not frame.f_globals:
+            self.recording.keep_python(Obstacle.UNGUARDED, "it runs code with two sets of globals")
+        if known is None or known.globals is not frame.f_globals:
+            self._surprise(frame)
+        elif self.surprised and origin is Origin.USER:  # It may be given other values now.
+            self.vetter.vet(frame)
         return hook
 
-    def _hook_for(self, frame: FrameType) -> Callable[..., Any]:
-        code, lines = frame.f_code, set[int]()
+    def _enter_library(self, frame: FrameType) -> None:
+        """A library's code is not watched, so it may get only values with nothing to hide."""
+        module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        if not may_run_unwatched(module, name):
+            self.recording.keep_python(Obstacle.UNGUARDED, f"it runs {module}.{name}")
+        elif module.startswith("numpy") and not all(map(is_inert, _arguments(frame))):
+            self.recording.keep_python(
+                Obstacle.UNGUARDED, f"it gives {name} an object to look into"
+            )
+
+    def _hook_for(self, frame: FrameType) -> Hook:
+        code, lines, is_users = frame.f_code, set[int](), _is_users(frame)
         self.coverage.functions[id(code)] = Ran(code, frame.f_globals, lines)
         known = self.expected.functions.get(id(code))
-        if known is None or known.globals is not frame.f_globals:
-            self._surprise()
-        if origin_of_file(code.co_filename) is Origin.USER and _sets_layout(code):
-            self._cleanup.enter_context(refusing_new_layouts())
+        handles = is_users and code.co_name != "__getattr__"
+        misses = (AttributeError, NameError) if handles else ()
+        inspects = is_users and inspected_in(code)
         # A computed name shows only in the call, so these builtins are shadowed meanwhile.
         for name in PROBES:
             if name in code.co_names and name not in frame.f_globals:
-                frame.f_globals[name] = self._spy(getattr(builtins, name))
                 self._spied.append((frame.f_globals, name))
+                frame.f_globals[name] = functools.partial(self._spy, getattr(builtins, name))
 
-        is_users = _is_users(frame)
-
-        def trace(frame: FrameType, event: str, argument: Any) -> None:
+        def hook(frame: FrameType, event: str, argument: Any) -> None:
             if is_users:
-                self.recorder.site = None
+                self.recording.site = None
             if event == "line" and frame.f_lineno not in lines:
                 lines.add(frame.f_lineno)
                 if known is not None and frame.f_lineno not in known.lines:
-                    self._surprise()
-            elif event == "exception" and issubclass(argument[0], AttributeError | NameError):
-                handles = _is_users(frame) and code.co_name != "__getattr__"
-                if handles:
-                    self.recorder.keep_python(
-                        Obstacle.UNGUARDED, f"it handles {argument[0].__name__}"
-                    )
+                    self._surprise(frame)
+            elif event == "exception" and issubclass(argument[0], misses):
+                self.recording.keep_python(Obstacle.UNGUARDED, f"it handles {argument[0].__name__}")
+            if inspects:
+                self._on_line(frame, event, argument)
 
-        return trace
+        return hook
 
-    def _spy(self, builtin: Callable[..., Any]) -> Callable[..., Any]:
-        def spy(holder: Any, name: str, *rest: Any) -> Any:
-            if threading.get_ident() == self._thread and isinstance(name, str):
-                self.coverage.probes.add((type(holder), name))
-                if (type(holder), name) not in self.expected.probes:
-                    self._surprise()
+    def _spy(self, builtin: Callable[..., Any], holder: Any, name: str, *rest: Any) -> Any:
+        if threading.get_ident() != self._thread or not (isinstance(name, str) and self._hook):
             return builtin(holder, name, *rest)
+        caller = sys._getframe(1)
+        probe = (type(holder), name, by_user := _is_users(caller))
+        self.coverage.probes.add(probe)
+        if probe not in self.expected.probes:
+            self._surprise(caller)
+        if by_user and name in _TAPE_PROPERTIES and hasattr(type(holder), name):
+            self.recording.keep_python(Obstacle.TAPE)
+        if type(holder) is Tracer and (builtin is setattr or name.startswith("_")):
+            holder = read(holder) if by_user else holder
+        found = builtin(holder, name, *rest)
+        if by_user and self.surprised and builtin is getattr:
+            self.vetter.vet(caller, found)
+        return found
 
-        return spy
+
+def _of_its_type(value: Any) -> Any:
+    """An abstract base class would judge a tracer by its own special methods."""
+    if type(value) is not Tracer or value.__class__ is np.ndarray:
+        return np.empty(0) if type(value) is Tracer else value
+    return value.__class__(0)
 
 
-def _sets_layout(code: CodeType) -> bool:
-    return any(kind == "store" and names[0] in LAYOUT for _, kind, names in uses_of(code))
-
-
-def _interrupts_recording() -> bool:
-    """Tell whether code was called from the recorder, as a shape rule or a finalizer can be."""
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(file in _RECORDING_FILES for file in files)
+def _arguments(frame: FrameType) -> list[Any]:
+    return [value for name, value in frame.f_locals.items() if name not in ("self", "cls")]
 
 
 def _is_users(frame: FrameType | None) -> bool:
@@ -139,4 +180,6 @@ def _is_users(frame: FrameType | None) -> bool:
 
 def _is_boilerplate(frame: FrameType) -> bool:
     """Tell whether generated code belongs to a named tuple, or to one of our data classes."""
-    return str(frame.f_globals.get("__name__")).startswith(("namedtuple_", "staticgraph."))
+    is_generated = frame.f_code.co_filename == "<string>"
+    module = str(frame.f_globals.get("__name__"))
+    return is_generated and module.startswith(("namedtuple_", "staticgraph."))

@@ -7,11 +7,12 @@ import operator
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph.capture import cpython
 from staticgraph.capture.tracing.aliasing import reshaping_copies
 from staticgraph.capture.tracing.gpus import GpuWork
 from staticgraph.capture.tracing.trace import (
@@ -19,27 +20,33 @@ from staticgraph.capture.tracing.trace import (
     Signature,
     Trace,
     input_entry,
+    is_traced_dtype,
     needed_by,
     new_signature,
     signatures,
     type_token,
     used_inputs,
 )
-from staticgraph.capture.tracing.tracer import State, Tracer, array_of, read, root_of, state_of
+from staticgraph.capture.tracing.tracer import (
+    State,
+    Tracer,
+    array_of,
+    read,
+    root_of,
+    state_of,
+    view_of,
+)
 from staticgraph.devices.device import device_of
-from staticgraph.errors import Site, explained, user_site
+from staticgraph.errors import Site, user_site
 from staticgraph.ir.interpreter import interpret
-from staticgraph.ir.movement import Reshape
+from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
 from staticgraph.ir.obstacles import Obstacle
-from staticgraph.ir.op import Kind, Op, evaluate, suspended
+from staticgraph.ir.op import Kind, Op, assign_now, evaluate, in_c_order, recording_with, suspended
 from staticgraph.ir.spec import SCALAR_TYPES
-from staticgraph.support.arrays import Array, is_gpu_array, loaded_cupy
+from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array, loaded_cupy
 
 MAX_NODES = 200_000
 """A call that records more operations than this is not compiled."""
-
-_ALWAYS_COMPARED_BYTES = 1 << 18
-_COMPARISONS_OF_LARGE_ARRAYS = 8
 
 
 class Finding(NamedTuple):
@@ -66,39 +73,37 @@ class TraceInput:
     def __init__(self, tracer: Tracer, index: int) -> None:
         self.tracer, self.index = tracer, index
         self.content = tracer._real.tobytes() if tracer._shared else None
-        self.uses = 0
         self.changed = False
 
     def is_current(self) -> bool:
-        """Tell whether one more use of the array would see the contents that were kept."""
-        self.uses += 1
-        if self.content is not None and not self._goes_uncompared():
-            self.changed = self.tracer._real.tobytes() != self.content
+        """Tell whether the array still has the contents that were kept."""
+        if self.content is not None and not self.changed:
+            self.changed = not _fits(self.tracer) or self.tracer._real.tobytes() != self.content
         return not self.changed
-
-    def _goes_uncompared(self) -> bool:
-        large = self.tracer._real.nbytes > _ALWAYS_COMPARED_BYTES
-        return large and self.uses > _COMPARISONS_OF_LARGE_ARRAYS
 
     def array(self) -> Array:
         """Return an array with the contents that the recorded operations saw."""
-        real = self.tracer._real
-        if self.content is None:
-            return real
-        if not self.changed and real.tobytes() != self.content:
-            if self._goes_uncompared():
-                raise RuntimeError(
-                    explained(
-                        "a large array was overwritten while a static_graph call was using it.",
-                        cause="it was used many times, and written through another name.",
-                        fix="write to a copy, or move the write out of the decorated function.",
-                    )
-                )
-            self.changed = True
-        if not self.changed:
-            return real
-        kept = np.frombuffer(self.content, real.dtype).reshape(real.shape).copy()
-        return device_of(real).send_array(kept)
+        tracer = self.tracer
+        if self.content is None or self.is_current():
+            return tracer._real
+        kept = np.frombuffer(self.content, tracer.dtype).reshape(tracer.shape).copy()
+        return device_of(tracer._real).send_array(kept)
+
+
+def _fits(tracer: Tracer) -> bool:
+    """Code that holds an array may assign its shape or dtype."""
+    return tracer.shape == tracer._real.shape and tracer.dtype == tracer._real.dtype
+
+
+class _Unwatched(recording_with):
+    def __enter__(self) -> None:
+        self._watcher = sys.gettrace()
+        sys.settrace(None)
+        super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        sys.settrace(self._watcher)
 
 
 class ArrayRecording:
@@ -118,12 +123,20 @@ class ArrayRecording:
         self.site: Site | None = None  # That line, until the watcher sees the user's code move.
         self.watched = False  # Whether this thread's trace function is ours.
         self.max_nodes: float = MAX_NODES
-        self.overflowed = False
+        self.plain: Finding | None = None  # Why operations have come to run at once, untraced.
+        self.began_exposed = False
+        self.exposed = False  # Whether the user's code gets real arrays, and never tracers.
+        self.touched = False  # Whether that code has computed with a tracer, or asked for one.
+        self.version = 0  # Advances whenever the entry that holds an array's value may change.
+        self.running = threading.RLock()
+        self._error_state = cpython.error_state()
         self.checks_now = True
         self.closed = False
         self._restart()
 
     def _restart(self) -> None:
+        self.version += 1
+        self.waiting: list[Tracer] = []  # The outputs of the trace that is being run.
         self.entries: list[Entry] = []
         self.scalars: list[Any] = []
         self.sites: list[Site | None] = []
@@ -146,6 +159,24 @@ class ArrayRecording:
         if self.finding is None:
             self.finding = Finding(obstacle, detail, user_site())
 
+    def stop_tracing(self, obstacle: Obstacle, detail: str = "") -> None:
+        """From here on, run each operation as eager mode does. What is pending runs before it."""
+        self.keep_python(obstacle, detail)
+        self.plain, self.exposed = self.plain or Finding(obstacle, detail, user_site()), True
+
+    def _run_now(self, op: Op, arrays: Sequence[Array]) -> Array:
+        self.catch_up()
+        operands = [array_of(x) if type(x) is Tracer else x for x in arrays]
+        with self._suspended():
+            op.infer(*operands)
+            result = evaluate(op, operands)
+            return in_c_order(op, result)
+
+    def catch_up(self) -> None:
+        if self.entries:
+            with np.errstate(all="ignore"):  # It was recorded under another error state.
+                self.flush(self.plain and self.plain.obstacle)
+
     def turn_to_gpu_of(self, arrays: Sequence[Array]) -> None:
         """Call this before recording on `arrays`: a schedule has one GPU, so another ends it."""
         for array in filter(is_gpu_array, arrays):
@@ -164,14 +195,23 @@ class ArrayRecording:
                 return array
             array, shared = np.asarray(read(array)) if not array.shape else read(array), True
         tracer = self.lifted.get(id(array))
-        if tracer is None:
+        if tracer is None or (tracer._shared and not _fits(tracer)):
             if isinstance(array, np.generic):
                 array = np.asarray(array)
-            tracer = self._tracer(array.shape, array.dtype, type_token(array.shape, array.dtype))
-            tracer._real, tracer._shared = array, shared
-            if not isinstance(array, np.ndarray):
-                tracer._acts_as = type(array)
-            self.lifted[id(array)] = tracer
+            if not is_liftable(array) and is_array(array):
+                is_plain = type(array) is np.ndarray or is_gpu_array(array)
+                what = f"the dtype {array.dtype}" if is_plain else f"a {type(array).__name__}"
+                self.stop_tracing(Obstacle.SPECIAL_ARRAY, what)
+            tracer = self._of_real(array, shared)
+            if not self.plain:
+                self.lifted[id(array)] = tracer
+        return tracer
+
+    def _of_real(self, array: Array, shared: bool) -> Tracer:
+        tracer = self._tracer(array.shape, array.dtype, type_token(array.shape, array.dtype))
+        tracer._real, tracer._shared = array, shared
+        if type(array) is not np.ndarray:
+            tracer._acts_as = type(array)
         return tracer
 
     def number(self, array: Array) -> Tracer:
@@ -200,8 +240,12 @@ class ArrayRecording:
     def copy(self, array: Array, acts_as: type | None = None) -> Tracer:
         if loaded_cupy():
             self.turn_to_gpu_of([array])
-        tracer = self.pending_tracer(self.index_of(array))
-        if acts_as is not None and tracer._index not in self.on_gpu:
+        if self.plain:
+            self.catch_up()
+            tracer = self._of_real(duplicate(array_of(self.lift(array))), shared=True)
+        else:
+            tracer = self.pending_tracer(self.index_of(array))
+        if acts_as is not None and not is_gpu_array(tracer):
             tracer._acts_as = acts_as
         return tracer
 
@@ -222,19 +266,33 @@ class ArrayRecording:
         if tracer._index >= 0:
             return tracer._index
         if tracer._base is not None:
-            # A view follows whatever has been written to its base.
-            entry = (tracer._signature, self.index_of(tracer._base))
-            if (
-                not 0 <= tracer._last_index < len(self.entries)
-                or self.entries[tracer._last_index] != entry
-            ):
-                tracer._last_index = self.append(entry)
-        elif tracer._input is None or not tracer._input.is_current():
+            return self._index_of_view(tracer)
+        # Code that writes to a trusted array does so through its tracer.
+        is_trusted = id(tracer._real) in self.trusted
+        if tracer._input is None or not (is_trusted or tracer._input.is_current()):
             self.enter(tracer, self.append(input_entry(tracer.shape, tracer.dtype, tracer._type)))
         return tracer._last_index
 
+    def _index_of_view(self, view: Tracer) -> int:
+        """A view follows whatever has been written to its base."""
+        stale, top, version = [], view, self.version
+        while top._base is not None and top._version != version:
+            stale.append(top)
+            top = top._base
+        root = top if top._base is None else top._root
+        index = self.index_of(root)
+        if self.version != version:
+            return self._index_of_view(view)
+        index = index if top is root else top._last_index
+        for each in reversed(stale):
+            entry, last = (each._signature, index), each._last_index
+            index = last if self.entries[last : last + 1] == [entry] else self.append(entry)
+            each._last_index, each._version, each._root = index, version, root
+        return index
+
     def enter(self, tracer: Tracer, index: int) -> None:
         """Make a real array the input that this entry stands for."""
+        self.version += tracer._input is not None
         tracer._last_index, tracer._input = index, TraceInput(tracer, index)
         self.sources.append(tracer._input)
         if not isinstance(tracer._real, np.ndarray):
@@ -244,16 +302,23 @@ class ArrayRecording:
 
     def overwrite(self, tracer: Tracer, index: int) -> None:
         """Give an array, which is in the trace already, the value of an entry."""
+        self.version += 1
         tracer._last_index = index
         if not tracer._shared:
             tracer._index = index
         if tracer._real is not None:
             self.written[id(tracer)] = tracer
 
-    def record(self, op: Op, arrays: Sequence[Array]) -> Tracer:
+    def record(self, op: Op, arrays: Sequence[Array]) -> Array:
         if len(self.entries) >= self.max_nodes:
-            self.overflowed = True
-            self.flush(Obstacle.TOO_LONG)
+            self.stop_tracing(Obstacle.TOO_LONG)
+        if cpython.error_state() is not self._error_state:
+            self._error_state = cpython.error_state()
+            if cpython.numpy_may_raise():
+                self.stop_tracing(Obstacle.ERROR_STATE)
+        if self.plain:
+            return self._run_now(op, arrays)
+        given = arrays
         if loaded_cupy():
             self.turn_to_gpu_of(arrays)
         if op.kind is Kind.SOURCE:
@@ -261,7 +326,7 @@ class ArrayRecording:
                 like = self.index_of(arrays[0])
                 self.on_gpu[len(self.entries)] = self.on_gpu[like]
             arrays = ()
-        key: list[Any] = [type(op), *op.__dict__.values()]
+        key: list[Any] = [type(op), *op.settings()]
         entry: list[Any] = [None]
         scalars: list[Any] = []
         for x in arrays:
@@ -278,6 +343,10 @@ class ArrayRecording:
         if signature is None:
             with self._suspended():
                 signature = new_signature(tuple(key), op, arrays)
+        if not signature.is_traced:
+            self.stop_tracing(Obstacle.SPECIAL_ARRAY, f"the dtype {signature.dtype}")
+        if self.plain:
+            return self._run_now(op, given)
         entry[0] = signature
         self.scalars += scalars
         if signature.is_effect:
@@ -303,10 +372,11 @@ class ArrayRecording:
         for reference in self.copies_to_make.pop(source, ()):
             if (view := reference()) is not None:
                 view._base, view._index = None, view._last_index
+                self.version += 1
                 self.pending.append(reference)
 
     def _check(self, signature: Signature, operands: list[int]) -> None:
-        """Check indices now, so that an error rises where it would in eager mode."""
+        """Check indices and the like now, so that an error rises where it would in eager mode."""
         if signature.checks is None or not self.checks_now:
             return
         pairs = list(zip(operands, used_inputs(signature.checks), strict=True))
@@ -317,15 +387,15 @@ class ArrayRecording:
         try:
             with self._suspended():
                 interpret(signature.checks, arrays)
-        except IndexError:
-            self.keep_python(Obstacle.BAD_INDEX)
+        except Exception:
+            self.keep_python(Obstacle.FAILS)
             raise
 
-    def _peek(self, operand: int) -> Array:
+    def _peek(self, operand: int, values: dict[int, Array] | None = None) -> Array:
         """Compute one value on the side, leaving it pending."""
         if operand < 0:
             return np.asarray(self.scalars[~operand])
-        values = self.peeked
+        values = self.peeked if values is None else values
         missing = needed_by(self.entries, [operand], values)
         sources = {source.index: source for source in self.sources} if missing else {}
         with self._suspended(), self._on_its_gpu(), np.errstate(all="ignore"):
@@ -338,25 +408,23 @@ class ArrayRecording:
                     values[index] = evaluate(signature.op, arrays)
         return values[operand]
 
-    @contextlib.contextmanager
-    def _suspended(self) -> Iterator[None]:
+    def _suspended(self) -> contextlib.AbstractContextManager[None]:
         """Within this block, nothing is recorded or watched."""
-        watcher = sys.gettrace() if self.watched else None
-        try:
-            if watcher:
-                sys.settrace(None)
-            with suspended():
-                yield
-        finally:
-            if watcher:
-                sys.settrace(watcher)
+        return _Unwatched(None) if self.watched else suspended()
 
     def assign(self, target: Array, value: Array) -> None:
         if loaded_cupy():
             self.turn_to_gpu_of([target, value])
         tracer = self.lift(target)
+        if self.plain:
+            self.catch_up()
+            assign_now(array_of(tracer), array_of(value) if type(value) is Tracer else value)
+            return
         if self.copies_to_make:
             self.make_copies(id(root_of(tracer)))
+        if tracer._base is not None and type(view := tracer._signature.op) is Transpose:
+            self.assign(tracer._base, Transpose(inverse_axes(view.axes))(self.lift(value)))
+            return
         real = tracer._real
         if (value.shape, value.dtype) != (tracer.shape, tracer.dtype):
             raise ValueError(f"cannot overwrite {tracer.dtype}{tracer.shape} with another type")
@@ -393,7 +461,10 @@ class ArrayRecording:
 
     def settle(self, tracer: Tracer, obstacle: Obstacle, keeps: bool) -> None:
         root = root_of(tracer)
-        if self.closed or self._is_another_threads_business(root):
+        if self.closed or self.thread != threading.get_ident():
+            return
+        if self.plain:
+            self.catch_up()
             return
         self.keep_python(obstacle)
         self.distrust()
@@ -407,12 +478,26 @@ class ArrayRecording:
             root._shared = True
             self.lifted[id(root._real)] = root
 
-    def _is_another_threads_business(self, root: Tracer) -> bool:
-        """A thread that meets a tracer in a shared model must not disturb the recording."""
+    def for_other_thread(self, tracer: Tracer) -> Tracer | None:
+        """Compute a value on the side, if a thread other than the call's own has met its tracer."""
         state = vars(self).copy()  # The call may end at any moment.
-        if state.get("thread") == threading.get_ident() or root._real is None:
-            return False
-        return id(root._real) not in state.get("arguments", ())
+        if not state or state["thread"] == threading.get_ident():
+            return None
+        with state["running"]:
+            root, views = tracer, []
+            while root._base is not None:
+                views.append(root._signature.op)
+                root = root._base
+            if self.closed or (root._real is not None and id(root) not in self.written):
+                return None
+            array = self._peek(max(root._index, root._last_index), {})
+            for view in reversed(views):
+                array = view_of(view, array)
+            aside = self._of_real(array, shared=True)
+            aside._acts_as = tracer._acts_as
+            if root._real is None:  # That thread may put it on the tape. State is merely shared.
+                self.stop_tracing(Obstacle.THREADS)
+            return aside
 
     def concrete(self, array: Array) -> Array:
         if array is None:
@@ -433,24 +518,31 @@ class ArrayRecording:
             for key in list(self.copies_to_make):
                 self.make_copies(key)
         outputs = [tracer for reference in self.pending if (tracer := reference()) is not None]
-        if outputs or self.written or self.has_effects:
-            with self._suspended(), self._on_its_gpu():
-                inputs = [source.array() for source in self.sources]
-                results = self._run(self.trace(outputs), inputs, graph_break)
-                if self.gpu is not None:
-                    results = self._placed(self.gpu, results, outputs)
-            for tracer, result in zip(outputs, results, strict=True):
-                tracer._real, tracer._index = result, -1
-                if not isinstance(result, np.ndarray):
-                    tracer._acts_as = type(result)
+        results: list[Array] = []
+        with self.running:
+            self.waiting = outputs
+            if outputs or self.written or self.has_effects:
+                with self._suspended(), self._on_its_gpu():
+                    inputs = [source.array() for source in self.sources]
+                    results = self._run(self.trace(outputs), inputs, graph_break)
+                    if self.gpu is not None:
+                        results = self._placed(self.gpu, results, outputs)
+            self.deliver(results)
+        return outputs
+
+    def deliver(self, results: list[Array]) -> None:
+        """Give the waiting tracers their values, and start a new trace."""
+        for tracer, result in zip(self.waiting, results, strict=True):
+            tracer._real, tracer._index = result, -1
+            if not isinstance(result, np.ndarray):
+                tracer._acts_as = type(result)
         for source in self.sources:
             source.tracer._input, source.tracer._index = None, -1
         self._restart()
-        return outputs
 
     def forget(self) -> None:
         """End the recording. Its cycles, or a tracer that survives, would keep its arrays held."""
-        for source in self.sources:
+        for source in vars(self).get("sources", ()):
             source.tracer._input = None
         vars(self).clear()
 
@@ -459,6 +551,12 @@ class ArrayRecording:
         if any(map(operator.is_not, placed, results)):
             self.keep_python(Obstacle.SEVERAL_DEVICES)
         return placed
+
+
+def is_liftable(value: Any) -> bool:
+    """Tell whether this is an array of an exact type and a dtype that kernels take."""
+    is_exact = type(value) is np.ndarray or (type(value) is not Tracer and is_gpu_array(value))
+    return is_exact and is_traced_dtype(value.dtype)
 
 
 def _is_writable(array: Array) -> bool:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.capture.origins import Origin, origin_of_class
-from staticgraph.capture.tracing.array_recorder import ArrayRecording
+from staticgraph.capture import cpython
+from staticgraph.capture.origins import Origin, called_by_user, origin_of_class, origin_of_file
+from staticgraph.capture.tracing.array_recorder import ArrayRecording, is_liftable
 from staticgraph.capture.tracing.memo import record_step
-from staticgraph.capture.tracing.trace import Signature
-from staticgraph.capture.tracing.tracer import Tracer, array_of, read, real_of
+from staticgraph.capture.tracing.tracer import Tracer, array_of, is_lost, read
 from staticgraph.core import fields
 from staticgraph.core.link import Link
 from staticgraph.core.scalars import Setting
@@ -34,6 +34,7 @@ class Use:
     """What the call has done with a Variable that existed before it."""
 
     data_set = grad_set = grad_read = False
+    first_array: Array = None  # If the call has given it another.
 
     def __init__(self, variable: Variable) -> None:
         self.variable = variable
@@ -50,12 +51,21 @@ class CallRecording(ArrayRecording):
         self.serial = next(_serials)
         self.made: list[weakref.ref[Variable]] = []
         self.uses: dict[int, Use] = {}
-        self.steps: list[tuple[weakref.ref[Application], Signature]] = []
+        self.steps: list[tuple[weakref.ref[Application], Any]] = []
         self.steps_before_read = 0
         self.tape_devices: set[Device] = set()  # Where the steps that need a gradient ran.
         self.walked_tape = False
         self.links: dict[int, Link] = {}
         self.retained: list[tuple[weakref.ref[Any], Array]] = []  # By `retain_data`.
+        self.before: list[
+            tuple[dict[str, Any], dict[str, Any]]
+        ] = []  # Links' attributes, and a copy.
+        self.originals: dict[
+            int, tuple[Any, Any]
+        ] = {}  # Tuples rebuilt with tracers, and the given.
+        self.has_index_arguments = False
+        self.meets_real_arrays = False  # Whether the user's code can reach one that is not lifted.
+        self._frameworks_state: set[int] = set()  # Tracers that built-in links hold.
         self.pinned: list[Setting] = []
         self.reports: list[tuple[dict[str, Any], Any]] = []
         self.containers: dict[int, Any] = {}  # Lists and dictionaries that tracers were put into.
@@ -70,8 +80,8 @@ class CallRecording(ArrayRecording):
     def note_new_array(self, variable: Variable) -> None:
         self.note_use(variable)
         self.initializing |= variable.stored_array is None
-        if use := self.uses.get(id(variable)):
-            use.data_set = True
+        if (use := self.uses.get(id(variable))) and not use.data_set:
+            use.data_set, use.first_array = True, variable.stored_array
 
     def note_new_grad(self, variable: Variable) -> None:
         self.note_use(variable)
@@ -100,8 +110,10 @@ class CallRecording(ArrayRecording):
             return array
         else:
             del array  # It would count as a holder.
+        if variable.stored_array is None:
+            return None
         tracer = self.lifted.get(id(variable.stored_array))
-        if tracer is not None or variable.stored_array is None:
+        if tracer is not None and not tracer._shared:
             return tracer
         return self._lift_item(vars(variable), fields.ARRAY, fields.own_references(variable))
 
@@ -119,29 +131,70 @@ class CallRecording(ArrayRecording):
         """Lift `holder[key]`, as shared if it has more than `benign` holders."""
         if type(holder[key]) is Tracer:
             return self.lift(holder[key])
-        # The argument of getrefcount is one more.
-        shared = sys.getrefcount(holder[key]) > 1 + benign or _base_is_shared(holder[key])
-        return self.lift(holder[key], shared)
+        tracer = self.lifted.get(id(holder[key]))
+        if tracer is None:
+            is_shared = _is_shared(holder, key, benign)
+            return self.lift(holder[key], is_shared)
+        if tracer._shared and tracer._input is None:  # Whoever was given it may have let go.
+            tracer._shared = _is_shared(holder, key, benign + 1)
+        return self.lift(holder[key])
 
     def lift_entries(self, holder: dict[str, Any], keys: Iterable[str]) -> None:
         """Put tracers in place of the state arrays in a dictionary, until the call ends."""
+        self.note_container(holder)
         for key in keys:
             if is_liftable(holder.get(key)):
                 holder[key] = self._lift_item(holder, key)
-        self.note_container(holder)
+
+    def hand_out(self, array: Array) -> Array:
+        if array is None or not (self.plain or self._is_for_user()):
+            return array
+        needs_real = self.exposed or _is_index(array)
+        return self.concrete(array) if needs_real else array
+
+    def hand_out_state(self, state: dict[str, Any]) -> None:
+        self.lift_entries(state, state)
+        if (self.plain or self._is_for_user()) and self.exposed:
+            state.update({key: read(x) for key, x in state.items() if type(x) is Tracer})
+
+    def _is_for_user(self) -> bool:
+        """Tell whether the user's code called the getter that called for this."""
+        is_for_user = called_by_user(sys._getframe(3))
+        self.touched |= is_for_user
+        return is_for_user
+
+    def exposure(self, tracer: Tracer) -> Any:
+        """Return what the user's code is to hold in place of a tracer."""
+        return tracer if id(tracer) in self._frameworks_state else read(tracer)
 
     def enter_link(self, link: Link) -> None:
-        if id(link) not in self.links:
-            self.links[id(link)] = link
-            self.lift_entries(vars(link), vars(link).get(fields.PERSISTENT, ()))
+        if id(link) in self.links:
+            return
+        self.links[id(link)], state = link, vars(link)
+        names = state.get(fields.PERSISTENT, ())
+        if names and _has_built_in_forward(type(link)):
+            self.lift_entries(state, names)
+            self._frameworks_state.update([id(state.get(name)) for name in names])
+        else:
+            self.lift_entries(state, () if self.exposed else names)
+        self.before.append((state, state.copy()))
+
+    def enter_arguments(self) -> None:
+        """Enter the links whose methods may be called without `__call__`."""
+        for link in list(self.links.values()):
+            self.enter_link(link)
 
     def lift_argument(self, value: Any, label: str, depth: int = 4) -> Any:
-        """Return an argument with tracers for its arrays. Mutable containers change in place."""
+        """Return an argument with tracers for its arrays. Mutable containers change in place.
+
+        In an exposed call, this only labels them.
+        """
         if type(value) is Tracer and value._recorder is not self:
             value = read(value)
         if is_liftable(value):
             self.arguments.setdefault(id(value), label)
-            return self.lift(value)
+            self.has_index_arguments |= _is_index(value)
+            return value if self.exposed else self.lift(value)
         if isinstance(value, Variable):
             self.arguments.setdefault(id(value.stored_array), label)
         elif isinstance(value, Link):
@@ -150,7 +203,9 @@ class CallRecording(ArrayRecording):
             pass
         elif isinstance(value, tuple):
             items = [self.lift_argument(x, f"{label}[{i}]", depth - 1) for i, x in enumerate(value)]
-            return rebuilt(value, items)
+            if (new := rebuilt(value, items)) is not value:
+                self.originals[id(new)] = (new, value)
+            return new
         else:
             self.note_container(value)
             for key in list(value) if type(value) is dict else range(len(value)):
@@ -160,8 +215,8 @@ class CallRecording(ArrayRecording):
     def step_rule(self, rule: UpdateRule, step: Callable[..., None], *arrays: Array) -> None:
         record_step(self, self.pinned, rule, step, *arrays)
 
-    def note_step(self, step: Application, result: Tracer) -> None:
-        self.steps.append((weakref.ref(step), result._signature))
+    def note_step(self, step: Application, result: Array) -> None:
+        self.steps.append((weakref.ref(step), getattr(result, "_signature", None)))
         if loaded_cupy() and any([node.requires_grad for node in step.inputs]):
             self.tape_devices.add(device_of(result))
 
@@ -193,40 +248,49 @@ class CallRecording(ArrayRecording):
                 names.setdefault(id(array._real if type(array) is Tracer else array), path)
         return [names.get(id(source.tracer._real), "") for source in self.sources]
 
-    def close(self) -> list[Any]:
-        """Put real arrays in Variables and on the tape. Return the containers that hold tracers."""
+    def close(self) -> None:
+        """Put real arrays in Variables and on the tape. It may be repeated, until `forget`."""
         self.closed = True
+        for state, before in self.before if self.pending else ():  # The call has failed.
+            for key, value in list(state.items()):
+                array = value.stored_array if issubclass(type(value), Variable) else value
+                if type(array) is Tracer and is_lost(array) and key in before:
+                    state[key] = before[key]
+        for use in self.uses.values():
+            if use.data_set and type(x := use.variable.stored_array) is Tracer and is_lost(x):
+                use.variable.array = use.first_array
         variables = [use.variable for use in self.uses.values()]
         for variable in variables + [x for made in self.made if (x := made()) is not None]:
-            fields.replace_arrays(variable, Tracer, array_of)
+            fields.replace_arrays(variable, Tracer, _final_array)
         for reference, _ in self.steps:
             if (step := reference()) is not None:
-                step.result = real_of(step.result)
+                step.result = _final_array(step.result)
                 for node in step.inputs:
-                    node.data = real_of(node.data)
+                    node.data = _final_array(node.data)
         for node_reference, data in self.retained:
             if (kept := node_reference()) is not None and kept.data is None:
-                kept.data = real_of(data)
-        containers = list(self.containers.values())
-        self.forget()
-        return containers
+                kept.data = _final_array(data)
 
 
-def is_liftable(value: Any) -> bool:
-    if type(value) is not np.ndarray and (isinstance(value, np.ndarray) or not is_array(value)):
+def _final_array(value: Any) -> Array:
+    if type(value) is not Tracer:
+        return value
+    return None if is_lost(value) else array_of(value)
+
+
+def _is_shared(holder: dict[str, Any], key: str, benign: int) -> bool:
+    """Tell whether more than `benign` references lead to the memory of `holder[key]`."""
+    if cpython.holders(holder, key) > benign or not cpython.is_as_assumed():
+        return True
+    base = [holder[key].base]
+    if base[0] is None:
         return False
-    return type(value) is not Tracer and value.dtype.kind in "fiub" and value.dtype.isnative
+    return not (is_array(base[0]) or hasattr(base[0], "raw")) or cpython.holders(base, 0) > 2
 
 
-def _base_is_shared(array: Array) -> bool:
-    """Tell whether the memory may be reached through the array that this one is a view of."""
-    if array.base is None:
-        return False
-    return (
-        not is_array(array.base)
-        and not hasattr(array.base, "raw")
-        or (sys.getrefcount(array.base) > 2)
-    )
+def _is_index(value: Any) -> bool:
+    """NumPy takes the tracer of a 0-d integer array for an int, and gives a view for a copy."""
+    return not value.shape and value.dtype.kind in "iu" and value.__class__ is np.ndarray
 
 
 def is_record(value: Any) -> bool:
@@ -241,4 +305,12 @@ def _is_container(value: Any) -> bool:
 def rebuilt(original: Any, items: list[Any]) -> Any:
     if all(new is old for new, old in zip(items, original, strict=True)):
         return original
-    return tuple.__new__(type(original), items)
+    new = tuple.__new__(type(original), items)
+    if type(original).__dictoffset__:
+        object.__setattr__(new, "__dict__", vars(original))
+    return new
+
+
+def _has_built_in_forward(cls: type) -> bool:
+    code = getattr(getattr(cls, "forward", None), "__code__", None)
+    return code is not None and origin_of_file(code.co_filename) is Origin.FRAMEWORK

@@ -6,10 +6,9 @@ an argument, and functions such as `stack` insist on the class. So they are shad
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ _NEED_NO_VALUES = (*numpy_rules.NEED_NO_VALUES, np.result_type, np.can_cast)
 
 _lock = threading.Lock()
 _shadowed: list[tuple[Any, str, Any, Any]] = []  # An owner, a name, its own value and the shadow.
-_recordings = 0
+_recordings: set[object] = set()
 
 
 def _holds_tracer(value: Any) -> bool:
@@ -65,27 +64,25 @@ def _cast_shadows() -> None:
 
 def _lift_shadows() -> None:
     while _shadowed:
-        owner, name, own, shadow = _shadowed.pop()
+        owner, name, own, shadow = _shadowed[-1]
         if vars(owner).get(name) is shadow:
             delattr(owner, name) if own is None else setattr(owner, name, own)
+        _shadowed.pop()
 
 
-@contextlib.contextmanager
-def _shadowing() -> Iterator[None]:
-    global _recordings
-    try:
+def _release(token: object) -> None:
+    with _lock:
+        _recordings.discard(token)
+        if not _recordings:
+            _lift_shadows()
+
+
+def take_tracers(undo: list[Callable[[], Any]]) -> None:
+    """Make CuPy, if it is in use, take tracers until the function that this appends is called."""
+    if hasattr(loaded_cupy(), "linalg"):
+        token = object()
+        undo.append(lambda: _release(token))
         with _lock:
-            _recordings += 1
-            if _recordings == 1:
+            _recordings.add(token)
+            if len(_recordings) == 1:
                 _cast_shadows()
-        yield
-    finally:
-        with _lock:
-            _recordings -= 1
-            if not _recordings:
-                _lift_shadows()
-
-
-def cupy_taking_tracers() -> contextlib.AbstractContextManager[None]:
-    """Return a context within which CuPy, if it is in use, takes tracers."""
-    return _shadowing() if hasattr(loaded_cupy(), "linalg") else contextlib.nullcontext()

@@ -43,7 +43,12 @@ def record_step(
         return run(data, grad)
     state, (count, settings), lifted = rule.state or {}, fields.numbers_of(rule), recorder.lifted
     arrays = [data, grad, *state.values()]
-    if recorder.on_gpu or recorder.initializing or not _are_plain(arrays, recorder):
+    if (
+        recorder.plain
+        or recorder.on_gpu
+        or recorder.initializing
+        or not _are_plain(arrays, recorder)
+    ):
         return run(data, grad)
     for source in recorder.copies_to_make.keys() & map(id, arrays):
         recorder.make_copies(source)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from staticgraph.capture.tracing.aliasing import reshaping_copies
+from staticgraph.capture.tracing.trace import is_traced_dtype
 from staticgraph.errors import InvalidType
 from staticgraph.ir import elementwise, indexing, movement, ops
 from staticgraph.ir.op import lift, slot
@@ -56,7 +57,7 @@ def _is_plain_array(x: Any) -> bool:
 
 
 def _real_valued(x: Array) -> Array:
-    _require(x.dtype.kind in "fiub" and x.dtype.itemsize <= 8)
+    _require(is_traced_dtype(x.dtype))
     return x
 
 
@@ -205,8 +206,17 @@ def _viewable(a: Any) -> Array:
     return _array(a)
 
 
+def _view(a: Any, result: Array) -> Array:
+    """NumPy makes a new array even of a view that changes nothing."""
+    return movement.Reshape(a.shape)(result) if result is a else result
+
+
+def _transpose(a: Any, axes: Any = None) -> Array:
+    return _view(a, ops.transpose(_viewable(a), axes))
+
+
 def _reshape(a: Any, shape: Any) -> Array:
-    return ops.reshape(_viewable(a), shape if np.iterable(shape) else (shape,))
+    return _view(a, ops.reshape(_viewable(a), shape if np.iterable(shape) else (shape,)))
 
 
 def _ravel(a: Any) -> Array:
@@ -235,7 +245,7 @@ def _squeeze(a: Any, axis: Any = None) -> Array:
 def _swapaxes(a: Any, axis1: int, axis2: int) -> Array:
     order = list(range(a.ndim))
     order[axis1], order[axis2] = order[axis2], order[axis1]
-    return ops.transpose(_viewable(a), order)
+    return _transpose(a, order)
 
 
 def _astype(a: Any, dtype: Any, *, copy: bool = True) -> Array:
@@ -324,7 +334,7 @@ METHODS: dict[str, Rule] = {
     "fill": lambda a, value: set_item(a, ..., value),
     "flatten": lambda a: current().copy(_reshape(a, a.size)),
     "reshape": lambda a, *shape: _reshape(a, one_sequence(shape)),
-    "transpose": lambda a, *axes: ops.transpose(_viewable(a), one_sequence(axes) or None),
+    "transpose": lambda a, *axes: _transpose(a, one_sequence(axes) or None),
 }
 FUNCTIONS: dict[Any, Rule] = {
     **{getattr(np, name): rule for name, rule in _BOTH.items()},
@@ -339,7 +349,7 @@ FUNCTIONS: dict[Any, Rule] = {
     np.ones_like: lambda a, dtype=None: _full_like(a, 1, dtype),
     np.reshape: _reshape,
     np.stack: _stack,
-    np.transpose: lambda a, axes=None: ops.transpose(_viewable(a), axes),
+    np.transpose: _transpose,
     np.where: _where,
     np.zeros_like: lambda a, dtype=None: _full_like(a, 0, dtype),
 }

@@ -30,15 +30,30 @@ def type_token(shape: Shape, dtype: np.dtype[Any]) -> str:
     return f"{dtype.str}{shape}"
 
 
+def is_traced_dtype(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "fiub" and dtype.itemsize <= 8 and dtype.isnative and not dtype.metadata
+
+
 class Signature:
     """An operation on operands of given types. There is one of each, so identity compares them."""
 
-    __slots__ = ("checks", "dtype", "is_effect", "is_view", "op", "scalar_dtype", "shape", "type")
+    __slots__ = (
+        "checks",
+        "dtype",
+        "is_effect",
+        "is_traced",
+        "is_view",
+        "op",
+        "scalar_dtype",
+        "shape",
+        "type",
+    )
 
     def __init__(self, op: Op, operands: Sequence[Any]) -> None:
         self.op = op
         self.shape, self.dtype = op.infer(*operands)
         self.type = type_token(self.shape, self.dtype)
+        self.is_traced = is_traced_dtype(self.dtype)
         self.is_view = op.kind is Kind.VIEW
         has_scalars = any(type(x) in SCALAR_TYPES for x in operands)
         self.scalar_dtype = op.scalar_dtype(operands) if has_scalars else self.dtype
@@ -52,7 +67,7 @@ class Signature:
 
 def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:
     """Return the part of an operation that can raise, as a graph on its operands."""
-    if op.kind is Kind.CHECK:
+    if op.kind is Kind.CHECK or (op.kind is Kind.OPAQUE and op.may_fail):
         inputs = tuple([Node(Input(spec)) for spec in specs])
         return Graph(inputs, (), effects=(Node(op, inputs),))
     if not isinstance(op, Composite):

@@ -6,7 +6,6 @@ break: what is pending runs, and NumPy gets the real array.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import enum
 import math
@@ -17,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.capture.origins import called_by_user
 from staticgraph.capture.tracing import gpus, numpy_rules
+from staticgraph.capture.tracing.memory_order import as_numpy_lays_it
 from staticgraph.capture.tracing.numpy_rules import current
 from staticgraph.core.variable import Variable, apply
-from staticgraph.errors import PACKAGE_FOLDER, explained
 from staticgraph.ir import elementwise
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Op, Operand, evaluate, slot
@@ -55,6 +55,8 @@ class Tracer(Operand):
     _signature: Any = None  # Of the operation that made it.
     _index = -1  # Its value's place in the trace, if that can be used without further checks.
     _last_index = -1  # The same, for a view or a shared array.
+    _version = -1  # For a view: the recorder's `version` at which `_last_index` and `_root` held.
+    _root: Tracer
     _real: Array = None
     _base: Tracer | None = None  # What it is a view of.
     _input: Any = None  # Set while the real array is an input of the trace.
@@ -122,9 +124,6 @@ class Tracer(Operand):
     def flat(self, values: Any) -> None:
         read(self).flat = read(values)
 
-    def resize(self, *args: Any, **kwargs: Any) -> None:
-        raise _new_layout_error("shape")
-
     def __buffer__(self, flags: int) -> memoryview:
         return memoryview(read(self))
 
@@ -181,36 +180,6 @@ class Tracer(Operand):
         return read(self, keeps=False).__reduce_ex__(min(protocol, 4))
 
 
-LAYOUT = ("shape", "dtype", "strides", "real")
-"""Attributes that NumPy lets code assign, and a tracer does not."""
-
-
-def _new_layout_error(name: str) -> RuntimeError:
-    return RuntimeError(
-        explained(
-            f"an array's {name} cannot be changed in place inside a static_graph call.",
-            cause="the operations that are already recorded depend on it.",
-            fix="make a new array, as in x = x.reshape(...).",
-        )
-    )
-
-
-@contextlib.contextmanager
-def refusing_new_layouts() -> Iterator[None]:
-    """Within this block, `x.shape = ...` raises. Checking at all times would slow recording."""
-
-    def checked(tracer: Tracer, name: str, value: Any) -> None:
-        if name in LAYOUT and not sys._getframe(1).f_code.co_filename.startswith(PACKAGE_FOLDER):
-            raise _new_layout_error(name)
-        object.__setattr__(tracer, name, value)
-
-    with contextlib.ExitStack() as cleanup:
-        if "__setattr__" not in vars(Tracer):
-            Tracer.__setattr__ = checked  # type: ignore[method-assign,assignment]
-            cleanup.callback(delattr, Tracer, "__setattr__")
-        yield
-
-
 def real_of(value: Any) -> Any:
     """Return the array or scalar behind a tracer whose value has been computed."""
     if type(value) is not Tracer:
@@ -221,10 +190,26 @@ def real_of(value: Any) -> Any:
     return array[()] if issubclass(value._acts_as, np.generic) else array
 
 
+def final_value(tracer: Tracer) -> Any:
+    """Return what a finished call leaves in place of a tracer: None if it failed to compute it."""
+    if not tracer._recorder.closed:
+        return tracer
+    return None if is_lost(tracer) else real_of(tracer)
+
+
+def is_lost(tracer: Tracer) -> bool:
+    return tracer._real is None and root_of(tracer)._real is None
+
+
 def array_of(tracer: Tracer) -> Array:
-    if tracer._real is None:
-        assert tracer._base is not None
-        tracer._real = view_of(tracer._signature.op, array_of(tracer._base))
+    views = []
+    while tracer._real is None:
+        if tracer._base is None:
+            raise RuntimeError("this array was lost when its static_graph call failed")
+        views.append(tracer)
+        tracer = tracer._base
+    for view in reversed(views):
+        view._real, tracer = view_of(view._signature.op, tracer._real), view
     return tracer._real
 
 
@@ -244,6 +229,8 @@ def root_of(tracer: Tracer) -> Tracer:
 def read(value: Any, keeps: bool = True) -> Any:
     """Return `value` with real arrays in place of tracers. `keeps` says if one may be retained."""
     if type(value) is Tracer:
+        if (aside := value._recorder.for_other_thread(value)) is not None:
+            return real_of(aside)
         value._recorder.settle(value, Obstacle.READ, keeps)
         if slot.recorder is not None and slot.recorder is not value._recorder:
             slot.recorder.concrete(array_of(value))
@@ -257,11 +244,21 @@ def read(value: Any, keeps: bool = True) -> Any:
 
 def dispatch(rule: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Record by `rule` if it can. Otherwise NumPy does the work, or raises its own error."""
-    if rule is not None and slot.recorder is not None and _suits_devices(rule, args, kwargs):
+    recorder: Any = slot.recorder
+    if rule and recorder and not recorder.plain and _suits_devices(rule, args, kwargs):
         try:
-            return rule(*args, **kwargs)
+            result = rule(*args, **kwargs)
         except numpy_rules.NOT_RECORDABLE:
             pass
+        except AttributeError:  # If tracing has stopped meanwhile, the rule met a real array.
+            if not recorder.plain:
+                raise
+        else:
+            if not recorder.watched or not called_by_user(sys._getframe()):
+                return result
+            recorder.touched = True
+            is_host_array = type(result) is Tracer and result._acts_as is np.ndarray
+            return as_numpy_lays_it(result, on_real, args, kwargs) if is_host_array else result
     return on_real(*read(args), **read(kwargs))
 
 
@@ -292,7 +289,7 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
     def is_simple(tracer: Tracer, other: Any) -> bool:
         if not is_arithmetic or tracer._recorder is not slot.recorder or not tracer.shape:
             return False
-        if tracer.dtype.kind != "f" or loaded_cupy():
+        if tracer.dtype.kind != "f" or loaded_cupy() or current().watched:
             return False
         return type(other) is float or (type(other) is Tracer and other._type == tracer._type)
 
@@ -341,7 +338,7 @@ _READERS: dict[str, Any] = {
     "bool": bool, "int": int, "float": float, "complex": complex, "index": operator.index,
     "repr": repr, "str": str, "format": format, "contains": operator.contains, "round": round,
     "divmod": divmod, "hash": hash, "trunc": math.trunc, "floor": math.floor, "ceil": math.ceil,
-    "rdivmod": lambda value, other: divmod(other, value),
+    "bytes": bytes, "rdivmod": lambda value, other: divmod(other, value),
 }  # fmt: skip
 
 

@@ -1,16 +1,25 @@
-"""Finds the tracers that a finished call left in the user's objects, and puts arrays there."""
+"""Finds the tracers in the user's objects, and puts arrays there. None of the user's code runs."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
-from types import CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    CellType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 
+from staticgraph.capture import cpython
 from staticgraph.capture.origins import (
     Origin,
     nested,
@@ -19,7 +28,7 @@ from staticgraph.capture.origins import (
     origin_of_module,
 )
 from staticgraph.capture.tracing.call_recorder import is_record, rebuilt
-from staticgraph.capture.tracing.tracer import State, Tracer, real_of, root_of, state_of
+from staticgraph.capture.tracing.tracer import Tracer
 
 MAX_OBJECTS = 5000
 MAX_ITEMS = 256
@@ -30,37 +39,82 @@ Place = tuple[Any, Callable[[Any, Any, Any], None], Any, Any]
 _LEAVES = frozenset({type(None), bool, int, float, str, set, np.ndarray})
 
 
-def sweep(roots: list[Any], recorder: Callable[[], Any], whole: bool = False) -> None:
-    """Search outwards from `roots`, until the weakly referenced `recorder` has no tracer left.
+class Sweep:
+    """A search outwards from the values that it is shown, until `is_done`.
 
-    With `whole`, the search is not limited, and goes only through lists, tuples and dictionaries.
+    `originals` has, by id, the tuples that were rebuilt to hold tracers, each with its original.
     """
-    queue = deque(roots)
-    seen: dict[int, Any] = {}
-    while queue and (whole or len(seen) < MAX_OBJECTS) and recorder() is not None:
-        holder = queue.popleft()
-        if id(holder) not in seen:
-            seen[id(holder)] = holder
-            # Another thread may resize a container meanwhile.
-            with contextlib.suppress(RuntimeError, LookupError):
-                places = _items(holder, None) if whole else _places(holder, queue)
-                for value, store, owner, key in places:
-                    if type(value) not in _LEAVES and (real := _real(value, queue)) is not value:
-                        store(owner, key, real)
+
+    def __init__(
+        self,
+        replacement: Callable[[Tracer], Any],
+        originals: dict[int, tuple[Any, Any]],
+        skipped: tuple[type, ...] = (),
+        is_done: Callable[[], bool] = bool,
+    ) -> None:
+        self._replacement, self._skipped, self._is_done = replacement, skipped, is_done
+        # One that is held twice must stay one. Holding the old ones would keep their tracers alive.
+        self._tuples = {key: original for key, (_, original) in originals.items()}
+        self._queue: deque[Any] = deque()
+
+    def add(self, *holders: Any) -> None:
+        self._queue.extend(holders)
+
+    def replaced(self, value: Any) -> Any:
+        """Return what should stand in place of a value. What it holds is searched later."""
+        kind = type(value)
+        if kind is Tracer:
+            return self._replacement(value)
+        if issubclass(kind, tuple) and is_record(value):
+            new = rebuilt(value, list(map(self.replaced, value)))
+            if kind.__dictoffset__:
+                self._queue.append(vars(value))
+            return value if new is value else self._tuples.setdefault(id(value), new)
+        if kind not in _LEAVES and not issubclass(kind, self._skipped):
+            self._queue.append(value)
+        return value
+
+    def through_containers(self) -> None:
+        """Search all of the lists, tuples and dictionaries that lead from what was shown."""
+        self._queue.extend(self._search(lambda holder: _items(holder, None), None))
+
+    def through_objects(self) -> None:
+        self._search(lambda holder: _places(holder, self._queue), MAX_OBJECTS)
+
+    def through_referrers(self, recorder: Callable[[], Any]) -> None:
+        """Ask the cycle collector what holds a recording's tracers. It scans the whole heap."""
+        held = tuple([x for x in gc.get_referrers(recorder()) if type(x) is Tracer])
+        for holder in gc.get_referrers(*held) if held else ():
+            if issubclass(type(holder), tuple) and holder is not held:
+                items = enumerate(tuple.__iter__(holder))
+                self._mend((x, cpython.replace_item, holder, index) for index, x in items)
+            elif type(holder) is not Tracer and not (
+                type(holder) is dict and "_recorder" in holder
+            ):
+                self._mend(_places(holder, deque(), limit=None))
+
+    def _search(self, places: Callable[[Any], Iterator[Place]], limit: int | None) -> list[Any]:
+        seen: dict[int, Any] = {}
+        while self._queue and len(seen) != limit and not self._is_done():
+            holder = self._queue.popleft()
+            if id(holder) not in seen:
+                seen[id(holder)] = holder
+                self._mend(places(holder))
+        return list(seen.values())
+
+    def _mend(self, places: Iterator[Place]) -> None:
+        # Another thread may resize a container meanwhile.
+        with contextlib.suppress(RuntimeError, LookupError):
+            for value, store, owner, key in places:
+                if type(value) not in _LEAVES and (new := self.replaced(value)) is not value:
+                    store(owner, key, new)
 
 
-def _real(value: Any, queue: deque[Any]) -> Any:
-    kind = type(value)
-    if kind is Tracer:
-        has_value = state_of(root_of(value)) is not State.PENDING
-        return real_of(value) if value._recorder.closed and has_value else value
-    if issubclass(kind, tuple) and is_record(value):
-        return rebuilt(value, [_real(item, queue) for item in value])
-    queue.append(value)
-    return value
+def _set_local(frame: Any, old: Any, new: Any) -> None:
+    cpython.replace_locals(frame, lambda value: new if value is old else value)
 
 
-def _places(holder: Any, queue: deque[Any]) -> Iterator[Place]:
+def _places(holder: Any, queue: deque[Any], limit: int | None = MAX_ITEMS) -> Iterator[Place]:
     """Yield what an object holds. None of the user's code runs."""
     kind = type(holder)
     if kind is tuple:
@@ -69,6 +123,8 @@ def _places(holder: Any, queue: deque[Any]) -> Iterator[Place]:
         queue.extend((holder.__self__, holder.__func__))
     elif kind is FunctionType:
         yield from _places_of_function(holder, queue)
+    elif kind is GeneratorType and (frame := holder.gi_frame) is not None:
+        yield from ((x, _set_local, frame, x) for x in list(frame.f_locals.values()))
     elif kind is CellType:
         with contextlib.suppress(ValueError):
             yield holder.cell_contents, setattr, holder, "cell_contents"
@@ -77,12 +133,12 @@ def _places(holder: Any, queue: deque[Any]) -> Iterator[Place]:
             queue.extend(holder.__bases__)
             yield from ((x, type.__setattr__, holder, key) for key, x in vars(holder).items())
     elif kind is not ModuleType or origin_of_module(vars(holder).get("__name__")) is Origin.USER:
-        yield from _items(holder)
+        yield from _items(holder, limit)
         yield from _attributes(holder, queue)
 
 
 def _places_of_function(function: FunctionType, queue: deque[Any]) -> Iterator[Place]:
-    queue.extend((*(function.__closure__ or ()), function.__defaults__))
+    queue.extend((*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__))
     if origin_of_file(function.__code__.co_filename) is Origin.USER:
         namespace = function.__globals__
         names = {name for code in nested(function.__code__) for name in code.co_names}

@@ -93,6 +93,7 @@ class RegionArgmax(Op):
     """(x, images, top, bottom, left, right) -> each bin's first maximum in flat `x`, or else -1."""
 
     kind = Kind.OPAQUE
+    may_fail = False
     differentiable = False
 
     def infer(self, x: Any, images: Any, top: Any, bottom: Any, left: Any, right: Any) -> Spec:

@@ -109,6 +109,7 @@ class Fourier(Op):
 
     inverse: bool
     kind = Kind.OPAQUE
+    may_fail = False
     saves = Saves.NOTHING
 
     def infer(self, parts: Any) -> Spec:

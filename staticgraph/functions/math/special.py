@@ -28,6 +28,7 @@ class Special(Op):
     """The elementwise routine of NumPy or `scipy.special` that has the operation's name."""
 
     kind = Kind.OPAQUE
+    may_fail = False
     saves = Saves.BOTH
 
     def infer(self, *operands: Any) -> Spec:

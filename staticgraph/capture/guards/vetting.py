@@ -1,0 +1,190 @@
+"""Keeps tracers from code that could tell them from arrays.
+
+Before a function that no proof covers runs, its whole code is vetted. If it is in any doubt, the
+call is *exposed*: from then on the user's code has real arrays, and only Variables are traced.
+"""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import functools
+import inspect
+import itertools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture import cpython
+from staticgraph.capture.guards.bytecode import Coverage, Mentions, Ran
+from staticgraph.capture.guards.kinds import PARTS
+from staticgraph.capture.guards.purity import PROBES, Impure, is_plain, is_pure
+from staticgraph.capture.origins import Origin, is_constant, origin_of_class, origin_of_file
+from staticgraph.capture.tracing import array_recorder, numpy_rules
+from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.tracer import Tracer, read
+from staticgraph.capture.tracing.untrace import Sweep
+from staticgraph.core.variable import Variable
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.support.arrays import is_array
+
+MAX_VALUES = 2000
+_ITEMS = 32  # Of a container.
+_VETTINGS = 8  # Of one function in one call.
+_RECORDING_FILES = {module.__file__ for module in (numpy_rules, array_recorder)}
+_ROOT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "transaction.py")
+_HARMLESS = {"print", "type", *PROBES}  # The watcher sees to the uses of all but `print`.
+_THREAD_PACKAGES = {"asyncio", "concurrent", "multiprocessing", "queue", "_queue", "threading"}
+
+
+class Vetter:
+    """Vets the functions of one call."""
+
+    def __init__(self, recording: CallRecording) -> None:
+        self.recording = recording
+        self._counts: dict[CodeType, int] = {}
+
+    def vet(self, frame: FrameType, *found_by_name: Any) -> None:
+        """Vet a function that is running, with any values that it has got from `getattr`."""
+        recording, code = self.recording, frame.f_code
+        count = self._counts[code] = self._counts.get(code, 0) + 1
+        # Once exposed, only threads are of concern, and installed libraries have their own.
+        skips = recording.exposed and (recording.plain or "-packages" in code.co_filename)
+        skips = skips or (count > _VETTINGS and all(map(is_constant, found_by_name)))
+        found = set() if skips else set(self._doubts(frame, found_by_name))
+        if Obstacle.THREADS in found and not interrupts_recording():
+            self.expose(frame, Obstacle.THREADS)
+            recording.stop_tracing(Obstacle.THREADS)
+        elif recording.exposed:  # The framework may have passed one on.
+            cpython.replace_locals(frame, lambda x: read(x) if type(x) is Tracer else x)
+        elif found:
+            self.expose(frame, Obstacle.SEES_TRACERS)
+
+    def check_operands(self, frame: FrameType, chains: list[tuple[str, ...]]) -> None:
+        """Expose the call if a line is about to take a tracer's type, or to assign its shape."""
+        for root, *names in chains:
+            value = frame.f_locals.get(root, Tracer)
+            for name in names:
+                value = inspect.getattr_static(value, name, Tracer)
+                value = Tracer if inspect.isdatadescriptor(value) else value
+            if Tracer in (type(value), value if isinstance(value, type) else None):
+                self.expose(frame, Obstacle.SEES_TRACERS)
+
+    def expose(self, frame: FrameType, obstacle: Obstacle) -> None:
+        recording = self.recording
+        if recording.exposed or interrupts_recording():
+            return
+        recording.keep_python(obstacle)
+        recording.exposed = True
+        recording.distrust()
+        sweep = Sweep(recording.exposure, recording.originals, skipped=(Variable,))
+        frames = (each for each, _ in traceback.walk_stack(frame))
+        for each in itertools.takewhile(lambda each: each.f_code.co_filename != _ROOT, frames):
+            if origin_of_file(each.f_code.co_filename) is Origin.USER:
+                cpython.replace_locals(each, sweep.replaced)
+        sweep.through_containers()
+        sweep.through_objects()
+
+    def _doubts(self, frame: FrameType, more: tuple[Any, ...]) -> Iterator[Obstacle]:
+        mentions, is_doubtful = _mentions_of(frame.f_code)
+        if is_doubtful:
+            yield Obstacle.SEES_TRACERS
+        names, values = set(mentions.attributes), [*frame.f_locals.values(), *more]
+        for _, (name, *rest), _ in mentions.references:
+            if name not in _HARMLESS:
+                value = frame.f_globals.get(name, getattr(builtins, name, None))
+                while rest and isinstance(value, ModuleType):
+                    value = vars(value).get(rest.pop(0), _UNKNOWN)
+                names.update(rest)
+                values.append(value)
+        # `xp` may have come from anywhere.
+        values += [vars(np).get(name, _UNKNOWN) for name in names & {"random", "lib", "ma"}]
+        seen: set[int] = set()
+        for value in values:  # It grows meanwhile.
+            if len(seen) > MAX_VALUES:
+                yield Obstacle.SEES_TRACERS
+                return
+            if id(value) not in seen and not is_constant(value):
+                seen.add(id(value))
+                self.recording.meets_real_arrays |= type(value) is np.ndarray and value.ndim > 1
+                if _works_with_threads(value):
+                    yield Obstacle.THREADS
+                elif _is_foreign(value):
+                    yield Obstacle.SEES_TRACERS
+                else:
+                    values += _parts(value, names)
+        if self.recording.has_index_arguments and self.recording.meets_real_arrays:
+            yield Obstacle.SEES_TRACERS
+
+
+_UNKNOWN = sys.intern  # For a name that a module makes on demand: any function that is not listed.
+
+
+@functools.lru_cache(maxsize=2048)
+def _mentions_of(code: CodeType) -> tuple[Mentions, bool]:
+    """Return what a function's lines can name, and whether its code alone is a cause for doubt."""
+    lines = {line for _, _, line in code.co_lines() if line is not None}
+    problems: list[Impure] = []
+    mentions = Mentions(Coverage({id(code): Ran(code, {}, lines)}), problems.append)
+    return mentions, bool(problems) or mentions.tests_identity
+
+
+def _works_with_threads(value: Any) -> bool:
+    cls = value if isinstance(value, type) else type(value)
+    packages = {str(base.__module__).partition(".")[0] for base in cls.__mro__}
+    if type(value) is FunctionType:
+        packages = {str(value.__module__).partition(".")[0]} - {"threading"}
+    return not _THREAD_PACKAGES.isdisjoint(packages) and not issubclass(cls, threading.local)
+
+
+def _is_foreign(value: Any) -> bool:
+    """Tell whether this may lead to code that is not watched, and not known to take tracers."""
+    kind = type(value)
+    if kind is Tracer or is_array(value) or kind in (*PARTS, ModuleType, set, frozenset):
+        return False
+    if kind is FunctionType:
+        return origin_of_file(value.__code__.co_filename) is Origin.LIBRARY and not (
+            "__wrapped__" in vars(value) or is_pure(value)
+        )
+    if isinstance(value, type):
+        return not is_plain(value) and not is_pure(value) and not issubclass(value, _INERT)
+    return not (is_plain(kind) or issubclass(kind, _INERT) or (callable(value) and is_pure(value)))
+
+
+_INERT = (enum.Enum, property, classmethod, staticmethod, BaseException)
+
+
+def _parts(value: Any, names: set[str]) -> list[Any]:
+    """Return what code with these attribute names can get from a value, running none of its own."""
+    kind = type(value)
+    if kind is Tracer or is_array(value) or issubclass(kind, Variable):
+        return []
+    found = [getattr(value, part) for part in PARTS.get(kind, ())]
+    if issubclass(kind, dict):
+        found += itertools.islice(dict.values(value), _ITEMS)
+    elif issubclass(kind, list | tuple):
+        found += (list if issubclass(kind, list) else tuple).__getitem__(value, slice(_ITEMS))
+    classes = value.__mro__ if isinstance(value, type) else kind.__mro__
+    tables: list[Any] = [vars(x) for x in classes if origin_of_class(x) is Origin.USER]
+    if kind.__dictoffset__ and not isinstance(value, type):
+        tables.append(object.__getattribute__(value, "__dict__"))
+    for table in tables:
+        for name in table.keys() & {*names, "__call__", "__wrapped__"}:
+            is_slot = inspect.ismemberdescriptor(table[name]) and not isinstance(value, type)
+            found.append(getattr(value, name, None) if is_slot else table[name])
+    return [x for x in found if not inspect.ismemberdescriptor(x)]
+
+
+def interrupts_recording() -> bool:
+    """Tell whether code was called from the recorder, as a shape rule or a finalizer can be.
+
+    Running what is pending would then renumber the operands of a half-recorded operation.
+    """
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(file in _RECORDING_FILES for file in files)

@@ -1,0 +1,48 @@
+"""NumPy lays a result out as its operands lie, which decides whether a later reshape copies.
+
+The trace's values are all in C order, so such a result is recorded as a transposed view of one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.ir import ops
+from staticgraph.ir.movement import inverse_axes
+from staticgraph.ir.op import suspended
+from staticgraph.support.tree import leaves, map_leaves
+
+
+def as_numpy_lays_it(result: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Return a tracer that equals `result`, with the strides of `on_real(*args, **kwargs)`."""
+    kind, recorder = type(result), result._recorder
+    operands = [x for x in leaves([args, kwargs]) if type(x) in (kind, np.ndarray)]
+    if result._base is not None or result.ndim < 2 or any(x is result for x in operands):
+        return result
+
+    def example(value: Any) -> Any:
+        if type(value) is not kind or value.__class__ in (int, float):
+            return value.__class__(0) if type(value) is kind else value
+        views = []
+        while value._base is not None:
+            views.append(value._signature.op)
+            value = value._base
+        array = np.zeros(value.shape, value.dtype) if value._real is None else value._real
+        recorder.reshaped.add(id(array))
+        for view in reversed(views):
+            array = view.reference(array)
+        return array
+
+    examples = [example(x) for x in operands if x.ndim > 1]
+    is_lookup = on_real.__name__ == "getitem"  # Its index axes come first in memory.
+    if not is_lookup and all(x.flags.c_contiguous for x in examples):
+        return result
+    with suspended(), np.errstate(all="ignore"):
+        expected = on_real(*map_leaves(example, args), **map_leaves(example, kwargs))
+    if expected.flags.c_contiguous:
+        return result
+    order = tuple(sorted(range(result.ndim), key=lambda axis: -abs(expected.strides[axis])))
+    return ops.transpose(recorder.copy(ops.transpose(result, order)), inverse_axes(order))

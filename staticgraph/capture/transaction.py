@@ -1,0 +1,233 @@
+"""A call whose Python runs. However it ends, it leaves no tracer and no changed process state."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from staticgraph.capture.backward.residuals import bundle
+from staticgraph.capture.backward.segment import Segment, Tape
+from staticgraph.capture.cache import Compiled, Recent
+from staticgraph.capture.guards.prover import Proof, Prover
+from staticgraph.capture.guards.replay import Replay, Run
+from staticgraph.capture.tracing import cupy_calls
+from staticgraph.capture.tracing.aliasing import any_overlap
+from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.trace import Trace, scalar_arrays
+from staticgraph.capture.tracing.tracer import array_of, final_value, real_of
+from staticgraph.capture.tracing.untrace import Sweep
+from staticgraph.compiler import Rejected
+from staticgraph.ir.interpreter import interpret
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import Kind, slot
+from staticgraph.support.arrays import Array, duplicate
+from staticgraph.support.configuration import config
+
+_OBJECTS_PER_COLLECTION = 100_000
+
+
+class Owner(Protocol):
+    """The decorated function, as a call sees it."""
+
+    function: Callable[..., Any]
+    options: Any
+    shown: Any
+    prover: Prover
+    tapes: Recent[Tape]
+
+    def schedule_for(self, call: Call, trace: Trace, inputs: list[Array]) -> Compiled | None: ...
+
+
+class Call(CallRecording):
+    """A recording that runs its traces as schedules."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__()
+        self.owner = owner
+        self.compiled = self.failing = self.finished = False
+        # Set by a graph break that a proof would remove, so the pieces are not compiled yet.
+        self.provisional = False
+        self.proof: Proof | None = None
+        self.fallback: str | None = None
+        self.error: BaseException | None = None  # Of a run that must not be tried again.
+        self.schedules_run = 0
+        self.run = Run(None, (), (), set())
+        self._results: list[Array] = []
+        self._has_run: list[None] = []
+
+    def _run(self, trace: Trace, inputs: list[Array], graph_break: Obstacle | None) -> list[Array]:
+        if self.error is not None:
+            raise self.error
+        is_proving = self.proof is not None and self.proof.holds
+        self.provisional |= graph_break is Obstacle.SHARED_WRITE and not is_proving
+        try:
+            interprets = self.plain or self.failing
+            schedule = None if interprets else self.owner.schedule_for(self, trace, inputs)
+            self.schedules_run += 1
+            if schedule is not None:
+                scalars = scalar_arrays(schedule.graph, self.scalars, schedule.varying)
+                written = {id(tracer._real) for tracer in self.written.values()}
+                self.run = Run(schedule, self.sources, scalars, written)
+                for arrays in (inputs, _apart(inputs, written)):
+                    try:
+                        self._results = schedule.outputs()
+                        schedule.run([*arrays, *scalars], self._results, self._has_run)
+                        return self._results
+                    except Rejected as refusal:
+                        cause = str(refusal)
+                self.fallback = f"the schedule refused its arrays: {cause}"
+            return interpret(trace.graph(self.scalars), inputs)
+        except BaseException as error:
+            communicates = any([entry[0].op.kind is Kind.COLLECTIVE for entry in trace.entries])
+            if communicates or isinstance(error, MemoryError):
+                self.error = error
+            raise
+
+    def _restart(self) -> None:
+        self._has_run, self._results = [], []
+        super()._restart()
+
+    def finish(self) -> tuple[Run, Segment | None]:
+        """Run the rest, and give the results that have a history their creator."""
+        parts = None if self.plain else bundle(self, self.owner.options.keep_graph)
+        outputs = self.flush(None)
+        self.finished = True
+        run = self.run._replace(outputs=outputs)
+        if parts is None:
+            return run, None
+        template, inputs, nodes, saved, scalars = parts
+        tape = self.owner.tapes.get(template, lambda: Tape(template, scalars))
+        segment = Segment(tape, inputs, nodes, saved, scalars, tape.scalars.observe(scalars))
+        segment.opaque = self.fallback is not None
+        return run, segment
+
+    def salvage(self, error: BaseException | None) -> None:
+        """Compute what was recorded before an exception, as eager mode would have, if possible."""
+        self.failing = True
+        if isinstance(error, KeyboardInterrupt):
+            self.written.clear()  # Half an update is of no use to anybody.
+        with contextlib.suppress(Exception):  # The values are lost, and `close` drops them.
+            if self._has_run:
+                self.deliver(self._results)
+            else:
+                self.flush(None)
+        self.finished = True
+
+
+class Transaction:
+    """Runs one call. `end` must follow, and may be repeated if it is itself interrupted."""
+
+    def __init__(self, owner: Owner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.owner, self.args, self.kwargs = owner, args, kwargs
+        self.recording: Any = Call(owner)
+        self.results: list[Any] = []
+        self.replay: Replay | None = None
+        self.compiled = False
+        self.fallback: str | None = None
+        self.stays_plain = False  # Whether the next calls would most likely not be traced either.
+        # Each undoes a change, is entered before that is made, and does no harm if it was not.
+        self._undo: list[Callable[[], Any]] = []
+        self._segment: Segment | None = None
+        self._leftovers = weakref.ref(self.recording)
+        self._sweep: Sweep | None = None
+
+    def run(self) -> None:
+        owner, recording, undo = self.owner, self.recording, self._undo
+        self._collect_rarely()
+        names = [
+            *owner.shown.parameters,
+            *[f"args[{i}]" for i in range(len(owner.shown.parameters), len(self.args))],
+        ]
+        arguments, kwargs = dict(zip(names, self.args, strict=False)), self.kwargs
+        watcher, recording.proof, arguments, kwargs = owner.prover.prepare(
+            recording, arguments, kwargs, undo
+        )
+        recording.enter_arguments()
+        cupy_calls.take_tracers(undo)
+        backprop = vars(config).get("enable_backprop")
+        undo.append(lambda: _restore_backprop(backprop))
+        undo.append(lambda: setattr(slot, "recorder", None))
+        slot.recorder = recording
+        if watcher is not None:
+            undo.append(watcher.stop)
+            watcher.start()
+        self.results.append(owner.function(*arguments.values(), **kwargs))
+        self._undo_changes(keep=1)
+        run, self._segment = recording.finish()
+        if recording.plain:
+            recording.fallback, self.stays_plain = str(recording.plain), True
+        self.compiled, self.fallback = recording.compiled, recording.fallback
+        self.replay = owner.prover.conclude(
+            recording,
+            recording.proof,
+            None if self.fallback else run,
+            self._segment,
+            self.results[0],
+        )
+
+    def _collect_rarely(self) -> None:
+        """A trace is many objects that all stay alive, which the collector would scan in vain."""
+        usual = gc.get_threshold()[0]
+
+        def restore() -> None:
+            if gc.get_threshold()[0] == _OBJECTS_PER_COLLECTION != usual:
+                gc.set_threshold(usual)
+
+        self._undo.append(restore)
+        if 0 < usual < _OBJECTS_PER_COLLECTION:
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
+
+    def _undo_changes(self, keep: int = 0) -> None:
+        while len(self._undo) > keep:
+            self._undo[-1]()
+            self._undo.pop()
+
+    def end(self) -> None:
+        error = None if self.results else sys.exception()
+        self._undo_changes(keep=1)
+        if self.recording is not None:
+            self._close(self.recording)
+            self.recording = None  # From here on, only its tracers keep it alive.
+        assert self._sweep is not None
+        owner, sweep = self.owner, self._sweep
+        sweep.add(self.results)
+        sweep.through_containers()
+        sweep.add(*self._containers, self.results, error, self.args, self.kwargs, owner.function)
+        sweep.add(vars(config))
+        sweep.through_objects()
+        if self._handed_out and self._leftovers() is not None:
+            owner.prover.hands_out_tracers = False  # So that this is seldom needed again.
+            sweep.through_referrers(self._leftovers)
+        self._undo_changes()
+
+    def _close(self, recording: Call) -> None:
+        if self._sweep is None:
+            if not recording.finished:
+                recording.salvage(sys.exception())
+            if (segment := self._segment) is not None:
+                segment.saved = [array_of(x) if hasattr(x, "_real") else x for x in segment.saved]
+                for node in segment.inputs:
+                    node.data = real_of(node.data)
+            recording.close()
+            self._handed_out = not recording.began_exposed
+            self._containers, leftovers = list(recording.containers.values()), self._leftovers
+            self._sweep = Sweep(final_value, recording.originals, is_done=lambda: not leftovers())
+        recording.forget()
+
+
+def _apart(inputs: list[Array], written: set[int]) -> Iterator[Array]:
+    """Yield the inputs, with copies of those that are only read and overlap one that is written."""
+    targets = [x for x in inputs if id(x) in written]
+    for x in inputs:
+        yield duplicate(x) if id(x) not in written and any_overlap(targets, [x]) else x
+
+
+def _restore_backprop(before: bool | None) -> None:
+    """An interrupt may have come between the framework's change of this and its `with` block."""
+    if isinstance(sys.exception(), KeyboardInterrupt):
+        vars(config).pop("enable_backprop", None)
+        vars(config).update({} if before is None else {"enable_backprop": before})
