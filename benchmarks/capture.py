@@ -14,7 +14,7 @@ import numpy as np
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-from benchmarks.race import in_chainer, workloads
+from benchmarks.race.tuned import in_chainer, workloads
 
 
 def peak_megabytes():

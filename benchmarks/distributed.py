@@ -19,8 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.race import workloads as wl
 from benchmarks.race.engines import CHECKED_STEPS, TOLERANCE
+from benchmarks.race.tuned import workloads as wl
 
 WORK = wl.Workload("resnet8", "public")
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
@@ -48,7 +48,7 @@ def measure(step, rank, ranks, steps):
 
 def run_staticgraph(output, steps):
     import staticgraph as sg
-    from benchmarks.race import in_chainer
+    from benchmarks.race.tuned import in_chainer
 
     comm = sg.distributed.create_communicator()
     model, weights = in_chainer.make_model(sg, WORK, decorate=False), WORK.weights()
@@ -82,7 +82,7 @@ def run_staticgraph(output, steps):
 def run_torch(output, steps, engine, rank, ranks, store):
     import torch
 
-    from benchmarks.race import in_torch
+    from benchmarks.race.tuned import in_torch
 
     torch.set_flush_denormal(True)
     params, stats = in_torch.convert(WORK, WORK.weights(), set())

@@ -5,8 +5,8 @@ import itertools
 import time
 
 import staticgraph
-from benchmarks.race import workloads
-from benchmarks.race.in_chainer import make_step
+from benchmarks.race.tuned import workloads
+from benchmarks.race.tuned.in_chainer import make_step
 
 
 def main():

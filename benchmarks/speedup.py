@@ -6,9 +6,9 @@ import statistics
 import time
 
 import staticgraph
-from benchmarks.race import workloads
-from benchmarks.race.in_chainer import make_step
 from benchmarks.race.report import duration
+from benchmarks.race.tuned import workloads
+from benchmarks.race.tuned.in_chainer import make_step
 
 
 def median_step(workload, mode, seconds):

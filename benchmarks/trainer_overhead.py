@@ -13,7 +13,7 @@ import numpy as np
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-from benchmarks.race import workloads
+from benchmarks.race.tuned import workloads
 from staticgraph.training import StandardUpdater, Trainer, extensions
 
 WORKLOAD = workloads.Workload("tiny_mlp", "public")

@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 from benchmarks.race import on_gpu
-from benchmarks.race import workloads as wl
+from benchmarks.race.tuned import workloads as wl
 from benchmarks.race.worker import run_for
 from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.compiler.target import Target

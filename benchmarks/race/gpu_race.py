@@ -19,11 +19,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.race import in_chainer, on_gpu
-from benchmarks.race import workloads as wl
+from benchmarks.race import on_gpu
 from benchmarks.race.engines import CHECKED_STEPS, TOLERANCE
 from benchmarks.race.report import duration
 from benchmarks.race.runner import deviation
+from benchmarks.race.tuned import in_chainer
+from benchmarks.race.tuned import workloads as wl
 from benchmarks.race.worker import run_for
 
 PEERS = ("torch-compile", "jax-jit")

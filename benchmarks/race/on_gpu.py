@@ -20,7 +20,7 @@ def build_staticgraph(w, weights, flags):
     import cupy
 
     import staticgraph
-    from benchmarks.race import in_chainer
+    from benchmarks.race.tuned import in_chainer
 
     (mode,) = flags
     step = in_chainer.make_step(staticgraph, w, weights, mode, 0, lambda loss: loss)
@@ -36,7 +36,7 @@ def build_jax(w, weights, flags):
         )
     import jax
 
-    from benchmarks.race import in_jax
+    from benchmarks.race.tuned import in_jax
 
     assert jax.default_backend() == "gpu"
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -52,7 +52,7 @@ def build_torch(w, weights, flags):
     import torch._inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from benchmarks.race import in_torch
+    from benchmarks.race.tuned import in_torch
 
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.benchmark = True

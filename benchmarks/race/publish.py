@@ -6,9 +6,9 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks.race import workloads as wl
 from benchmarks.race.engines import OURS
 from benchmarks.race.report import duration
+from benchmarks.race.tuned import workloads as wl
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"

@@ -3,8 +3,8 @@
 import itertools
 import statistics
 
-from benchmarks.race import workloads as wl
 from benchmarks.race.engines import ENGINES, OURS, REFERENCES
+from benchmarks.race.tuned import workloads as wl
 
 ROW = "  {:<18}{:>9}{:>12}{:>9}{:>8}{:>11}  {}"
 

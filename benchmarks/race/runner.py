@@ -14,9 +14,9 @@ import tempfile
 
 import numpy as np
 
-from benchmarks.race import workloads as wl
 from benchmarks.race.engines import CHECKED_STEPS, ENGINES, OURS, REFERENCES, TOLERANCE, variants
 from benchmarks.race.report import duration, report
+from benchmarks.race.tuned import workloads as wl
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 

@@ -13,8 +13,8 @@ import time
 
 import numpy as np
 
-from benchmarks.race import workloads as wl
 from benchmarks.race.engines import CHECKED_STEPS, ENGINES
+from benchmarks.race.tuned import workloads as wl
 
 
 def run_for(step, batches, duration, at_least):
@@ -33,7 +33,7 @@ def time_steps(engine, name, size, variant, seconds):
     _, module, imports = ENGINES[engine]
     for package in imports:
         importlib.import_module(package)
-    module = importlib.import_module(f"benchmarks.race.{module}")
+    module = importlib.import_module(f"benchmarks.race.tuned.{module}")
     w = wl.Workload(name, size)
     weights, batches = w.weights(), itertools.cycle(w.batches())
     clock = time.perf_counter

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from benchmarks.race import in_chainer, workloads
+from benchmarks.race.tuned import in_chainer, workloads
 
 SMALL = {
     "tiny_mlp": {},

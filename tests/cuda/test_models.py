@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
-from benchmarks.race import in_chainer, workloads
+from benchmarks.race.tuned import in_chainer, workloads
 from staticgraph.compiler.targets.cuda.executable import CudaExecutable
 from staticgraph.devices.device import CPU, device_of
 from staticgraph.ir import Kind

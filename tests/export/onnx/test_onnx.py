@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-from benchmarks.race import in_chainer, workloads
+from benchmarks.race.tuned import in_chainer, workloads
 from staticgraph import ir
 from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.compiler.target import Target

@@ -15,7 +15,7 @@ import optax
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from benchmarks.race import workloads as wl
+from benchmarks.race.tuned import workloads as wl
 
 ACTIVATIONS = {
     "relu": jax.nn.relu,

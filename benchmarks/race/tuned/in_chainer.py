@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from benchmarks.race import workloads as wl
+from benchmarks.race.tuned import workloads as wl
 
 
 def build(engine, w, weights, variant):

@@ -14,7 +14,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from benchmarks.race import workloads as wl
+from benchmarks.race.tuned import workloads as wl
 
 ACTIVATIONS = {
     "relu": torch.relu,

@@ -1,0 +1,1 @@
+"""Seven workloads that the compiler was tuned on."""
