@@ -19,8 +19,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.race.engines import CHECKED_STEPS, TOLERANCE
 from benchmarks.race.tuned import workloads as wl
+from benchmarks.race.tuned.workloads import CHECKED_STEPS, TOLERANCE
 
 WORK = wl.Workload("resnet8", "public")
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"

@@ -5,21 +5,23 @@ import itertools
 import time
 
 import staticgraph
-from benchmarks.race.tuned import workloads
-from benchmarks.race.tuned.in_chainer import make_step
+from benchmarks.race import engines
+from benchmarks.race.workload import SIZES
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=workloads.NAMES)
-    parser.add_argument("--size", default="public", choices=workloads.SIZES)
+    parser.add_argument("workloads", nargs="+", choices=engines.NAMES)
+    parser.add_argument("--size", default="public", choices=SIZES)
     parser.add_argument("--mode", default="step", choices=["step", "chain"])
     parser.add_argument("--rows", type=int, default=30)
     parser.add_argument("--seconds", type=float, default=0.7)
     args = parser.parse_args()
     for name in args.workloads:
-        workload = workloads.Workload(name, args.size)
-        step = make_step(staticgraph, workload, workload.weights(), args.mode)
+        workload = engines.load(name, args.size)
+        if not workload.variants(engine := f"staticgraph-{args.mode}"):
+            parser.error(f"{name} has no --mode {args.mode}")
+        step, _ = engines.builder(engine, workload)(engine, workload, "plain")
         batches = itertools.cycle(workload.batches())
 
         def run_for(seconds, step=step, batches=batches):

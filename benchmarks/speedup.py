@@ -9,6 +9,7 @@ import staticgraph
 from benchmarks.race.report import duration
 from benchmarks.race.tuned import workloads
 from benchmarks.race.tuned.in_chainer import make_step
+from benchmarks.race.workload import SIZES
 
 
 def median_step(workload, mode, seconds):
@@ -28,7 +29,7 @@ def median_step(workload, mode, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="*", choices=workloads.NAMES, default=workloads.NAMES)
-    parser.add_argument("--size", default="public", choices=workloads.SIZES)
+    parser.add_argument("--size", default="public", choices=SIZES)
     parser.add_argument("--seconds", type=float, default=1.0, help="timed per figure")
     args = parser.parse_args()
     print(f"{'workload':<14}{'eager':>10}{'forward decorated':>22}{'step decorated':>22}")

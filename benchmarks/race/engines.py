@@ -1,37 +1,38 @@
-"""The engines that race, and the configurations that each is tried in."""
+"""The engines that race, and the suites of workloads that they race on."""
 
-# engine: (variable naming its interpreter, its module, modules imported off the clock)
+import importlib
+
+from benchmarks.race.tuned import workloads as tuned
+from benchmarks.race.wide import workloads as wide
+
+# engine: (the variable that names its interpreter, the package that it needs)
 ENGINES = {
-    "chainer-eager": ("RACE_CHAINER_PYTHON", "in_chainer", ["chainer"]),
-    "chainer-static": ("RACE_CHAINER_PYTHON", "in_chainer", ["chainer"]),
-    "torch-eager": ("RACE_PEERS_PYTHON", "in_torch", []),
-    "torch-compile": ("RACE_PEERS_PYTHON", "in_torch", []),
-    "jax-jit": ("RACE_PEERS_PYTHON", "in_jax", []),
-    "onnxruntime": ("RACE_PEERS_PYTHON", "in_onnx", []),
-    "staticgraph-eager": ("RACE_PYTHON", "in_chainer", ["staticgraph"]),
-    "staticgraph-chain": ("RACE_PYTHON", "in_chainer", ["staticgraph"]),
-    "staticgraph-step": ("RACE_PYTHON", "in_chainer", ["staticgraph"]),
+    "chainer-eager": ("RACE_CHAINER_PYTHON", "chainer"),
+    "chainer-static": ("RACE_CHAINER_PYTHON", "chainer"),
+    "torch-eager": ("RACE_PEERS_PYTHON", "torch"),
+    "torch-compile": ("RACE_PEERS_PYTHON", "torch"),
+    "jax-jit": ("RACE_PEERS_PYTHON", "jax"),
+    "onnxruntime": ("RACE_PEERS_PYTHON", "onnxruntime"),
+    "staticgraph-eager": ("RACE_PYTHON", "staticgraph"),
+    "staticgraph-chain": ("RACE_PYTHON", "staticgraph"),
+    "staticgraph-step": ("RACE_PYTHON", "staticgraph"),
 }
-OURS = [e for e in ENGINES if e.startswith("staticgraph")]
+OURS = [engine for engine in ENGINES if engine.startswith("staticgraph")]
 REFERENCES = ("chainer-eager", "torch-eager", "jax-jit", "staticgraph-eager")
-CHECKED_STEPS, TOLERANCE = 5, 1e-3
+
+SUITES = {"tuned": tuned.NAMES, "wide": wide.NAMES}
+NAMES = (*tuned.NAMES, *wide.NAMES)
+TAIL = 100  # A stream's last batches, which are also timed apart.
 
 
-def variants(engine, w):
-    """The configurations worth trying; each in_*.py explains its own."""
-    if engine == "torch-eager":
-        extra = {"resnet": ["fused+nchw"], "lstm": ["fused+cell"]}.get(w.family, [])
-        return ["plain"] if w.family == "infer" else ["fused", "foreach", *extra]
-    if engine == "torch-compile":
-        # torch.compile cannot differentiate its own backward, so the PINN has only the traced form.
-        return {"pinn": ["whole+cpp"], "lstm": ["whole+cpp+cell", "module"]}.get(
-            w.family, ["whole+cpp", "module"]
-        )
-    if engine == "jax-jit":
-        return {
-            "tiny_mlp": ["flat", "tree"],
-            "resnet8": ["tree", "tree+patches"],
-            "char_lstm": ["tree", "tree+unroll"],
-            "pinn": ["flat", "flat+reverse"],
-        }.get(w.name, ["tree"])
-    return ["run", "bound"] if engine == "onnxruntime" else ["plain"]
+def load(name, size):
+    return (tuned if name in tuned.NAMES else wide).Workload(name, size)
+
+
+def builder(engine, w):
+    """Import an engine, and return the function that makes its step from `(engine, w, variant)`."""
+    package = ENGINES[engine][1]
+    importlib.import_module(package)
+    ours = "in_chainer" if w.suite == "tuned" else "in_staticgraph"
+    module = {"torch": "in_torch", "jax": "in_jax", "onnxruntime": "in_onnx"}.get(package, ours)
+    return importlib.import_module(f"benchmarks.race.{w.suite}.{module}").build

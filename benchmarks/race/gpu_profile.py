@@ -67,7 +67,7 @@ def microseconds(queue, recording):
 
 def warmed_up(name):
     w = wl.Workload(name, "public")
-    start, send, read = on_gpu.build_staticgraph(w, w.weights(), {"step"})
+    start, send, read = on_gpu.build_staticgraph(w, {"step"})
 
     def step(*batch):
         STAMPS.clear()

@@ -20,11 +20,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.race import on_gpu
-from benchmarks.race.engines import CHECKED_STEPS, TOLERANCE
 from benchmarks.race.report import duration
 from benchmarks.race.runner import deviation
 from benchmarks.race.tuned import in_chainer
 from benchmarks.race.tuned import workloads as wl
+from benchmarks.race.tuned.workloads import CHECKED_STEPS, TOLERANCE
 from benchmarks.race.worker import run_for
 
 PEERS = ("torch-compile", "jax-jit")
@@ -36,7 +36,7 @@ def contest(engine, name, variant):
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     w = wl.Workload(name, "public")
-    start, send, read = on_gpu.BUILDERS[engine](w, w.weights(), set(variant.split("+")))
+    start, send, read = on_gpu.BUILDERS[engine](w, set(variant.split("+")))
     batches = itertools.cycle([tuple(map(send, batch)) for batch in w.batches()])
 
     def step(*batch):

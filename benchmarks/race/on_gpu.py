@@ -16,18 +16,18 @@ import os
 import numpy as np
 
 
-def build_staticgraph(w, weights, flags):
+def build_staticgraph(w, flags):
     import cupy
 
     import staticgraph
     from benchmarks.race.tuned import in_chainer
 
     (mode,) = flags
-    step = in_chainer.make_step(staticgraph, w, weights, mode, 0, lambda loss: loss)
+    step = in_chainer.make_step(staticgraph, w, w.weights(), mode, 0, lambda loss: loss)
     return step, cupy.asarray, cupy.ndarray.get
 
 
-def build_jax(w, weights, flags):
+def build_jax(w, flags):
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if "commands" in flags:
         os.environ["XLA_FLAGS"] = (
@@ -41,13 +41,13 @@ def build_jax(w, weights, flags):
     assert jax.default_backend() == "gpu"
     jax.config.update("jax_default_matmul_precision", "highest")
     return (
-        in_jax.build("jax-jit", w, weights, "+".join(flags), False)[0],
+        in_jax.build("jax-jit", w, "+".join(flags), False)[0],
         jax.device_put,
         np.asarray,
     )
 
 
-def build_torch(w, weights, flags):
+def build_torch(w, flags):
     import torch
     import torch._inductor
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -56,7 +56,7 @@ def build_torch(w, weights, flags):
 
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
-    params, stats = in_torch.convert(w, weights, flags, "cuda")
+    params, stats = in_torch.convert(w, w.weights(), flags, "cuda")
     for tensor in (*params.values(), *stats.values()):
         torch._dynamo.mark_static_address(tensor)
     reduce_overhead = functools.partial(torch.compile, mode="reduce-overhead", dynamic=False)

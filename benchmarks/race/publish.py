@@ -6,8 +6,8 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks.race.engines import OURS
-from benchmarks.race.report import duration
+from benchmarks.race.engines import SUITES, TAIL
+from benchmarks.race.report import duration, fastest_peer
 from benchmarks.race.tuned import workloads as wl
 
 HERE = Path(__file__).parent
@@ -15,12 +15,9 @@ DOCS = HERE.parents[1] / "docs"
 STEP = "staticgraph-step"
 
 
-def fastest_peer(row):
-    peers = {e: r["step_s"] for e, r in row.items() if e not in OURS and "error" not in r}
-    return min(peers.items(), key=lambda peer: peer[1])
-
-
 def ratio(row):
+    if "error" in row[STEP]:
+        raise SystemExit(f"a run of ours does not count: {row[STEP]['error']}")
     return fastest_peer(row)[1] / row[STEP]["step_s"]
 
 
@@ -29,8 +26,27 @@ def table(head, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def results_of(record, suite, size):
+    results = record["results"].get(size, {})
+    return {name: results[name] for name in SUITES[suite] if name in results}
+
+
+def wide_table(results):
+    rows = []
+    for name, row in results.items():
+        for label, figure in (name, "step_s"), (f"its last {TAIL} batches", "tail_s"):
+            if ours := row[STEP].get(figure):
+                peer, seconds = fastest_peer(row, figure)
+                first = duration(row[STEP]["first_step_s"]) if label == name else ""
+                cells = [duration(ours), peer, duration(seconds), f"**{seconds / ours:.2f}x**"]
+                rows.append([label, *cells, first])
+    mean = statistics.geometric_mean(map(ratio, results.values()))
+    rows.append(["geometric mean", "", "", "", f"**{mean:.2f}x**", ""])
+    return table(["Workload", "Ours", "Fastest peer", "Its step", "Ratio", "Our first step"], rows)
+
+
 def step_table(record, size):
-    peak, results, rows = max(record["gemm_gflops"].values()), record["results"][size], []
+    peak, results, rows = max(record["gemm_gflops"].values()), results_of(record, "tuned", size), []
     for name, row in results.items():
         peer, seconds = fastest_peer(row)
         ours, floor = row[STEP]["step_s"], wl.Workload(name, size).flops() / peak / 1e9
@@ -50,12 +66,20 @@ def figure_table(results, columns, show):
 
 
 def tables(record):
-    public = record["results"]["public"]
+    """Return the tables that the record has results for, by their names in the page."""
+    wide = {f"wide {size}": results_of(record, "wide", size) for size in ("public", "odd")}
+    made = {
+        name: f"The wide suite, at the {name.split()[1]} sizes:\n\n{wide_table(results)}"
+        for name, results in wide.items()
+        if results
+    }
+    if not (public := results_of(record, "tuned", "public")):
+        return made
     modes = ["staticgraph-chain", "torch-eager", "staticgraph-eager", "chainer-eager"]
     compilers = [STEP, "jax-jit", "torch-compile"]
     first = {engine: (engine, "first_step_s") for engine in compilers}
     first = {"ours, second process": (STEP, "cached_first_step_s"), **first}
-    return {
+    return made | {
         "public": step_table(record, "public"),
         "odd": step_table(record, "odd"),
         "modes": figure_table(public, {e: (e, "step_s") for e in modes}, duration),
@@ -91,7 +115,8 @@ def main():
     page = (DOCS / "benchmarks.md").read_text()
     for name, text in tables(record).items():
         page = re.sub(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>\n{text}\n\n\2", page)
-    draw(record, DOCS / "race.svg")
+    if results_of(record, "tuned", "public"):
+        draw(record, DOCS / "race.svg")
     (DOCS / "benchmarks.md").write_text(page)
 
 

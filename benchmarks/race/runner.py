@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import itertools
 import json
+import operator
 import os
 import platform
 import signal
@@ -14,14 +15,15 @@ import tempfile
 
 import numpy as np
 
-from benchmarks.race.engines import CHECKED_STEPS, ENGINES, OURS, REFERENCES, TOLERANCE, variants
+from benchmarks.race.engines import ENGINES, NAMES, OURS, REFERENCES, SUITES, load
 from benchmarks.race.report import duration, report
-from benchmarks.race.tuned import workloads as wl
+from benchmarks.race.workload import SIZES
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def spawn(variable, job, threads, cache, timeout):
+def environment(threads, cache):
+    """Return the variables of a measurement whose caches are all in one folder."""
     env = {
         k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
     }
@@ -46,6 +48,11 @@ def spawn(variable, job, threads, cache, timeout):
     )
     if threads == 1:
         env["XLA_FLAGS"] = env.get("XLA_FLAGS", "") + " --xla_cpu_multi_thread_eigen=false"
+    return env
+
+
+def spawn(variable, job, threads, cache, timeout):
+    env = environment(threads, cache)
     python = os.environ.get(variable, sys.executable)
     noise = None if os.environ.get("RACE_DEBUG") else subprocess.DEVNULL
     with tempfile.NamedTemporaryFile("r") as output:
@@ -70,33 +77,40 @@ def spawn(variable, job, threads, cache, timeout):
     )
 
 
-def deviation(losses, reference):
-    """The largest per-step difference, relative to that step's largest reference value."""
-    a, b = (np.reshape(x, (CHECKED_STEPS, -1)) for x in (losses, reference))
-    if a.shape != b.shape or not np.isfinite(a).all():
-        return float("inf")
-    return float((abs(a - b).max(1) / abs(b).max(1)).max())
+def deviation(outputs, reference):
+    """The largest difference in any output, relative to its largest value. Integers must match."""
+    gaps = []
+    for a, b in zip(map(np.array, outputs), map(np.array, reference), strict=True):
+        if a.shape != b.shape or not np.isfinite(a).all():
+            return float("inf")
+        is_tokens = b.ndim and b.dtype.kind == "i"
+        gaps.append((a != b).any() if is_tokens else abs(a - b).max() / abs(b).max())
+    return float(max(gaps))
+
+
+def first_losses(results):
+    return next((result["losses"] for result in results if "error" not in result), None)
 
 
 def race_engine(engine, w, reference, known, args):
-    """Try every variant at the likelier thread count, then the winner at the other."""
-    if engine == "onnxruntime" and w.family != "infer":
-        return {"error": "inference only"}
-    tries = []
+    """Try every variant at the likeliest thread count, then the winner at the others.
+
+    A stream has two figures, and each counts from the try that was best at it.
+    """
+    tries, caches = [], []
+    figures = ("step_s", "tail_s") if w.is_stream else ("step_s",)
     with tempfile.TemporaryDirectory() as shared:
-        caches = []
 
         def attempt(variant, threads):
-            # Inductor's start-up is paid once: its later tries reuse the first one's cache.
-            cold = engine != "torch-compile" or not tries
-            cache = shared if engine == "torch-compile" else tempfile.mkdtemp(dir=shared)
-            caches.append(cache)
+            # Where compiles are not timed, Inductor's later tries reuse the first one's cache.
+            reuses = engine == "torch-compile" and not w.is_stream
+            caches.append(shared if reuses else tempfile.mkdtemp(dir=shared))
             job = ["steps", engine, w.name, w.size, variant, args.seconds]
-            result = spawn(ENGINES[engine][0], job, threads, cache, args.timeout)
-            result.update(variant=variant, threads=threads, cold=cold)
-            if reference and "error" not in result:
-                result["deviation"] = gap = deviation(result["losses"], reference)
-                if gap > TOLERANCE:
+            result = spawn(ENGINES[engine][0], job, threads, caches[-1], args.timeout)
+            result.update(variant=variant, threads=threads, cold=not (reuses and tries))
+            if (expected := reference or first_losses(tries)) and "error" not in result:
+                result["deviation"] = gap = deviation(result["losses"], expected)
+                if gap > w.tolerance:
                     result["error"] = f"WRONG: losses differ by {gap:.1e}"
             tries.append(result)
             print(
@@ -107,38 +121,44 @@ def race_engine(engine, w, reference, known, args):
                 flush=True,
             )
 
-        def best():
-            return min(
-                (t for t in tries if "error" not in t), key=lambda t: t["step_s"], default=None
-            )
+        def winners():
+            """Return the best try at each figure, or none if all have failed."""
+            sound = [t for t in tries if "error" not in t]
+            return [min(sound, key=operator.itemgetter(key)) for key in figures if sound]
 
         if known:
             attempt(*known)
         else:
-            likely, other = (2, 1) if w.flops() > 5e7 else (1, 2)
-            for variant in variants(engine, w):
+            likely, *others = w.thread_counts()
+            for variant in w.variants(engine):
                 attempt(variant, likely)
-            if best():
-                attempt(best()["variant"], other)
-        for _ in range(args.repeats if best() else 0):
-            attempt(best()["variant"], best()["threads"])
-        result = dict(best() or tries[0])
-        if engine in OURS and best():
+            for form in itertools.product(sorted({t["variant"] for t in winners()}), others):
+                attempt(*form)
+        for _ in range(args.repeats):
+            for form in sorted({(t["variant"], t["threads"]) for t in winners()}):
+                attempt(*form)
+        best = winners()
+        result = dict((best or tries)[0])
+        if best and not reference:  # It is the others' reference, so give its plainest form's.
+            result["losses"] = first_losses(tries)
+            result.pop("deviation", None)
+        if best and w.is_stream:
+            result["tail_s"] = best[1]["tail_s"]
+        elif best and engine in OURS:
             # A second process, which finds its kernels on disk.
             job = ["steps", engine, w.name, w.size, result["variant"], 0]
-            cache = caches[tries.index(best())]
+            cache = caches[tries.index(best[0])]
             again = spawn(ENGINES[engine][0], job, result["threads"], cache, args.timeout)
             result["cached_first_step_s"] = again.get("first_step_s")
     if not result.pop("cold"):
         result["first_step_s"] = tries[0].get("first_step_s")
-    keys = ("variant", "threads", "cold", "step_s", "first_step_s", "error")
+    keys = ("variant", "threads", "cold", *figures, "first_step_s", "error")
     result["tries"] = [{k: t[k] for k in keys if k in t} for t in tries]
     return result
 
 
 def reference_losses(row):
-    ran = (row[engine] for engine in REFERENCES if engine in row)
-    return next((result["losses"] for result in ran if "error" not in result), None)
+    return first_losses(row[engine] for engine in REFERENCES if engine in row)
 
 
 def machine():
@@ -156,7 +176,7 @@ def machine():
     }
 
 
-def load(path):
+def read(path):
     if not path or not os.path.exists(path):
         return {"results": {}}
     with open(path) as file:
@@ -166,9 +186,9 @@ def load(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for option, known, default in (
-        ("workloads", wl.NAMES, wl.NAMES),
+        ("workloads", [*SUITES, *NAMES], SUITES),
         ("engines", ENGINES, ENGINES),
-        ("sizes", wl.SIZES, ["public"]),
+        ("sizes", SIZES, ["public"]),
     ):
         parser.add_argument("--" + option, nargs="*", choices=list(known), default=list(default))
     parser.add_argument(
@@ -178,13 +198,14 @@ def main():
     parser.add_argument(
         "--repeats", type=int, default=0, help="extra runs of each winner; the best counts"
     )
-    parser.add_argument("--timeout", type=float, default=170, help="seconds allowed per subprocess")
+    parser.add_argument("--timeout", type=float, default=400, help="seconds allowed per subprocess")
     parser.add_argument(
         "--quick", action="store_true", help="run each peer only as listed in winners.json"
     )
     args = parser.parse_args([word for arg in sys.argv[1:] for word in arg.split(",")])
+    names = [name for word in args.workloads for name in SUITES.get(word, [word])]
 
-    winners, record = load(os.path.join(HERE, "winners.json")), load(args.json)
+    winners, record = read(os.path.join(HERE, "winners.json")), read(args.json)
     if record.get("machine", machine()) != machine():
         parser.error(f"{args.json} holds timings from another kind of CPU")
     record.update(machine=machine(), date=datetime.date.today().isoformat())
@@ -198,16 +219,16 @@ def main():
             lib: round(r["gflops"], 1) for lib, r in peaks.items() if "gflops" in r
         }
 
-    for size, name in itertools.product(args.sizes, args.workloads):
-        w = wl.Workload(name, size)
+    for size, name in itertools.product(args.sizes, names):
+        w = load(name, size)
         row = record["results"].setdefault(size, {}).setdefault(name, {})
-        for engine in (e for e in ENGINES if e in args.engines):
-            known = winners[name].get(engine) if args.quick else None
+        for engine in (e for e in ENGINES if e in args.engines and w.variants(e)):
+            known = winners.get(name, {}).get(engine) if args.quick else None
             row[engine] = race_engine(engine, w, reference_losses(row), known, args)
             if args.json:
                 with open(args.json, "w") as file:
                     json.dump(record, file, indent=1)
-    report(record, args.sizes, args.workloads)
+    report(record, args.sizes, names)
 
 
 if __name__ == "__main__":

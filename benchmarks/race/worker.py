@@ -13,8 +13,9 @@ import time
 
 import numpy as np
 
-from benchmarks.race.engines import CHECKED_STEPS, ENGINES
-from benchmarks.race.tuned import workloads as wl
+from benchmarks.race import engines
+
+KEPT_VALUES = 128  # Of each array that is compared, evenly spaced.
 
 
 def run_for(step, batches, duration, at_least):
@@ -29,39 +30,47 @@ def run_for(step, batches, duration, at_least):
     return times, result
 
 
+def sampled(result):
+    """Return each array of a step's result as a number or a short list."""
+    arrays = map(np.asarray, result if isinstance(result, tuple) else (result,))
+    return [(a.ravel()[:: -(-a.size // KEPT_VALUES)] if a.ndim else a).tolist() for a in arrays]
+
+
+def peak_megabytes():
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
 def time_steps(engine, name, size, variant, seconds):
-    _, module, imports = ENGINES[engine]
-    for package in imports:
-        importlib.import_module(package)
-    module = importlib.import_module(f"benchmarks.race.tuned.{module}")
-    w = wl.Workload(name, size)
-    weights, batches = w.weights(), itertools.cycle(w.batches())
-    clock = time.perf_counter
-
-    start = clock()
-    step, versions = module.build(engine, w, weights, variant)
-    built = clock()
-    outputs = [np.array(step(*next(batches)))]
-    first = clock() - built
-    outputs += [np.array(step(*next(batches))) for _ in range(CHECKED_STEPS - 1)]
-
-    run_for(step, batches, seconds / 5, 1)
-    peak_rss = (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    )  # before the samples pile up
-    times, last = run_for(step, batches, seconds, 5)
-    if not np.isfinite(last).all():
+    w = engines.load(name, size)
+    batches = w.batches()
+    step, versions = engines.builder(engine, w)(engine, w, variant)
+    times, outputs = [], []
+    for batch in batches if w.is_stream else [batches[i] for i in w.checked]:
+        (took,), last = run_for(step, iter([batch]), 0, 1)
+        times.append(took)
+        if len(times) <= len(w.checked):
+            outputs += sampled(last)
+    result = {"first_step_s": times[0], "losses": outputs}
+    if w.is_stream:
+        peak = peak_megabytes()
+        result.update(
+            step_s=statistics.fmean(times), tail_s=statistics.fmean(times[-engines.TAIL :])
+        )
+    else:
+        run_for(step, itertools.cycle(batches), seconds / 5, 1)
+        peak = peak_megabytes()  # Before the samples pile up.
+        times, last = run_for(step, itertools.cycle(batches), seconds, 5)
+        result.update(step_s=statistics.median(times))
+    if not all(np.isfinite(values).all() for values in sampled(last)):
         raise FloatingPointError("the last result is not finite")
-    return {
-        "step_s": statistics.median(times),
-        "mean_s": statistics.fmean(times),
+    if hasattr(step, "stats"):
+        result["stats"] = step.stats()
+    return result | {
         "p10_s": float(np.percentile(times, 10)),
         "p90_s": float(np.percentile(times, 90)),
         "steps": len(times),
-        "setup_s": built - start,
-        "first_step_s": first,
-        "peak_rss_mb": round(peak_rss),
-        "losses": [o.ravel().tolist() if o.ndim else float(o) for o in outputs],
+        "peak_rss_mb": round(peak),
         "versions": dict(versions, numpy=np.__version__, python=platform.python_version()),
     }
 

@@ -8,10 +8,10 @@ import numpy as np
 from benchmarks.race.tuned import workloads as wl
 
 
-def build(engine, w, weights, variant):
+def build(engine, w, variant):
     package, mode = engine.split("-")
     framework = importlib.import_module(package)
-    step = make_step(framework, w, weights, "chain" if mode == "static" else mode)
+    step = make_step(framework, w, w.weights(), "chain" if mode == "static" else mode)
     return step, {package: getattr(framework, "__version__", "unknown")}
 
 

@@ -27,11 +27,11 @@ ACTIVATIONS = {
 }
 
 
-def build(engine, w, weights, variant, reads=True):
+def build(engine, w, variant, reads=True):
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # every result is read at once
     flags = set(variant.split("+"))
     versions = {"jax": jax.__version__, "optax": optax.__version__}
-    params, stats = convert(w, weights)
+    params, stats = convert(w, w.weights())
     function = make_function(w, flags)
     if w.family == "infer":
         predict = jax.jit(lambda x: function(params, x))

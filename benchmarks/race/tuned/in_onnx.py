@@ -7,7 +7,7 @@ import onnxruntime as ort
 from onnx import TensorProto, helper, numpy_helper
 
 
-def build(engine, w, weights, variant):
+def build(engine, w, variant):
     nodes, value, last = [], "x", len(w.dims) - 2
     for i in range(last + 1):
         output = "y" if i == last else f"z{i}"
@@ -21,7 +21,7 @@ def build(engine, w, weights, variant):
         w.name,
         [helper.make_tensor_value_info("x", TensorProto.FLOAT, x_shape)],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, y_shape)],
-        [numpy_helper.from_array(array, name) for name, array in weights.items()],
+        [numpy_helper.from_array(array, name) for name, array in w.weights().items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     ort.disable_telemetry_events()

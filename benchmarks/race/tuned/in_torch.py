@@ -26,10 +26,10 @@ ACTIVATIONS = {
 }
 
 
-def build(engine, w, weights, variant):
+def build(engine, w, variant):
     torch.set_flush_denormal(True)
     flags = set(variant.split("+"))
-    params, stats = convert(w, weights, flags)
+    params, stats = convert(w, w.weights(), flags)
     if w.family == "infer":
         step = inference_step(w, params, flags)
     elif "whole" in flags:

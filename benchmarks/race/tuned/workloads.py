@@ -4,10 +4,9 @@ Weights use Chainer's names and layouts; the other engines convert them.
 Everything comes from RandomState, whose stream is stable across NumPy versions.
 """
 
-import json
-import os
-
 import numpy as np
+
+from benchmarks.race import workload
 
 N_BATCHES = 8
 ADAM_LR = 1e-3
@@ -67,19 +66,37 @@ _ODD = {
     "pinn": {"dims": (2, 37, 41, 29, 1), "batch": 211, "act": "sin"},
     "policy_infer": {"dims": (19, 301, 203, 7), "act": "tanh"},
 }
-_CHANGES = {"public": {}, "odd": _ODD}  # size name -> workload -> the settings that differ
-if os.environ.get("RACE_SIZES"):
-    with open(os.environ["RACE_SIZES"]) as _file:
-        _CHANGES.update(json.load(_file))
 NAMES = tuple(_PUBLIC)
-SIZES = tuple(_CHANGES)
+CHECKED_STEPS, TOLERANCE = 5, 1e-3
 
 
-class Workload:
-    def __init__(self, name, size):
-        self.name, self.size, self.clip = name, size, None
-        vars(self).update(_PUBLIC[name])
-        vars(self).update(_CHANGES[size].get(name, {}))
+class Workload(workload.Workload):
+    suite, PUBLIC, ODD = "tuned", _PUBLIC, _ODD
+    checked, tolerance = tuple(range(CHECKED_STEPS)), TOLERANCE
+    clip = None
+
+    def variants(self, engine):
+        infers = self.family == "infer"
+        if engine == "torch-eager":
+            extra = {"resnet": ["fused+nchw"], "lstm": ["fused+cell"]}.get(self.family, [])
+            return ["plain"] if infers else ["fused", "foreach", *extra]
+        if engine == "torch-compile":
+            # It cannot differentiate its own backward, so the PINN has only the traced form.
+            special = {"pinn": ["whole+cpp"], "lstm": ["whole+cpp+cell", "module"]}
+            return special.get(self.family, ["whole+cpp", "module"])
+        if engine == "jax-jit":
+            return {
+                "tiny_mlp": ["flat", "tree"],
+                "resnet8": ["tree", "tree+patches"],
+                "char_lstm": ["tree", "tree+unroll"],
+                "pinn": ["flat", "flat+reverse"],
+            }.get(self.name, ["tree"])
+        if engine == "onnxruntime":
+            return ["run", "bound"] if infers else []
+        return ["plain"]
+
+    def thread_counts(self):
+        return (2, 1) if self.flops() > 5e7 else (1, 2)
 
     def stages(self):
         """(input channels, output channels, stride) of each residual block."""
@@ -173,7 +190,6 @@ class Workload:
         return out
 
     def flops(self):
-        """FLOPs in matrix products and direct convolutions; elementwise work is not counted."""
         if self.family == "resnet":
             side = self.side
             macs = 2 * side * side * 27 * self.widths[0]  # the image needs no gradient

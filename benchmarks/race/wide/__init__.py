@@ -1,0 +1,1 @@
+"""Thirteen workloads that the compiler was not tuned on."""
