@@ -83,3 +83,21 @@ def test_example_trains_alike_on_a_gpu(name, capsys):
         figures.append(float(re.search(pattern, capsys.readouterr().out)[1]))
     assert figures[1] == pytest.approx(figures[0], rel=0.03)
     assert sg.stats(step).replays > sg.stats(step).followed
+
+
+def test_uneven_sentences_teach_more_than_word_counts(capsys):
+    run("sentences", "--steps 200 --width 16 --batch 8 --no-static")
+    printed = capsys.readouterr().out
+    ours, baseline = map(float, re.search(r"perplexity (\S+), against (\S+)", printed).groups())
+    assert ours < baseline and int(re.search(r"(\d+) shapes", printed)[1]) > 20
+
+
+def test_uneven_sentences_train_alike_when_decorated(capsys):
+    lines = [f"The {'very ' * count}old cat sat down." for count in range(12)]
+    Path("cats.txt").write_text(" ".join(lines))
+    figures = []
+    for extra in "--no-static", "":
+        step = run("sentences", f"--text cats.txt --steps 4 --batch 2 --width 8 {extra}")
+        figures.append(re.search(r"(\d+) shapes.*\nperplexity (\S+),", capsys.readouterr().out))
+    assert float(figures[1][2]) == pytest.approx(float(figures[0][2]), abs=0.011)
+    assert int(figures[1][1]) > 2 and sg.stats(step).traces and not sg.stats(step).fallbacks
