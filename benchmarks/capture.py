@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import resource
 import statistics
 import subprocess
 import sys
@@ -15,11 +14,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from benchmarks.race.tuned import in_chainer, workloads
-
-
-def peak_megabytes():
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+from benchmarks.race.worker import peak_megabytes
 
 
 def print_growth(count, work):
@@ -48,9 +43,18 @@ def steps():
 
 
 def shapes():
-    step = trainer()
+    """20,000 batches of sequences, no two of one shape, in random order."""
+    embed, head = L.EmbedID(50, 8), L.Linear(8, 3)
+    optimizer = sg.optimizers.Adam().setup(sg.ChainList(embed, head))
+    sizes = np.random.RandomState(0).permutation(list(np.ndindex(100, 200))) + 1
+
+    @sg.static_graph
+    def step(text, t):
+        optimizer.update(lambda: F.softmax_cross_entropy(head(F.mean(F.tanh(embed(text)), 1)), t))
+
     warnings.simplefilter("ignore", sg.FallbackWarning)
-    print_growth(2000, lambda index: step(*batch(2000 - index)))
+    print_growth(len(sizes), lambda i: step(np.ones(sizes[i], "i"), np.ones(sizes[i, 0], "i")))
+    print(f"{'':<14}{sg.stats(step)}")
 
 
 def models():

@@ -1,0 +1,1 @@
+"""Programs whose sizes or structure change from call to call."""

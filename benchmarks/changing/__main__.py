@@ -1,0 +1,3 @@
+from benchmarks.changing.comparing import main
+
+main()
