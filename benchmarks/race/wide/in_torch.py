@@ -317,7 +317,10 @@ class Recommender(nn.Module):
         self.head = nn.Linear(dims[-1], 1)
 
     def forward(self, ids, x, clicked):
-        x = torch.cat([*(table(ids[i]) for i, table in enumerate(self.embed)), x], 1)
+        return self.dense([table(ids[i]) for i, table in enumerate(self.embed)], x, clicked)
+
+    def dense(self, rows, x, clicked):
+        x = torch.cat([*rows, x], 1)
         for layer in self.layers:
             x = layer(x).relu_()
         return F.binary_cross_entropy_with_logits(self.head(x)[:, 0], clicked.float())
@@ -400,6 +403,8 @@ def training(w: wl.Workload, prepare: Callable, variant: str) -> Callable:
         optimizer = torch.optim.Adam(model.parameters(), wl.ADAM_LR, fused=True)
     if w.name == "neural_ode":  # Unrolled whole, the loop would compile for far too long.
         model.advance = prepare(model.advance)
+    elif w.name == "recsys":  # Inductor cannot compile a sparse gradient.
+        model.dense = prepare(model.dense)
     else:
         model = prepare(model)
 
