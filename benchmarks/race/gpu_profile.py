@@ -87,7 +87,7 @@ def warmed_up(name):
 def profile(name, turn):
     """Each launch is timed by repeating it, so its operands are in the cache, as most are."""
     step, batches, executable = warmed_up(name)
-    program = executable.program
+    program = executable.code.program
     queue, recordings, known = program._queue, [], {}
     for wave in program.waves:
         for tasks in (wave, *([task] for task in wave if len(wave) > 1)):
@@ -115,7 +115,7 @@ def profile(name, turn):
 
 
 def contractions(name, turn):
-    steps = make_schedule(warmed_up(name)[2]._split.device, Target()).steps
+    steps = make_schedule(warmed_up(name)[2].code.split.device, Target()).steps
     return list({step.work: step for step in steps if isinstance(step.work, Contract)}.values())
 
 

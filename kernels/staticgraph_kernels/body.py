@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.description import Access, Body, Store, itemsize
+from staticgraph_kernels.description import Access, Body, Store, is_open, itemsize
 from staticgraph_kernels.llvm import (
     Function,
     Index,
@@ -19,7 +19,6 @@ from staticgraph_kernels.llvm import (
     constants,
     element_type,
     memory_dtype,
-    vector_type,
 )
 
 _WIDEST_INTERLEAVE = 8
@@ -32,9 +31,11 @@ class Point:
     indices: dict[int, Index] = field(default_factory=dict)
     lanes: int = 1
     values: dict[Any, Vector] = field(default_factory=dict)
+    mask: Vector | None = None
+    """The lanes that lie within an open extent, if some may not."""
 
     def at(self, indices: dict[int, Index], lanes: int | None = None) -> Point:
-        return Point(self.indices | indices, lanes or self.lanes, dict(self.values))
+        return Point(self.indices | indices, lanes or self.lanes, dict(self.values), self.mask)
 
 
 def cycles_per_vector(body: Body) -> float:
@@ -42,7 +43,7 @@ def cycles_per_vector(body: Body) -> float:
     long = sum(term.op in elementwise.LONG_OPERATIONS for term in body.terms)
     slow = sum(term.op in ("divide", "sqrt") for term in body.terms)
     steps = [access.strides[-1] for access in body.accesses() if access.strides]
-    memory = sum(0 if step == 0 else 2 if 0 < step <= 4 else 20 for step in steps)
+    memory = sum(0 if step == 0 else 2 if step in (1, 2, 3, 4) else 20 for step in steps)
     return 0.5 * len(body.terms) + 16 * long + 6 * slow + memory
 
 
@@ -56,12 +57,8 @@ class BodyEmitter:
         self.body = body
         self.pointers = pointers
         self.vector_axis = rank - 1
-        self.varies: list[frozenset[int]] = []
-        for term in body.terms:
-            axes = {axis for arg in term.args for axis in self.varies[arg]}
-            if term.access is not None:
-                axes.update(axis for axis, stride in enumerate(term.access.strides) if stride)
-            self.varies.append(frozenset(kept if term.op in ("reduce", "product") else axes))
+        self.masks_are_free = False
+        self.varies = body.axes(kept)
         self._loaded = {term.access for term in body.terms if term.op == "load"}
 
     def hoist(self, point: Point, roots: Iterable[int]) -> None:
@@ -83,7 +80,11 @@ class BodyEmitter:
             return point.values[number]
         term = self.body.terms[number]
         args = [self.value(point, arg) for arg in term.args]
-        if term.op == "constant":
+        if term.op == "constant" and is_open(term.detail):
+            word = Lanes(self.function, self.function.from_scalar(term.detail, "u8"))
+            bits = elementwise.cast(word, f"u{itemsize(term.dtype)}")
+            result = bits.convert("bitcast", memory_dtype(term.dtype)).vector
+        elif term.op == "constant":
             result = constant(np.frombuffer(term.detail, term.dtype)[0].item(), term.dtype, 1)
         elif term.access is None:
             result = elementwise.apply(self.function, term.op, term.dtype, args)
@@ -99,7 +100,7 @@ class BodyEmitter:
     def _cast(self, raw: Vector, dtype: str) -> Vector:
         return elementwise.cast(Lanes(self.function, raw), dtype).vector
 
-    def _step(self, access: Access) -> int:
+    def _step(self, access: Access) -> Any:
         return access.strides[-1] if access.strides else 0
 
     def offset(self, point: Point, access: Access) -> Index:
@@ -115,13 +116,15 @@ class BodyEmitter:
         first = function.from_scalar(self.offset(point, access), "i8")
         if not step:
             return Lanes(function, first)
-        ramp = constants([lane * step for lane in range(point.lanes)], "i8")
+        ramp = _ramp(function, step, point.lanes, "i8")
         return Lanes(function, function.splat(first, point.lanes)) + Lanes(function, ramp)
 
-    def _family(self, access: Access, present: Iterable[Access | None]) -> list[Access] | None:
+    def _family(self, point: Point, access: Access, present: Container[Any]) -> list[Access] | None:
         """Return the accesses that, with this strided one, cover a run of memory exactly."""
         step = self._step(access)
-        for first in range(step if step <= _WIDEST_INTERLEAVE else 0):
+        if point.mask or is_open(access.offset) or step not in range(2, _WIDEST_INTERLEAVE + 1):
+            return None
+        for first in range(step):
             family = [access._replace(offset=access.offset - first + i) for i in range(step)]
             if all(member in present for member in family):
                 return family
@@ -129,24 +132,25 @@ class BodyEmitter:
 
     def _load(self, point: Point, access: Access) -> Vector:
         function, step, dtype = self.function, self._step(access), memory_dtype(access.dtype)
-        family = self._family(access, self._loaded) if step > 1 else None
+        family = self._family(point, access, self._loaded)
         if family is None:
-            return load_strided(function, self.address(point, access), dtype, step, point.lanes)
+            start = self.address(point, access)
+            return load_strided(function, start, dtype, step, point.lanes, point.mask)
         if family[0] not in point.values:
             run = function.load(self.address(point, family[0]), dtype, point.lanes * step)
             point.values[family[0]] = run
         picks = range(family.index(access), point.lanes * step, step)
         return function.shuffle(point.values[family[0]], None, picks)
 
-    def _look_up(self, point: Point, access: Access, row: Vector, rows: int, pitch: int) -> Vector:
+    def _look_up(self, point: Point, access: Access, row: Vector, rows: Any, pitch: Any) -> Vector:
         function, dtype = self.function, memory_dtype(access.dtype)
-        move = clamped_row(function, row, rows) * pitch
+        move = clamped_row(function, row, rows) * _repeated(function, pitch, row.lanes)
         if row.lanes == 1:
             start = function.advance(self.address(point, access), dtype, function.lane(move.vector))
-            return load_strided(function, start, dtype, self._step(access), point.lanes)
+            return load_strided(function, start, dtype, self._step(access), point.lanes, point.mask)
         positions = function.splat(self._positions(point, access).vector, row.lanes)
         positions = (move + Lanes(function, positions)).vector
-        return _gather(function, self.pointers[access.operand], dtype, positions)
+        return _gather(function, self.pointers[access.operand], dtype, positions, point.mask)
 
     def store(self, point: Point, stores: list[Store]) -> None:
         """Compute all the values first, since a store may overwrite what another loads."""
@@ -158,66 +162,107 @@ class BodyEmitter:
         while pending:
             access = next(iter(pending))
             step = self._step(access)
-            family = self._family(access, pending) if step > 1 else None
+            family = self._family(point, access, pending)
             if family:
                 woven = _interleave(function, [pending.pop(member) for member in family])
                 function.store(self.address(point, family[0]), woven)
             elif step in (0, 1) or point.lanes == 1:
-                function.store(self.address(point, access), pending.pop(access))
+                mask = point.mask if step else None
+                function.store_where(mask, self.address(point, access), pending.pop(access))
             else:
-                _scatter(function, self.address(point, access), pending.pop(access), step)
+                _scatter(
+                    function, self.address(point, access), pending.pop(access), step, point.mask
+                )
 
     def along_vectors(
         self,
         point: Point,
-        size: int,
+        size: Index,
         lanes: int,
         emit: Callable[[Point], None],
         blocks: tuple[Index, Index] | None = None,
         owns_tail: str | None = None,
     ) -> None:
         """Emit whole vectors, all or those numbered in `blocks`, and then the narrower rest."""
-        function, (whole, rest) = self.function, divmod(size, lanes)
+        function = self.function
+        whole, rest = function.divide(size, lanes)
+
+        def emit_masked(start: Index) -> None:
+            masked = point.at({self.vector_axis: start}, lanes)
+            masked.mask = function.first_lanes(function.minus(size, start), lanes)
+            emit(masked)
+
+        if is_open(size) and self.masks_are_free:  # One loop is half the code to compile.
+            start, end = (function.affine([(block, lanes)]) for block in blocks or (0, whole))
+            with function.loop(start, function.choose(owns_tail, size, end), lanes) as index:
+                emit_masked(index)
+            return
         if whole:
             with function.loop(*(blocks or (0, whole))) as block:
                 emit(point.at({self.vector_axis: function.affine([(block, lanes)])}, lanes))
-        if rest:
+        if isinstance(rest, str):
+            with function.when(function.both(owns_tail, function.compare("ne", rest, 0))):
+                emit_masked(function.minus(size, rest))
+        elif rest:
             with function.when(owns_tail):
-                emit(point.at({self.vector_axis: size - rest}, rest))
+                emit(point.at({self.vector_axis: function.minus(size, rest)}, rest))
 
 
-def clamped_row(function: Function, index: Vector, rows: int) -> Lanes:
-    return elementwise.cast(Lanes(function, index), "i8").at_least(0).at_most(rows - 1)
+def _repeated(function: Function, number: Index, lanes: int) -> Lanes:
+    if isinstance(number, int):
+        return Lanes(function, constant(number, "i8", lanes))
+    return Lanes(function, function.splat(function.from_scalar(number, "i8"), lanes))
 
 
-def load_strided(function: Function, start: str, dtype: str, step: int, lanes: int) -> Vector:
-    if step in (0, 1) or lanes == 1:
-        return function.load(start, dtype, lanes if step else 1)
-    return _gather(function, start, dtype, _ramp(step, lanes))
+def clamped_row(function: Function, index: Vector, rows: Index) -> Lanes:
+    last = _repeated(function, function.minus(rows, 1), index.lanes)
+    return elementwise.cast(Lanes(function, index), "i8").at_least(0).at_most(last)
 
 
-def _ramp(step: int, lanes: int) -> Vector:
-    return constants(range(0, step * lanes, step), "i4" if abs(step * lanes) < 2**31 else "i8")
+def load_strided(
+    function: Function, start: str, dtype: str, step: Index, lanes: int, mask: Vector | None = None
+) -> Vector:
+    if step == 0:
+        return function.load(start, dtype, 1)
+    if step == 1 or lanes == 1:
+        return function.load_where(mask, start, dtype, lanes)
+    return _gather(function, start, dtype, _ramp(function, step, lanes), mask)
 
 
-def _addresses(function: Function, start: str, dtype: str, positions: Vector) -> list[str]:
+def _ramp(function: Function, step: Index, lanes: int, dtype: str | None = None) -> Vector:
+    if isinstance(step, str):
+        return (
+            _repeated(function, step, lanes) * Lanes(function, constants(range(lanes), "i8"))
+        ).vector
+    dtype = dtype or ("i4" if abs(step * lanes) < 2**31 else "i8")
+    return constants(range(0, step * lanes, step), dtype)
+
+
+def _addresses(
+    function: Function, start: str, dtype: str, positions: Vector, mask: Vector | None
+) -> list[str]:
     """Return the arguments that a gather and a scatter share: pointers and a mask."""
     pointers = function.let(f"getelementptr {element_type(dtype)}, ptr {start}, {positions}")
-    mask = constant(1, "b1", positions.lanes)
+    mask = mask or constant(1, "b1", positions.lanes)
     # LLVM 22 upgrades this older form, in which the alignment is an argument.
     return [f"<{positions.lanes} x ptr> {pointers}", f"i32 {itemsize(dtype)}", str(mask)]
 
 
-def _gather(function: Function, start: str, dtype: str, positions: Vector) -> Vector:
-    blank = Vector("poison", dtype, positions.lanes)
+def _gather(
+    function: Function, start: str, dtype: str, positions: Vector, mask: Vector | None
+) -> Vector:
+    blank = (
+        constant(0, dtype, positions.lanes) if mask else Vector("poison", dtype, positions.lanes)
+    )
     name = f"llvm.masked.gather.{blank.suffix}.v{blank.lanes}p0"
-    arguments = _addresses(function, start, dtype, positions)
-    text = function.call(vector_type(dtype, blank.lanes), name, *arguments, blank)
-    return blank._replace(text=text)
+    arguments = _addresses(function, start, dtype, positions, mask)
+    return Vector(function.call(blank.type, name, *arguments, blank), dtype, blank.lanes)
 
 
-def _scatter(function: Function, start: str, value: Vector, step: int) -> None:
-    arguments = _addresses(function, start, value.dtype, _ramp(step, value.lanes))
+def _scatter(
+    function: Function, start: str, value: Vector, step: Index, mask: Vector | None
+) -> None:
+    arguments = _addresses(function, start, value.dtype, _ramp(function, step, value.lanes), mask)
     function.call("void", f"llvm.masked.scatter.{value.suffix}.v{value.lanes}p0", value, *arguments)
 
 

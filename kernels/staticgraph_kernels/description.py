@@ -2,15 +2,19 @@
 
 A kernel runs over a grid of axes. Its operands are pointers, and every access to one is affine
 in the grid's indices. Descriptions hold no addresses, so equal kernels are compiled once.
-Dtypes are NumPy's codes: "f4", "i8", "b1". No axis is empty.
+Dtypes are NumPy's codes: "f4", "i8", "b1".
+An extent, a stride, an offset or a constant may be *open*: known only when the kernel is launched.
+It is then an object with integer arithmetic and a `typical` value, until `tabulated` puts the name
+of a word in the launch's table in its place. Only an open extent may be 0.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
-Shape = tuple[int, ...]
+Shape = tuple[Any, ...]
 
 DTYPES = frozenset(("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1"))
 
@@ -26,19 +30,35 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def is_open(number: Any) -> bool:
+    return not isinstance(number, int | bytes)
+
+
+def typical(number: Any) -> int:
+    """Return a number, or a likely value of an open one. Only heuristics may ask."""
+    return number if isinstance(number, int) else number.typical
+
+
 class Access(NamedTuple):
     """Element `offset + sum(index * stride)` of an operand."""
 
     operand: int
     dtype: str
     strides: Shape
-    offset: int = 0
+    offset: Any = 0
 
     def span(self, shape: Shape) -> tuple[int, int]:
         """Return the lowest element reached over a grid, and one past the highest."""
-        moves = [(size - 1) * stride for size, stride in zip(shape, self.strides, strict=True)]
-        low = self.offset + sum(move for move in moves if move < 0)
-        return low, self.offset + sum(move for move in moves if move > 0) + 1
+        low, high = self.offset, self.offset + 1
+        for size, stride in zip(shape, self.strides, strict=True):
+            forwards = (stride + abs(stride)) // 2
+            low, high = low + (size - 1) * (stride - forwards), high + (size - 1) * forwards
+        return low, high
+
+    def spread(self, shape: Shape) -> int:
+        """Return about how many elements lie between those."""
+        low, high = self.span(shape)
+        return typical(high - low)
 
 
 class Term(NamedTuple):
@@ -84,6 +104,16 @@ class Body(NamedTuple):
             earlier = max((counts[arg] for arg in term.args), default=0)
             counts.append(earlier + (term.op == "reduce"))
         return counts
+
+    def axes(self, kept: Iterable[int]) -> list[frozenset[int]]:
+        """Return the axes along which each term varies, given those that are not summed."""
+        varies: list[frozenset[int]] = []
+        for term in self.terms:
+            axes = {axis for arg in term.args for axis in varies[arg]}
+            if term.access is not None:
+                axes.update(axis for axis, stride in enumerate(term.access.strides) if stride != 0)
+            varies.append(frozenset(kept if term.op in ("reduce", "product") else axes))
+        return varies
 
     def with_accesses(self, change: Callable[[Access], Access]) -> Body:
         terms = (t if t.access is None else t._replace(access=change(t.access)) for t in self.terms)
@@ -172,35 +202,101 @@ Kernel = Map | Reduce | Contract | Cumulative | ScatterAdd | Check
 """What every backend takes."""
 
 
-def reaches(kernel: Kernel | Allreduce) -> Iterator[tuple[int, int, int]]:
-    """Yield (operand, first byte, end byte) for everything that a kernel may touch."""
-    if isinstance(kernel, Check):
-        yield 0, 0, 1
-        return
-    if isinstance(kernel, Allreduce):
-        sizes = [kernel.elements * itemsize(kernel.dtype)] * 2 + [8 * kernel.handles, 8]
-        yield from ((operand, 0, size) for operand, size in enumerate(sizes))
-        return
+AnyKernel = TypeVar("AnyKernel", bound=Kernel | Allreduce)
+
+
+def kept_axes(kernel: Map | Reduce | Contract) -> list[int]:
+    reduced = kernel.reduced if isinstance(kernel, Reduce) else ()
+    return [axis for axis in range(len(kernel.shape)) if axis not in reduced]
+
+
+def results_of(kernel: Kernel | Allreduce) -> Shape:
+    """Return the extents of what a kernel stores. If one is 0, the kernel is not launched."""
+    if isinstance(kernel, Map | Reduce | Contract):
+        return tuple([kernel.shape[axis] for axis in kept_axes(kernel)])
     if isinstance(kernel, Cumulative):
-        size = kernel.rows * kernel.length * kernel.width * itemsize(kernel.dtype)
-        yield from ((operand, 0, size) for operand in (0, 1))
-        return
-    if isinstance(kernel, ScatterAdd):
-        yield 0, 0, kernel.rows * kernel.width * itemsize(kernel.dtype)
-        yield 1, 0, kernel.updates * kernel.width * itemsize(kernel.dtype)
-        yield 2, 0, kernel.updates * itemsize(kernel.index_dtype)
-        return
-    spans = [(store.access, store.access.span(kernel.shape)) for store in kernel.body.stores]
-    for term in kernel.body.terms:
-        if term.access is not None and term.op != "index":
-            low, high = term.access.span(kernel.shape)
-            move = (term.detail[0] - 1) * term.detail[1] if term.op == "lookup" else 0
-            spans.append((term.access, (low + min(move, 0), high + max(move, 0))))
-    if isinstance(kernel, Contract):
-        spans += [(at, at.span(kernel.shape + kernel.depth)) for at in (kernel.a, kernel.b)]
-    for access, (low, high) in spans:
-        yield access.operand, low * itemsize(access.dtype), high * itemsize(access.dtype)
+        return kernel.rows, kernel.length, kernel.width
+    return (kernel.rows, kernel.width) if isinstance(kernel, ScatterAdd) else ()
 
 
-def operand_count(kernel: Kernel) -> int:
-    return 1 + max(operand for operand, _, _ in reaches(kernel))
+class Reach(NamedTuple):
+    """Bytes of an operand that a kernel may touch."""
+
+    operand: int
+    first: Any
+    end: Any
+    extents: Shape = ()
+    """If one of these is 0, it touches none."""
+    premises: Shape = ()
+    """Otherwise `first` and `end` hold as long as none of these is negative."""
+
+
+def reaches(kernel: Kernel | Allreduce) -> Iterator[Reach]:
+    if isinstance(kernel, Check):
+        yield Reach(0, 0, 1)
+    elif isinstance(kernel, Allreduce):
+        sizes = [kernel.elements * itemsize(kernel.dtype)] * 2 + [8 * kernel.handles, 8]
+        yield from (Reach(operand, 0, size) for operand, size in enumerate(sizes))
+    elif isinstance(kernel, Cumulative):
+        size = math.prod(extents := results_of(kernel)) * itemsize(kernel.dtype)
+        yield from (Reach(operand, 0, size, extents) for operand in (0, 1))
+    elif isinstance(kernel, ScatterAdd):
+        rows, width, count, dtype, index_dtype = kernel
+        yield Reach(0, 0, rows * width * itemsize(dtype), (rows, width))
+        yield Reach(1, 0, count * width * itemsize(dtype), (count, width), (rows - 1,))
+        yield Reach(2, 0, count * itemsize(index_dtype), (count,))
+    else:
+        shape, body, kept = kernel.shape, kernel.body, frozenset(kept_axes(kernel))
+        for access, _ in body.stores:
+            yield _reach(access, shape, kept)
+        for term, axes in zip(body.terms, body.axes(kept), strict=True):
+            if term.op == "lookup" and term.access is not None:
+                rows, pitch = term.detail
+                table = term.access._replace(strides=(*term.access.strides, pitch))
+                reach = _reach(table, (*shape, rows), kept | axes)
+                extents = tuple([shape[axis] for axis in kept | axes])
+                yield reach._replace(extents=extents, premises=(rows - 1,))
+            elif term.op == "load" and term.access is not None:
+                yield _reach(term.access, shape, kept)
+        for access in (kernel.a, kernel.b) if isinstance(kernel, Contract) else ():
+            yield _reach(access, shape + kernel.depth, range(len(access.strides)))  # type: ignore[union-attr]
+
+
+def _reach(access: Access, grid: Shape, within: Container[int]) -> Reach:
+    """The access is made in loops over the axes `within`, and over those along which it moves."""
+    (low, high), size = access.span(grid), itemsize(access.dtype)
+    axes = enumerate(zip(grid, access.strides, strict=True))
+    extents = tuple([extent for axis, (extent, stride) in axes if stride != 0 or axis in within])
+    return Reach(access.operand, low * size, high * size, extents)
+
+
+def operand_count(kernel: Map | Reduce | Contract) -> int:
+    factors = (kernel.a, kernel.b) if isinstance(kernel, Contract) else ()
+    return 1 + max(access.operand for access in (*kernel.body.accesses(), *factors))
+
+
+def with_numbers(kernel: AnyKernel, change: Callable[[Any], Any]) -> AnyKernel:
+    """Return a kernel with each of its open numbers changed."""
+
+    def changed(field: Any) -> Any:
+        if isinstance(field, tuple):
+            return getattr(field, "_make", tuple)(map(changed, field))
+        return field if isinstance(field, int | bytes | None) or _is_name(field) else change(field)
+
+    return changed(kernel)
+
+
+def open_numbers(kernel: Kernel | Allreduce) -> list[Any]:
+    found: list[Any] = []
+    with_numbers(kernel, found.append)
+    return list(dict.fromkeys(found))
+
+
+def _is_name(field: Any) -> bool:
+    return isinstance(field, str) and not field.startswith("%")
+
+
+def tabulated(kernel: AnyKernel) -> tuple[AnyKernel, list[Any]]:
+    """Return a kernel whose open numbers are the words `%size0`, `%size1`..., and those numbers."""
+    words = {number: f"%size{i}" for i, number in enumerate(open_numbers(kernel))}
+    return with_numbers(kernel, words.get) if words else kernel, list(words)

@@ -173,35 +173,48 @@ class Function:
     def compare(self, predicate: str, a: Index, b: Index) -> str:
         return self.let(f"icmp {predicate} i64 {a}, {b}")
 
-    def affine(self, terms: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
+    def affine(self, terms: Iterable[tuple[Index, Index]], offset: Index = 0) -> Index:
         """Return `offset + sum(index * factor)`."""
-        total = None
+        total, known = (None, offset) if isinstance(offset, int) else (offset, 0)
         for index, factor in terms:
-            if isinstance(index, int):
-                offset += index * factor
-            elif factor:
-                scaled = index if factor == 1 else self.let(f"mul nsw i64 {index}, {factor}")
-                total = scaled if total is None else self.let(f"add nsw i64 {total}, {scaled}")
+            if isinstance(index, int) and isinstance(factor, int):
+                known += index * factor
+            elif factor != 0 and index != 0:
+                scaled = index if factor == 1 else factor if index == 1 else None
+                scaled = scaled or self.let(f"mul nsw i64 {index}, {factor}")
+                total = f"{scaled}" if total is None else self.let(f"add nsw i64 {total}, {scaled}")
         if total is None:
-            return offset
-        return self.let(f"add nsw i64 {total}, {offset}") if offset else total
+            return known
+        return self.let(f"add nsw i64 {total}, {known}") if known else total
 
-    def divide(self, index: Index, divisor: int) -> tuple[Index, Index]:
+    def product(self, factors: Iterable[Index]) -> Index:
+        total: Index = 1
+        for factor in factors:
+            total = self.affine([(total, factor)])
+        return total
+
+    def minus(self, a: Index, b: Index) -> Index:
+        return self.affine([(b, -1)], a)
+
+    def divide(self, index: Index, divisor: Index) -> tuple[Index, Index]:
         """Return the quotient and remainder of an index that is not negative."""
-        if isinstance(index, int):
+        if isinstance(index, int) and isinstance(divisor, int):
             return divmod(index, divisor)
-        if divisor == 1:
+        if divisor == 1 or index == 0:
             return index, 0
         return self.let(f"udiv i64 {index}, {divisor}"), self.let(f"urem i64 {index}, {divisor}")
 
-    def unflatten(self, flat: Index, sizes: Sequence[int]) -> list[Index]:
+    def divide_up(self, count: Index, size: Index) -> Index:
+        return self.divide(self.affine([(count, 1), (size, 1)], -1), size)[0]
+
+    def unflatten(self, flat: Index, sizes: Sequence[Index]) -> list[Index]:
         indices = []
         for size in reversed(sizes[1:]):
             flat, index = self.divide(flat, size)
             indices.append(index)
-        return [flat if sizes[0] > 1 else 0, *reversed(indices)] if sizes else []
+        return [0 if sizes[0] == 1 else flat, *reversed(indices)] if sizes else []
 
-    def share(self, part: Index, parts: int, count: int) -> tuple[Index, Index]:
+    def share(self, part: Index, parts: Index, count: Index) -> tuple[Index, Index]:
         """Return the start and end of one of `parts` even shares of `range(count)`."""
         if parts == 1:
             return 0, count
@@ -212,6 +225,17 @@ class Function:
         if isinstance(a, int) and isinstance(b, int):
             return min(a, b)
         return self.call("i64", "llvm.smin.i64", f"i64 {a}", f"i64 {b}")
+
+    def larger(self, a: Index, b: Index) -> Index:
+        if isinstance(a, int) and isinstance(b, int):
+            return max(a, b)
+        return self.call("i64", "llvm.smax.i64", f"i64 {a}", f"i64 {b}")
+
+    def choose(self, condition: str | None, a: Index, b: Index) -> Index:
+        return a if condition is None else self.let(f"select i1 {condition}, i64 {a}, i64 {b}")
+
+    def both(self, first: str | None, second: str | None) -> str | None:
+        return self.let(f"and i1 {first}, {second}") if first and second else first or second
 
     def advance(self, pointer: str, dtype: str, elements: Index) -> str:
         if elements == 0:
@@ -227,6 +251,29 @@ class Function:
 
     def store(self, pointer: str, value: Vector) -> None:
         self.do(f"store {value}, ptr {pointer}, align {itemsize(value.dtype)}")
+
+    def first_lanes(self, count: Index, lanes: int) -> Vector:
+        """Return the mask of the first `count` lanes."""
+        limit = self.let(f"trunc i64 {self.smaller(count, lanes)} to i32")
+        limits = self.splat(self.from_scalar(limit, "i4"), lanes)
+        text = self.let(f"icmp slt {constants(range(lanes), 'i4')}, {limits.text}")
+        return Vector(text, "b1", lanes)
+
+    def load_where(self, mask: Vector | None, pointer: str, dtype: str, lanes: int) -> Vector:
+        """The lanes that a mask leaves out are not read, and hold 0."""
+        if mask is None:
+            return self.load(pointer, dtype, lanes)
+        zeros = constant(0, dtype, lanes)
+        name, alignment = f"llvm.masked.load.{zeros.suffix}.p0", f"i32 {itemsize(dtype)}"
+        text = self.call(zeros.type, name, f"ptr {pointer}", alignment, mask, zeros)
+        return Vector(text, dtype, lanes)
+
+    def store_where(self, mask: Vector | None, pointer: str, value: Vector) -> None:
+        if mask is None:
+            self.store(pointer, value)
+            return
+        name, alignment = f"llvm.masked.store.{value.suffix}.p0", f"i32 {itemsize(value.dtype)}"
+        self.call("void", name, value, f"ptr {pointer}", alignment, mask)
 
     def shuffle(self, a: Vector, b: Vector | None, picks: Sequence[int]) -> Vector:
         other = f"{a.type} poison" if b is None else b

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from staticgraph_kernels.description import Access, Body, Contract, Map, Reduce, Shape
+from staticgraph_kernels.description import Access, Body, Contract, Map, Reduce, Shape, typical
 
 _TYPICAL_LANES = 16
 
@@ -33,15 +33,15 @@ def loops(shape: Shape, reduced: Sequence[int], body: Body) -> Map | Reduce:
     """Describe elementwise work with reductions over `reduced`, if there are any."""
     strides = [access.strides for access in body.accesses()]
     axes = axes_of(shape)
-    dense = [s for s in strides if all(s[axis] for axis in axes)]
-    axes.sort(key=lambda axis: -sum(abs(s[axis]) for s in dense))
+    dense = [s for s in strides if all(s[axis] != 0 for axis in axes)]
+    axes.sort(key=lambda axis: -sum(abs(typical(s[axis])) for s in dense))
     kept = _merge([axis for axis in axes if axis not in reduced], shape, strides)
     summed = _merge([axis for axis in axes if axis in reduced], shape, strides)
-    row = math.prod(shape[axis] for axis in reduced)
+    row = typical(math.prod(shape[axis] for axis in reduced))
 
     def cost_per_element(run: list[int]) -> float:
-        lanes = min(math.prod(shape[axis] for axis in run), _TYPICAL_LANES)
-        steps = [s[run[-1]] for s in strides]
+        lanes = min(abs(typical(math.prod(shape[axis] for axis in run))), _TYPICAL_LANES)
+        steps = [typical(s[run[-1]]) for s in strides]
         gathers = sum(0 if step in (0, 1) else 0.2 if 0 < step <= 4 else 0.7 for step in steps)
         return gathers + len(body.terms) / lanes + (6 / row if run in summed else 0)
 
@@ -55,7 +55,7 @@ def loops(shape: Shape, reduced: Sequence[int], body: Body) -> Map | Reduce:
 
 
 def axes_of(shape: Shape) -> list[int]:
-    return [axis for axis, size in enumerate(shape) if size > 1]
+    return [axis for axis, size in enumerate(shape) if size != 1]
 
 
 def contraction(shape: Shape, depth: Shape, a: Access, b: Access, body: Body) -> Contract:
@@ -63,11 +63,13 @@ def contraction(shape: Shape, depth: Shape, a: Access, b: Access, body: Body) ->
     grid = shape + depth
     operands = [a.strides, b.strides]
     outer = _merge(axes_of(shape), grid, operands + [at.strides for at in body.accesses()])
-    if len(outer) == 1 or all(b.strides[run[-1]] for run in outer[:-1]):
+    if len(outer) == 1 or all(b.strides[run[-1]] != 0 for run in outer[:-1]):
         outer = [[axis] for axis in axes_of(shape)]  # Broadcast operands hid the row axes.
-    larger = max(a, b, key=lambda access: len(range(*access.span(grid))))
+    larger = max(a, b, key=lambda access: access.spread(grid))
     summed = [axis for axis in axes_of(grid) if axis >= len(shape)]
-    inner = _merge(sorted(summed, key=lambda axis: -abs(larger.strides[axis])), grid, operands)
+    inner = _merge(
+        sorted(summed, key=lambda axis: -abs(typical(larger.strides[axis]))), grid, operands
+    )
     return Contract(
         _sizes(outer, grid),
         _sizes(inner, grid),

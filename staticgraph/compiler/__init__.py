@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from staticgraph.compiler.executable import Executable, Interpreted, Rejected
+from staticgraph.compiler.executable import Compiled, Executable, Interpreted, Rejected
+from staticgraph.ir.families import Family, Unsupported
 from staticgraph.ir.graph import Graph
+from staticgraph.ir.sizes import Size, Undecided
 from staticgraph.support.arrays import Array
 from staticgraph.support.forking import compiling
 
-__all__ = ["Executable", "Interpreted", "Rejected", "compile_graph"]
+__all__ = ["Compiled", "Executable", "Interpreted", "Rejected", "compile_family", "compile_graph"]
 
 
 def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
@@ -15,6 +17,23 @@ def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
 
     A graph with a dtype that kernels lack is interpreted.
     """
+    try:
+        return _compile(graph, (), inputs).bind(())
+    except Unsupported as refusal:
+        interpreted = Interpreted(graph)
+        interpreted.reason = str(refusal)
+        return interpreted
+
+
+def compile_family(family: Family, inputs: Sequence[Array] = ()) -> Compiled:
+    """Compile for all sizes at once, or raise `Unsupported`. `inputs` are those of any one call."""
+    try:
+        return _compile(family.graph, family.symbols, inputs)
+    except Undecided as error:
+        raise Unsupported(f"a pass cannot do without a size: {error}") from error
+
+
+def _compile(graph: Graph, symbols: Sequence[Size], inputs: Sequence[Array]) -> Compiled:
     with compiling:
         # LLVM takes a while to load, and eager programs never need it.
         from staticgraph.compiler.schedule.materialize import code
@@ -22,7 +41,5 @@ def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
 
         target = target_for(graph, inputs)
         if lacking := {str(x.dtype) for x in graph.nodes if code(x.dtype) not in target.dtypes}:
-            interpreted = Interpreted(graph)
-            interpreted.reason = f"there are no kernels here for {min(lacking)}"
-            return interpreted
-        return target.compile(graph)
+            raise Unsupported(f"there are no kernels here for {min(lacking)}")
+        return target.compile(graph, symbols)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from staticgraph.ir.families import instantiate
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.op import Kind
+from staticgraph.ir.sizes import Size
+from staticgraph.ir.spec import Spec
 from staticgraph.support.aligned import aligned_empty
 from staticgraph.support.arrays import Array, array_module, is_array
 
@@ -52,10 +56,23 @@ def _byte_bounds(array: Array) -> tuple[int, int]:
 class Executable:
     """A compiled graph. Any number of threads may run it at once."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, sizes: Mapping[Size, int] | None = None) -> None:
+        self._graph, self._sizes = graph, sizes
         self.arena_bytes = 0
         self.code_bytes = 0
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """With no symbolic sizes. Making it takes far longer than binding them does."""
+        return instantiate(self._graph, self._sizes) if self._sizes else self._graph
+
+    @functools.cached_property
+    def outputs(self) -> list[Spec]:
+        return [node.spec for node in self.graph.outputs]
+
+    @property
+    def output_bytes(self) -> int:
+        return sum([spec.nbytes for spec in self.outputs])
 
     def run(self, *arrays: Array) -> None:
         """Take the inputs and then the outputs; fill the outputs and apply the writes.
@@ -66,17 +83,31 @@ class Executable:
 
     def allocate(self, index: int) -> Array:
         """Return a new array to receive output `index`."""
-        node = self.graph.outputs[index]
-        return aligned_empty(node.shape, node.dtype)
+        return aligned_empty(*self.outputs[index])
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """Run on `inputs`, and return the outputs as new arrays."""
-        outputs = [self.allocate(index) for index in range(len(self.graph.outputs))]
+        outputs = [self.allocate(index) for index in range(len(self.outputs))]
         self.run(*inputs, *outputs)
         return outputs
 
     def __str__(self) -> str:
         return str(self.graph)
+
+
+class Compiled:
+    """Machine code for a graph whose sizes may be symbolic."""
+
+    arena_bytes = 0
+    """For the largest sizes so far."""
+    code_bytes = 0
+
+    def bind(self, sizes: Sequence[int]) -> Executable:
+        """Give each symbol a value. No pass runs, and no code is generated.
+
+        Raises `Unsupported` if a kernel would then reach outside its buffers.
+        """
+        raise NotImplementedError
 
 
 class Interpreted(Executable):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from staticgraph.compiler.executable import Executable
+from staticgraph.compiler.executable import Compiled
 from staticgraph.compiler.passes.rewriting import Pass
 from staticgraph.ir.graph import Graph
+from staticgraph.ir.sizes import Size
 from staticgraph_kernels.description import DTYPES
 
 
@@ -22,5 +23,5 @@ class Target:
     has_private_caches = False
     """Whether memory is quicker to write for the thread that wrote it last."""
 
-    def compile(self, graph: Graph) -> Executable:
+    def compile(self, graph: Graph, symbols: Sequence[Size] = ()) -> Compiled:
         raise NotImplementedError

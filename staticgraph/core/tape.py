@@ -14,7 +14,8 @@ from staticgraph.core import debugging
 from staticgraph.core.hooks import gradients_observed
 from staticgraph.core.recording import slot
 from staticgraph.ir import ops
-from staticgraph.ir.movement import Box, Slice, box_slices
+from staticgraph.ir.boxes import Box, box_slices
+from staticgraph.ir.movement import Slice
 from staticgraph.ir.op import Op, lift
 from staticgraph.ir.spec import Spec, Value
 from staticgraph.support.arrays import (

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from staticgraph.ir.op import Kind, Op, bind
+from staticgraph.ir.sizes import fixed
 from staticgraph.ir.spec import Spec, Value, describe
 from staticgraph.support.arrays import Array
 
@@ -46,7 +47,7 @@ class Allreduce(Op):
 
     def infer(self, x: Any, *others: Any) -> Spec:
         spec = Spec(x.shape, x.dtype)
-        if spec.size > MOST_ELEMENTS:
+        if fixed(spec.size) > MOST_ELEMENTS:
             raise DataSizeError(f"{describe(x)} has over {MOST_ELEMENTS} elements; sum it in parts")
         if x.dtype.kind not in "fi" or x.dtype.itemsize not in (4, 8):
             raise TypeError(f"ranks add floats and integers of 32 or 64 bits, not {describe(x)}")

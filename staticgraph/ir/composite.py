@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from staticgraph.ir.graph import Graph, trace
@@ -53,3 +54,15 @@ class Mixing(Composite):
 def expansion(op: Composite, *specs: Spec) -> Graph:
     """Return what `op` stands for on operands of these types."""
     return trace(op.expand, *specs)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Unexpanded(Op):
+    """A composite that has no one expansion for symbolic sizes, so that its reference runs."""
+
+    composite: Composite
+    name = "unexpanded"
+    kind = Kind.OPAQUE
+
+    def infer(self, *operands: Any) -> Spec:
+        return self.composite.infer(*operands)

@@ -20,14 +20,18 @@ def broadcast_shape(name: str, operands: Sequence[Any]) -> Shape:
     shapes = [x.shape for x in operands if type(x) not in SCALAR_TYPES]
     if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(
-            f"{name} cannot broadcast its operands together.",
-            cause=f"they are {' and '.join(map(describe, operands))}.",
-            fix="reshape one so that, counting from the last axis, sizes are equal or 1.",
-        ) from None
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size != 1 and size != result[axis]:
+                raise ShapeError(
+                    f"{name} cannot broadcast its operands together.",
+                    cause=f"they are {' and '.join(map(describe, operands))}.",
+                    fix="reshape one so that, counting from the last axis, sizes are equal or 1.",
+                )
+    return tuple(result)
 
 
 def common_dtype(name: str, operands: Sequence[Any], kinds: str = "fiub") -> np.dtype[Any]:

@@ -14,7 +14,8 @@ import numpy as np
 from staticgraph.errors import Site
 from staticgraph.ir.op import Kind, Op, Operand
 from staticgraph.ir.operators import Arithmetic
-from staticgraph.ir.sources import Constant, Input
+from staticgraph.ir.sizes import is_symbolic
+from staticgraph.ir.sources import Constant, Input, Scalar
 from staticgraph.ir.spec import SCALAR_TYPES, Spec, Value, describe
 from staticgraph.support.arrays import Shape
 
@@ -58,10 +59,11 @@ class Node(Operand, Arithmetic):
     def _bind(self, op: Op, operands: Sequence[Value]) -> Node:
         if op.kind is Kind.SOURCE:
             return Node(op, (), self.site)
-        inputs = [
-            Node(Constant.of(x, op.scalar_dtype(operands))) if type(x) in SCALAR_TYPES else x
-            for x in operands
-        ]
+        inputs = list(operands)
+        for position, x in enumerate(operands):
+            if type(x) in SCALAR_TYPES or is_symbolic(x):
+                dtype = op.scalar_dtype([1 if is_symbolic(y) else y for y in operands])
+                inputs[position] = Node((Scalar if is_symbolic(x) else Constant.of)(x, dtype))
         return Node(op, inputs, max(inputs, key=_age).site or self.site)
 
     def __repr__(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from staticgraph.errors import ShapeError, explained
 from staticgraph.ir.op import Kind, Op, operation
+from staticgraph.ir.sizes import example
 from staticgraph.ir.spec import Spec, Value, describe
 from staticgraph.support.arrays import Array, array_module
 
@@ -31,6 +32,7 @@ class CheckRange(Op):
     low: int
     high: int
     what: str = "index"
+    sized = ("low", "high")
     kind = Kind.CHECK
     differentiable = False
 
@@ -75,6 +77,7 @@ class ScatterAdd(Op):
     """A table of zeros with each update added to the row that its index names, clamped."""
 
     rows: int
+    sized = ("rows",)
     kind = Kind.INDEXED
 
     def infer(self, updates: Any, indices: Any) -> Spec:
@@ -86,7 +89,7 @@ class ScatterAdd(Op):
                 cause=f"the indices are {describe(indices)}, the updates {describe(updates)}.",
                 fix="give updates whose leading axes are those of the indices.",
             )
-        if self.rows < 0 or (self.rows == 0 and 0 not in indices.shape):
+        if example(self.rows) < 0 or (self.rows == 0 and 0 not in indices.shape):
             raise IndexError("an empty table has no rows to add to")
         return Spec((self.rows, *updates.shape[rank:]), updates.dtype)
 

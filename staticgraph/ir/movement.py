@@ -4,38 +4,26 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from staticgraph.errors import ShapeError
+from staticgraph.ir.boxes import Box, box_fits, box_shape, box_slices, spaced, whole_box
 from staticgraph.ir.elementwise import common_dtype
 from staticgraph.ir.op import Kind, Op, Saves, operation
+from staticgraph.ir.sizes import example, fixed
 from staticgraph.ir.spec import Spec, Value, describe
 from staticgraph.support.arrays import Array, Shape, array_module
-
-Box = tuple[range, ...]
-"""The indices taken along each axis."""
-
-
-def box_slices(box: Box) -> tuple[Any, ...]:
-    slices = (slice(r[0], None if r.stop < 0 else r.stop, r.step) if r else slice(0) for r in box)
-    return (*slices, ...)
-
-
-def box_shape(box: Box) -> Shape:
-    return tuple(map(len, box))
-
-
-def box_fits(box: Box, shape: Shape) -> bool:
-    return len(box) == len(shape) and all(
-        not r or (0 <= r[0] < size and 0 <= r[-1] < size)
-        for r, size in zip(box, shape, strict=True)
-    )
 
 
 def inverse_axes(axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def _has_negative(shape: Shape) -> bool:
+    return min(map(example, shape), default=0) < 0
 
 
 class View(Op):
@@ -46,9 +34,10 @@ class View(Op):
 @operation
 class Reshape(View):
     shape: Shape
+    sized = ("shape",)
 
     def infer(self, x: Any) -> Spec:
-        if math.prod(self.shape) != math.prod(x.shape) or min(self.shape, default=0) < 0:
+        if example(math.prod(self.shape) - math.prod(x.shape)) or _has_negative(self.shape):
             raise ShapeError(
                 f"cannot reshape {describe(x)} to {self.shape}.",
                 cause=f"that shape does not hold its {math.prod(x.shape)} elements.",
@@ -86,11 +75,12 @@ class Transpose(View):
 @operation
 class Broadcast(View):
     shape: Shape
+    sized = ("shape",)
 
     def infer(self, x: Any) -> Spec:
         pairs = zip(x.shape[::-1], self.shape[::-1], strict=False)
         fits = len(x.shape) <= len(self.shape) and all(have in (1, want) for have, want in pairs)
-        if not fits or min(self.shape, default=0) < 0:
+        if not fits or _has_negative(self.shape):
             raise ShapeError(
                 f"cannot broadcast {describe(x)} to {self.shape}.",
                 cause="counting from the last axis, each size must be the target's or 1.",
@@ -108,6 +98,7 @@ class Broadcast(View):
 @operation
 class Slice(View):
     box: Box
+    sized = ("box",)
 
     def infer(self, x: Any) -> Spec:
         if not box_fits(self.box, x.shape):
@@ -132,12 +123,14 @@ class Window(View):
     window: Shape
     strides: Shape
     dilations: Shape
+    sized = ("window", "strides")
 
     def infer(self, x: Any) -> Spec:
         lead = len(x.shape) - len(self.window)
         spans = [(k - 1) * d + 1 for k, d in zip(self.window, self.dilations, strict=True)]
-        positive = min(*self.window, *self.strides, *self.dilations) > 0
-        if lead < 0 or not positive or any(map(int.__lt__, x.shape[lead:], spans)):
+        positive = min(map(example, self.window + self.strides + self.dilations)) > 0
+        room = map(operator.sub, x.shape[lead:], spans)
+        if lead < 0 or not positive or _has_negative(tuple(room)):
             raise ShapeError(
                 f"a window of {self.window} does not fit {describe(x)}.",
                 cause=f"it spans {tuple(spans)} and moves by {self.strides}.",
@@ -149,8 +142,8 @@ class Window(View):
 
     def strides_over(self, strides: Shape) -> Shape:
         lead = len(strides) - len(self.window)
-        moves = map(int.__mul__, strides[lead:], self.strides)
-        return (*strides[:lead], *moves, *map(int.__mul__, strides[lead:], self.dilations))
+        moves = map(operator.mul, strides[lead:], self.strides)
+        return (*strides[:lead], *moves, *map(operator.mul, strides[lead:], self.dilations))
 
     def reference(self, x: Any) -> Array:
         as_strided = array_module(x).lib.stride_tricks.as_strided
@@ -160,20 +153,20 @@ class Window(View):
         rank = len(self.window)
         lead = len(x.shape) - rank
         positions = y.shape[lead : lead + rank]
-        whole = tuple(map(range, x.shape[:lead]))
+        whole = whole_box(x.shape[:lead])
         axes = zip(positions, self.window, self.strides, self.dilations, strict=True)
         if all(d == 1 and (count == 1 or k == s) for count, k, s, d in axes):
             # The windows tile the array, so the gradient only has to be rearranged.
             pairs = (axis for i in range(lead, lead + rank) for axis in (i, i + rank))
-            covered = tuple(map(int.__mul__, positions, self.window))
+            covered = tuple(map(operator.mul, positions, self.window))
             tiled = Reshape((*x.shape[:lead], *covered))(Transpose((*range(lead), *pairs))(gy))
-            return Assemble(x.shape, ((*whole, *map(range, covered)),))(tiled)
+            return Assemble(x.shape, ((*whole, *whole_box(covered)),))(tiled)
         total = None
-        for tap in itertools.product(*map(range, self.window)):
-            one_tap = (*whole, *map(range, positions), *(range(k, k + 1) for k in tap))
+        for tap in itertools.product(*map(range, map(fixed, self.window))):
+            one_tap = (*whole, *whole_box(positions), *(range(k, k + 1) for k in tap))
             part = Reshape(y.shape[: lead + rank])(Slice(one_tap)(gy))
             axes = zip(positions, tap, self.strides, self.dilations, strict=True)
-            box = (*whole, *(range(k * d, k * d + count * s, s) for count, k, s, d in axes))
+            box = (*whole, *(spaced(k * d, count, s) for count, k, s, d in axes))
             placed = Assemble(x.shape, (box,))(part)
             total = placed if total is None else total + placed
         return total
@@ -201,11 +194,13 @@ class Assemble(Op):
     boxes: tuple[Box, ...]
     fill: float = 0.0
     kind = Kind.ASSEMBLY
+    sized = ("shape", "boxes")
     saves = Saves.NOTHING
 
     @property
     def has_gaps(self) -> bool:
-        return sum(math.prod(map(len, box)) for box in self.boxes) < math.prod(self.shape)
+        """Tell whether there may be any."""
+        return sum(math.prod(box_shape(box)) for box in self.boxes) != math.prod(self.shape)
 
     def infer(self, *parts: Any) -> Spec:
         for part, box in zip(parts, self.boxes, strict=True):

@@ -60,6 +60,8 @@ class Op:
     may_fail: ClassVar[bool] = True
     """Whether an opaque operation's reference can raise for some values of the right type."""
     has_floats: ClassVar[bool] = False
+    sized: ClassVar[tuple[str, ...]] = ()
+    """The settings whose numbers may change from call to call, and so may be symbolic."""
 
     def infer(self, *operands: Any) -> Spec:
         """Return the result's type, or raise `ShapeError`. Python scalars arrive as they are."""
@@ -75,6 +77,10 @@ class Op:
         The result may keep axes along which the operand was broadcast; the tape sums them.
         """
         raise NotImplementedError(f"{self.name} has no gradient")
+
+    def derived(self, setting: str) -> Any:
+        """Return what a `sized` setting usually is, if it follows from those before it."""
+        return None
 
     def scalar_dtype(self, operands: Sequence[Any]) -> np.dtype[Any]:
         """Return the dtype that Python scalars among `operands` take."""

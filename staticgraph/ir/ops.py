@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ShapeError
+from staticgraph.ir.boxes import box_shape, length, spaced, whole_box
 from staticgraph.ir.composite import Composite
 from staticgraph.ir.elementwise import (
     Cast,
@@ -60,6 +61,7 @@ from staticgraph.ir.movement import (
 )
 from staticgraph.ir.op import Op, Saves, operation
 from staticgraph.ir.reductions import Contract, Max, Min, Prod, Sum
+from staticgraph.ir.sizes import Size, is_symbolic, larger, smaller
 from staticgraph.ir.sources import Constant, Iota
 from staticgraph.ir.spec import INDEX, Spec, Value, describe
 from staticgraph.support.arrays import Array, Shape
@@ -126,9 +128,13 @@ def normalize_axes(axes: Axes, x: Value, extra: int = 0) -> tuple[int, ...]:
     return result
 
 
+def _as_shape(shape: Iterable[int]) -> Shape:
+    return tuple([n if type(n) is int or type(n) is Size else operator.index(n) for n in shape])
+
+
 def reshape(x: Value, shape: Iterable[int]) -> Value:
     """Reshape `x`; one size may be -1."""
-    sizes = tuple(map(operator.index, shape))
+    sizes = _as_shape(shape)
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
         missing, rest = divmod(math.prod(x.shape), known)
         sizes = sizes if rest else tuple([missing if size == -1 else size for size in sizes])
@@ -142,12 +148,12 @@ def transpose(x: Value, axes: Iterable[int] | None = None) -> Value:
 
 
 def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
-    sizes = tuple(map(operator.index, shape))
+    sizes = _as_shape(shape)
     return x if sizes == x.shape else Broadcast(sizes)(x)
 
 
 def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
-    box = list(map(range, x.shape))
+    box = list(whole_box(x.shape))
     box[axis] = box[axis][start:stop:step]
     return Slice(tuple(box))(x)
 
@@ -169,7 +175,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
                 cause=f"{describe(first)} and {describe(part)} differ on another axis.",
                 fix="give arrays whose other axes have equal sizes.",
             )
-        boxes.append((*map(range, before), range(end, end + shape[axis]), *map(range, after)))
+        boxes.append((*whole_box(before), spaced(end, shape[axis]), *whole_box(after)))
         end += shape[axis]
     return Assemble((*before, end, *after), tuple(boxes))(*parts)
 
@@ -180,9 +186,10 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: float = 0.0) -> Value
     shape, kept, box = [], [], []
     for size, (before, after) in zip(x.shape, widths, strict=True):
         shape.append(before + size + after)
-        kept.append(range(builtins.max(-before, 0), size + builtins.min(after, 0)))
-        box.append(range(kept[-1].start + before, kept[-1].stop + before))
-    if tuple(map(len, kept)) != x.shape:
+        first = larger(-before, 0)
+        kept.append(spaced(first, size - first + smaller(after, 0)))
+        box.append(spaced(first + before, length(kept[-1])))
+    if box_shape(tuple(kept)) != x.shape:
         x = Slice(tuple(kept))(x)
     return x if tuple(shape) == x.shape else Assemble(tuple(shape), (tuple(box),), fill)(x)
 
@@ -274,7 +281,8 @@ class Mean(Composite):
         return Spec(shape, common_dtype("mean", (x,), "f"))
 
     def count(self, x: Value) -> float:
-        return math.prod([x.shape[axis] for axis in self.axes]) or math.nan
+        count = math.prod([x.shape[axis] for axis in self.axes])
+        return count if is_symbolic(count) else count or math.nan
 
     def expand(self, x: Any) -> Value:
         quotient = divide(sum(_in_float64(x), self.axes, self.keepdims), self.count(x))

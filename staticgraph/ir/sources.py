@@ -6,6 +6,7 @@ device, or in which graph. A node drops it.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class Input(Nullary):
 
     spec: Spec
     label: str = ""
+    sized = ("spec",)
 
     def infer(self) -> Spec:
         return self.spec
@@ -38,6 +40,7 @@ class Constant(Nullary):
     bits: bytes
     dtype: np.dtype[Any]
     shape: Shape = ()
+    sized = ("bits", "shape")
 
     @classmethod
     def of(cls, value: Any, dtype: Any, shape: Shape = ()) -> Constant:
@@ -55,12 +58,25 @@ class Constant(Nullary):
         return array_module(*like).full(self.shape, self.value, self.dtype)
 
 
+@dataclass(frozen=True, repr=False, eq=False)
+class Scalar(Nullary):
+    """A number that follows from symbolic sizes. Once they are known, it is a `Constant`."""
+
+    value: Any
+    dtype: np.dtype[Any]
+    name = "scalar"
+
+    def infer(self, *like: Any) -> Spec:
+        return Spec((), self.dtype)
+
+
 @operation
 class Iota(Nullary):
     """0, 1, ..., size - 1."""
 
     size: int
     dtype: np.dtype[Any]
+    sized = ("size",)
 
     def infer(self, *like: Any) -> Spec:
         return Spec((self.size,), self.dtype)

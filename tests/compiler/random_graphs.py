@@ -1,10 +1,14 @@
 """Random programs over all primitives, and their comparison with the interpreter."""
 
 import math
+from collections import Counter, defaultdict
 
 import numpy as np
 
-from staticgraph.ir import Graph, Kind, Node, Spec, elementwise, interpret, ops
+from staticgraph.compiler import compile_family
+from staticgraph.errors import InvalidType
+from staticgraph.ir import Graph, Kind, Node, Spec, elementwise, interpret, ops, verify
+from staticgraph.ir.families import Unsupported, generalize, numbers_of, split_op
 from staticgraph.ir.graph import ancestry
 from staticgraph.ir.movement import Assemble, Slice
 from staticgraph.ir.sources import Input
@@ -30,10 +34,15 @@ class RandomProgram:
 
     So results that round differently in kernels (sums, products, transcendentals) are marked
     inexact, and never reach a comparison, a division or another step-like operation.
+
+    Many axes take one of `sizes`, if those are given. A program that is made `like` another takes
+    its decisions, so the two differ in little but sizes. It may then be ill formed, and raise.
     """
 
-    def __init__(self, seed, steps=14):
-        self.rng = np.random.default_rng(seed)
+    def __init__(self, seed, steps=14, sizes=(), like=None):
+        self.rng, self.sizes = np.random.default_rng(seed), sizes
+        self.data = np.random.default_rng([*np.ravel(seed), *sizes]) if sizes else self.rng
+        self.decisions, self.given = [], like and iter(like.decisions)
         self.inputs, self.arrays, self.values, self.inexact = [], [], [], set()
         self.special = self.rng.random() < 0.25
         self.new_input(self.shape(), self.pick(DTYPES))
@@ -42,14 +51,14 @@ class RandomProgram:
         for _ in range(self.rng.integers(1, steps)):
             x = self.values[-min(len(self.values), self.rng.geometric(0.5))]
             y = self.pick(makers)(x)
-            if y is not None and y.size <= LARGEST:
+            if y is not None and self.decide(y.size <= LARGEST):
                 if not self.inexact.isdisjoint(ancestry([y])):
                     self.inexact.add(y)
                 self.values.append(y)
         outputs = [self.values[-1], *(self.pick(self.values) for _ in range(self.rng.integers(3)))]
         writes = []
         for target in self.inputs:
-            fitting = [value for value in self.values if value.spec == target.spec]
+            fitting = self.having(lambda value, target=target: value.spec == target.spec)
             if fitting and self.rng.random() < 0.4:
                 writes.append((target, self.pick(fitting)))
         checks = [node for node in ancestry(self.values) if node.op.kind is Kind.CHECK]
@@ -58,19 +67,34 @@ class RandomProgram:
     def pick(self, options):
         return options[self.rng.integers(len(options))]
 
+    def decide(self, outcome):
+        """Whatever depends on sizes, and steers the making of the program, goes through here."""
+        self.decisions.append(next(self.given) if self.given else outcome)
+        return self.decisions[-1]
+
+    def having(self, test):
+        return [value for value in self.values if self.decide(test(value))]
+
+    def size(self, options=SIZES):
+        return self.pick(self.sizes if self.sizes and self.rng.random() < 0.6 else options)
+
     def shape(self):
-        while math.prod(shape := [self.pick(SIZES) for _ in range(self.rng.integers(5))]) > LARGEST:
-            pass
-        return tuple(shape)
+        while True:
+            shape = tuple(self.size() for _ in range(self.rng.integers(5)))
+            if self.decide(math.prod(shape) <= LARGEST):
+                return shape
 
     def new_input(self, shape, dtype, bounds=(-9, 10)):
         dtype = np.dtype(dtype)
+        if math.prod(shape) > 10 * LARGEST:
+            raise ValueError("an input is too large")
         if dtype.kind == "f":
-            array = np.asarray(self.rng.normal(size=shape)).astype(dtype)
+            array = np.asarray(self.data.normal(size=shape)).astype(dtype)
             if self.special and array.size:
-                array.flat[self.rng.integers(array.size)] = self.pick([np.nan, np.inf, -np.inf, 0])
+                special = [np.nan, np.inf, -np.inf, 0][self.data.integers(4)]
+                array.flat[self.data.integers(array.size)] = special
         else:
-            array = np.asarray(self.rng.integers(*bounds, size=shape))
+            array = np.asarray(self.data.integers(*bounds, size=shape))
             array = np.asarray(array > 0 if dtype.kind == "b" else array.astype(dtype))
         self.inputs.append(Node(Input(Spec(tuple(shape), dtype))))
         self.arrays.append(array)
@@ -79,13 +103,13 @@ class RandomProgram:
 
     def partner(self, x):
         """An operand that broadcasts with `x`: an earlier value, a scalar or a new input."""
-        earlier = [
-            v
-            for v in self.values
-            if v.dtype == x.dtype
-            and v.ndim <= x.ndim
-            and all(a in (1, b) for a, b in zip(v.shape[::-1], x.shape[::-1], strict=False))
-        ]
+        earlier = self.having(
+            lambda v: (
+                v.dtype == x.dtype
+                and v.ndim <= x.ndim
+                and all(a in (1, b) for a, b in zip(v.shape[::-1], x.shape[::-1], strict=False))
+            )
+        )
         chance = self.rng.random()
         if chance < 0.5:
             return self.pick(earlier)
@@ -150,7 +174,7 @@ class RandomProgram:
     def make_reduction(self, x):
         axes = [axis for axis in range(x.ndim) if self.rng.random() < 0.5]
         reduce = self.pick([ops.sum, ops.sum, ops.max, ops.min, ops.prod])
-        count = math.prod(x.shape[axis] for axis in axes)
+        count = self.decide(math.prod(x.shape[axis] for axis in axes))
         if reduce in (ops.max, ops.min):
             return reduce(x, axes, self.rng.random() < 0.7) if count else None
         if x.dtype == "f2" or (reduce is ops.prod and count > 8):
@@ -158,14 +182,20 @@ class RandomProgram:
         return self.rounded(reduce(x, axes, self.rng.random() < 0.7))
 
     def make_normalization(self, x):
-        if x.dtype.kind != "f" or x.dtype == "f2" or not x.ndim or not x.size or x in self.inexact:
+        if (
+            x.dtype.kind != "f"
+            or x.dtype == "f2"
+            or not x.ndim
+            or x in self.inexact
+            or not self.decide(x.size)
+        ):
             return None
         axis = int(self.rng.integers(x.ndim))
         e = ops.exp(x - ops.max(x, axis, keepdims=True))
         return self.rounded(e / ops.sum(e, axis, keepdims=True))
 
     def make_argmax(self, x):
-        if x.ndim and x.size and x not in self.inexact:
+        if x.ndim and self.decide(x.size) and x not in self.inexact:
             return self.pick([ops.argmax, ops.argmin])(x, int(self.rng.integers(x.ndim)))
         return None
 
@@ -175,10 +205,11 @@ class RandomProgram:
         left = "abcde"[: x.ndim]
         roles = {axis: self.pick("rrssb") for axis in left}
         sizes = dict(zip(left, x.shape, strict=True))
-        sizes |= {axis: self.pick(SIZES) for axis in "xy"[: self.pick([0, 1, 1, 1, 2])]}
+        sizes |= {axis: self.size() for axis in "xy"[: self.pick([0, 1, 1, 1, 2])]}
         right = self.rng.permutation([axis for axis in sizes if roles.get(axis) != "r"]).tolist()
         result = self.rng.permutation([axis for axis in sizes if roles.get(axis) != "s"]).tolist()
-        if max(math.prod(sizes[a] for a in letters) for letters in (right, result)) > LARGEST:
+        largest = max(math.prod(sizes[a] for a in letters) for letters in (right, result))
+        if self.decide(largest > LARGEST):
             return None
         other = self.new_input([sizes[axis] for axis in right], x.dtype)
         right, result = "".join(right), "".join(result)
@@ -188,10 +219,15 @@ class RandomProgram:
 
     def make_unrolled_loop(self, x):
         """Products that share a weight, and a sum of products: what the batching passes take."""
-        if x.dtype.kind != "f" or x.dtype == "f2" or x.ndim != 3 or not 0 < x.shape[0] < 14:
+        if (
+            x.dtype.kind != "f"
+            or x.dtype == "f2"
+            or x.ndim != 3
+            or not 0 < (count := self.decide(x.shape[0])) < 14
+        ):
             return None
-        weight = self.new_input((self.pick(SIZES), x.shape[2]), x.dtype)
-        rows = [ops.reshape(ops.slice_axis(x, 0, t, t + 1), x.shape[1:]) for t in range(x.shape[0])]
+        weight = self.new_input((self.size(), x.shape[2]), x.dtype)
+        rows = [ops.reshape(ops.slice_axis(x, 0, t, t + 1), x.shape[1:]) for t in range(count)]
         hidden = [ops.contract("mk,nk->mn", row, weight) for row in rows]
         if self.rng.random() < 0.5:
             return self.rounded(ops.concat(hidden[::-1], 0))
@@ -202,6 +238,14 @@ class RandomProgram:
         return ops.transpose(x, self.rng.permutation(x.ndim).tolist())
 
     def make_reshape(self, x):
+        if self.sizes:  # Regroup the axes, and halve one that has been even.
+            factors = [
+                f for n in x.shape for f in ((2, n // 2) if self.decide(n % 2 == 0) else (n,))
+            ]
+            shape = [1] * self.rng.integers(1, 5)
+            for factor in factors:
+                shape[self.rng.integers(len(shape))] *= factor
+            return ops.reshape(x, shape)
         shape, left = [], x.size
         for _ in range(self.rng.integers(4) if left else 0):
             shape.append(self.pick([d for d in range(1, 70) if left % d == 0]))
@@ -209,7 +253,9 @@ class RandomProgram:
         return ops.reshape(x, self.rng.permutation([*shape, left]).tolist())
 
     def make_broadcast(self, x):
-        grown = [self.pick([1, 3, 17]) if size == 1 else size for size in (1, *x.shape)]
+        grown = [
+            self.size([1, 3, 17]) if self.decide(size == 1) else size for size in (1, *x.shape)
+        ]
         return ops.broadcast_to(x, grown) if x.ndim < 4 else None
 
     def box(self, shape):
@@ -230,7 +276,7 @@ class RandomProgram:
 
     def make_windows(self, x):
         rank = int(self.rng.integers(1, 3))
-        if x.ndim < rank or x.ndim > 4 or min(x.shape[-rank:]) < 5:
+        if x.ndim < rank or x.ndim > 4 or self.decide(min(x.shape[-rank:]) < 5):
             return None
         sizes = [tuple(self.rng.integers(1, top, rank).tolist()) for top in (4, 4, 3)]
         return ops.windows(x, *sizes)
@@ -240,16 +286,16 @@ class RandomProgram:
         return ops.pad(x, widths, self.pick([0.0, 1.0]))
 
     def make_concat(self, x):
-        alike = [v for v in self.values if v.spec == x.spec]
+        alike = self.having(lambda v: v.spec == x.spec)
         parts = [self.pick(alike) for _ in range(self.rng.integers(1, 5))]
         if self.rng.random() < 0.3:
             return ops.concat([ops.reshape(part, (*x.shape, 1)) for part in parts], -1)
         return ops.concat(parts, int(self.rng.integers(x.ndim))) if x.ndim else None
 
     def make_take(self, x):
-        if not x.ndim or not x.shape[0]:
+        if not x.ndim or not self.decide(x.shape[0]):
             return None
-        shape = [self.pick(SIZES[:14]) for _ in range(self.rng.integers(3))]
+        shape = [self.size(SIZES[:14]) for _ in range(self.rng.integers(3))]
         indices = self.new_input(shape, self.pick(["i4", "i8"]), (-x.shape[0], x.shape[0]))
         checked = self.rng.random() < 0.7
         return ops.take(x, ops.wrap_indices(indices, x.shape[0]) if checked else indices * 1000)
@@ -258,7 +304,7 @@ class RandomProgram:
         if x.dtype.kind == "b" or x.dtype == "f2":
             return None
         indices = self.new_input(x.shape[: self.rng.integers(3)], "i4")
-        return self.rounded(ops.scatter_add(x, indices, self.pick(SIZES[1:])))
+        return self.rounded(ops.scatter_add(x, indices, self.size(SIZES[1:])))
 
     def make_ramp(self, x):
         return ops.cast(ops.iota(x, int(self.rng.integers(x.ndim))), x.dtype) if x.ndim else None
@@ -278,6 +324,10 @@ def strided(array, rng):
 
 def check_program(seed, compile_graph):
     program = RandomProgram(seed)
+    check_run(program, compile_graph(program.graph), seed)
+
+
+def check_run(program, executable, seed):
     graph, scale = program.graph, {}
 
     def note_scale(node, value):
@@ -292,7 +342,6 @@ def check_program(seed, compile_graph):
             note_scale(node, array)
         wanted = interpret(graph, wanted_state, note_scale)
     state = [strided(array, program.rng) for array in program.arrays]
-    executable = compile_graph(graph)
     got = executable(state)
     nodes = [*graph.outputs, *(dict(graph.writes).get(node, node) for node in graph.inputs)]
     for node, actual, expected in zip(nodes, got + state, wanted + wanted_state, strict=True):
@@ -303,3 +352,56 @@ def check_program(seed, compile_graph):
             np.testing.assert_allclose(actual, expected, 0, tolerance, err_msg=message)
         else:
             np.testing.assert_array_equal(actual, expected, err_msg=message)
+
+
+CHANGING_SIZES = [0, 1, 1, 2, 3, 4, 6, 7, 8, 9, 15, 16, 17, 23, 31, 32, 33, 40, 65, 131, 300]
+
+
+def programs_of_changing_sizes(seed, count):
+    """Yield one program at many sizes, some of them equal. Skip those that it cannot take."""
+    model, rng = RandomProgram(seed, sizes=(6, 19, 11)), np.random.default_rng(seed)
+    for _ in range(4 * count):
+        sizes = rng.choice(CHANGING_SIZES, 3)
+        sizes = rng.choice(sizes, 3) if rng.random() < 0.25 else sizes
+        try:
+            program = RandomProgram(seed, sizes=sizes.tolist(), like=model)
+            verify(program.graph)
+        except (InvalidType, ValueError, IndexError, OverflowError):
+            continue
+        if max(node.size for node in program.graph.nodes) <= 10 * LARGEST:
+            yield program
+            if not (count := count - 1):
+                return
+
+
+def structure_of(graph):
+    number = {node: index for index, node in enumerate(graph.nodes)}.__getitem__
+    ends = (graph.inputs, graph.outputs, graph.effects, *graph.writes)
+    return (
+        *((split_op(node.op)[0], *map(number, node.inputs)) for node in graph.nodes),
+        *(tuple(map(number, nodes)) for nodes in ends),
+    )
+
+
+def check_family(seed, calls=10):
+    """Run a program at changing sizes as a decorated call would. Count how each call ran."""
+    examples, compiled, counts = defaultdict(list), {}, Counter()
+    for program in programs_of_changing_sizes(seed, calls):
+        key, numbers = structure_of(program.graph), numbers_of(program.graph)
+        family, code = compiled.get(key, (None, None))
+        way = "bound"
+        if family is None or family.match(numbers) is None:
+            if not examples[key]:
+                examples[key].append(numbers)
+                continue
+            try:
+                family, way = generalize(program.graph, examples[key]), "compiled"
+            except Unsupported:
+                counts["refused"] += 1
+                continue
+            examples[key].append(numbers)
+            compiled[key] = family, (code := compile_family(family))
+        sizes = family.match(numbers)
+        check_run(program, code.bind(sizes), f"{seed} at {sizes} of\n{family.graph}")
+        counts[way] += 1
+    return counts

@@ -116,7 +116,7 @@ def test_race_step_is_one_graph_and_leaves_the_host_only_numbers(
     monkeypatch.setattr(CudaExecutable, "run", lambda self, *xs: ran.append(self) or run(self, *xs))
     steps = len(losses_of(name, "step", backend.device))
     assert ran == [ran[0]] * steps
-    program, split = ran[0].program, ran[0]._split
+    program, split = ran[0].code.program, ran[0].code.split
     assert len(program._stretches) == 1 and not program.has_references
     assert not split.fetched
     tables = [node for node in split.host.nodes if node.shape]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
+
+import numpy as np
 
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.llvm import Function, Index
@@ -10,20 +13,33 @@ from staticgraph_kernels.llvm import Function, Index
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 SYMBOL = "@@kernel@@"
 """Stands for the kernel's name until its digest is known."""
+PARTS = "%parts"
+"""The number of parts of a kernel with open numbers, which is chosen for each launch."""
 
 # Handing a part to another core, and the data that moves with it, costs about this many cycles.
 _CYCLES_PER_PART = 6000
 
 
 class KernelText(NamedTuple):
-    """A kernel's LLVM IR, the number of parts that it is cut into, and each part's scratch."""
+    """A kernel's LLVM IR, the most parts that it is cut into, and each part's scratch."""
 
     text: str
     parts: int = 1
     scratch_bytes: int = 0
 
 
-class Frame(Function):
+class TableReader(Function):
+    """Loads the words that it names. They lie before `%references`: ... %size1 %size0 %parts."""
+
+    def text(self) -> str:
+        head, entry, body = super().text().partition("entry:\n")
+        for name, number in sorted(set(re.findall(r"(%parts|%size(\d+))", body))):
+            place = f"{name}.at = getelementptr i64, ptr %references, i64 {-2 - int(number or -1)}"
+            entry += f"{place}\n{name} = load i64, ptr {name}.at\n"
+        return head + entry + body
+
+
+class Frame(TableReader):
     """`i32 kernel(bases, references, part)`, which returns 0 to let the schedule go on.
 
     Operand i is `bases[references[2i]] + references[2i + 1]`. Scratch follows the last operand.
@@ -49,3 +65,7 @@ class Frame(Function):
 def parts_for(cycles: float, cpu: Cpu) -> int:
     """Return how many threads are worth giving to work of about this many cycles."""
     return max(1, min(cpu.threads, int(cycles / _CYCLES_PER_PART)))
+
+
+def parts_for_each(cycles: np.ndarray, most: np.ndarray) -> np.ndarray:
+    return np.maximum(np.minimum(cycles // _CYCLES_PER_PART, most), 1)

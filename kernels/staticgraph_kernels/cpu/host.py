@@ -25,6 +25,11 @@ class Cpu(NamedTuple):
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
 
+    @property
+    def has_free_masks(self) -> bool:
+        """Tell whether a masked load or store is as quick as a whole one, as with AVX-512."""
+        return self.vector_bytes == 64
+
 
 def is_x86() -> bool:
     return platform.machine().lower() in ("x86_64", "amd64")

@@ -16,6 +16,7 @@ from staticgraph_kernels.cpu.host import Cpu, cpu_model, is_x86
 from staticgraph_kernels.cpu.library import emit_check, emit_cumulative, emit_scatter_add
 from staticgraph_kernels.cpu.loops import emit_loops
 from staticgraph_kernels.cpu.mpi import emit_allreduce
+from staticgraph_kernels.cpu.packing import Transposition
 from staticgraph_kernels.description import (
     Allreduce,
     Check,
@@ -23,6 +24,7 @@ from staticgraph_kernels.description import (
     Cumulative,
     Kernel,
     ScatterAdd,
+    itemsize,
 )
 
 _HEADER = struct.Struct("<qq")
@@ -88,12 +90,18 @@ def compiled(identity: object, emit: Callable[[], KernelText], cache: DiskCache)
     return Compiled(symbol, entry[_HEADER.size :], *_HEADER.unpack_from(entry))
 
 
-def compile_kernels(kernels: Iterable[Kernel], cpu: Cpu) -> dict[Kernel, Compiled]:
+def compile_kernels(kernels: Iterable[Kernel], cpu: Cpu) -> dict[Any, Compiled]:
+    """Return the code of each kernel, and of the routines that they call."""
     cache = DiskCache()
-    return {
+    code: dict[Any, Compiled] = {
         kernel: compiled((kernel, cpu), functools.partial(text_of, kernel, cpu), cache)
         for kernel in dict.fromkeys(kernels)
     }
+    for dtype in ("f4", "f8"):
+        routine = Transposition(dtype, cpu.lanes(itemsize(dtype)))
+        if any(routine.symbol.encode() in piece.code for piece in code.values()):
+            code[routine] = compiled(routine, routine.emit, cache)._replace(symbol=routine.symbol)
+    return code
 
 
 class Library:

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.body import BodyEmitter, Point, cycles_per_vector
-from staticgraph_kernels.cpu.frame import Frame, KernelText, parts_for
+from staticgraph_kernels.cpu.frame import PARTS, Frame, KernelText, parts_for
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.description import Map, Reduce, Store, itemsize, operand_count
-from staticgraph_kernels.llvm import Vector, constant, module_text, vector_type
+from staticgraph_kernels.description import (
+    Map,
+    Reduce,
+    Store,
+    is_open,
+    itemsize,
+    open_numbers,
+    operand_count,
+)
+from staticgraph_kernels.llvm import Index, Vector, constant, module_text, vector_type
 
 _LONGEST_KEPT_ROW = 8192
+_ASSUMED_EXTENT = 17  # Of an open axis: neither long, nor divisible among threads.
 
 
 def emit_loops(kernel: Map | Reduce, cpu: Cpu) -> KernelText:
@@ -31,6 +41,7 @@ class _LoopNest:
         self.frame = frame = Frame()
         pointers = [frame.operand(number) for number in range(operand_count(kernel))]
         self.emitter = BodyEmitter(frame, self.body, pointers, self.kept, len(self.shape))
+        self.emitter.masks_are_free = cpu.has_free_masks
         self.roots = [store.term for store in self.body.stores]
         self.sweep_of = self.body.sweeps()
 
@@ -39,14 +50,20 @@ class _LoopNest:
         width = self.shape[-1] if self.shape else 1
         cycles = cycles_per_vector(self.body)
         self.lanes = self._choose_lanes(width, cycles, cpu.registers)
+        self.is_open = bool(open_numbers(kernel))
+        if self.is_open:
+            self.parts = cpu.threads
+            return
         vectors = math.prod(self.shape[:-1]) * -(-width // native)
         # A sparse kernel, such as a border's fill, should write where each thread will go on.
-        spread = max(len(range(*at.span(self.shape))) for at, _ in self.body.stores) / native
+        spread = max(at.spread(self.shape) for at, _ in self.body.stores) / native
         self.parts = parts_for(max(vectors * cycles, spread), cpu)
 
-    def _choose_lanes(self, width: int, cycles: float, registers: int) -> int:
+    def _choose_lanes(self, width: Any, cycles: float, registers: int) -> int:
         """Vectors wider than the hardware's are how loops are unrolled: LLVM splits them."""
         native = self.native
+        if is_open(width):
+            return native * (2 if self.reduced and cycles < 12 else 1)
         if not self.reduced:
             return width if width <= 2 * native and cycles < 40 else native
         if self.last in self.reduced and width <= native * (
@@ -59,7 +76,7 @@ class _LoopNest:
         frame, shape = self.frame, self.shape
         point = Point()
         loops = list(self.kept)
-        if shape and shape[-1] <= self.lanes:
+        if shape and not is_open(shape[-1]) and shape[-1] <= self.lanes:
             point = point.at({self.last: 0}, shape[-1])
             loops = [axis for axis in loops if axis != self.last]
         self.emitter.hoist(point, self.roots)
@@ -67,16 +84,23 @@ class _LoopNest:
         shared: list[int] = []
         count = 1
         while loops and loops[0] != self.last and count % self.parts and count < 16 * self.parts:
+            if is_open(shape[loops[0]]) and len(loops) == 1 and count >= self.parts:
+                break  # A task would be one vector, and cost a division.
             shared.append(loops.pop(0))
-            count *= shape[shared[-1]]
-        blocks = shape[-1] // self.lanes if self.last in loops else 0
-        if count % self.parts and count < 16 * self.parts and blocks > count:
-            self.parts = min(self.parts, blocks)
-            self._nest(point, shared + loops, self.roots, self._row, share_vectors=True)
+            count *= _ASSUMED_EXTENT if is_open(shape[shared[-1]]) else shape[shared[-1]]
+        blocks = 0
+        if self.last in loops:
+            blocks = _ASSUMED_EXTENT if is_open(shape[-1]) else shape[-1] // self.lanes
+        by_vectors = count % self.parts and count < 16 * self.parts and blocks > count
+        sizes = [shape[axis] for axis in shared]
+        if not any(map(is_open, shape[-1:] if by_vectors else sizes)):
+            self.parts = min(self.parts, blocks if by_vectors else count)
+        parts = PARTS if self.is_open and self.parts > 1 else self.parts
+        if by_vectors:
+            self._nest(point, shared + loops, self.roots, self._row, parts)
         else:
-            self.parts = min(self.parts, count)
-            with frame.loop(*frame.share(frame.part, self.parts, count)) as task:
-                indices = frame.unflatten(task, [shape[axis] for axis in shared])
+            with frame.loop(*frame.share(frame.part, parts, frame.product(sizes))) as task:
+                indices = frame.unflatten(task, sizes)
                 inner = point.at(dict(zip(shared, indices, strict=True)))
                 self._nest(inner, loops, self.roots, self._row)
         frame.finish()
@@ -88,7 +112,7 @@ class _LoopNest:
         axes: list[int],
         roots: list[int],
         emit: Callable[[Point], None],
-        share_vectors: bool = False,
+        vector_parts: Index = 1,
     ) -> None:
         if not axes:
             emit(point)
@@ -97,10 +121,11 @@ class _LoopNest:
         self.emitter.hoist(point, roots)
         if axis != self.last:
             with frame.loop(0, self.shape[axis]) as index:
-                self._nest(point.at({axis: index}), axes[1:], roots, emit, share_vectors)
-        elif share_vectors:
-            blocks = frame.share(frame.part, self.parts, self.shape[axis] // self.lanes)
-            is_last = frame.compare("eq", frame.part, self.parts - 1)
+                self._nest(point.at({axis: index}), axes[1:], roots, emit, vector_parts)
+        elif vector_parts != 1:
+            whole = frame.divide(self.shape[axis], self.lanes)[0]
+            blocks = frame.share(frame.part, vector_parts, whole)
+            is_last = frame.compare("eq", frame.part, frame.minus(vector_parts, 1))
             self.emitter.along_vectors(point, self.shape[axis], self.lanes, emit, blocks, is_last)
         else:
             self.emitter.along_vectors(point, self.shape[axis], self.lanes, emit)
@@ -141,17 +166,21 @@ class _LoopNest:
         for number, total in totals.items():
             start = elementwise.identity(terms[number].detail, terms[number].dtype)
             frame.do(f"store {constant(start, terms[number].dtype, lanes)}, ptr {total}")
-        earlier = dict(kept_rows)
+        earlier, width = dict(kept_rows), self.shape[-1]
 
         def visit(point: Point) -> None:
             for number, slot in earlier.items():
                 at = frame.advance(slot, terms[number].dtype, point.indices[self.last])
                 point.values[number] = frame.load(at, terms[number].dtype, point.lanes)
             for number, total in totals.items():
-                frame.do(f"store {self._add(point, number, total, lanes)}, ptr {total}")
+                value = self._add(point, number, total, lanes)
+                if across and point.mask:
+                    old = Lanes(frame, self._read(total, value.dtype, lanes))
+                    value = Lanes(frame, point.mask).choose(Lanes(frame, value), old).vector
+                frame.do(f"store {value}, ptr {total}")
             if stores:
                 self.emitter.store(point, stores)
-            elif loops == [self.last] and self.shape[-1] <= _LONGEST_KEPT_ROW:
+            elif loops == [self.last] and not is_open(width) and width <= _LONGEST_KEPT_ROW:
                 self._keep_long_terms(point, kept_rows, earlier)
 
         roots = [*(terms[number].args[0] for number in totals), *(s.term for s in stores)]

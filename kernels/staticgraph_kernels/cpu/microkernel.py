@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.cpu.frame import ATTRIBUTES
+from staticgraph_kernels.cpu.frame import ATTRIBUTES, TableReader
 from staticgraph_kernels.cpu.tiling import Tiling
-from staticgraph_kernels.description import Contract, ceil_div, itemsize
+from staticgraph_kernels.description import Contract, ceil_div, is_open, itemsize
 from staticgraph_kernels.llvm import Function, Index, constant, vector_type
 
 LINE = 64
@@ -24,6 +24,16 @@ class Stream(NamedTuple):
     written: bool = False
 
 
+class Call(NamedTuple):
+    """What a microkernel is told besides pointers. It is made for those numbers that are ints."""
+
+    lengths: list[Index]
+    """Of the slab."""
+    rows: Index
+    """How many exist. The rest repeat the last."""
+    resumed: str
+
+
 def prefetch(
     function: Function, pointer: str, offset: Index, to_write: bool = False, level: int = 1
 ) -> None:
@@ -34,8 +44,8 @@ def prefetch(
     )
 
 
-class Microkernel(Function):
-    """`tile(a, b, sums, length, resumed, next, *streams)`. `length` counts the slab's first axis.
+class Microkernel(TableReader):
+    """`tile(references, a, b, sums, next, *streams, *lengths, rows, resumed)`.
 
     The streams are prefetched a row at a time between the steps, so that the epilogue's
     waits for memory are hidden behind the multiplying. So is a share of the next block of `b`.
@@ -47,23 +57,29 @@ class Microkernel(Function):
         tiling: Tiling,
         columns: int,
         pitch: int,
-        resumes: bool,
+        call: Call,
         streams: list[Stream],
         next_runs: Stream,
     ) -> None:
         self.name = f"tile{columns}"
         pointers = "".join(f", ptr %stream{number}" for number in range(len(streams)))
-        arguments = (
-            f"ptr %a, ptr %b, ptr noalias %sums, i64 %length, i1 %resumed, ptr %next{pointers}"
-        )
+        lengths = "".join(f", i64 %length{number}" for number in range(len(call.lengths)))
+        arguments = "ptr %references, ptr %a, ptr %b, ptr noalias %sums, ptr %next"
+        arguments += f"{pointers}{lengths}, i64 %rows, i1 %resumed"
         super().__init__(f"internal void @{self.name}({arguments}) noinline {ATTRIBUTES}")
         self.tiling, self.dtype = tiling, kernel.a.dtype
         self.widths = [min(tiling.lanes, columns - at) for at in range(0, columns, tiling.lanes)]
         self.row_stride = kernel.a.strides[tiling.row_axis]
-        self.sizes = [tiling.slab, *kernel.depth[tiling.depth_axis + 1 :]]
+        self.sizes: list[Any] = [
+            f"%length{i}" if is_open(length) or not i else length
+            for i, length in enumerate(call.lengths)
+        ]
+        last = self.minus("%rows", 1) if is_open(call.rows) else tiling.rows
+        rows = [self.smaller(row, last) if row else 0 for row in range(tiling.rows)]
+        self.row_offsets = [self.product([row, self.row_stride]) for row in rows]
         first = len(kernel.shape) + tiling.depth_axis
         width = tiling.vectors * tiling.lanes
-        packed = tuple(math.prod(self.sizes[i + 1 :]) * width for i in range(len(self.sizes)))
+        packed = tuple(self.product([*self.sizes[i + 1 :], width]) for i in range(len(self.sizes)))
         self.strides = (
             kernel.a.strides[first:],
             packed if tiling.packs else kernel.b.strides[first:],
@@ -71,7 +87,10 @@ class Microkernel(Function):
         self.runs_ahead = tiling.prefetches and self.row_stride == 1
 
         # Overlapping windows would keep their shared numbers in registers, and spill the sums.
-        self.unrolls = abs(self.row_stride) >= _UNROLLED_STEPS * abs(kernel.a.strides[-1])
+        row, step = self.row_stride, kernel.a.strides[-1]
+        self.unrolls = not is_open(step) and (
+            is_open(row) or abs(row) >= _UNROLLED_STEPS * abs(step)
+        )
 
         dtype, cells = self.dtype, []
         self.totals = {}
@@ -89,12 +108,12 @@ class Microkernel(Function):
             start, end = self._stage(stage, stages)
             with self.loop(start, end) as index:
                 if tiling.looks_ahead:
-                    pace = ceil_div(next_runs.length, ceil_div(tiling.slab, stages))
-                    for line in range(0, min(pace, 2 * LINE * math.prod(self.sizes[1:])), LINE):
+                    pace = ceil_div(next_runs.length, ceil_div(tiling.slab[0], stages))
+                    for line in range(0, min(pace, 2 * LINE * math.prod(tiling.slab[1:])), LINE):
                         moves = [(stage, next_runs.pitch), (index, pace), (start, -pace)]
                         prefetch(self, "%next", self.affine(moves, line), level=2)
                 self._steps(0, index, "%a", "%b")
-        if resumes:  # Each slab is summed from zero, since one long run would drift.
+        if tiling.strips:  # Each slab is summed from zero, since one long run would drift.
             with self.when("%resumed"):
                 for total, home, lanes in cells:
                     ours, earlier = (Lanes(self, self.load(p, dtype, lanes)) for p in (total, home))
@@ -105,10 +124,10 @@ class Microkernel(Function):
 
     def _stage(self, stage: Index, stages: int) -> tuple[Index, Index]:
         if stages == 1:
-            return 0, "%length"
-        each = ceil_div(self.tiling.slab, stages)
+            return 0, "%length0"
+        each = self.divide_up(self.tiling.slab[0], stages)
         return self.affine([(stage, each)]), self.smaller(
-            self.affine([(stage, each)], each), "%length"
+            self.affine([(stage, each)], each), "%length0"
         )
 
     def _steps(self, level: int, index: Index, a: str, b: str) -> None:
@@ -117,7 +136,7 @@ class Microkernel(Function):
         inner = self.sizes[level + 1 :]
         if not inner:
             self._multiply(a, b)
-        elif len(inner) == 1 and inner[0] <= _UNROLLED_STEPS and self.unrolls:
+        elif len(inner) == 1 and inner[0] in range(_UNROLLED_STEPS + 1) and self.unrolls:
             for unrolled in range(inner[0]):
                 self._steps(level + 1, unrolled, a, b)
         else:
@@ -132,8 +151,8 @@ class Microkernel(Function):
             self.load(self.advance(b, dtype, vector * lanes), dtype, width)
             for vector, width in enumerate(self.widths)
         ]
-        for row in range(self.tiling.rows):
-            number = self.load(self.advance(a, dtype, row * self.row_stride), dtype, 1)
+        for row, offset in enumerate(self.row_offsets):
+            number = self.load(self.advance(a, dtype, offset), dtype, 1)
             factor = Lanes(self, self.splat(number, self.widths[0]))
             for vector, column in enumerate(columns):
                 if column.lanes < factor.vector.lanes:

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph_kernels.body import cycles_per_vector
+from staticgraph_kernels.cpu.frame import parts_for_each
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.jit import Library, compile_kernels
 from staticgraph_kernels.cpu.native import Argument, Header, Step
 from staticgraph_kernels.cpu.runtime import runtime
-from staticgraph_kernels.description import Kernel
+from staticgraph_kernels.description import (
+    Contract,
+    Cumulative,
+    Kernel,
+    Map,
+    Reduce,
+    is_open,
+    itemsize,
+    results_of,
+    tabulated,
+)
 
 ARENA = 0
 """The base that stands for the arena. Argument i is base i + 1."""
@@ -19,68 +32,135 @@ ARENA = 0
 
 class Launch(NamedTuple):
     kernel: Kernel
-    operands: Sequence[tuple[int, int]]  # A base and a byte offset each.
+    operands: Sequence[tuple[int, Any, int]]
+    """For each a base, and two byte offsets that are added. The first may be open."""
 
 
 class Parameter(NamedTuple):
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: np.dtype[Any]
     written: bool
 
 
-def _table(rows: Sequence[Sequence[int]]) -> tuple[np.ndarray, list[int]]:
-    """Return rows of any lengths in one array, and the address of each."""
-    words = np.array([word for row in rows for word in row], np.int64)
-    starts = np.cumsum([0, *map(len, rows)])[:-1]
-    return words, (words.ctypes.data + 8 * starts).tolist()
+def _cycles(kernel: Any, cpu: Cpu) -> Any:
+    """Estimate the work of a kernel with open numbers, by integer arithmetic on them."""
+    if isinstance(kernel, Contract):
+        grid = kernel.shape + kernel.depth
+        packed = math.prod([n for n, step in zip(grid, kernel.b.strides, strict=True) if step != 0])
+        return (math.prod(grid) + 8 * packed) // cpu.lanes(itemsize(kernel.a.dtype))
+    if isinstance(kernel, Map | Reduce):
+        return math.prod(kernel.shape) * math.ceil(cycles_per_vector(kernel.body)) // cpu.lanes(4)
+    if isinstance(kernel, Cumulative):
+        return math.prod(results_of(kernel))
+    return (kernel.rows + 3 * kernel.updates) * kernel.width // cpu.lanes(4)
 
 
 class CpuProgram:
-    """Scratch memory follows the `buffer_bytes` that the launches address in the arena."""
+    """Machine code, and a table that lacks only the values of `unknowns`.
+
+    Scratch memory follows the `buffer_bytes` that the launches address in the arena.
+    """
 
     def __init__(
         self,
         launches: Sequence[Launch],
         parameters: Sequence[Parameter],
-        buffer_bytes: int,
+        buffer_bytes: Hashable,
         cpu: Cpu,
         margin: int = 0,
     ) -> None:
         self.runtime = runtime()
-        kernels = compile_kernels((launch.kernel for launch in launches), cpu)
+        forms = {k: tabulated(k) for k in dict.fromkeys(launch.kernel for launch in launches)}
+        kernels = compile_kernels((form for form, _ in forms.values()), cpu)
         self._library = Library(kernels.values())
         addresses = {code: self._library.address(code.symbol) for code in kernels.values()}
-        codes = [kernels[launch.kernel] for launch in launches]
-        self.parts = [code.parts for code in codes]
         self.code_bytes = sum(len(code.code) for code in addresses)
-        scratch = max((code.parts * code.scratch_bytes for code in codes), default=0)
-        self.arena_bytes = buffer_bytes + scratch + margin
+        scratch = max((code.parts * code.scratch_bytes for code in addresses), default=0)
+        most_parts = max((code.parts for code in addresses), default=1)
 
-        operands = [[*launch.operands, (ARENA, buffer_bytes)] for launch in launches]
-        self._references, starts = _table([[w for pair in row for w in pair] for row in operands])
-        self._steps = np.zeros((len(launches), Step.WORDS), np.int64)
-        self._steps[:, Step.FUNCTION] = [addresses[code] for code in codes]
-        self._steps[:, Step.PARTS] = self.parts
-        self._steps[:, Step.REFERENCES] = starts
+        steps = Header.WORDS
+        arguments = steps + len(launches) * Step.WORDS
+        words = [0] * (arguments + len(parameters) * Argument.WORDS)
+        unknowns: dict[Hashable, int] = {}
+        opened: list[tuple[int, int]] = []  # Words to which an unknown is added.
+        pointers: list[int] = []  # Words to which the table's address is added.
+        cuts: list[tuple[int, ...]] = []
 
-        self._shapes, starts = _table([parameter.shape for parameter in parameters])
-        self._arguments = np.zeros((len(parameters), Argument.WORDS), np.int64)
-        for row, (shape, dtype, written), start in zip(
-            self._arguments, parameters, starts, strict=True
+        def unknown(number: Any) -> int:
+            return unknowns.setdefault(number, len(unknowns))
+
+        def put(place: int, number: Any, extra: int = 0) -> None:
+            if is_open(number):
+                opened.append((place, unknown(number)))
+            words[place] = extra if is_open(number) else number + extra
+
+        def append(number: Any, extra: int = 0) -> None:
+            words.append(0)
+            put(len(words) - 1, number, extra)
+
+        def point(place: int, at: int) -> None:
+            words[place] = 8 * at
+            pointers.append(place)
+
+        for row, (kernel, operands) in zip(
+            range(steps, arguments, Step.WORDS), launches, strict=True
         ):
-            nbytes = int(np.prod(shape)) * dtype.itemsize
-            row[:-1] = ord(dtype.kind), dtype.itemsize, len(shape), start, nbytes, written
+            form, numbers = forms[kernel]
+            code = kernels[form]
+            words[row + Step.FUNCTION], words[row + Step.PARTS] = addresses[code], code.parts
+            for number in (*reversed(numbers), code.parts):
+                append(number)
+            if numbers:
+                work = unknown(_cycles(kernel, cpu)), unknown(math.prod(results_of(kernel)))
+                cuts.append((row + Step.PARTS, len(words) - 1, code.parts, *work))
+            point(row + Step.REFERENCES, len(words))
+            for base, start, offset in (*operands, (ARENA, buffer_bytes, 0)):
+                words.append(base)
+                append(start, offset)
+        for number, (shape, dtype, written) in enumerate(parameters):
+            row = arguments + number * Argument.WORDS
+            words[row : row + Argument.SHAPE] = ord(dtype.kind), dtype.itemsize, len(shape)
+            words[row + Argument.WRITTEN] = written
+            put(row + Argument.BYTES, math.prod(shape) * dtype.itemsize)
+            point(row + Argument.SHAPE, len(words))
+            for size in shape:
+                append(size)
+        words[Header.ARGUMENTS], words[Header.STEP_COUNT] = len(parameters), len(launches)
+        words[Header.THREADED], words[Header.SHARED] = (
+            most_parts > 1,
+            self.runtime.shared.ctypes.data,
+        )
+        point(Header.DESCRIPTIONS, arguments)
+        point(Header.STEPS, steps)
+        put(Header.ARENA_BYTES, buffer_bytes, scratch + margin)
 
-        self._header = header = np.zeros(Header.WORDS, np.int64)
-        header[Header.ARGUMENTS], header[Header.STEP_COUNT] = len(parameters), len(launches)
-        header[Header.DESCRIPTIONS] = self._arguments.ctypes.data
-        header[Header.STEPS] = self._steps.ctypes.data
-        header[Header.THREADED] = max(self.parts, default=1) > 1
-        header[Header.ARENA_BYTES] = self.arena_bytes
-        header[Header.SHARED] = self.runtime.shared.ctypes.data
-        self.runtime.needs[self] = self.arena_bytes
-        self.runtime.release_oversized_arenas()
-        self.runtime.grow_team(max(self.parts, default=1))
+        self.unknowns = list(unknowns)
+        self._words, self._pointers = np.array(words, np.int64), np.array(pointers)
+        self._opened = np.array(opened, np.int64).reshape(-1, 2).T.copy()
+        self._cuts = np.array(cuts, np.int64).reshape(-1, 5).T.copy()
+        self.runtime.grow_team(most_parts)
+
+    def table(self, values: Sequence[int]) -> Table:
+        """Return the table for these values of the unknowns. The caller has proved them safe."""
+        words, given = self._words.copy(), np.array(values, np.int64)
+        words[self._pointers] += words.ctypes.data
+        words[self._opened[0]] += given[self._opened[1]]
+        in_step, in_references, most, cycles, results = self._cuts
+        parts = parts_for_each(given[cycles], most) * (given[results] != 0)
+        words[in_step] = words[in_references] = parts
+        table = Table(self, words)
+        if table.arena_bytes > self.runtime.needs.get(self, -1):
+            self.runtime.needs[self] = table.arena_bytes
+            self.runtime.release_oversized_arenas()
+        return table
+
+
+class Table:
+    """All that native code needs to run a program at one set of sizes."""
+
+    def __init__(self, program: CpuProgram, words: np.ndarray) -> None:
+        self.program, self._words = program, words
+        self.arena_bytes = int(words[Header.ARENA_BYTES])
 
     def builtin(self, otherwise: Callable[..., None]) -> Callable[..., None]:
         """Return a function of the arrays that runs every launch in one native call.
@@ -88,7 +168,7 @@ class CpuProgram:
         It hands the call to `otherwise`, having written nothing, if an array is not exactly as
         compiled for, if no arena is free, or if an index check stops it.
         """
-        return self.runtime.builtin(self._header, otherwise, self)
+        return self.program.runtime.builtin(self._words, otherwise, self)
 
     def walk(
         self, bases: Sequence[np.ndarray], first: int, end: int, times: np.ndarray | None = None
@@ -96,6 +176,6 @@ class CpuProgram:
         """Run some launches on arrays that the caller has checked. False: an index is bad."""
         table = np.array([base.ctypes.data for base in bases], np.uint64)
         stamps = None if times is None else times.ctypes.data
-        return not self.runtime.walk(
-            self._header.ctypes.data, table.ctypes.data, first, end, stamps, False
+        return not self.program.runtime.walk(
+            self._words.ctypes.data, table.ctypes.data, first, end, stamps, False
         )

@@ -8,15 +8,28 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from staticgraph_kernels.body import cycles_per_vector
-from staticgraph_kernels.cpu.frame import parts_for
+from staticgraph_kernels.cpu.frame import PARTS, parts_for
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.description import LONGEST_RUN, Contract, ceil_div, itemsize, reaches
+from staticgraph_kernels.description import (
+    LONGEST_RUN,
+    Contract,
+    ceil_div,
+    is_open,
+    itemsize,
+    open_numbers,
+    reaches,
+    with_numbers,
+)
+from staticgraph_kernels.llvm import Function, Index
 
 _FMAS_IN_FLIGHT = 8
 _L1_WAY_BYTES = 4096
+_MOST_ROW_POINTERS = 8
+_OPEN_SLAB = 256
+_ASSUMED = 168  # For an open number: large, and a whole number of tiles of 6, 7 or 8 rows.
 
 
 class Tiling(NamedTuple):
@@ -26,16 +39,19 @@ class Tiling(NamedTuple):
     row_axis: int
     band_axes: list[int]  # Other axes along which `b` is constant.
     batch_axes: list[int]
-    tiles: int
-    panels: int
-    bands: int
-    blocks: int
-    depth_axis: int  # The summed axis that is cut into slabs; earlier ones go one at a time.
-    slab: int
-    packs: bool
-    prefetches: bool
-    looks_ahead: bool  # Whether tiles prefetch the next block of `b`.
-    parts: int
+    tiles: Index
+    panels: Index
+    bands: Index = 1
+    blocks: Index = 1
+    widest: int = 1  # The most panels in a block.
+    strips: int = 0  # The most tiles whose sums wait between slabs. 0 if there is one slab.
+    depth_axis: int = 0  # The first summed axis of a slab; earlier ones go one at a time.
+    slab: tuple[Any, ...] = ()  # Its length along that axis and each later one.
+    steps: int = 0  # The most that those multiply to.
+    packs: bool = False
+    prefetches: bool = False
+    looks_ahead: bool = False  # Whether tiles prefetch the next block of `b`.
+    parts: Index = 1
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
@@ -46,19 +62,32 @@ def _step_cycles(rows: int, vectors: int) -> float:
     )
 
 
-def _choose_tile(kernel: Contract, row_axes: list[int], cpu: Cpu) -> tuple[int, int, int]:
+def has_open_rows(kernel: Contract, axis: int) -> bool:
+    """Tell whether each row of a tile needs a pointer of its own."""
+    return is_open(kernel.shape[axis]) or is_open(kernel.a.strides[axis])
+
+
+def _choose_tile(given: Contract, row_axes: list[int], cpu: Cpu) -> tuple[int, int, int]:
+    kernel = with_numbers(given, lambda _: _ASSUMED)
     size = itemsize(kernel.a.dtype)
     columns = ceil_div(kernel.shape[-1], cpu.lanes(size))
+    if is_open(given.shape[-1]):
+        columns = 2  # Then the last panel is whole, or one vector.
     choices = []
     for axis, vectors in itertools.product(row_axes, range(1, min(columns, 6) + 1)):
         height, pitch = kernel.shape[axis], kernel.a.strides[axis] * size
         most = min((cpu.registers - vectors - 1) // vectors, height, 16)
+        if has_open_rows(given, axis):
+            most = min(most, _MOST_ROW_POINTERS)
         if pitch and pitch % _L1_WAY_BYTES == 0:
             most = min(most, 6)  # All the rows fall into one set of the cache.
         whole, rest = divmod(columns, vectors)
         for rows in range(1, most + 1):
             across = whole * _step_cycles(rows, vectors) + (rest and _step_cycles(rows, rest))
             scattered = 1 + 0.03 * (axis != row_axes[-1]) + 0.01 * bool(rest)
+            scattered += (
+                0.01 * rows * is_open(given.shape[axis])
+            )  # The last tile may be nearly idle.
             choices.append(
                 (ceil_div(height, rows) * across * scattered / height, axis, rows, vectors)
             )
@@ -80,7 +109,8 @@ def _choose_slab(kernel: Contract, row_axis: int, panel_bytes: int, budget: int)
     return axis, min(size, ceil_div(slab, 16) * 16 if most >= 64 else slab)
 
 
-def choose_tiling(kernel: Contract, cpu: Cpu) -> Tiling:
+def choose_tiling(kernel: Contract, cpu: Cpu, f: Function) -> Tiling:
+    """What depends on open numbers is left to code that this adds to `f`."""
     shape, b, size = kernel.shape, kernel.b, itemsize(kernel.a.dtype)
     lanes, budget = cpu.lanes(size), cpu.l2_bytes * 3 // 8
     outer = range(len(shape) - 1)
@@ -88,9 +118,12 @@ def choose_tiling(kernel: Contract, cpu: Cpu) -> Tiling:
     batch_axes = [axis for axis in outer if b.strides[axis]]
     row_axis, rows, vectors = _choose_tile(kernel, row_axes, cpu)
     band_axes = [axis for axis in row_axes if axis != row_axis]
-    tiles = ceil_div(shape[row_axis], rows) * math.prod(shape[axis] for axis in band_axes)
-    panels = ceil_div(shape[-1], lanes * vectors)
-    batches = math.prod(shape[axis] for axis in batch_axes)
+    tiles: Any = f.product([f.divide_up(shape[row_axis], rows), *(shape[a] for a in band_axes)])
+    panels: Any = f.divide_up(shape[-1], lanes * vectors)
+    batches: Any = f.product(shape[axis] for axis in batch_axes)
+    grid = lanes, rows, vectors, row_axis, band_axes, batch_axes, tiles, panels
+    if open_numbers(kernel):
+        return _open_tiling(kernel, cpu, f, Tiling(*grid), batches)
 
     panel_bytes = vectors * cpu.vector_bytes
     depth_axis, slab = _choose_slab(kernel, row_axis, panel_bytes, budget)
@@ -99,7 +132,7 @@ def choose_tiling(kernel: Contract, cpu: Cpu) -> Tiling:
     compact = abs(b.strides[-1]) * size <= 2 * panel_bytes
     packs = not dense or not (compact or tiles <= 4)
 
-    is_far = len(range(*b.span(shape + kernel.depth))) * size > cpu.l2_bytes
+    is_far = b.spread(shape + kernel.depth) * size > cpu.l2_bytes
     tile_cycles = rows * vectors * (depth + cycles_per_vector(kernel.body))
     pack_cycles = depth * vectors * ((1 if not packs else 4 if dense else 8) + 12 * is_far)
     parts = parts_for(batches * panels * (tiles * tile_cycles + pack_cycles), cpu)
@@ -125,9 +158,77 @@ def choose_tiling(kernel: Contract, cpu: Cpu) -> Tiling:
         cuts += [(bands, blocks) for bands in range(fewest, min(tiles, fewest + parts) + 1)]
     bands, blocks = min(cuts, key=makespan)
     # Small operands are in the cache already, from the kernels that made them.
-    prefetches = sum(end - first for _, first, end in reaches(kernel)) > cpu.l2_bytes
-    looks_ahead = packs and is_far
+    prefetches = sum(reach.end - reach.first for reach in reaches(kernel)) > cpu.l2_bytes
     return Tiling(
-        lanes, rows, vectors, row_axis, band_axes, batch_axes, tiles, panels, bands, blocks,
-        depth_axis, slab, packs, prefetches, looks_ahead, min(parts, batches * bands * blocks),
-    )  # fmt: skip
+        *grid,
+        bands=bands,
+        blocks=blocks,
+        widest=ceil_div(panels, blocks),
+        strips=ceil_div(tiles, bands) * (steps < depth),
+        depth_axis=depth_axis,
+        slab=(slab, *kernel.depth[depth_axis + 1 :]),
+        steps=steps,
+        packs=packs,
+        prefetches=prefetches,
+        looks_ahead=packs and is_far,
+        parts=min(parts, batches * bands * blocks),
+    )
+
+
+def _open_slab(kernel: Contract, f: Function, room: Index) -> tuple[Index, ...]:
+    """From the innermost summed axis outwards, take as much of each as there is room for."""
+    slab: list[Index] = []
+    for size in reversed(kernel.depth[1:]):
+        slab.append(f.larger(f.smaller(size, room), 1))
+        room = f.divide(room, slab[-1])[0]
+    return room, *reversed(slab)
+
+
+def _open_tiling(kernel: Contract, cpu: Cpu, f: Function, grid: Tiling, batches: Index) -> Tiling:
+    """Scratch memory is bounded, whatever the sizes turn out to be."""
+    shape, b, size = kernel.shape, kernel.b, itemsize(kernel.a.dtype)
+    lanes, rows, tiles, panels = grid.lanes, grid.rows, grid.tiles, grid.panels
+    panel_bytes, budget = grid.vectors * cpu.vector_bytes, cpu.l2_bytes * 3 // 8
+    assumed = with_numbers(kernel, lambda _: _ASSUMED)
+    if any(map(is_open, kernel.depth)):
+        depth_axis, steps, resumes = 0, _OPEN_SLAB, True
+        slab = _open_slab(kernel, f, steps)
+    else:
+        depth_axis, length = _choose_slab(assumed, grid.row_axis, panel_bytes, budget)
+        slab = length, *kernel.depth[depth_axis + 1 :]
+        steps = math.prod(slab)  # type: ignore[arg-type]
+        resumes = steps < math.prod(kernel.depth)
+    widest = min(max(1, budget // (steps * panel_bytes)), 16 if isinstance(panels, str) else panels)
+    strips = max(1, cpu.l2_bytes // 2 // (rows * widest * panel_bytes))
+    strips = min(strips, tiles) if isinstance(tiles, int) else strips
+
+    # Threads share out the batch if that is even enough, or else the longer of rows and columns.
+    parts = PARTS if cpu.threads > 1 else 1
+    uneven = f.both(
+        f.compare("ne", f.divide(batches, parts)[1], 0),
+        f.compare("slt", batches, f.product([parts, 4])),
+    )
+    ways = f.choose(uneven, parts, 1)
+    by_rows = f.compare("sge", tiles, f.smaller(panels, f.product([parts, 4])))
+
+    def pieces(count: Index, most: Index, ways: Index) -> Index:
+        return f.smaller(f.product([f.divide_up(f.divide_up(count, most), ways), ways]), count)
+
+    dense = b.strides[len(shape) - 1] == 1 and not is_open(shape[-1]) and shape[-1] % lanes == 0
+    packs = not dense or is_open(b.strides[-1]) or abs(b.strides[-1]) * size > 2 * panel_bytes
+    extents = [n for n, stride in zip(shape + kernel.depth, b.strides, strict=True) if stride]
+    is_fixed = not any(map(is_open, (*extents, *b.strides, *kernel.depth)))
+    is_far = is_fixed and math.prod(extents) * size > cpu.l2_bytes
+    return grid._replace(
+        bands=pieces(tiles, strips if resumes else tiles, f.choose(by_rows, ways, 1)),
+        blocks=pieces(panels, widest, f.choose(by_rows, 1, ways)),
+        widest=widest,
+        strips=strips * resumes,
+        depth_axis=depth_axis,
+        slab=slab,
+        steps=steps,
+        packs=packs,
+        prefetches=is_far,
+        looks_ahead=packs and is_far,
+        parts=parts,
+    )

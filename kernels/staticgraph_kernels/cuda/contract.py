@@ -7,31 +7,52 @@ back through shared memory, which lets the epilogue run along the result's rows.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.body import Point
 from staticgraph_kernels.cuda.thread import THREADS, AlignedEmitter, Thread
-from staticgraph_kernels.cuda.tiling import QUAD, Side, Tile, as_matrices
-from staticgraph_kernels.description import Contract, ceil_div, itemsize
+from staticgraph_kernels.cuda.tiling import QUAD, Matrices, Side, Tile, as_matrices
+from staticgraph_kernels.description import Contract, ceil_div, is_open, itemsize
 from staticgraph_kernels.llvm import Index, Vector, constant
 
 _UNROLLED_QUADS = 4
 
 
-def emit_contract(thread: Thread, kernel: Contract, tile: Tile, pointers: list[str]) -> None:
+def emit_contract(
+    thread: Thread, kernel: Contract, likely: Contract, tile: Tile, pointers: list[str]
+) -> None:
     """With splits, the body's one store is repeated for each, a whole result further on."""
-    _Block(thread, kernel, tile, pointers).emit()
+    matrices = as_matrices(likely)
+
+    def extent(axes: Sequence[int]) -> Index:
+        return thread.product(kernel.shape[axis] for axis in axes)
+
+    rows = matrices.rows._replace(access=kernel.a, extent=extent(matrices.rows.axes))
+    columns = matrices.columns._replace(access=kernel.b, extent=extent(matrices.columns.axes))
+    batch, depth = extent(matrices.batch_axes), thread.product(kernel.depth)
+    matrices = matrices._replace(batch=batch, rows=rows, columns=columns, depth=depth)
+    grid = [tile.splits, batch]
+    grid += thread.divide_up(rows.extent, tile.rows), thread.divide_up(columns.extent, tile.columns)
+    with thread.blocks(thread.product(grid)):
+        _Block(thread, kernel, matrices, tile, grid, pointers).emit()
 
 
 class _Block:
-    def __init__(self, thread: Thread, kernel: Contract, tile: Tile, pointers: list[str]) -> None:
+    def __init__(
+        self,
+        thread: Thread,
+        kernel: Contract,
+        matrices: Matrices,
+        tile: Tile,
+        grid: list[Index],
+        pointers: list[str],
+    ) -> None:
         self.thread, self.kernel, self.tile, self.pointers = thread, kernel, tile, pointers
-        self.matrices = matrices = as_matrices(kernel)
-        self.dtype, self.stages = matrices.dtype, tile.stages(matrices)
-        self.split, batch, down, across = thread.unflatten(thread.block, tile.grid(matrices))
+        self.matrices, self.dtype = matrices, matrices.dtype
+        self.stages = thread.divide_up(matrices.depth, tile.depth * tile.splits)
+        self.split, batch, down, across = thread.unflatten(thread.block, grid)
         self.batch = self.indices(matrices.batch_axes, batch)
         team = [tile.groups, tile.rows // tile.thread_rows, tile.columns // QUAD]
         self.group, row, column = thread.unflatten(thread.index, team)
@@ -39,13 +60,14 @@ class _Block:
         self.b = _Operand(self, matrices.columns, tile.columns, across, QUAD, column)
 
         outputs, last = tile.rows * tile.columns, len(kernel.shape) - 1
-        in_quads = matrices.columns.axes[-1] == last and kernel.shape[last] % QUAD == 0
+        in_quads = matrices.columns.axes[-1] == last and not is_open(kernel.shape[last])
+        in_quads = in_quads and kernel.shape[last] % QUAD == 0
         self.lanes = QUAD if in_quads and outputs >= QUAD * THREADS else 1
         self.rounds = ceil_div(outputs, self.lanes * THREADS)
         targets = list(pointers)
         if tile.splits > 1:
             ((access, _),) = kernel.body.stores
-            move = thread.affine([(self.split, math.prod(kernel.shape))])
+            move = thread.product([self.split, *kernel.shape])
             start = pointers[access.operand]
             targets[access.operand] = thread.aligned(start, access.dtype, move, self.lanes)
         self.emitter = AlignedEmitter(thread, kernel.body, targets, range(last + 1), last + 1)
@@ -56,20 +78,21 @@ class _Block:
 
     def depth_at(self, stage: Index) -> Index:
         depth = self.tile.depth
-        return self.thread.affine([(self.split, self.stages * depth), (stage, depth)])
+        return self.thread.product([self.thread.affine([(self.split, self.stages)], stage), depth])
 
     def emit(self) -> None:
         thread, operands = self.thread, (self.a, self.b)
-        for operand in operands:
-            operand.fetch(0)
+        with thread.when(thread.compare("ne", self.stages, 0) if is_open(self.stages) else None):
+            for operand in operands:
+                operand.fetch(0)
         early = self._output(0) if self.rounds == 1 else None
         sums = thread.register(constant(0, self.dtype, self.tile.thread_rows * QUAD))
         with thread.loop(0, self.stages) as stage:
             for operand in operands:
                 operand.stash(stage)
             thread.barrier()
-            if self.stages > 1:
-                with thread.when(thread.compare("slt", stage, self.stages - 1)):
+            if self.stages != 1:
+                with thread.when(thread.compare("slt", stage, thread.minus(self.stages, 1))):
                     for operand in operands:
                         operand.fetch(thread.affine([(stage, 1)], 1))
             quads = self.tile.depth // (QUAD * self.tile.groups)
@@ -172,15 +195,16 @@ class _Operand:
         """Return the indices of a place in the tile, held within the result, and if it was."""
         extent, width = self.side.extent, self.width
         flat = self.thread.affine([(self.tile_number, width), (place, 1)])
-        flat, inside = self.thread.clamp(flat, extent - run, ceil_div(extent, width) * width - run)
+        highest = self.thread.affine([(self.thread.divide_up(extent, width), width)], -run)
+        flat, inside = self.thread.clamp(flat, self.thread.minus(extent, run), highest)
         return self.block.indices(self.side.axes, flat), inside
 
     def _depth_of(self, cell: tuple[Index, Index], stage: Index) -> tuple[Index, str | None]:
         block, along_depth = self.block, self.side.along_depth
         run = self.run if along_depth else 1
         depth = self.thread.affine([(block.depth_at(stage), 1), (cell[along_depth], 1)])
-        covered = block.tile.splits * block.stages * block.tile.depth
-        return self.thread.clamp(depth, block.matrices.depth - run, covered - run)
+        highest = self.thread.affine([(block.stages, block.tile.splits * block.tile.depth)], -run)
+        return self.thread.clamp(depth, self.thread.minus(block.matrices.depth, run), highest)
 
     def fetch(self, stage: Index) -> None:
         thread, access = self.thread, self.side.access

@@ -8,20 +8,32 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from staticgraph_kernels.cuda import library
 from staticgraph_kernels.cuda.contract import emit_contract
 from staticgraph_kernels.cuda.loops import choose_teams, emit_loops
-from staticgraph_kernels.cuda.thread import Gpu, Thread
+from staticgraph_kernels.cuda.thread import Gpu, Thread, power_of_two
 from staticgraph_kernels.cuda.tiling import Tile, as_matrices
-from staticgraph_kernels.description import Check, Contract, Cumulative, Kernel, ScatterAdd
+from staticgraph_kernels.description import (
+    AnyKernel,
+    Check,
+    Contract,
+    Cumulative,
+    Kernel,
+    ScatterAdd,
+    open_numbers,
+    with_numbers,
+)
 
 STOP, SERIAL, ADDRESSES = 0, 1, 16
 """Words of the call block. Kernels write only the first, which has a cache line to itself."""
 MAX_WORDS = 4096 // 8
 MAX_BLOCKS = 2**31 - 1
+MOST_OPEN_POINTS = 2**30
+"""Kernels with open numbers divide in 32 bits."""
 _OFFSET_BITS = 44
+_OPEN_BLOCKS = 16
 
 
 class Operand(NamedTuple):
@@ -40,11 +52,23 @@ class Part(NamedTuple):
     tile: Tile | None = None
     gated: bool = False
     """Whether it does nothing once a check has failed."""
+    likely: Kernel | None = None
+    """If the kernel has open numbers, `assumed` of it. Their table is then its last operand."""
+
+    def blocks(self, gpu: Gpu) -> int:
+        blocks = block_count(self.likely or self.kernel, self.tile, gpu)
+        # A recording fixes the grid, so there are spare blocks for larger sizes.
+        return min(4 * blocks, _OPEN_BLOCKS * gpu.processors) if self.likely else blocks
 
 
 class Launch(NamedTuple):
     parts: tuple[Part, ...]
     words: tuple[int, ...]
+
+
+def assumed(kernel: AnyKernel) -> AnyKernel:
+    """Return a kernel with round guesses for its open numbers. They are odd: nothing is aligned."""
+    return with_numbers(kernel, lambda n: power_of_two(abs(getattr(n, "typical", 2))) + 1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,7 +84,7 @@ def block_count(kernel: Kernel, tile: Tile | None, gpu: Gpu) -> int:
 
 
 def grid_size(parts: tuple[Part, ...], gpu: Gpu) -> int:
-    blocks = sum(block_count(part.kernel, part.tile, gpu) for part in parts)
+    blocks = sum(part.blocks(gpu) for part in parts)
     if blocks > MAX_BLOCKS:
         raise ValueError(f"a kernel needs {blocks} blocks, and CUDA allows {MAX_BLOCKS}")
     return blocks
@@ -74,7 +98,7 @@ def emit_launch(thread: Thread, parts: tuple[Part, ...], gpu: Gpu) -> None:
     call = thread.pointer(thread.word(0))
     first_block, first_word = 0, 1
     for part in parts:
-        blocks = block_count(part.kernel, part.tile, gpu)
+        thread.launched = blocks = part.blocks(gpu)
         thread.block = thread.affine([(thread.launch_block, 1)], -first_block)
         with thread.when(thread.compare("ult", thread.block, blocks)):
             numbered = enumerate(part.operands, first_word)
@@ -102,18 +126,33 @@ def _pointer(thread: Thread, call: str, word: str, operand: Operand) -> str:
 
 def _emit_part(thread: Thread, part: Part, pointers: list[str], call: str, gpu: Gpu) -> None:
     kernel, thread.shared_in_use = part.kernel, 0
+    likely: Any = part.likely or kernel
+    if part.likely:
+        *pointers, table = pointers
+        words = {
+            name: thread.let(f"load i64, ptr {thread.advance(table, 'i8', number)}, align 8")
+            for number, name in enumerate(open_numbers(kernel))
+        }
+        kernel = with_numbers(kernel, words.get)
+    thread.narrow = bool(part.likely) or max(points_of(kernel), default=0) < 2**31
     if isinstance(kernel, Check):
         library.emit_check(thread, pointers, call, thread.advance(call, "i8", SERIAL))
     elif isinstance(kernel, Cumulative):
-        thread.narrow = kernel.rows * kernel.width < 2**31
         library.emit_cumulative(thread, kernel, pointers)
     elif isinstance(kernel, ScatterAdd):
-        thread.narrow = max(kernel.rows, kernel.updates) * kernel.width < 2**31
-        library.emit_scatter_add(thread, kernel, pointers)
+        library.emit_scatter_add(thread, kernel, likely, pointers)
     elif isinstance(kernel, Contract):
         assert part.tile is not None
-        thread.narrow = max(math.prod(kernel.shape), math.prod(kernel.depth)) < 2**31
-        emit_contract(thread, kernel, part.tile, pointers)
+        emit_contract(thread, kernel, likely, part.tile, pointers)
     else:
-        thread.narrow = math.prod(kernel.shape) < 2**31
-        emit_loops(thread, kernel, choose_teams(kernel, gpu), pointers)
+        emit_loops(thread, kernel, choose_teams(likely, gpu), pointers)
+
+
+def points_of(kernel: Kernel) -> list[Any]:
+    """Return the counts that a kernel's flat indices run up to."""
+    if isinstance(kernel, ScatterAdd):
+        return [kernel.rows * kernel.width, kernel.updates * kernel.width]
+    if isinstance(kernel, Cumulative):
+        return [kernel.rows * kernel.width]
+    depth = kernel.depth if isinstance(kernel, Contract) else ()
+    return [] if isinstance(kernel, Check) else [math.prod(kernel.shape), math.prod(depth)]

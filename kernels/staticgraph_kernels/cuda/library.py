@@ -33,9 +33,11 @@ def cumulative_blocks(kernel: Cumulative) -> int:
 
 def emit_cumulative(thread: Thread, kernel: Cumulative, pointers: list[str]) -> None:
     """Each thread takes one line."""
-    line = thread.affine([(thread.block, THREADS), (thread.index, 1)])
-    with thread.when(thread.compare("slt", line, kernel.rows * kernel.width)):
-        emit_lines(thread, kernel, pointers, *thread.divide(line, kernel.width), 1)
+    lines = thread.product([kernel.rows, kernel.width])
+    with thread.blocks(thread.divide_up(lines, THREADS)):
+        line = thread.affine([(thread.block, THREADS), (thread.index, 1)])
+        with thread.when(thread.compare("slt", line, lines)):
+            emit_lines(thread, kernel, pointers, *thread.divide(line, kernel.width), 1)
 
 
 def _lanes(kernel: ScatterAdd) -> int:
@@ -57,8 +59,17 @@ def scatter_blocks(kernel: ScatterAdd) -> int:
     return ceil_div(kernel.updates * kernel.width, THREADS)
 
 
-def emit_scatter_add(thread: Thread, kernel: ScatterAdd, pointers: list[str]) -> None:
-    (_gather_rows if scatters_in_order(kernel) else _add_atomically)(thread, kernel, *pointers)
+def emit_scatter_add(
+    thread: Thread, kernel: ScatterAdd, likely: ScatterAdd, pointers: list[str]
+) -> None:
+    if scatters_in_order(likely):
+        bands = thread.divide_up(kernel.width, WARP * _lanes(likely))
+        with thread.blocks(thread.product([kernel.rows, bands])):
+            _gather_rows(thread, kernel, likely, bands, *pointers)
+    else:
+        elements = thread.product([kernel.updates, kernel.width])
+        with thread.blocks(thread.divide_up(elements, THREADS)):
+            _add_atomically(thread, kernel, *pointers)
 
 
 def _row_of(thread: Thread, kernel: ScatterAdd, indices: str, number: Index) -> str:
@@ -68,22 +79,23 @@ def _row_of(thread: Thread, kernel: ScatterAdd, indices: str, number: Index) -> 
 
 
 def _gather_rows(
-    thread: Thread, kernel: ScatterAdd, table: str, updates: str, indices: str
+    thread: Thread, kernel: ScatterAdd, likely: ScatterAdd, bands: Index, *pointers: str
 ) -> None:
     """A block owns a band of one row, and its warps share the indices, so the order is fixed."""
     rows, width, count, dtype, _ = kernel
-    lanes, bands = _lanes(kernel), _bands(kernel)
+    lanes, (table, updates, indices) = _lanes(likely), pointers
     row, band = thread.unflatten(thread.block, [rows, bands])
     warp, member = thread.divide(thread.index, WARP)
     starts = [thread.affine([(band, WARP * lanes), (member, 1)], i * WARP) for i in range(lanes)]
-    columns = [thread.clamp(start, width - 1, bands * lanes * WARP - 1) for start in starts]
+    highest = thread.affine([(bands, lanes * WARP)], -1)
+    columns = [thread.clamp(start, thread.minus(width, 1), highest) for start in starts]
     total = thread.register(constant(0, dtype, lanes))
-    scans = min(_SCANS_AT_ONCE, ceil_div(count, THREADS))
+    scans = min(_SCANS_AT_ONCE, ceil_div(likely.updates, THREADS))
     with thread.loop(0, count, scans * THREADS) as first:
         matches = []
         for scan in range(scans):
             number = thread.affine([(first, 1), (thread.index, 1)], scan * THREADS)
-            number, exists = thread.clamp(number, count - 1, count)
+            number, exists = thread.clamp(number, thread.minus(count, 1), count)
             same = thread.compare("eq", _row_of(thread, kernel, indices, number), row)
             matches.append(thread.both(exists, same) or same)
         for scan, match in enumerate(matches):
@@ -116,7 +128,7 @@ def _add_atomically(
 ) -> None:
     _, width, count, dtype, _ = kernel
     flat = thread.affine([(thread.block, THREADS), (thread.index, 1)])
-    with thread.when(thread.compare("slt", flat, count * width)):
+    with thread.when(thread.compare("slt", flat, thread.product([count, width]))):
         number, column = thread.divide(flat, width)
         place = thread.affine([(_row_of(thread, kernel, indices, number), width), (column, 1)])
         value = thread.lane(thread.load(thread.advance(updates, dtype, flat), dtype, 1))

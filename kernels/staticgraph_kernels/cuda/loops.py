@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.body import Point
@@ -17,7 +17,7 @@ from staticgraph_kernels.cuda.thread import (
     Thread,
     power_of_two,
 )
-from staticgraph_kernels.description import Map, Reduce, Store, ceil_div, itemsize
+from staticgraph_kernels.description import Map, Reduce, Store, ceil_div, is_open, itemsize
 from staticgraph_kernels.llvm import Index, constant
 
 _LANES = 4
@@ -31,7 +31,7 @@ class Teams(NamedTuple):
 
     kept: list[int]
     reduced: list[int]
-    sizes: list[int]
+    sizes: list[Any]
     lanes: int
     size: int
     """Threads in a team."""
@@ -81,15 +81,28 @@ def choose_teams(kernel: Map | Reduce, gpu: Gpu) -> Teams:
 
 
 def emit_loops(thread: Thread, kernel: Map | Reduce, teams: Teams, pointers: list[str]) -> None:
-    _Row(thread, kernel, teams, pointers).emit()
+    """`teams` may have been chosen for other values of the kernel's open numbers."""
+    sizes = [n if is_open(n) else size for n, size in zip(kernel.shape, teams.sizes, strict=True)]
+    rows = thread.product(sizes[axis] for axis in teams.kept)
+    with thread.blocks(thread.divide_up(thread.product([rows, teams.size]), THREADS)):
+        _Row(thread, kernel, teams, sizes, pointers).emit()
 
 
 class _Row:
     """Threads beyond the grid's edge repeat its last point, and neither count nor store."""
 
     def __init__(
-        self, thread: Thread, kernel: Map | Reduce, teams: Teams, pointers: list[str]
+        self,
+        thread: Thread,
+        kernel: Map | Reduce,
+        teams: Teams,
+        sizes: list[Any],
+        pointers: list[str],
     ) -> None:
+        self.sizes = sizes
+        rows, self.length = (
+            thread.product(sizes[a] for a in axes) for axes in (teams.kept, teams.reduced)
+        )
         self.thread, self.teams, self.body = thread, teams, kernel.body
         self.emitter = AlignedEmitter(thread, self.body, pointers, teams.kept, len(kernel.shape))
         self.sweep_of = self.body.sweeps()
@@ -99,16 +112,17 @@ class _Row:
         else:
             self.member, place = thread.divide(thread.index, per_block)
         number = thread.affine([(thread.block, per_block), (place, 1)])
-        number, self.exists = thread.clamp(number, teams.rows - 1, teams.blocks * per_block - 1)
+        highest = teams.blocks * per_block - 1
+        number, self.exists = thread.clamp(number, thread.minus(rows, 1), highest)
         self.row = self._at(Point(), teams.kept, number)
         self.visits = ceil_div(teams.length, teams.size)
         most = max(1, min(_MOST_UNROLLED, _MOST_UNROLLED_TERMS // len(self.body.terms)))
-        self.rounds = ceil_div(self.visits, most)
-        self.unrolled = ceil_div(self.visits, self.rounds)
+        self.unrolled = ceil_div(self.visits, ceil_div(self.visits, most))
+        self.rounds = thread.divide_up(self.length, self.unrolled * teams.size)
         self.held: list[tuple[Point, str | None]] = []
 
     def _at(self, point: Point, axes: list[int], flat: Index) -> Point:
-        sizes, lanes, last = self.teams.sizes, self.teams.lanes, len(self.teams.sizes) - 1
+        sizes, lanes, last = self.sizes, self.teams.lanes, len(self.sizes) - 1
         indices = dict(
             zip(axes, self.thread.unflatten(flat, [sizes[a] for a in axes]), strict=True)
         )
@@ -140,8 +154,8 @@ class _Row:
         teams, stride = self.teams, self.unrolled * self.teams.size
         for start in range(0, stride, teams.size):
             flat = self.thread.affine([(round_, stride), (self.member, 1)], start)
-            highest = (self.rounds - 1) * stride + start + teams.size - 1
-            flat, inside = self.thread.clamp(flat, teams.length - 1, highest)
+            highest = self.thread.affine([(self.rounds, stride)], start + teams.size - 1 - stride)
+            flat, inside = self.thread.clamp(flat, self.thread.minus(self.length, 1), highest)
             yield self._at(self.row, teams.reduced, flat), inside
 
     def _sweep(self, sweep: int, stores: list[Store]) -> None:

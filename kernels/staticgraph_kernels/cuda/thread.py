@@ -5,14 +5,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.body import BodyEmitter, Point
-from staticgraph_kernels.description import Access, ceil_div, itemsize
+from staticgraph_kernels.description import Access, ceil_div, is_open, itemsize
 from staticgraph_kernels.llvm import Function, Index, Vector, memory_dtype, vector_type
 
 THREADS = 256
@@ -52,6 +53,8 @@ class Thread(Function):
         super().__init__(header)
         self.block: Index = 0
         """Among the blocks of the kernel that is being written."""
+        self.launched = 1
+        """How many of those there are."""
         self.narrow = False
         """Whether all its indices fit in 32 bits."""
         self.alignments: dict[str, int] = {}
@@ -79,6 +82,17 @@ class Thread(Function):
         """Return an i32 with a bit for each thread of this warp whose condition holds."""
         raise NotImplementedError
 
+    @contextlib.contextmanager
+    def blocks(self, count: Index) -> Iterator[None]:
+        """Run the body for each of `count` blocks. If that is open, those launched take turns."""
+        if isinstance(count, int) and count == self.launched:
+            yield
+            return
+        with self.loop(self.block, count, self.launched) as self.block:
+            yield
+            if self.shared_in_use:
+                self.release_shared()
+
     def shared(self, size: int) -> str:
         """Return a new stretch of shared memory. When it runs out, earlier ones are given up."""
         assert size <= SHARED_BYTES
@@ -93,21 +107,19 @@ class Thread(Function):
         self.barrier()
         self.shared_in_use = 0
 
-    def divide(self, index: Index, divisor: int) -> tuple[Index, Index]:
+    def divide(self, index: Index, divisor: Index) -> tuple[Index, Index]:
         if isinstance(index, int) or divisor == 1 or not self.narrow:
             return super().divide(index, divisor)
         short = self.let(f"trunc i64 {index} to i32")
+        divisor = self.let(f"trunc i64 {divisor} to i32") if is_open(divisor) else divisor
         quotient, rest = (self.let(f"{op} i32 {short}, {divisor}") for op in ("udiv", "urem"))
         return self.let(f"zext i32 {quotient} to i64"), self.let(f"zext i32 {rest} to i64")
 
-    def clamp(self, index: Index, last: int, highest: int) -> tuple[Index, str | None]:
+    def clamp(self, index: Index, last: Index, highest: Index) -> tuple[Index, str | None]:
         """Return an index limited to `last`, and whether it was within it (None: it must be)."""
-        if highest <= last:
+        if isinstance(highest, int) and isinstance(last, int) and highest <= last:
             return index, None
         return self.smaller(index, last), self.compare("sle", index, last)
-
-    def both(self, first: str | None, second: str | None) -> str | None:
-        return self.let(f"and i1 {first}, {second}") if first and second else first or second
 
     def select(self, condition: str | None, value: Vector, otherwise: Vector) -> Vector:
         if condition is None:
@@ -205,11 +217,8 @@ class AlignedEmitter(BodyEmitter):
 
     def address(self, point: Point, access: Access) -> str:
         size, alignments = itemsize(access.dtype), self.function.alignments
-        moves = [
-            access.offset,
-            *access.strides[:-1],
-            *(s * point.lanes for s in access.strides[-1:]),
-        ]
+        offset, *strides = (1 if is_open(n) else n for n in (access.offset, *access.strides))
+        moves = [offset, *strides[:-1], *(stride * point.lanes for stride in strides[-1:])]
         start = alignments.get(self.pointers[access.operand], size)
         pointer = super().address(point, access)
         alignments.setdefault(pointer, math.gcd(start, *(move * size for move in moves)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from staticgraph_kernels.cuda.thread import SHARED_BYTES, THREADS, Gpu, power_of_two
 from staticgraph_kernels.description import LONGEST_RUN, Access, Contract, ceil_div, itemsize
@@ -24,7 +24,7 @@ class Side(NamedTuple):
 
     access: Access
     axes: tuple[int, ...]
-    extent: int
+    extent: Any
     along_depth: bool
     """Whether neighbours in memory are neighbours in depth."""
     step: int
@@ -35,10 +35,10 @@ class Side(NamedTuple):
 
 class Matrices(NamedTuple):
     batch_axes: tuple[int, ...]
-    batch: int
+    batch: Any
     rows: Side
     columns: Side
-    depth: int
+    depth: Any
     dtype: str
     """In which products are summed."""
 

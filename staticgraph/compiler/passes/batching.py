@@ -13,12 +13,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from staticgraph.ir import ops
+from staticgraph.ir.boxes import Box, Span
 from staticgraph.ir.elementwise import Add
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import ScatterAdd
-from staticgraph.ir.movement import Assemble, Box
+from staticgraph.ir.movement import Assemble
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Contract, Sum
+from staticgraph.ir.sizes import typical
 
 _FEWEST = 4
 _FEWEST_SUMS = 8
@@ -29,12 +31,13 @@ def _stack(values: Sequence[Node]) -> Node:
 
 
 def _disjoint(boxes: Sequence[Box]) -> bool:
-    varying = [ranges for ranges in zip(*boxes, strict=True) if len(set(ranges)) > 1]
+    fixed_axes = [ranges for ranges in zip(*boxes, strict=True) if Span not in map(type, ranges)]
+    varying = [ranges for ranges in fixed_axes if len(set(ranges)) > 1]
     if any(len(set().union(*ranges)) == sum(map(len, ranges)) for ranges in varying):
         return True
     return len(boxes) <= 32 and all(
-        any(set(a).isdisjoint(b) for a, b in zip(first, second, strict=True))
-        for first, second in itertools.combinations(boxes, 2)
+        any(set(ranges[i]).isdisjoint(ranges[j]) for ranges in varying)
+        for i, j in itertools.combinations(range(len(boxes)), 2)
     )
 
 
@@ -44,7 +47,7 @@ def _family(term: Node) -> Hashable | None:
     match term.op:
         case Assemble(fill=0) if math.copysign(1, term.op.fill) > 0:
             return Assemble
-        case Contract() if sum(x.size for x in term.inputs) <= 2 * term.size:
+        case Contract() if sum(typical(x.size) for x in term.inputs) <= 2 * typical(term.size):
             return term.op, specs
         case Sum() | ScatterAdd():
             return term.op, specs
@@ -99,11 +102,16 @@ def merge_sums(graph: Graph) -> dict[Node, Node]:
     return replacements
 
 
+def _is_lopsided(product: Node) -> bool:
+    left, right = product.inputs
+    return typical(left.size) <= typical(right.size)
+
+
 def _batch(graph: Graph, level: dict[Node, int]) -> dict[Node, Node]:
     """Batch products that share their right operand. Those on one level are independent."""
     families: dict[Hashable, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        if isinstance(node.op, Contract) and node.inputs[0].size <= node.inputs[1].size:
+        if isinstance(node.op, Contract) and _is_lopsided(node):
             families[node.op, node.inputs[0].shape, node.inputs[1], level[node]].append(node)
     replacements = {}
     for members in families.values():

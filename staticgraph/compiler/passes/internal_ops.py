@@ -44,7 +44,8 @@ class PartialReduction(Op):
 
     def infer(self, x: Any) -> Spec:
         shape = list(self.whole.infer(x).shape)
-        shape[self.axes[0]] = -(-x.shape[self.axes[0]] // self.chunk)
+        pieces, rest = divmod(x.shape[self.axes[0]], self.chunk)
+        shape[self.axes[0]] = pieces + (rest != 0)  # A symbolic rest may be empty.
         return Spec(tuple(shape), x.dtype)
 
     def reference(self, x: Any) -> Array:

@@ -14,6 +14,7 @@ from staticgraph.ir.graph import Node
 from staticgraph.ir.movement import Assemble, Transpose, inverse_axes
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Reduction
+from staticgraph.ir.sizes import typical
 
 
 def _untransposed(node: Node, axes: tuple[int, ...]) -> Node:
@@ -46,7 +47,7 @@ def transpose_after_reduction(node: Node) -> Node | None:
 
 
 def transpose_after_assembly(node: Node) -> Node | None:
-    turn, op = max(node.inputs, key=lambda x: x.size).op, node.op
+    turn, op = max(node.inputs, key=lambda x: typical(x.size)).op, node.op
     assert isinstance(op, Assemble)
     if not isinstance(turn, Transpose):
         return None

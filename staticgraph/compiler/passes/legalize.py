@@ -14,6 +14,8 @@ from staticgraph.ir.indexed import CheckRange
 from staticgraph.ir.movement import Transpose
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import LONGEST_RUN, Contract, Sum
+from staticgraph.ir.sizes import is_symbolic, typical
+from staticgraph.ir.spec import INDEX
 
 
 def hoist_checks(graph: Graph) -> Graph:
@@ -23,7 +25,12 @@ def hoist_checks(graph: Graph) -> Graph:
     for check in checks:
         (indices,), limits = check.inputs, np.iinfo(check.dtype)
         low, last = check.op.low, check.op.high - 1  # type: ignore[attr-defined]
-        if low > min(last, limits.max) or last < limits.min:
+        if is_symbolic(low) or is_symbolic(last):
+            if limits.max > np.iinfo(INDEX).max:
+                indices = ops.minimum(indices, int(np.iinfo(INDEX).max))
+            indices = ops.cast(indices, INDEX)
+            outside = ops.bitwise_or(ops.less(indices, low), ops.less(last, indices))
+        elif low > min(last, limits.max) or last < limits.min:
             outside = ops.equal(indices, indices)
         else:
             below = ops.less(indices, max(low, limits.min))
@@ -43,16 +50,19 @@ def contraction_of(node: Node) -> tuple[Contract, dict[str, int]]:
 def multiply_thin_products(node: Node) -> Node | None:
     """A product with one row, one column or nothing to sum reuses no operand: it needs no tile."""
     op, sizes = contraction_of(node)
-    wide = [axis for axis in sizes if sizes[axis] > 1]
+    wide = [axis for axis in sizes if sizes[axis] != 1]
     rows, columns, depth = (
         [axis for axis in wide if axis not in lacking] for lacking in (op.right, op.left, op.result)
     )
     if rows and columns and depth and node.dtype.kind == "f":
         return None
     a, b = node.inputs
-    larger = op.left if a.size >= b.size else op.right
+    a_size, b_size = typical(a.size), typical(b.size)
+    larger = op.left if a_size >= b_size else op.right
     order = [axis for axis in op.result if axis not in larger] + list(larger)
-    if not depth or node.size > max(a.size, b.size) / math.prod(sizes[axis] for axis in depth):
+    if not depth or typical(math.prod(map(sizes.__getitem__, depth), start=node.size)) > max(
+        a_size, b_size
+    ):
         order = list(op.result) + [axis for axis in larger if axis not in op.result]
 
     def spread(x: Node, letters: str) -> Node:
@@ -68,10 +78,10 @@ def multiply_thin_products(node: Node) -> Node | None:
 def end_on_a_column(node: Node) -> Node | None:
     """Kernels vectorise along the last axis: one operand is constant there, and it is not tiny."""
     op, sizes = contraction_of(node)
-    wide = [axis for axis in op.result if sizes[axis] > 1]
+    wide = [axis for axis in op.result if sizes[axis] != 1]
     free = [axis for axis in wide if axis not in op.left or axis not in op.right]
-    last, longest = free[-1], max(free, key=sizes.__getitem__)
-    if sizes[last] <= 4 and sizes[longest] >= 16 and len(free) == 2:
+    last, longest = free[-1], max(free, key=lambda axis: typical(sizes[axis]))
+    if typical(sizes[last]) <= 4 and typical(sizes[longest]) >= 16 and len(free) == 2:
         last = longest
     if last == wide[-1]:
         return None
@@ -83,7 +93,10 @@ def end_on_a_column(node: Node) -> Node | None:
 def widen_long_sums(node: Node) -> Node | None:
     """A kernel adds in one run, which in float32 would drift."""
     (x,) = node.inputs
-    if isinstance(node.op, Sum) and node.dtype == np.float32 and x.size > LONGEST_RUN * node.size:
+    if not isinstance(node.op, Sum) or node.dtype != np.float32:
+        return None
+    count = math.prod(x.shape[axis] for axis in node.op.axes)
+    if is_symbolic(count) or count > LONGEST_RUN:
         return ops.cast(node.op(ops.cast(x, np.float64)), node.dtype)
     return None
 

@@ -8,6 +8,7 @@ operand has been mixed in the same way, and so has no masked or exactly zero par
 from __future__ import annotations
 
 from staticgraph.compiler.passes.internal_ops import MixedContract
+from staticgraph.ir import ops
 from staticgraph.ir.composite import Composite, Mixing, expansion
 from staticgraph.ir.elementwise import Subtract
 from staticgraph.ir.graph import Graph, Node
@@ -51,4 +52,4 @@ def _marked(node: Node) -> Node | None:
             op, is_convolution = MixedContract(op.left, op.right, op.result), True
         if inner not in copies:
             copies[inner] = Node(op, [copies[x] for x in inner.inputs], None, inner.spec)
-    return copies[body.outputs[0]] if is_convolution else None
+    return ops.reshape(copies[body.outputs[0]], node.shape) if is_convolution else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,23 +10,23 @@ import numpy as np
 from staticgraph.compiler.passes.internal_ops import Contiguous
 from staticgraph.compiler.passes.rewriting import Rules
 from staticgraph.ir import ops
+from staticgraph.ir.boxes import Box, Span, box_shape, length, spaced, whole_box
 from staticgraph.ir.composite import Composite, expansion
 from staticgraph.ir.elementwise import Cast, Divide, Multiply, Power
 from staticgraph.ir.graph import Node
 from staticgraph.ir.indexed import ScatterAdd
 from staticgraph.ir.movement import (
     Assemble,
-    Box,
     Broadcast,
     Reshape,
     Slice,
     StopGradient,
     Transpose,
-    box_shape,
     inverse_axes,
 )
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Cumprod, Prod, Sum
+from staticgraph.ir.sizes import is_symbolic
 from staticgraph.ir.sources import Constant
 from staticgraph.support.arrays import Shape
 
@@ -45,7 +46,7 @@ def inline_composite(node: Node) -> Node | None:
     for inner in body.nodes:
         if inner not in copies:
             copies[inner] = Node(inner.op, [copies[s] for s in inner.inputs], None, inner.spec)
-    return copies[body.outputs[0]]
+    return ops.reshape(copies[body.outputs[0]], node.shape)  # Symbols may spell it otherwise.
 
 
 def drop_empty(node: Node) -> Node | None:
@@ -55,7 +56,7 @@ def drop_empty(node: Node) -> Node | None:
     if not any([0 in source.shape for source in node.inputs]):
         return None
     if isinstance(node.op, Assemble):
-        parts = [(box, x) for box, x in zip(node.op.boxes, node.inputs, strict=True) if x.size]
+        parts = [(box, x) for box, x in zip(node.op.boxes, node.inputs, strict=True) if x.size != 0]
         if not parts:
             return filled(node, np.array(node.op.fill).astype(node.dtype))
         boxes, inputs = zip(*parts, strict=True)
@@ -136,7 +137,7 @@ def merge_views(node: Node) -> Node | None:
             return source
         case Reshape() | Broadcast(), _ if node.shape == source.shape:
             return source
-        case Slice(box), _ if box == tuple(map(range, source.shape)):
+        case Slice(box), _ if box == whole_box(source.shape):
             return source
         case _, Broadcast() if not source.inputs[0].shape:
             return ops.broadcast_to(source.inputs[0], node.shape)
@@ -159,9 +160,8 @@ def merge_views(node: Node) -> Node | None:
     return None
 
 
-def _compose(outer: range, inner: range) -> range:
-    step = outer.step * inner.step
-    return range(inner[outer[0]], inner[outer[-1]] + (1 if step > 0 else -1), step)
+def _compose(outer: Any, inner: Any) -> Any:
+    return spaced(inner.start + outer.start * inner.step, length(outer), outer.step * inner.step)
 
 
 def drop_trivial_reduction(node: Node) -> Node | None:
@@ -191,7 +191,9 @@ def multiply_in_order(node: Node) -> Node | None:
     if not isinstance(op, Prod) or node.dtype.kind != "f":
         return None
     kept = [axis for axis in range(x.ndim) if axis not in op.axes]
-    rows = ops.reshape(ops.transpose(x, [*op.axes, *kept]), (x.size // node.size, node.size))
+    count = math.prod(x.shape[axis] for axis in op.axes)
+    rows = ops.reshape(ops.transpose(x, [*op.axes, *kept]), (count, node.size))
+    rows = ops.pad(rows, [(int(is_symbolic(count)), 0), (0, 0)], 1)  # There may be no other.
     return ops.reshape(ops.slice_axis(Cumprod(0)(rows), 0, -1, None), node.shape)
 
 
@@ -200,7 +202,7 @@ def rejoin_slices(node: Node) -> Node | None:
     op = node.op
     assert isinstance(op, Assemble)
     first = node.inputs[0]
-    if op.boxes == (tuple(map(range, node.shape)),):
+    if op.boxes == (whole_box(node.shape),):
         return first
     if op.has_gaps or not all([isinstance(x.op, Slice) for x in node.inputs]):
         return None
@@ -209,8 +211,14 @@ def rejoin_slices(node: Node) -> Node | None:
     taken: list[Box] = [x.op.box for x in node.inputs]  # type: ignore[attr-defined]
     box = []
     for axis, size in enumerate(node.shape):
+        pairs = {(p[axis], s[axis]) for p, s in zip(op.boxes, taken, strict=True)}
+        if is_symbolic(size) or any(type(indices) is Span for pair in pairs for indices in pair):
+            if len(pairs) > 1 or op.boxes[0][axis] != spaced(0, size):
+                return None
+            box.append(taken[0][axis])
+            continue
         origin: dict[int, int] = {}
-        for place, source in {(p[axis], s[axis]) for p, s in zip(op.boxes, taken, strict=True)}:
+        for place, source in pairs:
             if any(origin.setdefault(i, j) != j for i, j in zip(place, source, strict=True)):
                 return None
         step = (origin[1] - origin[0] if size > 1 else 1) or 1

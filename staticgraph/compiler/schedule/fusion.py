@@ -16,6 +16,7 @@ from staticgraph.compiler.schedule.statements import Axes, Read, Statement, Stat
 from staticgraph.compiler.schedule.steps import Buffer
 from staticgraph.ir.graph import Node
 from staticgraph.ir.op import Kind
+from staticgraph.ir.sizes import typical
 from staticgraph.support.arrays import Shape
 
 _MOST_OPERATIONS = 160
@@ -110,7 +111,7 @@ class _Fusion:
     def _large_buffers(self, statement: Statement) -> Iterator[Buffer]:
         size = math.prod(statement.shape)
         for node, axes in statement.reads:
-            if axes is not None and node.size == size > 1:
+            if axes is not None and node.size == size != 1:
                 yield self.layouts[node].buffer
 
     def _candidates(self, statement: Statement) -> list[Group]:
@@ -122,7 +123,7 @@ class _Fusion:
 
         size = math.prod(statement.shape)
         made = (self.producers[node] for node, _ in statement.reads if node.size == size)
-        smaller = (self.producers[node] for node, _ in statement.reads if node.size < size)
+        smaller = (self.producers[n] for n, _ in statement.reads if typical(n.size) < typical(size))
         makers = latest(self.group_of[p[0]] for p in made if len(p) == 1)
         reducers = latest(self.group_of[p[0]] for p in smaller if len(p) == 1)
         readers = (self.last_reader.get(buffer) for buffer in self._large_buffers(statement))
@@ -146,7 +147,7 @@ class _Fusion:
             if group.chunk or grid != tuple(group.grid[axis] for axis in axes):
                 return None
             # After a lone reduction of rows it would run one lane at a time, not a vector.
-            across_rows = len(group.grid) - 1 in group.reduced and math.prod(grid) >= 32
+            across_rows = len(group.grid) - 1 in group.reduced and typical(math.prod(grid)) >= 32
             if statement.is_long and across_rows and len(group.members) == 1:
                 return None
         reads = [_placed(read, axes) for read in statement.reads]

@@ -31,7 +31,8 @@ from staticgraph.ir.graph import Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Cumulative
-from staticgraph.ir.sources import Constant
+from staticgraph.ir.sizes import Formula, is_symbolic
+from staticgraph.ir.sources import Constant, Scalar
 from staticgraph.support.arrays import Shape
 from staticgraph_kernels import description, normalize
 from staticgraph_kernels.description import Access, Body, Store, Term
@@ -72,9 +73,11 @@ def _pointer(layout: Layout) -> tuple[Buffer, int]:
 def fill_step(layout: Layout, value: float) -> Step:
     dtype = code(layout.dtype)
     term = Term("constant", dtype, detail=np.array(value).astype(layout.dtype).tobytes())
-    body = Body((term,), (Store(Access(0, dtype, layout.strides), 0),))
+    start, offset = (0, layout.offset) if is_symbolic(layout.offset) else (layout.offset, 0)
+    body = Body((term,), (Store(Access(0, dtype, layout.strides, offset), 0),))
+    pointer = _pointer(layout._replace(offset=start))
     kernel = normalize.loops(layout.shape, (), body)
-    return Step(kernel, (_pointer(layout),), (layout.buffer,), f"fill {value:g}", None)
+    return Step(kernel, (pointer,), (layout.buffer,), f"fill {value:g}", None)
 
 
 def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
@@ -87,9 +90,9 @@ def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
         yield Step(description.Check(), (_pointer(inputs[0]),), (), "check", node.site)
         return
     if statement.kind is Kind.INDEXED:
-        rows, indices = node.shape[0], node.inputs[1]
+        rows, width, indices = node.shape[0], math.prod(node.shape[1:]), node.inputs[1]
         dtypes = code(node.dtype), code(indices.dtype)
-        work, summary = description.ScatterAdd(rows, node.size // rows, indices.size, *dtypes), ""
+        work, summary = description.ScatterAdd(rows, width, indices.size, *dtypes), ""
     elif isinstance(op := node.op, Cumulative):
         before, (length, *after) = node.shape[: op.axis], node.shape[op.axis :]
         dtypes = code(node.dtype), code(op.carried_in(node.dtype))
@@ -177,6 +180,8 @@ class _FusedKernel:
         op, dtype, role = node.op, code(node.dtype), self.statements.roles.of[node]
         if isinstance(op, Constant):
             return self._term(Term("constant", dtype, detail=op.bits))
+        if isinstance(op, Scalar):
+            return self._term(Term("constant", dtype, detail=Formula(_word, op.value, op.dtype)))
         if role is Role.FORMULA:
             ramp = Access(_NO_OPERAND, "i8", self._strides(contiguous_strides(node.shape), axes))
             return self._term(Term("cast", dtype, (self._term(Term("index", "i8", access=ramp)),)))
@@ -220,7 +225,7 @@ class _FusedKernel:
             return access._replace(strides=strides, offset=access.offset + first_piece * pair[0])
 
         for first, sizes in ((0, (pieces, chunk)), (pieces, (1, rest))):
-            if math.prod(sizes):
+            if 0 not in sizes:
                 part = body.with_accesses(lambda access, first=first: split(access, first))  # type: ignore[misc]
                 yield self._loops(grid[:axis] + sizes + grid[axis + 1 :], reduced, part)
 
@@ -228,7 +233,7 @@ class _FusedKernel:
         node = next(iter(self.group.members)).value
         assert node is not None
         (op, sizes), (a, b) = contraction_of(node), node.inputs
-        grid = [axis for axis in dict.fromkeys(op.result + op.left) if sizes[axis] > 1]
+        grid = [axis for axis in dict.fromkeys(op.result + op.left) if sizes[axis] != 1]
         operands = []
         for source, letters in ((a, op.left), (b, op.right)):
             axes = tuple(grid.index(axis) if axis in grid else None for axis in letters)
@@ -251,7 +256,8 @@ class _FusedKernel:
         starts: dict[int, int] = {}
         for operand, _, _, offset in accesses:
             if operand != _NO_OPERAND:
-                starts[operand] = min(offset, starts.get(operand, offset))
+                start = 0 if is_symbolic(offset) else offset
+                starts[operand] = min(start, starts.get(operand, start))
         return starts
 
     def _step(self, kernel: Any, starts: dict[int, int]) -> Step:
@@ -259,6 +265,11 @@ class _FusedKernel:
         sites = (s.value.site for s in self.group.members if s.value is not None)
         results = tuple(dict.fromkeys(self.results))
         return Step(kernel, operands, results, summarize(kernel), next(filter(None, sites), None))
+
+
+def _word(value: Any, dtype: np.dtype[Any]) -> int:
+    """Return a constant's bytes as a kernel finds them in its table."""
+    return int.from_bytes(Constant.of(value, dtype).bits, "little", signed=True)
 
 
 def _rebased(access: Access, starts: dict[int, int]) -> Access:

@@ -14,6 +14,7 @@ from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Broadcast, Reshape, Transpose
 from staticgraph.ir.op import Kind
+from staticgraph.ir.sizes import typical
 from staticgraph.ir.sources import Input, Iota
 from staticgraph_kernels import elementwise
 
@@ -72,6 +73,7 @@ class _Cost(NamedTuple):
 class Roles:
     def __init__(self, graph: Graph) -> None:
         self.of = {node: _role(node) for node in graph.nodes}
+        self.size = {node: typical(node.size) for node in graph.nodes}
         self.base: dict[Node, Node] = {}
         """Each node without its axis views."""
         for node, role in self.of.items():
@@ -95,7 +97,7 @@ class Roles:
         written = {self.base[root] for root in graph.roots}  # These reach memory in any case.
         for number, root in enumerate(graph.roots):
             users[self.base[root]].add(number)
-            if root.size > self.base[root].size:
+            if self.size[root] > self.size[self.base[root]]:
                 repeated.add(self.base[root])
         for node in graph.nodes:
             for position, source in enumerate(node.inputs * (self.of[node] is not Role.AXIS_VIEW)):
@@ -105,7 +107,7 @@ class Roles:
                     written.add(base)
                 if self.needs_memory(node, position) and self.of[base] in (Role.TERM, Role.FORMULA):
                     self.stored.add(base)
-                if (node.size if self.of[node] is Role.TERM else source.size) > base.size:
+                if self.size[node if self.of[node] is Role.TERM else source] > self.size[base]:
                     repeated.add(base)
 
         costs: dict[Node, _Cost] = {}
@@ -121,7 +123,7 @@ class Roles:
                 or cost.operations > _MOST_OPERATIONS
                 or len(cost.arrays) > _MOST_ARRAYS
                 or ((dear or spares_one) and len(users[node]) > 1)
-                or (node in repeated and (cost.costly or node.size > 1))
+                or (node in repeated and (cost.costly or node.size != 1))
             ):
                 self.stored.add(node)
             else:
@@ -137,5 +139,5 @@ class Roles:
                 arrays |= costs[base].arrays
             elif self.of[base] is not Role.FORMULA:
                 arrays.add(base)
-        large = frozenset([x for x in arrays if 4 * x.size > node.size > 1])
+        large = frozenset([x for x in arrays if 4 * self.size[x] > self.size[node] > 1])
         return _Cost(operations, costly, large)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from staticgraph.compiler.schedule.steps import Buffer, Step
+from staticgraph.ir.sizes import example, is_symbolic
 from staticgraph.ir.verifier import MalformedGraph
 from staticgraph.support.aligned import CACHE_LINE
 from staticgraph.support.arrays import Array
@@ -15,6 +18,7 @@ from staticgraph.support.settings import debugging
 
 _LARGE = 16 << 10
 _MOST_WASTE = 1.15
+_HEADROOM = 1.25  # So that sizes which keep growing are planned for only now and then.
 
 
 def canary_bytes() -> int:
@@ -32,18 +36,61 @@ def lifetimes(stages: Iterable[Sequence[Step]]) -> dict[Buffer, tuple[int, int]]
     return spans
 
 
-def plan_arena(
-    spans: dict[Buffer, tuple[int, int]], margin: int = 0, shared: bool = False
-) -> tuple[int, int]:
-    """Set each buffer's offset, with `margin` free bytes on both sides.
+class Plan(NamedTuple):
+    places: dict[Buffer, int]
+    offsets: list[int]
+    """Of the buffers, in the order of `places`."""
+    total: int
+    live: int
+    """The most bytes that are in use at once: no plan for this order could take less."""
+    room: list[int]
+    """The most that each of the arena's open sizes may be."""
 
-    Returns the arena's size, and the most bytes that are live at once. `shared` says that threads
-    will share the work.
+
+class Arena:
+    """Holds a plan for the largest sizes so far, with `margin` free bytes round each buffer.
+
+    `shared` says that threads will share the work.
     """
-    buffers = sorted(spans, key=lambda buffer: -buffer.spec.nbytes)
+
+    def __init__(
+        self, spans: dict[Buffer, tuple[int, int]], margin: int = 0, shared: bool = False
+    ) -> None:
+        self.spans, self._margin, self._shared = spans, margin, shared
+        self._sizes = [buffer.spec.nbytes for buffer in spans]
+        self.open_sizes = list(dict.fromkeys(filter(is_symbolic, self._sizes)))
+        self.plan = self._planned([max(example(size), 0) for size in self.open_sizes])
+
+    def plan_for(self, needed: list[int]) -> Plan:
+        """Take the values of `open_sizes`. Whoever holds an earlier plan may go on using it."""
+        plan = self.plan
+        if any(map(operator.gt, needed, plan.room)):
+            room = [
+                max(old, int(new * _HEADROOM)) for old, new in zip(plan.room, needed, strict=True)
+            ]
+            plan = self.plan = self._planned(room)
+        return plan
+
+    def _planned(self, room: list[int]) -> Plan:
+        bytes_for = dict(zip(self.open_sizes, room, strict=True))
+        sizes = {b: bytes_for.get(n, n) for b, n in zip(self.spans, self._sizes, strict=True)}
+        placed, total, live = _place(self.spans, sizes, self._margin, self._shared)
+        if debugging("canary"):
+            _check_plan(self.spans, sizes, placed)
+        for buffer, offset in placed.items():
+            buffer.offset = offset
+        places = {buffer: place for place, buffer in enumerate(self.spans)}
+        return Plan(places, [placed[buffer] for buffer in places], total, live, room)
+
+
+def _place(
+    spans: dict[Buffer, tuple[int, int]], nbytes: dict[Buffer, int], margin: int, shared: bool
+) -> tuple[dict[Buffer, int], int, int]:
+    """Return each buffer's offset, the arena's size, and the most bytes that are live at once."""
+    buffers = sorted(spans, key=lambda buffer: -nbytes[buffer])
     if not buffers:
-        return 0, 0
-    sizes = np.array([-(-b.spec.nbytes // CACHE_LINE) * CACHE_LINE + margin for b in buffers])
+        return {}, 0, 0
+    sizes = np.array([-(-nbytes[b] // CACHE_LINE) * CACHE_LINE + margin for b in buffers])
     firsts, lasts = np.array([spans[buffer] for buffer in buffers]).T
     if debugging("no-reuse"):
         firsts[:] = 0
@@ -58,11 +105,8 @@ def plan_arena(
         offsets = _fill_gaps(sizes, firsts, lasts, _centred(sizes[:centred], firsts, lasts))
         if (offsets + sizes).max() <= live * _MOST_WASTE:
             break
-    for buffer, offset in zip(buffers, offsets.tolist(), strict=True):
-        buffer.offset = offset + margin
-    if debugging("canary"):
-        _check_plan(spans)
-    return int((offsets + sizes).max()) + margin, live
+    placed = dict(zip(buffers, (offsets + margin).tolist(), strict=True))
+    return placed, int((offsets + sizes).max()) + margin, live
 
 
 def _centred(sizes: Array, firsts: Array, lasts: Array) -> list[int]:
@@ -100,10 +144,13 @@ def _fill_gaps(sizes: Array, firsts: Array, lasts: Array, fixed: list[int]) -> A
     return offsets
 
 
-def _check_plan(spans: dict[Buffer, tuple[int, int]]) -> None:
-    ordered = sorted(spans, key=lambda buffer: buffer.offset)
+def _check_plan(
+    spans: dict[Buffer, tuple[int, int]], nbytes: dict[Buffer, int], offsets: dict[Buffer, int]
+) -> None:
+    ordered = sorted(spans, key=offsets.__getitem__)
     for index, low in enumerate(ordered):
-        end = low.offset + low.spec.nbytes
-        for high in itertools.takewhile(lambda b, end=end: b.offset < end, ordered[index + 1 :]):  # type: ignore[misc]
+        for high in itertools.islice(ordered, index + 1, None):
+            if offsets[high] >= offsets[low] + nbytes[low]:
+                break
             if spans[low][0] <= spans[high][1] and spans[high][0] <= spans[low][1]:
                 raise MalformedGraph(f"{low.name} and {high.name} are live in the same memory")

@@ -6,7 +6,6 @@ its place there, through any transposes and reshapes on the way, so that no copy
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -14,8 +13,9 @@ from staticgraph.compiler.passes.internal_ops import Contiguous
 from staticgraph.compiler.schedule import strides
 from staticgraph.compiler.schedule.materialize import Role, Roles
 from staticgraph.compiler.schedule.steps import Buffer, Layout
+from staticgraph.ir.boxes import Box, length, spaced, whole_box
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.movement import Assemble, Box, Reshape
+from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.op import Kind
 
 _WIDEST_INTERLEAVE = 4
@@ -42,7 +42,7 @@ class Placement:
         """What to fill, and with what, before anything else is written to a buffer."""
 
         for node, buffer in zip(graph.outputs, self.arguments[len(graph.inputs) :], strict=True):
-            if node.size and not self._claim(node, Layout.whole(buffer)):
+            if node.size != 0 and not self._claim(node, Layout.whole(buffer)):
                 self.output_copies.append(Copy(node, Layout.whole(buffer)))
         for node in reversed(graph.nodes):
             if isinstance(node.op, Assemble):
@@ -65,7 +65,7 @@ class Placement:
             fits = strides.is_contiguous(source)
         else:
             widest = _WIDEST_INTERLEAVE if self.roles.of[node] is Role.TERM else 1
-            fits = 0 < strides.last_stride(source) <= widest
+            fits = strides.last_stride(source) in range(1, widest + 1)
         if fits:
             self.layouts[node] = source
         return fits
@@ -105,15 +105,16 @@ class Placement:
 
 def _gap_boxes(op: Assemble) -> list[Box]:
     """Return boxes that cover what the parts leave: a padding's borders, or else everything."""
-    whole = tuple(map(range, op.shape))
+    whole = whole_box(op.shape)
     if not op.has_gaps:
         return []
-    if len(op.boxes) > 1 or any(r.step != 1 and len(r) > 1 for r in op.boxes[0]):
+    if len(op.boxes) > 1 or any(r.step != 1 and length(r) != 1 for r in op.boxes[0]):
         return [whole]
     (box,) = op.boxes
     borders = []
-    for axis, before in itertools.product(range(len(box)), (True, False)):
-        border = range(box[axis][0]) if before else range(box[axis][-1] + 1, op.shape[axis])
-        if border:
-            borders.append((*box[:axis], border, *whole[axis + 1 :]))
+    for axis, (indices, size) in enumerate(zip(box, op.shape, strict=True)):
+        end = indices.start + length(indices)
+        for border in (spaced(0, indices.start), spaced(end, size - end)):
+            if length(border) != 0:
+                borders.append((*box[:axis], border, *whole[axis + 1 :]))
     return borders

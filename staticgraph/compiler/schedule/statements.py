@@ -121,7 +121,7 @@ class Statements:
         if node.op.kind is Kind.COLLECTIVE:
             made = [self._communicate(node)]
         elif node in self.roles.stored and role is not Role.ASSEMBLY:
-            made = [self._add(node, layouts[node], True)] if node.size or node.inputs else []
+            made = [self._add(node, layouts[node], True)] if node.size != 0 or node.inputs else []
         elif role is Role.ASSEMBLY or (node.op.kind is Kind.VIEW and not made):
             made += [s for source in node.inputs for s in self.producers[source]]
         self.producers[node] = made

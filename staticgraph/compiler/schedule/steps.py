@@ -10,9 +10,8 @@ import numpy as np
 
 from staticgraph.compiler.executable import Rejected
 from staticgraph.errors import Site
-from staticgraph.ir.graph import Graph
 from staticgraph.ir.op import Kind, Op, suspended
-from staticgraph.ir.printing import format_bytes
+from staticgraph.ir.sizes import is_symbolic
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, Shape
 from staticgraph_kernels.description import Allreduce, Check, Contract, Map, Reduce
@@ -25,6 +24,7 @@ class Buffer:
     spec: Spec
     argument: int | None = None
     offset: int = 0
+    """In the latest plan, for printing."""
     name: str = ""
 
 
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
     buffer: Buffer
     shape: Shape
     strides: Shape
-    offset: int = 0
+    offset: Any = 0
 
     @classmethod
     def whole(cls, buffer: Buffer) -> Layout:
@@ -89,24 +89,6 @@ class Step(NamedTuple):
         return f"{results}{' = ' * bool(results)}{self.summary} ({sources})"
 
 
-@dataclass(eq=False)
-class Schedule:
-    graph: Graph
-    """The graph as it was given, composites whole."""
-    steps: list[Step]
-    buffers: list[Buffer]
-    """Those in the arena."""
-    arena_bytes: int
-    live_bytes: int
-    """The most that is in use at one step: no plan for this order could take less."""
-
-    def __str__(self) -> str:
-        apart = format_bytes(sum(buffer.spec.nbytes for buffer in self.buffers))
-        head = f"{len(self.steps)} kernels, arena {format_bytes(self.arena_bytes)}"
-        lines = (f"  {step}    {step.site or ''}".rstrip() for step in self.steps)
-        return "\n".join([f"{head} ({apart} without reuse)", *lines])
-
-
 def _place(buffer: Buffer) -> str:
     return f" @{buffer.offset}" if buffer.argument is None else ""
 
@@ -140,7 +122,11 @@ def summarize(kernel: Map | Reduce | Contract) -> str:
         if term.op not in silent
     ]
     words = list(dict.fromkeys(words))
-    grid = "x".join(map(str, kernel.shape)) or "1"
+    grid = _grid(kernel.shape)
     if isinstance(kernel, Contract):
-        return " | ".join([f"contract {grid} over {'x'.join(map(str, kernel.depth))}", *words])
+        return " | ".join([f"contract {grid} over {_grid(kernel.depth)}", *words])
     return " | ".join([f"{type(kernel).__name__.lower()} {grid}", *(words or ["copy"])])
+
+
+def _grid(shape: Shape) -> str:
+    return "x".join(f"({size})" if is_symbolic(size) else str(size) for size in shape) or "1"

@@ -5,17 +5,10 @@ from __future__ import annotations
 import math
 
 from staticgraph.compiler.schedule.steps import Layout
+from staticgraph.ir.boxes import Box, box_shape
 from staticgraph.ir.graph import Node
-from staticgraph.ir.movement import (
-    Box,
-    Broadcast,
-    Reshape,
-    Slice,
-    Transpose,
-    Window,
-    box_shape,
-    inverse_axes,
-)
+from staticgraph.ir.movement import Broadcast, Reshape, Slice, Transpose, Window, inverse_axes
+from staticgraph.ir.sizes import exact_quotient
 from staticgraph.support.arrays import Shape
 
 
@@ -34,12 +27,13 @@ def _transposed(layout: Layout, axes: tuple[int, ...]) -> Layout:
 def reshaped(layout: Layout, shape: Shape) -> Layout | None:
     """Return the same elements under another shape, or None if strides cannot express that."""
     old = [
-        (size, step) for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1
+        (size, step) for size, step in zip(layout.shape, layout.strides, strict=True) if size != 1
     ]
     strides = []
     left, stride = 1, 1  # Of the evenly spaced run that new axes are being cut from.
     for size in reversed(shape):
-        while size > 1 and left % size:
+        # Once only one run is left, the new axes divide it, whether or not their symbols show that.
+        while old and size != 0 and exact_quotient(left, size) is None:
             old_size, old_stride = old.pop()
             if left == 1:
                 stride = old_stride
@@ -47,7 +41,8 @@ def reshaped(layout: Layout, shape: Shape) -> Layout | None:
                 return None
             left *= old_size
         strides.append(stride)
-        left, stride = left // max(size, 1), stride * size
+        rest = exact_quotient(left, size)
+        left, stride = left if rest is None else rest, stride * size
     return layout._replace(shape=shape, strides=tuple(strides[::-1]))
 
 
@@ -62,7 +57,7 @@ def viewed(view: Node, source: Layout) -> Layout | None:
             return source._replace(shape=view.shape, strides=window.strides_over(source.strides))
         case Broadcast(shape):
             kept = [
-                step * (size > 1) for size, step in zip(source.shape, source.strides, strict=True)
+                step * (size != 1) for size, step in zip(source.shape, source.strides, strict=True)
             ]
             return source._replace(
                 shape=shape, strides=(0,) * (len(shape) - len(kept)) + tuple(kept)
@@ -82,7 +77,7 @@ def unviewed(view: Node, layout: Layout) -> Layout | None:
 
 def last_stride(layout: Layout) -> int:
     """Return the stride of the innermost axis that is longer than 1."""
-    moving = [step for size, step in zip(layout.shape, layout.strides, strict=True) if size > 1]
+    moving = [step for size, step in zip(layout.shape, layout.strides, strict=True) if size != 1]
     return moving[-1] if moving else 1
 
 

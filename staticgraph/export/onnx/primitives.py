@@ -15,7 +15,7 @@ from staticgraph.export.patterns import concatenation_axis
 from staticgraph.functions.math import linalg, special
 from staticgraph.ir import Node, Shape, Value, indexed, movement, ops, reductions, sources
 from staticgraph.ir import elementwise as e
-from staticgraph.ir.movement import Box
+from staticgraph.ir.boxes import Box
 from staticgraph.ir.spec import BOOL, INDEX
 
 _DIRECT = {

@@ -14,7 +14,9 @@ import numpy as np
 
 from staticgraph.functions.conv.sliding import Fold, Sliding
 from staticgraph.ir import Array, Spec, Value, operation, ops
+from staticgraph.ir.boxes import length, spaced, whole_box
 from staticgraph.ir.movement import Assemble, Slice
+from staticgraph.ir.sizes import fixed, is_symbolic, larger
 from staticgraph.support.arrays import array_module
 
 MAX_RANK = 8
@@ -105,22 +107,25 @@ class Convolution(Grouped):
 class _Phase(NamedTuple):
     """Along one axis, the pixels that lie a stride apart and so meet the same taps."""
 
-    pixels: range
+    pixels: Any
     taps: range  # Descending, so that the positions that they read ascend.
-    reads: range  # It may reach outside the positions, where there are zeros.
+    reads: Any  # It may reach outside the positions, where there are zeros.
     spacing: int  # Between the positions that successive taps read.
 
 
 def _phases(size: int, window: int, stride: int, dilation: int, before: int) -> list[_Phase]:
+    window, stride, before = fixed(window), fixed(stride), fixed(before)
     common = math.gcd(stride, dilation)
+    counts = [(size - first - 1) // stride + 1 for first in range(stride - 1)]
+    counts.append(size - sum(counts))  # So it is plain, for a symbolic size, that none is left out.
     phases = []
-    for first in range(min(stride, size)):
-        pixels = range(first, size, stride)
+    for first, count in enumerate(counts):
         met = [tap for tap in range(window) if (first + before - tap * dilation) % stride == 0]
-        if met:
+        if met and (is_symbolic(count) or count):
             low, high = ((first + before - tap * dilation) // stride for tap in (met[-1], met[0]))
             taps = range(met[-1], met[0] - 1, -(stride // common))
-            phases.append(_Phase(pixels, taps, range(low, high + len(pixels)), dilation // common))
+            pixels, reads = spaced(first, count, stride), spaced(low, high - low + count)
+            phases.append(_Phase(pixels, taps, reads, dilation // common))
     return phases
 
 
@@ -140,20 +145,23 @@ class Deconvolution(Grouped):
         if not all(axes):
             return self.channels_first(ops.full(shape, 0, y), b)
         widths = [
-            (max(0, *(-p.reads.start for p in axis)), max(0, *(p.reads.stop - n for p in axis)))
+            (
+                larger(0, *(-p.reads.start for p in axis)),
+                larger(0, *(p.reads.start + length(p.reads) - n for p in axis)),
+            )
             for axis, n in zip(axes, self.positions, strict=True)
         ]
         padded, W = self.split(ops.pad(y, widths), 1), self.split(W, 0)
         parts, boxes = [], []
         for phases in itertools.product(*axes):
             reads = [
-                range(phase.reads.start + before, phase.reads.stop + before)
+                spaced(phase.reads.start + before, length(phase.reads))
                 for phase, (before, _) in zip(phases, widths, strict=True)
             ]
             pixels, taps, _, spacing = zip(*phases, strict=True)
             windows = ops.windows(_part(padded, reads), tuple(map(len, taps)), (1,) * rank, spacing)
             parts.append(self.merge(self.contract("ngoPK,gocK->nPgc", windows, _part(W, taps))))
-            boxes.append((range(batch), *pixels, range(channels)))
+            boxes.append((spaced(0, batch), *pixels, spaced(0, channels)))
         x = parts[0] if parts[0].shape == shape else Assemble(shape, tuple(boxes))(*parts)
         return self.channels_first(x, b)
 
@@ -174,7 +182,7 @@ class Deconvolution(Grouped):
 
 def _part(x: Value, ranges: Any) -> Value:
     """Slice the last axes."""
-    whole = tuple(map(range, x.shape))
+    whole = whole_box(x.shape)
     box = (*whole[: -len(ranges)], *ranges)
     return x if box == whole else Slice(box)(x)
 
@@ -188,6 +196,7 @@ class ConvolutionWeightGradient(Grouped):
 
     def expand(self, x: Any, gy: Any) -> Value:
         rank = len(self.size)
+        gy = ops.reshape(gy, gy.shape[:2] + self.positions)  # Symbols may spell these otherwise.
         gW = self.contract("ngcPK,ngoP->Kcgo", self.grouped_windows(x), self.split(gy, 1))
         return ops.transpose(self.merge(gW), (rank + 1, rank, *range(rank)))
 

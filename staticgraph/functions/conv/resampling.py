@@ -15,6 +15,7 @@ from staticgraph.functions.conv.convolution import convolution_2d
 from staticgraph.functions.conv.sliding import Sizes, Unfold, as_images, per_axis
 from staticgraph.functions.math.elementwise import clipped
 from staticgraph.ir import Composite, Saves, Shape, Spec, Value, operation, ops
+from staticgraph.ir.sizes import larger
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import INDEX
 
@@ -30,6 +31,7 @@ class ResizeImages(Composite):
     mode: str
     align_corners: bool
     saves = Saves.NOTHING
+    sized = ("size",)
 
     def infer(self, x: Any) -> Spec:
         return Spec(x.shape[:2] + self.size, x.dtype)
@@ -42,7 +44,7 @@ class ResizeImages(Composite):
             return [(ops.cast(nearest, INDEX), ops.full((new,), 1, like))]
         # Positions are fractions of integers, so that no rounding picks another pixel.
         if self.align_corners:
-            position, unit = index * (old - 1), max(new - 1, 1)
+            position, unit = index * (old - 1), larger(new - 1, 1)
         else:
             position, unit = ops.maximum(index * (2 * old) + (old - new), 0), 2 * new
         low, rest = position // unit, ops.cast(position % unit, like.dtype) / unit

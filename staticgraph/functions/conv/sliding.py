@@ -16,6 +16,7 @@ from staticgraph.functions.arguments import without_negative_zero
 from staticgraph.ir import Array, Composite, Saves, Shape, Spec, Value, describe, ops
 from staticgraph.ir.movement import Window
 from staticgraph.ir.op import operation
+from staticgraph.ir.sizes import is_symbolic, larger
 from staticgraph.support.arrays import array_module
 from staticgraph.utils.conv import get_conv_outsize, get_deconv_outsize
 
@@ -64,6 +65,11 @@ def with_rank(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
     return variant
 
 
+def _pads(size: int, k: int, s: int, p: int, d: int, count: int) -> tuple[int, int]:
+    """Return the padding before and after an axis that gives a window `count` places."""
+    return p, larger(p, (count - 1) * s + (k - 1) * d + 1 - size - p)
+
+
 @operation
 class Sliding(Composite):
     """An operation on the windows of an image, whose spatial axes come last."""
@@ -75,6 +81,19 @@ class Sliding(Composite):
     pads: tuple[tuple[int, int], ...]
     # Already counted in `pads`. It tells an export for other image sizes how to pad those.
     cover_all: bool = field(default=False, kw_only=True)
+    sized = ("size", "window", "strides", "pads")
+
+    def derived(self, setting: str) -> Any:
+        if setting != "pads" or not self.cover_all:
+            return None
+        pads = []
+        for n, k, s, d, (p, _) in zip(
+            self.size, self.window, self.strides, self.dilations, self.pads, strict=True
+        ):
+            if is_symbolic(s):  # Such a window usually takes the whole image.
+                return None
+            pads.append(_pads(n, k, s, p, d, get_conv_outsize(n, k, s, p, True, d)))
+        return tuple(pads)
 
     @classmethod
     def over(
@@ -109,7 +128,7 @@ class Sliding(Composite):
                     if positions
                     else "pad or enlarge the input.",
                 )
-            pads.append((p, max(p, (count - 1) * s + (k - 1) * d + 1 - n - p)))
+            pads.append(_pads(n, k, s, p, d, count))
         return cls(
             size, window, strides, dilations, tuple(pads), cover_all=bool(cover_all), **settings
         )

@@ -20,6 +20,7 @@ from staticgraph.functions.arguments import (
     widened,
 )
 from staticgraph.ir import Array, Composite, Spec, Value, operation, ops
+from staticgraph.ir.sizes import larger
 from staticgraph.support.arrays import array_module
 
 __all__ = ["softmax_cross_entropy"]
@@ -90,7 +91,7 @@ class _Counted:
     def number(self, dtype: Any) -> Value:
         """Return how many there are, but at least 1, to divide by."""
         if self.mask is None:
-            return max(math.prod(self.shape), 1)
+            return larger(math.prod(self.shape), 1)
         return ops.maximum(ops.sum(ops.cast(self.mask, dtype)), 1)
 
     def mean(self, values: Value) -> Value:

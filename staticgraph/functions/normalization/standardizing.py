@@ -25,6 +25,7 @@ from staticgraph.ir import (
     ops,
 )
 from staticgraph.ir.composite import Mixing
+from staticgraph.ir.sizes import larger
 from staticgraph.support.arrays import working_on
 from staticgraph.support.configuration import config
 
@@ -54,7 +55,7 @@ class Standardization(Composite):
         return tuple([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
 
     def count(self, x: Value) -> int:
-        return max(math.prod([x.shape[axis] for axis in self.axes]), 1)
+        return larger(math.prod([x.shape[axis] for axis in self.axes]), 1)
 
 
 def _finite_or_nan(statistic: Value) -> Value:
@@ -348,6 +349,9 @@ class LocalResponseNormalization(Composite):
     k: float
     alpha: float
     beta: float
+
+    def infer(self, x: Any) -> Spec:
+        return Spec(x.shape, x.dtype)
 
     def expand(self, x: Any) -> Value:
         return x * self.divisor(x) ** -self.beta

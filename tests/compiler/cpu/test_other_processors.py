@@ -7,15 +7,25 @@ import pytest
 
 from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.compiler.targets.cpu.executable import CpuTarget
+from staticgraph.ir.families import generalize, numbers_of
 from staticgraph_kernels.cpu import frame, jit, native
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.description import Kernel
-from tests.compiler.random_graphs import RandomProgram
+from staticgraph_kernels.cpu.packing import Transposition
+from staticgraph_kernels.description import Kernel, tabulated
+from tests.compiler.random_graphs import RandomProgram, programs_of_changing_sizes, structure_of
 
 C_LIBRARY = {name + suffix for name in ("pow", "fmod", "sin", "cos", "erf") for suffix in ("", "f")}
 C_LIBRARY |= {"memset", "memcpy", "bzero", "sched_yield", "clock_gettime"}
 # A call, or the loading of a far function's address on x86 or on macOS.
 CALL = re.compile(r"(?:\sbl\s+_?|\scallq\s+|\smovabsq\s+\$|\sadrp\s+x\d+, _)([A-Za-z_]\w+)")
+
+
+def graphs():
+    yield from (RandomProgram(seed).graph for seed in range(40))
+    for seed in range(25):
+        first, *others = (program.graph for program in programs_of_changing_sizes(seed, 3))
+        alike = [graph for graph in others if structure_of(graph) == structure_of(first)]
+        yield generalize(first, map(numbers_of, alike)).graph
 
 
 @pytest.mark.parametrize(
@@ -24,6 +34,7 @@ CALL = re.compile(r"(?:\sbl\s+_?|\scallq\s+|\smovabsq\s+\$|\sadrp\s+x\d+, _)([A-
         ("aarch64-unknown-linux-gnu", "neoverse-n1", 16, 32),
         ("arm64-apple-darwin", "apple-m1", 16, 32),
         ("x86_64-unknown-linux-gnu", "haswell", 32, 16),
+        ("x86_64-unknown-linux-gnu", "skylake-avx512", 64, 32),
     ],
 )
 def test_kernels_assemble_and_call_only_the_c_library(
@@ -35,17 +46,16 @@ def test_kernels_assemble_and_call_only_the_c_library(
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
     monkeypatch.setattr(jit, "_machine", lambda: machine)
     target = Cpu(vector_bytes, registers, 1 << 20, threads=2)
-    steps = [
-        step
-        for seed in range(40)
-        for step in make_schedule(RandomProgram(seed).graph, CpuTarget(2)).steps
-    ]
-    sources = [jit.text_of(step.work, target) for step in steps if isinstance(step.work, Kernel)]
+    steps = [step for graph in graphs() for step in make_schedule(graph, CpuTarget(2)).steps]
+    kernels = {tabulated(step.work)[0] for step in steps if isinstance(step.work, Kernel)}
+    sources = [jit.text_of(kernel, target) for kernel in kernels]
     sources.append(native.emit_runtime(native.ArrayFields.of_this_interpreter()))
+    routines = [Transposition(dtype, vector_bytes // int(dtype[1])) for dtype in ("f4", "f8")]
+    sources += [routine.emit() for routine in routines]
     called = set()
     for source in sources:
         module = jit.optimized(source.text.replace(frame.SYMBOL, "kernel"))
         defined = {function.name for function in module.functions if not function.is_declaration}
         called |= set(CALL.findall(machine.emit_assembly(module))) - defined
     assert {"clock_gettime", "sched_yield"} <= called
-    assert called <= C_LIBRARY | set(native.PYTHON_SYMBOLS)
+    assert called <= C_LIBRARY | {*native.PYTHON_SYMBOLS, *(routine.symbol for routine in routines)}

@@ -45,7 +45,9 @@ def test_a_stack_of_layers_is_one_kernel_each_and_reuses_memory():
         "  out0: f32[64,32] = contract 64x32 over 32 | add | maximum (in2, h0, in1)",
     ]
     deep = make_schedule(trace(network, f32(64, 32), f32(32, 32), f32(32)))
-    assert deep.arena_bytes == deep.live_bytes < sum(b.spec.nbytes for b in deep.buffers)
+    assert (
+        deep.arena.plan.total == deep.arena.plan.live < sum(b.spec.nbytes for b in deep.arena.spans)
+    )
 
 
 def test_softmax_is_one_kernel():
@@ -68,7 +70,7 @@ def test_an_update_in_place_joins_its_gradients_kernel_after_the_last_read():
         "contract 9x20 over 30",
         "contract 30x20 over 9 | multiply | subtract",
     ]
-    assert schedule.arena_bytes == 0
+    assert schedule.arena.plan.total == 0
 
 
 def test_parts_are_computed_straight_into_a_concatenation():

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.executable import Executable, Rejected, require_apart
+from staticgraph.compiler.executable import Compiled, Executable, Rejected, require_apart
 from staticgraph.compiler.passes.pipeline import FINAL, replacing
 from staticgraph.compiler.passes.split_k import split_k
-from staticgraph.compiler.schedule.build import make_schedule
-from staticgraph.compiler.schedule.memory import canary_bytes
+from staticgraph.compiler.schedule.binding import Binder, Binding
+from staticgraph.compiler.schedule.build import Schedule, make_schedule
+from staticgraph.compiler.schedule.memory import Arena, canary_bytes
 from staticgraph.compiler.schedule.steps import (
     Buffer,
     Layout,
     ReferenceCall,
-    Schedule,
     final_error,
     may_stop_after_communicating,
 )
@@ -26,23 +28,19 @@ from staticgraph.compiler.target import Target
 from staticgraph.compiler.targets.cpu.transposes import share_transposed_operands
 from staticgraph.compiler.targets.cpu.winograd import transform_convolutions
 from staticgraph.ir.graph import Graph
+from staticgraph.ir.sizes import Size, is_symbolic
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array
 from staticgraph.support.settings import debugging
 from staticgraph_kernels.cpu.host import converts_float16, current_cpu
 from staticgraph_kernels.cpu.jit import text_of
-from staticgraph_kernels.cpu.program import ARENA, CpuProgram, Launch, Parameter
+from staticgraph_kernels.cpu.program import ARENA, CpuProgram, Launch, Parameter, Table
+from staticgraph_kernels.description import tabulated
 
 _CANARY = 0xA5
 
-observers: list[Callable[[Schedule, list[float]], None]] = []
+observers: list[Callable[[Schedule, Binding, list[float]], None]] = []
 """Each is told how long every step of a run took, while the runtime is diverted."""
-
-
-def _base(buffer: Buffer, offset: int = 0) -> tuple[int, int]:
-    if buffer.argument is None:
-        return ARENA, buffer.offset + offset
-    return buffer.argument + 1, offset
 
 
 class CpuTarget(Target):
@@ -58,32 +56,69 @@ class CpuTarget(Target):
         }
         self.late_passes = {"share-transposes": replacing(share_transposed_operands, FINAL)}
 
-    def compile(self, graph: Graph) -> Executable:
-        return CpuExecutable(make_schedule(graph, self))
+    def compile(self, graph: Graph, symbols: Sequence[Size] = ()) -> Compiled:
+        return CpuCode(make_schedule(graph, self), symbols)
+
+
+class CpuCode(Compiled):
+    def __init__(self, schedule: Schedule, symbols: Sequence[Size]) -> None:
+        graph, cpu, arena = schedule.graph, current_cpu(), schedule.arena
+        self.schedule, self.margin = schedule, canary_bytes()
+        written = {target for target, _ in graph.writes}
+        self.parameters = [Parameter(*node.spec, node in written) for node in graph.inputs]
+        self.parameters += [Parameter(*node.spec, True) for node in graph.outputs]
+        runs = itertools.groupby(schedule.steps, lambda step: isinstance(step.work, ReferenceCall))
+        self.stretches = [list(steps) for _, steps in runs]
+        kernels = [step for step in schedule.steps if not isinstance(step.work, ReferenceCall)]
+        self.can_repeat = not may_stop_after_communicating(schedule.steps)
+        self.is_native = len(kernels) == len(schedule.steps) and self.can_repeat and not self.margin
+
+        def operand(buffer: Buffer, offset: int) -> tuple[int, Any, int]:
+            argument = buffer.argument
+            return (ARENA, buffer, offset) if argument is None else (argument + 1, 0, offset)
+
+        launches = [Launch(s.work, list(itertools.starmap(operand, s.operands))) for s in kernels]
+        if debugging("source"):
+            for kernel in dict.fromkeys(tabulated(launch.kernel)[0] for launch in launches):
+                print(text_of(kernel, cpu).text, file=sys.stderr)
+        self.program = CpuProgram(launches, self.parameters, arena, cpu, self.margin)
+        self.code_bytes = self.program.code_bytes
+
+        # An unknown is a size, or stands for a buffer's offset or for the arena's size.
+        placed = [*arena.spans, arena]
+        sizes = [x for x in self.program.unknowns if not isinstance(x, Buffer | Arena)]
+        places = {unknown: place for place, unknown in enumerate([*placed, *sizes])}
+        self._order = np.array([places[unknown] for unknown in self.program.unknowns])
+        self._count, self._binder = len(sizes), Binder(symbols, sizes, schedule.bounds, arena)
+        self._outputs = [node.spec for node in graph.outputs]
+        self._open_outputs = [
+            number for number, spec in enumerate(self._outputs) if any(map(is_symbolic, spec.shape))
+        ]
+
+    def bind(self, sizes: Sequence[int]) -> Executable:
+        binding = self._binder(sizes)
+        known = [*binding.plan.offsets, binding.plan.total, *binding.values[: self._count]]
+        table = self.program.table(np.array(known, np.int64)[self._order])
+        self.arena_bytes = max(self.arena_bytes, table.arena_bytes)
+        outputs = self._outputs.copy()
+        for number in self._open_outputs:
+            outputs[number] = Spec(binding.shape(outputs[number].shape), outputs[number].dtype)
+        return CpuExecutable(self, binding, table, outputs)
+
+    def __str__(self) -> str:
+        return str(self.schedule)
 
 
 class CpuExecutable(Executable):
     """`run` is a native function, which comes back to Python only when something is unusual."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        graph, cpu = schedule.graph, current_cpu()
-        super().__init__(graph)
-        self.schedule = schedule
-        written = {target for target, _ in graph.writes}
-        parameters = [Parameter(node.shape, node.dtype, node in written) for node in graph.inputs]
-        parameters += [Parameter(node.shape, node.dtype, True) for node in graph.outputs]
-        kernels = [step for step in schedule.steps if not isinstance(step.work, ReferenceCall)]
-        launches = [Launch(s.work, [_base(*operand) for operand in s.operands]) for s in kernels]
-        if debugging("source"):
-            for kernel in dict.fromkeys(launch.kernel for launch in launches):
-                print(text_of(kernel, cpu).text, file=sys.stderr)
-        program = CpuProgram(launches, parameters, schedule.arena_bytes, cpu, canary_bytes())
-        self.arena_bytes, self.code_bytes = program.arena_bytes, program.code_bytes
+    def __init__(self, code: CpuCode, binding: Binding, table: Table, outputs: list[Spec]) -> None:
+        super().__init__(code.schedule.graph, binding.symbols)
+        self.schedule, self.outputs = code.schedule, outputs
+        self.arena_bytes, self.code_bytes = table.arena_bytes, code.code_bytes
         # Nothing below refers back to this object, so dropping it frees the code at once.
-        self._checked = _CheckedRun(schedule, parameters, program, bool(canary_bytes()))
-        is_native = len(kernels) == len(schedule.steps) and not canary_bytes()
-        is_native &= self._checked.can_repeat
-        self.run = program.builtin(self._checked) if is_native else self._checked  # type: ignore[method-assign,assignment]
+        self._checked = checked = _CheckedRun(code, binding, table)
+        self.run = table.builtin(checked) if code.is_native else checked  # type: ignore[method-assign,assignment]
 
     def __str__(self) -> str:
         return str(self.schedule)
@@ -92,38 +127,34 @@ class CpuExecutable(Executable):
 class _CheckedRun:
     """The general way to run: it converts arrays, finds an arena and calls references."""
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        parameters: list[Parameter],
-        program: CpuProgram,
-        has_canaries: bool,
-    ) -> None:
-        self.schedule, self.parameters, self.program = schedule, parameters, program
-        self.has_canaries = has_canaries
-        self.can_repeat = not may_stop_after_communicating(schedule.steps)
-        runs = itertools.groupby(schedule.steps, lambda step: isinstance(step.work, ReferenceCall))
-        self.stretches = [list(steps) for _, steps in runs]
+    def __init__(self, code: CpuCode, binding: Binding, table: Table) -> None:
+        self.code, self.binding, self.table = code, binding, table
+        self.program, self.schedule = code.program, code.schedule
+        self._references: dict[int, ReferenceCall] = {}
+
+    @functools.cached_property
+    def parameters(self) -> list[Parameter]:
+        return [Parameter(self.binding.shape(p.shape), *p[1:]) for p in self.code.parameters]
 
     def __call__(self, *arrays: Array) -> None:
         self._check(arrays)
         try:
             self._run_on_dense(arrays)
         except Rejected as refusal:
-            if self.can_repeat:
+            if self.code.can_repeat:
                 raise
             raise final_error(refusal) from None
 
     def _run_on_dense(self, arrays: Sequence[Array]) -> None:
         dense = [np.require(np.asarray(array), requirements=["C", "A"]) for array in arrays]
-        with self.program.runtime.arena(self.program.arena_bytes) as arena:
-            if self.has_canaries:
+        with self.program.runtime.arena(self.table.arena_bytes) as arena:
+            if self.code.margin:
                 dense = self._run_with_canaries(arena, dense)
             elif observers:
                 seconds: list[float] = []
                 self._run([arena, *dense], seconds)
                 for observe in observers:
-                    observe(self.schedule, seconds)
+                    observe(self.schedule, self.binding, seconds)
             else:
                 self._run([arena, *dense])
         for array, copy, parameter in zip(arrays, dense, self.parameters, strict=True):
@@ -141,9 +172,9 @@ class _CheckedRun:
     def _run(self, bases: list[Array], seconds: list[float] | None = None) -> None:
         stamps = None if seconds is None else np.zeros((len(self.schedule.steps) + 1, 2), np.int64)
         first = 0
-        for steps in self.stretches:
+        for steps in self.code.stretches:
             if isinstance(steps[0].work, ReferenceCall):
-                durations = [_run_reference(step.work, bases) for step in steps]
+                durations = [self._run_reference(step.work, bases) for step in steps]
             else:
                 end = first + len(steps)
                 self._walk(bases, first, end, stamps)
@@ -154,52 +185,52 @@ class _CheckedRun:
                 seconds += durations
 
     def _walk(self, bases: list[Array], first: int, end: int, stamps: Array = None) -> None:
-        if not self.program.walk(bases, first, end, stamps):
+        if not self.table.walk(bases, first, end, stamps):
             raise Rejected("an index is out of range")
 
     def _run_with_canaries(self, arena: Array, arrays: list[Array]) -> list[Array]:
         """Run step by step on copies, checking the bytes round each buffer that a step uses."""
-        margin = canary_bytes() or 64
+        margin = self.code.margin
         fenced = [np.full(array.nbytes + 2 * margin, _CANARY, np.uint8) for array in arrays]
         copies = [
             np.ndarray(a.shape, a.dtype, f, margin) for a, f in zip(arrays, fenced, strict=True)
         ]
         for copy, array in zip(copies, arrays, strict=True):
             copy[...] = array
-        arena[: self.program.arena_bytes] = 0xFF  # Whatever is read before it is written is NaN.
+        arena[: self.table.arena_bytes] = 0xFF  # Whatever is read before it is written is NaN.
         bases, number = [arena, *copies], 0
         for step in self.schedule.steps:
-            fences = [arena[self.program.arena_bytes - margin : self.program.arena_bytes]]
+            fences = [arena[self.table.arena_bytes - margin : self.table.arena_bytes]]
             for buffer, _ in step.operands:
-                memory, start = arena, buffer.offset
-                if buffer.argument is not None:
+                if buffer.argument is None:
+                    memory, start = arena, self.binding.offset(buffer)
+                else:
                     memory, start = fenced[buffer.argument], margin
-                fences += (
-                    memory[start - margin : start],
-                    memory[start + buffer.spec.nbytes :][:margin],
-                )
+                end = start + self.binding.value(buffer.spec.nbytes)
+                fences += memory[start - margin : start], memory[end : end + margin]
             for fence in fences:
                 fence[:] = _CANARY
             if isinstance(step.work, ReferenceCall):
-                _run_reference(step.work, bases)
+                self._run_reference(step.work, bases)
             else:
                 self._walk(bases, number, number := number + 1)
             if (np.concatenate(fences) != _CANARY).any():
                 raise AssertionError(f"a kernel wrote outside its buffers: {step}")
         return copies
 
+    def _view(self, bases: list[Array], layout: Layout) -> Array:
+        if 0 in layout.shape:
+            return np.empty(layout.shape, layout.dtype)
+        size, argument = layout.dtype.itemsize, layout.buffer.argument
+        start = self.binding.offset(layout.buffer) if argument is None else 0
+        memory = bases[ARENA if argument is None else argument + 1]
+        strides = [stride * size for stride in layout.strides]
+        return np.ndarray(layout.shape, layout.dtype, memory, start + layout.offset * size, strides)
 
-def _view(layout: Layout, bases: list[Array]) -> Array:
-    size = layout.dtype.itemsize
-    base, offset = _base(layout.buffer, layout.offset * size)
-    if 0 in layout.shape:
-        return np.empty(layout.shape, layout.dtype)
-    strides = [stride * size for stride in layout.strides]
-    return np.ndarray(layout.shape, layout.dtype, bases[base], offset, strides)
-
-
-def _run_reference(step: ReferenceCall, bases: list[Array]) -> float:
-    """Return the seconds taken."""
-    start = time.perf_counter()
-    step.run(lambda layout: _view(layout, bases))
-    return time.perf_counter() - start
+    def _run_reference(self, call: ReferenceCall, bases: list[Array]) -> float:
+        """Return the seconds taken."""
+        start = time.perf_counter()
+        if id(call) not in self._references:
+            self._references[id(call)] = self.binding.reference(call)
+        self._references[id(call)].run(functools.partial(self._view, bases))
+        return time.perf_counter() - start

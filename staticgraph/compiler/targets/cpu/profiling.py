@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -10,9 +11,11 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from staticgraph.compiler.schedule.steps import ReferenceCall, Schedule, Step
+from staticgraph.compiler.schedule.binding import Binding
+from staticgraph.compiler.schedule.build import Schedule
+from staticgraph.compiler.schedule.steps import ReferenceCall, Step
 from staticgraph_kernels.description import Contract, Map, Reduce, reaches
 
 MAX_RUNS = 1000
@@ -20,7 +23,7 @@ _FREE_TERMS = ("load", "constant", "index", "lookup", "product")
 
 
 class KernelTime(NamedTuple):
-    """One kernel of one schedule. `seconds` is the median over its runs."""
+    """One kernel of one schedule. The figures are medians over its runs."""
 
     name: str
     line: str
@@ -30,7 +33,7 @@ class KernelTime(NamedTuple):
     bytes: int
 
 
-def _flops(step: Step) -> int:
+def _flops(step: Step) -> Any:
     """Count a multiply-add as two operations, and every other term, `exp` included, as one."""
     kernel = step.work
     if not isinstance(kernel, Map | Reduce | Contract):
@@ -40,36 +43,43 @@ def _flops(step: Step) -> int:
     return math.prod(kernel.shape) * (each + 2 * depth)
 
 
-def _bytes(step: Step) -> int:
+def _bytes(step: Step) -> Any:
     """Count the memory that each load and store spans, once."""
     if isinstance(step.work, ReferenceCall):
         return sum(buffer.spec.nbytes for buffer, _ in step.operands)
-    return sum(end - first for _, first, end in reaches(step.work))
+    return sum(reach.end - reach.first for reach in reaches(step.work))
 
 
 class Profile:
     """The last 1,000 runs of CPU schedules in a `profile` block. Print it for a table."""
 
     def __init__(self) -> None:
-        self._runs: deque[tuple[Schedule, list[float], float]] = deque(maxlen=MAX_RUNS)
+        self._runs: deque[tuple[Schedule, Binding, list[float], float]] = deque(maxlen=MAX_RUNS)
 
-    def _observe(self, schedule: Schedule, seconds: list[float]) -> None:
-        self._runs.append((schedule, seconds, time.perf_counter() - sum(seconds)))
+    def _observe(self, schedule: Schedule, binding: Binding, seconds: list[float]) -> None:
+        self._runs.append((schedule, binding, seconds, time.perf_counter() - sum(seconds)))
 
     @property
     def kernels(self) -> list[KernelTime]:
         """Every kernel that ran, in order."""
         timings: dict[Schedule, list[list[float]]] = {}
-        for schedule, seconds, _ in self._runs:
+        bindings: dict[Schedule, list[Binding]] = {}
+        for schedule, binding, seconds, _ in self._runs:
             timings.setdefault(schedule, []).append(seconds)
+            bindings.setdefault(schedule, []).append(binding)
+
+        @functools.cache
+        def usual(schedule: Schedule, count: Any) -> int:
+            return statistics.median_low([binding.value(count) for binding in bindings[schedule]])
+
         return [
             KernelTime(
                 step.summary,
                 str(step.site or ""),
                 len(runs),
                 statistics.median(seconds),
-                _flops(step),
-                _bytes(step),
+                usual(schedule, _flops(step)),
+                usual(schedule, _bytes(step)),
             )
             for schedule, runs in timings.items()
             for step, seconds in zip(schedule.steps, zip(*runs, strict=True), strict=True)
@@ -104,9 +114,9 @@ class Profile:
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a file that Perfetto and chrome://tracing show as a timeline."""
         events = []
-        for schedule, durations, clock in self._runs:
+        for schedule, _, durations, clock in self._runs:
             for step, seconds in zip(schedule.steps, durations, strict=True):
-                span = {"ts": (clock - self._runs[0][2]) * 1e6, "dur": seconds * 1e6}
+                span = {"ts": (clock - self._runs[0][3]) * 1e6, "dur": seconds * 1e6}
                 details = {"line": str(step.site or ""), "kernel": str(step)}
                 events.append(
                     {"name": step.summary, "ph": "X", "pid": 0, "tid": 0, **span, "args": details}

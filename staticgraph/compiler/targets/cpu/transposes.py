@@ -20,10 +20,10 @@ def share_transposed_operands(graph: Graph) -> dict[Node, Node]:
     for node in graph.nodes:
         if isinstance(node.op, Contract):
             op, sizes = contraction_of(node)
-            column = [axis for axis in op.result if sizes[axis] > 1][-1]
+            column = [axis for axis in op.result if sizes[axis] != 1][-1]
             side = int(column in op.right)
             axis = (op.left, op.right)[side].index(column)
-            if math.prod(node.inputs[side].shape[axis + 1 :]) > 1:
+            if math.prod(node.inputs[side].shape[axis + 1 :]) != 1:
                 uses[node.inputs[side], axis].append((node, side))
     replacements = {}
     for (operand, axis), products in uses.items():

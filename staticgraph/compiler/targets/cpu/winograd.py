@@ -17,9 +17,11 @@ import numpy as np
 
 from staticgraph.compiler.passes.internal_ops import Contiguous, MixedContract
 from staticgraph.ir import ops
+from staticgraph.ir.boxes import whole_box
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.movement import Assemble, Transpose, Window
 from staticgraph.ir.reductions import Contract
+from staticgraph.ir.sizes import is_symbolic, typical
 
 _TILE, _TAPS, _POINTS = 4, 3, 6
 # Fewer channels or positions than this, and the transforms cost more than they save.
@@ -75,7 +77,7 @@ def _rows(x: Node, axis: int, count: int, tiles: int, step: int = _TILE) -> list
 def _woven(rows: Sequence[Node], axis: int) -> Node:
     shape = list(rows[0].shape)
     shape[axis] *= len(rows)
-    whole = [range(size) for size in shape]
+    whole = whole_box(tuple(shape))
     boxes = [
         (*whole[:axis], whole[axis][i :: len(rows)], *whole[axis + 1 :]) for i in range(len(rows))
     ]
@@ -108,7 +110,9 @@ def _transformed(node: Node, op: Contract, window: Window) -> Node | None:
     x, letters = _in_memory_order(windows.inputs[0], "".join(lead) + position + column)
     if len(lead) != 2 or len(own) != 1 or letters != lead[0] + position + column + lead[1]:
         return None
-    tiles, examples = math.ceil(sizes[position] / _TILE), sizes[lead[0]] * sizes[column]
+    if any(is_symbolic(size) for axis, size in sizes.items() if axis not in (lead[0], column)):
+        return None
+    tiles, examples = math.ceil(sizes[position] / _TILE), typical(sizes[lead[0]] * sizes[column])
     if (
         min(sizes[lead[1]], sizes[own[0]]) < _FEWEST_CHANNELS
         or tiles * _TILE > 1.2 * sizes[position]

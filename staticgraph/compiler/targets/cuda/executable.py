@@ -11,13 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.executable import Executable, Rejected, require_apart
+from staticgraph.compiler.executable import Compiled, Executable, Rejected, require_apart
+from staticgraph.compiler.schedule.binding import Binding
 from staticgraph.compiler.schedule.steps import final_error
 from staticgraph.compiler.target import Target
 from staticgraph.compiler.targets.cpu.executable import CpuTarget
 from staticgraph.compiler.targets.cuda.partition import split_graph
 from staticgraph.compiler.targets.cuda.program import CudaProgram
+from staticgraph.ir.families import Unsupported
 from staticgraph.ir.graph import Graph
+from staticgraph.ir.sizes import Size, is_symbolic
+from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, is_gpu_array
 from staticgraph_kernels.cuda.device import Device
 from staticgraph_kernels.cuda.thread import ALIGNMENT
@@ -43,8 +47,8 @@ class CudaTarget(Target):
             # Hyperparameters and counters, which stay on the host, are the arrays with no axes.
             self.device, self.on_device = Emulator(), [bool(node.shape) for node in graph.inputs]
 
-    def compile(self, graph: Graph) -> Executable:
-        return CudaExecutable(graph, self.on_device, self.device)
+    def compile(self, graph: Graph, symbols: Sequence[Size] = ()) -> Compiled:
+        return CudaCode(graph, self.on_device, self.device, symbols)
 
 
 def _picker(numbers: Sequence[int]) -> Callable[[Sequence[Array]], Sequence[Array]]:
@@ -56,16 +60,45 @@ def _picker(numbers: Sequence[int]) -> Callable[[Sequence[Array]], Sequence[Arra
 class CudaExecutable(Executable):
     """A run is queued on the caller's CuPy stream. Runs share one arena, so they take turns."""
 
-    def __init__(self, graph: Graph, on_device: Sequence[bool], device: Device) -> None:
-        super().__init__(graph)
-        self.device, self._lock = device, threading.Lock()
-        self._split = split = split_graph(graph, on_device)
+    def __init__(self, code: CudaCode, binding: Binding, host: Executable | None) -> None:
+        super().__init__(code.graph, binding.symbols)
+        self.code, self.binding, self.host = code, binding, host
+        self.arena_bytes, self.code_bytes = (
+            max(code.arena_bytes, binding.plan.total),
+            code.code_bytes,
+        )
+        self.outputs = [Spec(binding.shape(node.shape), node.dtype) for node in code.graph.outputs]
+
+    def allocate(self, index: int) -> Array:
+        code = self.code
+        if len(code.graph.inputs) + index in code.split.host_arguments:
+            return super().allocate(index)
+        with code.device.current():
+            return code.device.xp.empty(*self.outputs[index])
+
+    def run(self, *arrays: Array) -> None:
+        self.code.run(self.binding, self.host, arrays)
+
+    def __str__(self) -> str:
+        return str(self.code)
+
+
+class CudaCode(Compiled):
+    def __init__(
+        self, graph: Graph, on_device: Sequence[bool], device: Device, symbols: Sequence[Size]
+    ) -> None:
+        self.graph, self.device, self._lock = graph, device, threading.Lock()
+        self._nodes = nodes = (*graph.inputs, *graph.outputs)
+        self.split = split = split_graph(graph, on_device)
         sent = len(split.device.inputs) - len(split.device_inputs)
-        self.program = program = CudaProgram(split.device, sent, device)
-        self._host = CpuTarget(threads=1).compile(split.host) if split.host.inputs else None
+        crossing = [*split.device.inputs[len(split.device_inputs) :]]
+        crossing += [nodes[number] for number in (*split.undone, *split.fetched)]
+        if any(is_symbolic(node.size) for node in crossing):
+            raise Unsupported("an array whose size changes goes between the host and the GPU")
+        self.program = program = CudaProgram(split.device, sent, device, symbols)
+        self._host = CpuTarget(1).compile(split.host, symbols) if split.host.inputs else None
         self.arena_bytes, self.code_bytes = program.arena_bytes, program.code_bytes
 
-        self._nodes = nodes = (*graph.inputs, *graph.outputs)
         self._bound = [*split.device_inputs, *split.device_outputs]
         self._pick_bound, self._pick_host = _picker(self._bound), _picker(split.host_arguments)
         self._shapes = [nodes[number].shape for number in self._bound]
@@ -80,24 +113,37 @@ class CudaExecutable(Executable):
         self._seen: list[Callable[[], Any]] = [lambda: None] * len(self._bound)
         self._apart: set[bytes] = set()  # Tables of addresses that are known not to overlap.
         self._is_uploaded = False
+        self._open_slots = [
+            i for i, shape in enumerate(self._shapes) if any(map(is_symbolic, shape))
+        ]
+        self._binding: Binding | None = None
 
-    def allocate(self, index: int) -> Array:
-        if len(self.graph.inputs) + index in self._split.host_arguments:
-            return super().allocate(index)
-        with self.device.current():
-            return self.device.xp.empty(*self.graph.outputs[index].spec)
+    def bind(self, sizes: Sequence[int]) -> Executable:
+        host = None if self._host is None else self._host.bind(sizes)
+        return CudaExecutable(self, self.program.binder(sizes), host)
 
-    def run(self, *arrays: Array) -> None:
+    def run(self, binding: Binding, host: Executable | None, arrays: Sequence[Array]) -> None:
         if len(arrays) != len(self._nodes):
             raise TypeError(f"the schedule takes {len(self._nodes)} arrays, not {len(arrays)}")
         bound = self._pick_bound(arrays)
         with self._lock:
-            if self._bind(bound):
+            if binding is not self._binding:
+                self._select(binding, host)
+            if self._take_addresses(bound):
                 self._start(arrays, bound)
             else:
                 self._run_on_copies(arrays, bound)
 
-    def _bind(self, bound: Sequence[Array]) -> bool:
+    def _select(self, binding: Binding, host: Executable | None) -> None:
+        self._binding, self._host_at_sizes, self._is_uploaded = None, host, False
+        self.program.select(binding)
+        for slot in self._open_slots:
+            self._shapes[slot] = binding.shape(self._nodes[self._bound[slot]].shape)
+            self._seen[slot] = lambda: None
+        self._apart.clear()
+        self._binding, self.arena_bytes = binding, self.program.arena_bytes
+
+    def _take_addresses(self, bound: Sequence[Array]) -> bool:
         """Put the arrays' addresses in the call block. False: kernels cannot use some array."""
         device, seen, addresses = self.device, self._seen, self.program.addresses
         # An array's memory never moves, so only one that was not in the last run needs a look.
@@ -119,9 +165,9 @@ class CudaExecutable(Executable):
 
     def _check(self, slot: int, array: Array) -> None:
         number = self._bound[slot]
-        node = self._nodes[number]
-        if not self.device.holds(array) or (array.shape, array.dtype) != (node.shape, node.dtype):
-            raise Rejected(f"argument {number} is not an array of {node.spec} on this GPU")
+        spec = Spec(self._shapes[slot], self._nodes[number].dtype)
+        if not self.device.holds(array) or (array.shape, array.dtype) != spec:
+            raise Rejected(f"argument {number} is not an array of {spec} on this GPU")
         if self._written[slot] and isinstance(array, np.ndarray) and not array.flags.writeable:
             raise Rejected(f"argument {number} is read-only")
 
@@ -134,7 +180,7 @@ class CudaExecutable(Executable):
         require_apart(bound, self._written)
         with self.device.current():
             dense = [array if self._is_dense(array) else array.copy("C") for array in bound]
-            if not self._bind(dense):
+            if not self._take_addresses(dense):
                 raise Rejected(f"the allocator does not align arrays to {ALIGNMENT} bytes")
             self._start(arrays, dense)
             for array, copy, written in zip(bound, dense, self._written, strict=True):
@@ -142,11 +188,11 @@ class CudaExecutable(Executable):
                     array[...] = copy
 
     def _start(self, arrays: Sequence[Array], bound: Sequence[Array]) -> None:
-        split, program = self._split, self.program
+        split, program = self.split, self.program
         if self._fetched and not all(arrays[n].flags.writeable for n in split.fetched):
             raise Rejected("a host array that is overwritten is read-only")
-        if self._host is not None:
-            self._host.run(*self._pick_host(arrays), *self._host_results)
+        if self._host_at_sizes is not None:
+            self._host_at_sizes.run(*self._pick_host(arrays), *self._host_results)
         try:
             program.run(bound, not self._is_uploaded or bool(program.sent))
         except Rejected as refusal:

@@ -9,6 +9,7 @@ from staticgraph.compiler.passes.collectives import chain_collectives
 from staticgraph.compiler.passes.rewriting import rewrite
 from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.op import Kind
+from staticgraph.ir.sizes import typical
 from staticgraph.ir.sources import Input
 
 
@@ -44,7 +45,8 @@ def split_graph(graph: Graph, on_device: Sequence[bool]) -> Split:
                 local.add(node)
         elif resident.issuperset(node.inputs):
             resident.add(node)
-            if local.issuperset(node.inputs) and node.size <= max(x.size for x in node.inputs):
+            grows = typical(node.size) > max(typical(x.size) for x in node.inputs)
+            if local.issuperset(node.inputs) and not grows:
                 local.add(node)
     returned = {node for node in graph.outputs if node in resident and node in fed}
 

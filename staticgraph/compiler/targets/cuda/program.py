@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from staticgraph.compiler.executable import Rejected
+from staticgraph.compiler.schedule.binding import Binder, Binding
+from staticgraph.compiler.schedule.bounds import Bounds
 from staticgraph.compiler.schedule.build import make_schedule
-from staticgraph.compiler.schedule.memory import lifetimes, plan_arena
+from staticgraph.compiler.schedule.memory import Arena, lifetimes
 from staticgraph.compiler.schedule.steps import (
     Buffer,
     Layout,
@@ -26,6 +28,7 @@ from staticgraph.compiler.targets.cuda.tasks import Task, tasks_for
 from staticgraph.compiler.targets.cuda.waves import Wave, gather_waves, writes_argument
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.printing import format_bytes
+from staticgraph.ir.sizes import Size
 from staticgraph.support.aligned import CACHE_LINE
 from staticgraph.support.arrays import Array
 from staticgraph.support.settings import allows_tf32, debugging
@@ -34,32 +37,52 @@ from staticgraph_kernels.cuda.blas import Gemm, GemmCall
 from staticgraph_kernels.cuda.device import Command, Device
 from staticgraph_kernels.cuda.ptx import ptx_of
 from staticgraph_kernels.cuda.thread import ALIGNMENT
-from staticgraph_kernels.description import Check, ceil_div
+from staticgraph_kernels.description import Check, Kernel, ceil_div, open_numbers, tabulated
 
 _SPINS = 2000
 _BLOCK_ALIGNMENT = 256
 
 
 class CudaProgram:
-    """The graph's last `sent` inputs lie in the call block. Its other arguments are `bound`."""
+    """The graph's last `sent` inputs lie in the call block. Its other arguments are `bound`.
 
-    def __init__(self, graph: Graph, sent: int, device: Device) -> None:
+    With `symbols`, the call block also holds the open numbers and each buffer's address, so one
+    recording serves all sizes.
+    """
+
+    def __init__(self, graph: Graph, sent: int, device: Device, symbols: Sequence[Size]) -> None:
         self.device, gpu, tf32 = device, device.gpu, allows_tf32()
         steps = make_schedule(graph, Target()).steps
         self.can_repeat = not may_stop_after_communicating(steps)
         self.waves = gather_waves([t for step in steps for t in tasks_for(step, gpu, tf32)], gpu)
+        steps = [task.step for wave in self.waves for task in wave]
         # Buffers are placed again, now that a wave's are all in use at once.
-        planned, _ = plan_arena(lifetimes([task.step for task in wave] for wave in self.waves))
+        arena = Arena(lifetimes([task.step for task in wave] for wave in self.waves))
+        planned, movable = (0, list(arena.spans)) if symbols else (arena.plan.total, [])
         self._block_start = ceil_div(planned, _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT
-        tasks = [task for wave in self.waves for task in wave]
-        self.checks = sum(isinstance(task.step.work, Check) for task in tasks)
-        self.has_references = any(isinstance(task.step.work, ReferenceCall) for task in tasks)
+        self.checks = sum(isinstance(step.work, Check) for step in steps)
+        self.has_references = any(isinstance(step.work, ReferenceCall) for step in steps)
+
+        opened = [s for s in steps if isinstance(s.work, Kernel) and open_numbers(s.work)]
+        bounds = Bounds(step for step in steps if not isinstance(step.work, Gemm))
+        numbers: list[Any] = []
+        self._tables: dict[Kernel, int] = {}
+        for step in opened:
+            bounds.require(
+                [launch.MOST_OPEN_POINTS - n for n in launch.points_of(step.work)], (), step
+            )
+            if step.work not in self._tables:
+                self._tables[step.work] = len(numbers)
+                numbers += open_numbers(step.work)
+        self.binder = Binder(symbols, numbers, bounds, arena)
 
         nodes = (*graph.inputs, *graph.outputs)
         in_block = range(len(graph.inputs) - sent, len(graph.inputs))
         bound = [number for number in range(len(nodes)) if number not in in_block]
         self._slots = {number: slot for slot, number in enumerate(bound)}
-        table_end = size = 8 * (launch.ADDRESSES + len(bound))
+        self._buffer_slots = {buffer: slot for slot, buffer in enumerate(movable, len(bound))}
+        self._first_number = launch.ADDRESSES + len(bound) + len(movable)
+        table_end = size = 8 * (self._first_number + len(numbers))
         self._offsets: dict[int, int] = {}
         for number in in_block:
             nbytes = nodes[number].spec.nbytes
@@ -68,7 +91,8 @@ class CudaProgram:
             size += nbytes
         block = np.zeros(size, np.uint8)
         self._words = block[:table_end].view(np.int64).data
-        self.addresses = self._words[launch.ADDRESSES :]
+        self._per_size = block[:table_end].view(np.int64)[launch.ADDRESSES + len(bound) :]
+        self.addresses = self._words[launch.ADDRESSES :][: len(bound)]
         """Of the bound arguments, for the caller to set."""
         self.sent = [
             np.ndarray(nodes[number].shape, nodes[number].dtype, block, offset)
@@ -76,8 +100,22 @@ class CudaProgram:
         ]
         self._queue = queue = device.queue(self._block_start, block, self.checks)
         self._verdicts, self._serial = queue.verdicts.data, 0
+        self._memory = queue.arena
         self._stretches = self._record()
         self.arena_bytes, self.code_bytes = self._block_start + size, queue.code_bytes
+
+    def select(self, binding: Binding) -> None:
+        """Take these sizes for the runs that follow, the first of which must upload."""
+        self.binding, count = binding, len(self._buffer_slots)
+        if count and (self._memory is self._queue.arena or self._memory.size < binding.plan.total):
+            while not self._queue.is_idle():  # Earlier runs may still use the smaller one.
+                time.sleep(0)
+            with self.device.current():
+                self._memory = self.device.xp.empty(binding.plan.total, np.uint8)
+            self.arena_bytes = self._queue.arena.size + self._memory.size
+        start = self.device.address(self._memory)
+        self._per_size[:count] = [start + offset for offset in binding.plan.offsets[:count]]
+        self._per_size[count:] = binding.values[: len(self._per_size) - count]
 
     def _record(self) -> list[tuple[Any, range]]:
         """Return references, and recordings with the checks that they hold."""
@@ -100,18 +138,21 @@ class CudaProgram:
 
     def _in_arena(self, buffer: Buffer) -> int | None:
         if buffer.argument is None:
-            return buffer.offset
+            return None if buffer in self._buffer_slots else buffer.offset
         offset = self._offsets.get(buffer.argument)
         return None if offset is None else self._block_start + offset
 
     def _word(self, buffer: Buffer, offset: int) -> tuple[launch.Operand, int]:
         start = self._in_arena(buffer)
         if start is None:
-            word = launch.argument_word(self._slots[buffer.argument], offset)  # type: ignore[index]
+            slots: Any = self._buffer_slots if buffer.argument is None else self._slots
+            word = launch.argument_word(
+                slots[buffer if buffer.argument is None else buffer.argument], offset
+            )
         else:
             word = self.device.address(self._queue.arena) + start + offset
         # Few distinct alignments keep kernels that differ only in an offset equal.
-        aligned = buffer.spec.size > 1 and math.gcd(word, ALIGNMENT) == ALIGNMENT
+        aligned = buffer.spec.size != 1 and math.gcd(word, ALIGNMENT) == ALIGNMENT
         alignment = ALIGNMENT if aligned else buffer.spec.dtype.itemsize
         return launch.Operand(start is None, alignment), word
 
@@ -121,9 +162,14 @@ class CudaProgram:
             verdict = self._queue.verdict_address + 8 * self._checks_placed
             pairs.append((launch.Operand(False, 8), verdict))
             self._checks_placed += 1
+        kernel, likely = task.step.work, None
+        if isinstance(kernel, Kernel) and kernel in self._tables:
+            table = self._queue.call_address + 8 * (self._first_number + self._tables[kernel])
+            pairs.append((launch.Operand(False, 8), table))
+            kernel, likely = tabulated(kernel)[0], launch.assumed(kernel)
         words += [word for _, word in pairs]
         gated = bool(self.checks) and writes_argument(task.step)
-        return launch.Part(task.step.work, tuple(o for o, _ in pairs), task.tile, gated)
+        return launch.Part(kernel, tuple(o for o, _ in pairs), task.tile, gated, likely)
 
     def _command(self, wave: Wave) -> Command:
         words = [self._queue.call_address]
@@ -142,7 +188,7 @@ class CudaProgram:
         for work, checks in self._stretches:
             if type(work) is ReferenceCall:
                 with self.device.current():
-                    work.run(functools.partial(self._view, bound))
+                    self.binding.reference(work).run(functools.partial(self._view, bound))
                 continue
             self._queue.submit(work, upload)
             upload = False
@@ -167,7 +213,9 @@ class CudaProgram:
             return self.device.xp.empty(layout.shape, layout.dtype)
         size, start = layout.dtype.itemsize, self._in_arena(layout.buffer)
         memory = self._queue.arena
-        if start is None:
+        if layout.buffer in self._buffer_slots:
+            memory, start = self._memory, self.binding.offset(layout.buffer)
+        elif start is None:
             memory, start = bound[self._slots[layout.buffer.argument]], 0  # type: ignore[index]
         strides = [stride * size for stride in layout.strides]
         offset = start + layout.offset * size

@@ -21,6 +21,7 @@ from staticgraph.ir.reductions import Cumprod, Cumsum
 from staticgraph.ir.spec import Spec
 from staticgraph_kernels import normalize
 from staticgraph_kernels.cuda.blas import Gemm, Matrix, as_matrix, suits_blas
+from staticgraph_kernels.cuda.launch import assumed
 from staticgraph_kernels.cuda.library import scatters_in_order
 from staticgraph_kernels.cuda.thread import Gpu
 from staticgraph_kernels.cuda.tiling import Matrices, Side, Tile, as_matrices, choose_tile
@@ -33,6 +34,8 @@ from staticgraph_kernels.description import (
     Store,
     Term,
     itemsize,
+    open_numbers,
+    typical,
 )
 
 _LONGEST_LINE = 512
@@ -53,20 +56,22 @@ class Task(NamedTuple):
 
 def tasks_for(step: Step, gpu: Gpu, tf32: bool) -> Iterator[Task]:
     kernel = step.work
-    if isinstance(kernel, ScatterAdd) and not scatters_in_order(kernel):
+    if isinstance(kernel, ScatterAdd) and not scatters_in_order(assumed(kernel)):
         table, start = step.operands[0]
         rows = Layout(table, (kernel.rows * kernel.width,), (1,), start // itemsize(kernel.dtype))
         yield Task(fill_step(rows, 0))
-    if isinstance(kernel, Cumulative) and kernel.length > max(
-        _LONGEST_LINE, kernel.rows * kernel.width
-    ):
+    if isinstance(kernel, Cumulative) and _has_few_long_lines(kernel):
         yield Task(_by_reference(step))
     elif not isinstance(kernel, Contract):
         yield Task(step)
-    elif suits_blas(kernel, matrices := as_matrices(kernel), tf32):
+    elif not open_numbers(kernel) and suits_blas(kernel, matrices := as_matrices(kernel), tf32):
         yield from map(Task, _through_blas(step, matrices, tf32))
     else:
-        yield from tiled(step, choose_tile(kernel, gpu))
+        yield from tiled(step, choose_tile(assumed(kernel), gpu))
+
+
+def _has_few_long_lines(kernel: Cumulative) -> bool:
+    return typical(kernel.length) > max(_LONGEST_LINE, typical(kernel.rows * kernel.width))
 
 
 def _by_reference(step: Step) -> Step:
@@ -103,7 +108,7 @@ def tiled(step: Step, tile: Tile) -> Iterator[Task]:
     if tile.splits == 1:
         yield Task(step, tile)
         return
-    kernel, number, dtype = step.work, len(step.operands), as_matrices(step.work).dtype
+    kernel, number, dtype = step.work, len(step.operands), as_matrices(assumed(step.work)).dtype
     shape = (tile.splits, *kernel.shape)
     sums, strides = _scratch(shape, dtype, "sums"), contiguous_strides(shape)
     operands = (*step.operands, (sums, 0))

@@ -6,6 +6,7 @@ as much as it has waves. They also keep the CUDA graph a straight line, the quic
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,9 +14,9 @@ from typing import Any, NamedTuple
 from staticgraph.compiler.schedule.steps import Buffer, ReferenceCall, Step
 from staticgraph.compiler.targets.cuda.tasks import Task
 from staticgraph_kernels.cuda.blas import Gemm
-from staticgraph_kernels.cuda.launch import MAX_WORDS, block_count
+from staticgraph_kernels.cuda.launch import MAX_WORDS, assumed, block_count
 from staticgraph_kernels.cuda.thread import Gpu
-from staticgraph_kernels.description import Check, Contract, Map, Reduce, itemsize, reaches
+from staticgraph_kernels.description import Check, Contract, Map, Reduce, is_open, itemsize, reaches
 
 Wave = list[Task]
 
@@ -25,18 +26,26 @@ _MOST_BLOCKS_PER_PROCESSOR = 32
 
 class _Touch(NamedTuple):
     buffer: Buffer
-    first: int
-    end: int
+    first: Any
+    end: Any
     writes: bool
+
+    def widened(self) -> _Touch:
+        """An open end may lie anywhere."""
+        first, end = (
+            0 if is_open(self.first) else self.first,
+            math.inf if is_open(self.end) else self.end,
+        )
+        return self._replace(first=first, end=end)
 
 
 def _touches(step: Step) -> Iterator[_Touch]:
     kernel = step.work
     if not isinstance(kernel, Map | Reduce | Contract):
         for number, (buffer, _) in enumerate(step.operands):
-            yield _Touch(buffer, 0, buffer.spec.nbytes, number == 0 and bool(step.results))
+            yield _Touch(buffer, 0, math.inf, number == 0 and bool(step.results))
         return
-    for operand, first, end in reaches(kernel._replace(body=kernel.body._replace(stores=()))):
+    for operand, first, end, *_ in reaches(kernel._replace(body=kernel.body._replace(stores=()))):
         buffer, offset = step.operands[operand]
         yield _Touch(buffer, offset + first, offset + end, False)
     for access, _ in kernel.body.stores:
@@ -64,7 +73,7 @@ def _prerequisites(steps: list[Step]) -> list[set[int]]:
     fills, found = list(map(_fill_of, steps)), []
     for number, step in enumerate(steps):
         needs = set(stoppers) if writes_argument(step) else set()
-        touches = set(_touches(step))
+        touches = {touch.widened() for touch in _touches(step)}
         for buffer, first, end, writes in touches:
             earlier = writers[buffer]
             if writes:
@@ -106,7 +115,7 @@ def _runs_alone(task: Task, gpu: Gpu) -> bool:
     work = task.step.work
     if isinstance(work, Gemm | ReferenceCall):
         return True
-    return block_count(work, task.tile, gpu) > _MOST_BLOCKS_PER_PROCESSOR * gpu.processors
+    return block_count(assumed(work), task.tile, gpu) > _MOST_BLOCKS_PER_PROCESSOR * gpu.processors
 
 
 def gather_waves(tasks: list[Task], gpu: Gpu) -> list[Wave]:
