@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -120,6 +120,16 @@ class Graph:
             tuple(map(replacement, self.outputs)),
             tuple((target, replacement(value)) for target, value in self.writes),
             tuple(map(replacement, self.effects)),
+        )
+
+    def copied(self, copies: Mapping[Node, Node]) -> Graph:
+        """Return the graph that has `copies` in place of this one's nodes, inputs included."""
+        inputs, outputs, effects = (
+            tuple([copies[node] for node in nodes])
+            for nodes in (self.inputs, self.outputs, self.effects)
+        )
+        return Graph(
+            inputs, outputs, tuple([(copies[a], copies[b]) for a, b in self.writes]), effects
         )
 
     def __str__(self) -> str:
