@@ -8,8 +8,8 @@ import pytest
 from staticgraph.compiler.targets.cuda import tasks as cuda_tasks
 from staticgraph.ir import elementwise, ops
 from staticgraph_kernels.cuda import blas, library, tiling
-from tests.compiler.cpu.test_maths import MOST_ULPS, edges, exact, samples
 from tests.compiler.random_graphs import check_program
+from tests.compiler.targets.cpu.test_maths import MOST_ULPS, edges, exact, samples
 
 PROGRAMS = int(os.environ.get("STATICGRAPH_TEST_PROGRAMS", 320))
 BATCHES = 16
