@@ -18,6 +18,7 @@ from staticgraph import compiler
 from staticgraph.compiler.schedule import build
 from staticgraph.ir import Composite, Spec, operation, ops, trace
 from staticgraph.ir.families import Unsupported, generalize, numbers_of
+from staticgraph.ir.reductions import Cumsum
 from staticgraph_kernels.cpu import jit
 from tests.compiler.changing_models import MODELS, Families, check_training
 from tests.functions import table
@@ -131,6 +132,15 @@ def test_sizes_that_would_lead_outside_a_buffer_are_refused():
     assert code.bind((6,))([np.arange(6, dtype="f4")])[0].tolist() == [4, 6, 8, 10]
     with pytest.raises(Unsupported, match="out of bounds"):
         code.bind((5,))
+
+
+def test_a_running_sum_may_start_and_land_at_offsets_that_change():
+    def function(x, y):
+        return ops.concat([y, Cumsum(0)(ops.slice_axis(x, 0, y.shape[0], None))], 0)
+
+    code = compiled_for(function, [(7,), (2,)], [(12,), (3,)])
+    x, y = np.arange(9, dtype="f4"), np.ones(5, "f4")
+    assert code.bind((9, 5))([x, y])[0].tolist() == [*y, *x[5:].cumsum()]
 
 
 @operation

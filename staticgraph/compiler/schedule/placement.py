@@ -62,7 +62,7 @@ class Placement:
         if node in self._early and layout.buffer.argument is not None:
             return False
         if isinstance(node.op, Contiguous) or node.op.kind in _WRITTEN_DENSE:
-            fits = strides.is_contiguous(source)
+            fits = strides.is_dense(source)
         else:
             widest = _WIDEST_INTERLEAVE if self.roles.of[node] is Role.TERM else 1
             fits = strides.last_stride(source) in range(1, widest + 1)

@@ -178,7 +178,7 @@ class Statements:
     def _make_dense(self, node: Node) -> Iterator[Statement]:
         """Copy the operands of a library kernel that are not in C order."""
         for position, source in enumerate(node.inputs):
-            if not strides.is_contiguous(self.placement.layouts[source]):
+            if not strides.is_dense(self.placement.layouts[source]):
                 dense = self._dense[node, position] = Layout.whole(Buffer(source.spec))
                 yield self._add(source, dense)
 

@@ -8,7 +8,7 @@ from staticgraph.compiler.schedule.steps import Layout
 from staticgraph.ir.boxes import Box, box_shape
 from staticgraph.ir.graph import Node
 from staticgraph.ir.movement import Broadcast, Reshape, Slice, Transpose, Window, inverse_axes
-from staticgraph.ir.sizes import exact_quotient
+from staticgraph.ir.sizes import exact_quotient, is_symbolic
 from staticgraph.support.arrays import Shape
 
 
@@ -81,6 +81,7 @@ def last_stride(layout: Layout) -> int:
     return moving[-1] if moving else 1
 
 
-def is_contiguous(layout: Layout) -> bool:
+def is_dense(layout: Layout) -> bool:
+    """Tell whether a plain pointer describes it: it is in C order, from a fixed offset."""
     flat = reshaped(layout, (math.prod(layout.shape),))
-    return flat is not None and last_stride(flat) == 1
+    return flat is not None and last_stride(flat) == 1 and not is_symbolic(layout.offset)
