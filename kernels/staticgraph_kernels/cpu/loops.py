@@ -70,7 +70,9 @@ class _LoopNest:
             4 if cycles > 10 else registers * 5 // 8
         ):
             return width  # The row, or what every row shares, stays in registers.
-        return min(width, native * (4 if cycles < 24 else 2 if cycles < 48 else 1))
+        # A short sweep waits for its own additions, however much work follows it.
+        swept = sum(not axes.isdisjoint(self.reduced) for axes in self.emitter.varies)
+        return min(width, native * (4 if cycles < 24 or swept <= 4 else 2 if cycles < 48 else 1))
 
     def emit(self) -> KernelText:
         frame, shape = self.frame, self.shape
