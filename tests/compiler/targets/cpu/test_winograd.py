@@ -32,28 +32,27 @@ def arrays(size=(12, 9)):
 
 
 def layer(finish):
-    def step(x, W, gy):
-        x, W, statistics = (
-            sg.Variable(x),
-            sg.Variable(W),
-            [np.zeros_like(W[:, 0, 0, 0]) for _ in "mv"],
-        )
+    def step(x, W, gy, ones):
+        x, W, statistics = sg.Variable(x), sg.Variable(W), (ones * 0, ones * 0)
         y = finish(F.convolution_2d(F.transpose(x * 1.0, (0, 3, 1, 2)), W, pad=1), *statistics)
-        gradients = sg.grad(
+        gx, gW = sg.grad(
             [F.sum(y * ((gy * 1.0 + 1).transpose(0, 3, 1, 2) if y.ndim == 4 else 1.0))], [x, W]
         )
-        return [y.array, *[g.array for g in gradients], *statistics]
+        return y.array, gx.array, gW.array, *statistics
 
     return step
 
 
 def normalized(y, mean, var):
-    gamma, beta = np.ones_like(mean), np.zeros_like(mean)
+    gamma, beta = mean + 1, mean * 0
     return F.batch_normalization(y, gamma, beta, running_mean=mean, running_var=var)
 
 
 def assert_alike(step, *arrays):
-    for got, wanted in zip(sg.static_graph(step)(*arrays), step(*arrays), strict=True):
+    compiled, arrays = sg.static_graph(step), (*arrays, np.ones(40, "f"))
+    results = compiled(*arrays)
+    assert (sg.stats(compiled).traces, sg.stats(compiled).fallbacks) == (1, 0)
+    for got, wanted in zip(results, step(*arrays), strict=True):
         scale = abs(wanted[np.isfinite(wanted)]).max(initial=0)
         np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-5 * scale)
 
