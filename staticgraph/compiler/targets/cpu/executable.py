@@ -197,7 +197,10 @@ class _CheckedRun:
         ]
         for copy, array in zip(copies, arrays, strict=True):
             copy[...] = array
-        arena[: self.table.arena_bytes] = 0xFF  # Whatever is read before it is written is NaN.
+        # Whatever is read or returned before it is written is NaN.
+        arena[: self.table.arena_bytes] = 0xFF
+        for output in fenced[len(self.schedule.graph.inputs) :]:
+            output[:] = 0xFF
         bases, number = [arena, *copies], 0
         for step in self.schedule.steps:
             fences = [arena[self.table.arena_bytes - margin : self.table.arena_bytes]]
