@@ -152,6 +152,11 @@ error_state: Callable[[], object] = object if _ERROR_STATE is None else _ERROR_S
 """Return an object that is replaced whenever `np.errstate` changes. It is quicker than `geterr`."""
 
 
+def restore_error_state(state: object) -> None:
+    if _ERROR_STATE is not None:
+        _ERROR_STATE.set(state)
+
+
 def numpy_may_raise() -> bool:
     """Tell whether a floating-point error would do more than warn."""
     return not {"ignore", "warn"}.issuperset(np.geterr().values())

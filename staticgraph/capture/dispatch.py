@@ -19,7 +19,7 @@ from staticgraph.capture.guards.replay import Replay
 from staticgraph.capture.origins import Origin, origin_of_class
 from staticgraph.capture.tracing.array_recorder import Finding
 from staticgraph.capture.tracing.trace import Trace
-from staticgraph.capture.transaction import Call, Transaction
+from staticgraph.capture.transaction import INTERRUPTS, Call, Transaction
 from staticgraph.capture.wrappers import MISS
 from staticgraph.core import fields
 from staticgraph.core.recording import Decoration
@@ -148,7 +148,7 @@ class StaticFunction(Decoration):
                 transaction.run()
             finally:
                 transaction.end()
-        except KeyboardInterrupt:  # It may have come during the first attempt.
+        except INTERRUPTS:  # It may have come during the first attempt.
             transaction.end()
             raise
         if transaction.replay is not None:

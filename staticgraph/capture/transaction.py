@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from staticgraph.capture import cpython
 from staticgraph.capture.backward.residuals import bundle
 from staticgraph.capture.backward.segment import Segment, Tape
 from staticgraph.capture.cache import Compiled, Recent
@@ -27,6 +28,8 @@ from staticgraph.ir.op import Kind, slot
 from staticgraph.support.arrays import Array, duplicate
 from staticgraph.support.configuration import config
 
+INTERRUPTS = (KeyboardInterrupt, MemoryError)
+"""What may be raised at any line, those of a clean-up included."""
 _OBJECTS_PER_COLLECTION = 100_000
 
 
@@ -58,12 +61,17 @@ class Call(CallRecording):
         self.run = Run(None, (), (), set())
         self._results: list[Array] = []
         self._has_run: list[None] = []
+        # Arrays and their old contents, while graph breaks have run only a part of an update.
+        self._overwritten: dict[int, tuple[Array, Array]] = {}
 
     def _run(self, trace: Trace, inputs: list[Array], graph_break: Obstacle | None) -> list[Array]:
         if self.error is not None:
             raise self.error
         is_proving = self.proof is not None and self.proof.holds
         self.provisional |= graph_break is Obstacle.SHARED_WRITE and not is_proving
+        for tracer in self.written.values() if self.updating or self._overwritten else ():
+            if id(array := tracer._real) not in self._overwritten:
+                self._overwritten[id(array)] = array, duplicate(array)
         try:
             interprets = self.plain or self.failing
             schedule = None if interprets else self.owner.schedule_for(self, trace, inputs)
@@ -88,6 +96,8 @@ class Call(CallRecording):
             raise
 
     def _restart(self) -> None:
+        if not self.updating:
+            self._overwritten = {}
         self._has_run, self._results = [], []
         super()._restart()
 
@@ -108,14 +118,22 @@ class Call(CallRecording):
     def salvage(self, error: BaseException | None) -> None:
         """Compute what was recorded before an exception, as eager mode would have, if possible."""
         self.failing = True
-        if isinstance(error, KeyboardInterrupt):
-            self.written.clear()  # Half an update is of no use to anybody.
+        cuts_an_update = isinstance(error, INTERRUPTS) and (self.updating or self.error is error)
+        if cuts_an_update or isinstance(error, KeyboardInterrupt):
+            self._drop_writes()
         with contextlib.suppress(Exception):  # The values are lost, and `close` drops them.
             if self._has_run:
                 self.deliver(self._results)
             else:
                 self.flush(None)
         self.finished = True
+
+    def _drop_writes(self) -> None:
+        """Half an update is of no use to anybody."""
+        self.written.clear()
+        if self.updating or not self._has_run:
+            for array, before in reversed(self._overwritten.values()):
+                array[...] = before
 
 
 class Transaction:
@@ -148,8 +166,8 @@ class Transaction:
         )
         recording.enter_arguments()
         cupy_calls.take_tracers(undo)
-        backprop = vars(config).get("enable_backprop")
-        undo.append(lambda: _restore_backprop(backprop))
+        backprop, error_state = vars(config).get("enable_backprop"), cpython.error_state()
+        undo.append(lambda: _restore_modes(backprop, error_state))
         undo.append(lambda: setattr(slot, "recorder", None))
         slot.recorder = recording
         if watcher is not None:
@@ -226,8 +244,9 @@ def _apart(inputs: list[Array], written: set[int]) -> Iterator[Array]:
         yield duplicate(x) if id(x) not in written and any_overlap(targets, [x]) else x
 
 
-def _restore_backprop(before: bool | None) -> None:
-    """An interrupt may have come between the framework's change of this and its `with` block."""
-    if isinstance(sys.exception(), KeyboardInterrupt):
+def _restore_modes(backprop: bool | None, error_state: object) -> None:
+    """An interrupt may have come between the framework's change of these and its `with` block."""
+    if isinstance(sys.exception(), INTERRUPTS):
         vars(config).pop("enable_backprop", None)
-        vars(config).update({} if before is None else {"enable_backprop": before})
+        vars(config).update({} if backprop is None else {"enable_backprop": backprop})
+        cpython.restore_error_state(error_state)

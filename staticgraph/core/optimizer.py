@@ -214,6 +214,8 @@ class GradientMethod(Optimizer):
             self._apply_updates()
 
     def _apply_updates(self) -> None:
+        if slot.recorder is not None:
+            slot.recorder.note_update(True)
         self.reallocate_cleared_grads()
         self.check_nan_in_grads()
         self.call_hooks("pre")
@@ -223,6 +225,8 @@ class GradientMethod(Optimizer):
                 param.update()
         self.call_hooks("post")
         self.update_loss_scale()
+        if slot.recorder is not None:
+            slot.recorder.note_update(False)
 
     def use_cleargrads(self, use: bool = True) -> None:
         """Choose between `cleargrads` and `zerograds` for `update(lossfun)`."""

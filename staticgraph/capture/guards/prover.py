@@ -107,6 +107,9 @@ class Prover:
         arguments = {name: recording.lift_argument(x, name) for name, x in arguments.items()}
         kwargs = {name: recording.lift_argument(x, name) for name, x in kwargs.items()}
         walk = self._attempt(arguments, kwargs) if is_attempt else None
+        if walk is not None and recording.has_index_arguments and walk.meets_real_arrays:
+            # Indexed by the tracer, a real array would give a view where eager mode gets a copy.
+            walk, hands_out, self.finding = None, False, Finding(Obstacle.SEES_TRACERS, "", None)
         if is_attempt and walk is None and not hands_out:
             recording.exposed, sweep = True, Sweep(real_of, recording.originals)
             sweep.add(arguments, kwargs)

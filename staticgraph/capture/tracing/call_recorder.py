@@ -45,6 +45,7 @@ class CallRecording(ArrayRecording):
     """The `Recorder` that `core` talks to."""
 
     is_export = False
+    updating = False  # Whether an optimizer is in the middle of its update.
 
     def __init__(self) -> None:
         super().__init__()
@@ -93,6 +94,9 @@ class CallRecording(ArrayRecording):
 
     def note_tape_walk(self) -> None:
         self.walked_tape = True
+
+    def note_update(self, is_under_way: bool) -> None:
+        self.updating = is_under_way
 
     def note_setting(self, setting: Setting) -> None:
         self.pinned.append(setting)
