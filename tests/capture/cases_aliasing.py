@@ -308,7 +308,7 @@ def reshape_that_copies_is_apart_from_its_source(fw, jit):
     return calls(f, 5)
 
 
-@case(MUST_COMPILE)
+@case(MUST_COMPILE, max_traces=4)
 def write_after_a_real_array_was_handed_out(fw, jit):
     @jit
     def f(x):

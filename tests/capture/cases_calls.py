@@ -73,7 +73,7 @@ def called_twice_before_backward(fw, jit):
     return seen
 
 
-@case(MUST_REPLAY, max_traces=8)
+@case(MUST_REPLAY)
 def lstm_truncated_backprop(fw, jit):
     class Net(fw.Chain):
         def __init__(self):
@@ -104,7 +104,7 @@ def lstm_truncated_backprop(fw, jit):
     return seen
 
 
-@case(MUST_REPLAY, max_traces=4)
+@case(MUST_REPLAY)
 def gradient_accumulation(fw, jit):
     model, seen = decorated_mlp(fw, jit)(), []
     for i, x in enumerate(batches(12)):
@@ -130,7 +130,7 @@ def double_backward(fw, jit):
 # Arguments
 
 
-@case(MUST_REPLAY, max_traces=4)
+@case(MUST_REPLAY)
 def last_smaller_batch(fw, jit):
     class Net(mlp(fw)):
         @jit
@@ -184,7 +184,7 @@ def same_array_as_two_arguments(fw, jit):
     return seen
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=4)
 def structured_arguments(fw, jit):
     class Net(mlp(fw)):
         @jit
@@ -200,7 +200,7 @@ def structured_arguments(fw, jit):
     return seen + [probe(fw, model, {"rest": [x], "x": z})]
 
 
-@case(MAY_FALL_BACK)
+@case(MAY_FALL_BACK, max_traces=20)
 def dozens_of_shapes(fw, jit):
     class Net(mlp(fw)):
         @jit
@@ -288,7 +288,7 @@ def exception_then_recovery(fw, jit):
 # Side effects
 
 
-@case(MUST_REPLAY, max_traces=3)
+@case(MUST_REPLAY)
 def report_inside_forward(fw, jit):
     class Net(mlp(fw)):
         @jit
@@ -307,7 +307,7 @@ def report_inside_forward(fw, jit):
     return snap(observations)
 
 
-@case(MUST_COMPILE, max_traces=10)
+@case(MUST_COMPILE)
 def counter_and_list_append(fw, jit):
     history = []
 

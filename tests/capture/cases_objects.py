@@ -53,7 +53,7 @@ def class_attribute_preempts_getattr(fw, jit):
     return after_each(jit(lambda x: x * settings.scale), lambda: setattr(Settings, "scale", 5.0))
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_followed=5)
 def namespaces_read_whole(fw, jit):
     seen = []
     for read in [
@@ -242,7 +242,7 @@ def computed_scalar_as_an_option(fw, jit):
 # Writes
 
 
-@case(MUST_REPLAY, max_traces=3)
+@case(MUST_REPLAY)
 def persistents_updated_by_the_user(fw, jit):
     class Net(mlp(fw)):
         @jit
@@ -313,7 +313,7 @@ def captured_array_updated(fw, jit):
     return calls(f, 6)
 
 
-@case(MUST_COMPILE, max_traces=4)
+@case(MUST_COMPILE)
 def loss_read_with_two_shapes(fw, jit):
     model = mlp(fw)()
     optimizer = fw.optimizers.MomentumSGD().setup(model)

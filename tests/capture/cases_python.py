@@ -39,7 +39,7 @@ def after_each(function, *changes):
     return seen
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=5)
 def methods_replaced(fw, jit):
     Net = decorated_mlp(fw, jit)
     model = Net()
@@ -52,7 +52,7 @@ def methods_replaced(fw, jit):
     )
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=4)
 def code_and_defaults_swapped(fw, jit):
     def helper(x, gain=1.0, *, shift=0.0):
         return x * gain + shift
@@ -68,7 +68,7 @@ def code_and_defaults_swapped(fw, jit):
     )
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=5)
 def attributes_set_behind_the_back(fw, jit):
     class Net(mlp(fw)):
         gain = 1.0
@@ -88,7 +88,7 @@ def attributes_set_behind_the_back(fw, jit):
     )
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=4)
 def absent_attribute_appears(fw, jit):
     options, module = types.SimpleNamespace(), types.ModuleType("options")
 
@@ -119,7 +119,7 @@ def attribute_error_handled(fw, jit):
     return after_each(f, lambda: setattr(options, "gain", 2.0))
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=4)
 def equal_values_that_differ(fw, jit):
     options = {"k": 1}
     f = jit(
@@ -133,7 +133,7 @@ def equal_values_that_differ(fw, jit):
     return seen
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=6)
 def kinds_of_configuration_object(fw, jit):
     class Mode(enum.Enum):
         PLAIN, FLIPPED = 1, 2
@@ -239,7 +239,7 @@ def logging_inside(fw, jit):
     return [calls(f, 6), records]
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_followed=4)
 def effect_in_a_branch_not_yet_taken(fw, jit):
     log, options = [], types.SimpleNamespace(verbose=False)
 
@@ -307,7 +307,7 @@ def global_configuration_changed(fw, jit):
     return seen
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=4)
 def sequential_with_user_layers(fw, jit):
     gain = [1.0]
     model = fw.Sequential(fw.links.Linear(4, 3), lambda h: h * gain[0], fw.functions.tanh)
@@ -334,7 +334,7 @@ def classifier_with_reports(fw, jit):
     return seen
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_followed=13)
 def hooks_added_late(fw, jit):
     log = []
 
@@ -358,7 +358,7 @@ def hooks_added_late(fw, jit):
     return [seen, probes(fw, model), log]
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=4)
 def update_rule_of_the_users(fw, jit):
     class Rule(fw.UpdateRule):
         def init_state(self, param):
@@ -396,7 +396,7 @@ def schedule_computed_inside(fw, jit):
     return [train(step, model, 8), optimizer.lr]
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=4)
 def optimizer_set_up_again_and_tuned(fw, jit):
     model, optimizer = mlp(fw)(), fw.optimizers.Adam(0.01)
     step = training_step(fw, jit, model, optimizer)

@@ -31,7 +31,7 @@ def plain_training(fw, jit):
     return train(step, model, 8)
 
 
-@case(MUST_REPLAY, max_traces=3)
+@case(MUST_REPLAY)
 def lazy_parameters(fw, jit):
     model = decorated_mlp(fw, jit)()
     del model.l1
@@ -43,7 +43,7 @@ def lazy_parameters(fw, jit):
 # Python values that change between calls
 
 
-@case(MUST_REPLAY, max_traces=8)
+@case(MUST_REPLAY)
 def attribute_changed(fw, jit):
     class Net(mlp(fw)):
         @jit
@@ -89,7 +89,7 @@ def closure_changed(fw, jit):
     return seen + probes(fw, model)
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=5)
 def nested_config_changed(fw, jit):
     class Net(mlp(fw)):
         @jit
@@ -112,7 +112,7 @@ def nested_config_changed(fw, jit):
     return seen + probes(fw, model)
 
 
-@case(MUST_COMPILE, max_traces=8)
+@case(MUST_COMPILE)
 def weight_annealed_every_step(fw, jit):
     F = fw.functions
 
@@ -132,7 +132,7 @@ def weight_annealed_every_step(fw, jit):
 # Whole training steps
 
 
-@case(MUST_REPLAY, max_traces=8)
+@case(MUST_REPLAY)
 def step_learning_rate_schedule(fw, jit):
     seen = []
     for optimizer, rate in [(fw.optimizers.MomentumSGD(), "lr"), (fw.optimizers.Adam(), "alpha")]:
@@ -144,7 +144,7 @@ def step_learning_rate_schedule(fw, jit):
     return seen
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=5)
 def step_optimizer_hooks(fw, jit):
     model, optimizer = mlp(fw)(), fw.optimizers.SGD(0.1)
     step = training_step(fw, jit, model, optimizer)
@@ -173,7 +173,7 @@ def step_disable_update(fw, jit):
 # Modes, running statistics and randomness
 
 
-@case(MUST_REPLAY, max_traces=4)
+@case(MUST_REPLAY)
 def train_flag_toggled(fw, jit):
     class Net(mlp(fw)):
         @jit
@@ -188,7 +188,7 @@ def train_flag_toggled(fw, jit):
     return seen
 
 
-@case(MUST_REPLAY, max_traces=4)
+@case(MUST_REPLAY)
 def backprop_toggled(fw, jit):
     model, seen = decorated_mlp(fw, jit)(), []
     for mode in [False, True] * 3:
@@ -210,7 +210,7 @@ def normalized_mlp(fw, jit):
     return model
 
 
-@case(MUST_REPLAY, max_traces=4)
+@case(MUST_REPLAY)
 def batchnorm_running_statistics(fw, jit):
     model, seen = normalized_mlp(fw, jit), []
     for mode in [True, False] * 2:
@@ -219,7 +219,7 @@ def batchnorm_running_statistics(fw, jit):
     return seen
 
 
-@case(MUST_COMPILE, max_traces=12)
+@case(MUST_COMPILE)
 def batchnorm_finetune(fw, jit):
     model = normalized_mlp(fw, jit)
     seen = probes(fw, model)

@@ -142,7 +142,7 @@ def function_node_in_the_middle(fw, jit):
     return probes(fw, model) + train(training_step(fw, jit, model, fw.optimizers.SGD()), model)
 
 
-@case(MUST_REPLAY)
+@case(MUST_REPLAY, max_traces=4)
 def recurrent_state_in_a_whole_step(fw, jit):
     lstm = fw.links.LSTM(4, 3)
     optimizer = fw.optimizers.SGD(0.3).setup(lstm)

@@ -9,15 +9,18 @@ device = CPU
 """Where the data is made. The GPU tests change it."""
 
 MUST_REPLAY, MUST_COMPILE, MAY_FALL_BACK = "replay", "compile", "fall back"
-"""How a case has to run: at times without its Python; always compiled; in any way."""
+"""How a case has to run: mostly without its Python; always compiled; in any way."""
 
 
-def case(way, max_traces=None):
-    """Declare a case: a function of the framework and a decorator that returns what it saw."""
+def case(way, max_traces=3, max_followed=None):
+    """Declare a case: a function of the framework and a decorator that returns what it saw.
+
+    The bounds hold for each function that it decorates. Under `MUST_REPLAY`, the default for
+    `max_followed` is half of the calls that compile nothing.
+    """
 
     def declare(function):
-        function.way = way
-        function.max_traces = max_traces
+        function.way, function.max_traces, function.max_followed = way, max_traces, max_followed
         return function
 
     return declare

@@ -4,34 +4,19 @@ import importlib
 import random
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import staticgraph as sg
-from tests.capture import (
-    cases_aliasing,
-    cases_calls,
-    cases_objects,
-    cases_python,
-    cases_state,
-    cases_tape,
-)
 from tests.capture.kit import MAY_FALL_BACK, MUST_REPLAY, assert_same
 
-CASES = [
-    (module, name)
-    for module in (
-        cases_state,
-        cases_calls,
-        cases_python,
-        cases_objects,
-        cases_aliasing,
-        cases_tape,
-    )
-    for name, value in vars(module).items()
-    if hasattr(value, "way")
+MODULES = [
+    importlib.import_module(f"tests.capture.{path.stem}")
+    for path in sorted(Path(__file__).parent.glob("cases_*.py"))
 ]
+CASES = [(m, name) for m in MODULES for name, value in vars(m).items() if hasattr(value, "way")]
 
 
 def observe(module, name, jit):
@@ -61,17 +46,16 @@ def check_case(module, name):
     assert_same(expected, seen)
 
     case, counts = getattr(module, name), [sg.stats(function) for function in decorated]
-    traces, replays, followed, fallbacks = (
-        sum(getattr(count, field) for count in counts)
-        for field in ("traces", "replays", "followed", "fallbacks")
-    )
-    assert replays > 0
-    assert traces <= (case.max_traces or traces)
+    fallbacks = sum(count.fallbacks for count in counts)
+    assert max(count.traces for count in counts) <= case.max_traces, counts
     assert bool(fallbacks) == bool(fallback_warnings)
-    assert case.way == MAY_FALL_BACK or not fallbacks
     assert all("tests" in warning.filename for warning in fallback_warnings)
+    if case.way != MAY_FALL_BACK:
+        assert not fallbacks and any(count.replays for count in counts), counts
     if case.way == MUST_REPLAY and sys.gettrace() is None:
-        assert followed < replays, [function.decoration.why_followed() for function in decorated]
+        causes = counts, [function.decoration.why_followed() for function in decorated]
+        assert all(x.followed <= (case.max_followed or x.replays / 2) for x in counts), causes
+        assert any(x.followed < x.replays for x in counts), causes
 
 
 @pytest.mark.parametrize(("module", "name"), CASES, ids=[name for _, name in CASES])
