@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 CUDA ?= cuda13
 BIN = $(VENV)/bin
+# Any interpreter may be named instead of the one that micromamba installs.
+NEWEST_PYTHON ?= build/python-3.14/bin/python
 QUICK = core optimizers training data serializers release_0_1 export/caffe compiler/schedule \
 	functions/test_behaviour.py capture/test_decorator.py capture/test_hazards.py
+PER_PYTHON = cpython fallbacks hazards transaction wrappers
 
-.PHONY: demo test test-quick test-gpu test-simulated-gpu lint docs
+.PHONY: demo test test-quick test-gpu test-simulated-gpu test-newest-python lint docs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
@@ -22,6 +25,11 @@ test-simulated-gpu: $(VENV)/installed-test
 
 test-gpu: $(VENV)/installed-test $(VENV)/installed-$(CUDA)
 	STATICGRAPH_TEST_GPU=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 12 -m gpu
+
+test-newest-python: $(filter build/%,$(NEWEST_PYTHON))
+	$(NEWEST_PYTHON) -m venv --clear build/newest
+	build/newest/bin/python -m pip install -q -e . pytest pytest-xdist
+	build/newest/bin/python -m pytest -q -n auto $(patsubst %,tests/capture/test_%.py,$(PER_PYTHON))
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -40,3 +48,6 @@ $(VENV)/installed: pyproject.toml
 $(VENV)/installed-%: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e ".[$*]"
 	touch $@
+
+build/python-%/bin/python:
+	micromamba create -q -y -p $(CURDIR)/build/python-$* -c conda-forge python=$*
