@@ -34,6 +34,9 @@ class Queue(Protocol):
     def submit(self, recording: Any, upload: bool) -> None:
         """Start a recording after the caller's earlier work. The call block is free on return."""
 
+    def replace_spare(self, size: int) -> Any:
+        """Return a device array of bytes, in place of the last one. The queue must be idle."""
+
     def is_idle(self) -> bool:
         """Tell whether all that was submitted has ended. Raise if any of it failed."""
 

@@ -139,6 +139,7 @@ class _Queue:
         self._upload_size, self._handle = c_size_t(call_block.size), c_void_p(self._stream[0])
         self._blas: _Blas | None = None
         self._holds_memory = False
+        self._spare: list[Any] = []
 
     def _load(self, ptx: bytes) -> c_void_p:
         with self._device.current():
@@ -186,7 +187,12 @@ class _Queue:
         self._stream, self._handle = stream, c_void_p(stream[0])
         if not self._holds_memory:
             self._holds_memory = True
-            self._undo.append([self.arena, self._blas].clear)
+            self._undo.append([self.arena, self._blas, self._spare].clear)
+
+    def replace_spare(self, size: int) -> Any:
+        with self._device.current():
+            self._spare[:] = [cupy.empty(size, np.uint8)]
+        return self._spare[0]
 
     def is_idle(self) -> bool:
         with self._device.current():

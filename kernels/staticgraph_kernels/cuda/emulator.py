@@ -220,6 +220,11 @@ class _Queue:
             for action in recording:
                 action()
 
+    def replace_spare(self, size: int) -> np.ndarray:
+        spare = aligned_bytes(size)
+        spare[:] = _POISON
+        return spare
+
     def is_idle(self) -> bool:
         return True
 

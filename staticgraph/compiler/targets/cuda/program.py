@@ -110,8 +110,7 @@ class CudaProgram:
         if count and (self._memory is self._queue.arena or self._memory.size < binding.plan.total):
             while not self._queue.is_idle():  # Earlier runs may still use the smaller one.
                 time.sleep(0)
-            with self.device.current():
-                self._memory = self.device.xp.empty(binding.plan.total, np.uint8)
+            self._memory = self._queue.replace_spare(binding.plan.total)
             self.arena_bytes = self._queue.arena.size + self._memory.size
         start = self.device.address(self._memory)
         self._per_size[:count] = [start + offset for offset in binding.plan.offsets[:count]]
