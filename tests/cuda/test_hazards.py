@@ -7,8 +7,13 @@ from tests.capture import kit
 from tests.capture.test_hazards import CASES as ALL_CASES
 from tests.capture.test_hazards import check_case
 
-# They are about what only NumPy's arrays can do: `np.asarray`, `__index__` and setting `flat`.
-NUMPY_ONLY = ("numpy_on_raw_argument", "computed_scalar_as_an_option", "rare_protocols_of_arrays")
+# They are about what only NumPy's arrays have: buffers, subclasses, memory order, `__index__`.
+NUMPY_ONLY = (
+    "numpy_on_raw_argument", "computed_scalar_as_an_option", "rare_protocols_of_arrays",
+    "libraries_get_real_arrays", "extension_in_a_backward", "array_changes_its_shape_in_place",
+    "lookup_by_a_0d_array_copies", "memory_order_shows", "results_held_in_any_way",
+    "subclasses_of_arrays",
+)  # fmt: skip
 CASES = [(module, name) for module, name in ALL_CASES if name not in NUMPY_ONLY]
 
 
