@@ -9,6 +9,7 @@ import ctypes
 import dis
 import enum
 import functools
+import gc
 import sys
 import sysconfig
 import weakref
@@ -38,6 +39,7 @@ class Role(enum.Enum):
     IDENTITY = enum.auto()
     EQUALITY = enum.auto()  # It compares or hashes.
     FORMAT = enum.auto()
+    MUTATION = enum.auto()  # It may change a container.
     PLAIN = enum.auto()  # It uses only the stack, and special methods of what is there.
     UNKNOWN = enum.auto()
 
@@ -58,9 +60,10 @@ _OPCODES = {
     Role.IDENTITY: "IS_OP",
     Role.EQUALITY: "COMPARE_OP CONTAINS_OP BUILD_SET SET_ADD SET_UPDATE MAP_ADD",
     Role.FORMAT: "FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE",
+    Role.MUTATION: "DELETE_SUBSCR STORE_SLICE STORE_SUBSCR",
     Role.PLAIN: """BEFORE_WITH BINARY_OP BINARY_SLICE BINARY_SUBSCR BUILD_CONST_KEY_MAP BUILD_LIST
         BUILD_MAP BUILD_SLICE BUILD_STRING BUILD_TUPLE CALL_FUNCTION_EX CALL_KW CHECK_EXC_MATCH
-        CLEANUP_THROW COPY COPY_FREE_VARS DELETE_FAST DELETE_SUBSCR DICT_MERGE DICT_UPDATE END_FOR
+        CLEANUP_THROW COPY COPY_FREE_VARS DELETE_FAST DICT_MERGE DICT_UPDATE END_FOR
         END_SEND FOR_ITER GET_ITER GET_LEN GET_YIELD_FROM_ITER IMPORT_FROM INTRINSIC_LIST_TO_TUPLE
         INTRINSIC_STOPITERATION_ERROR INTRINSIC_UNARY_POSITIVE JUMP_BACKWARD
         JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP KW_NAMES
@@ -70,8 +73,8 @@ _OPCODES = {
         POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_NONE
         POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_FORWARD_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_IF_NONE
         POP_JUMP_IF_NOT_NONE POP_JUMP_IF_TRUE POP_TOP PUSH_EXC_INFO RAISE_VARARGS RERAISE RESUME
-        RETURN_CONST RETURN_GENERATOR RETURN_VALUE SEND SET_FUNCTION_ATTRIBUTE STORE_SLICE
-        STORE_SUBSCR SWAP TO_BOOL UNARY_INVERT UNARY_NEGATIVE UNARY_NOT UNARY_POSITIVE UNPACK_EX
+        RETURN_CONST RETURN_GENERATOR RETURN_VALUE SEND SET_FUNCTION_ATTRIBUTE
+        SWAP TO_BOOL UNARY_INVERT UNARY_NEGATIVE UNARY_NOT UNARY_POSITIVE UNPACK_EX
         UNPACK_SEQUENCE WITH_EXCEPT_START YIELD_VALUE""",
 }
 _ROLES = {name: role for role, names in _OPCODES.items() for name in names.split()}
@@ -97,12 +100,20 @@ def instructions(code: CodeType) -> Iterator[Instruction]:
         role, line = _ROLES.get(opcode, Role.UNKNOWN), each.positions and each.positions.lineno
         if opcode == "BINARY_OP" and each.argrepr.startswith("%"):
             role = Role.FORMAT
+        elif opcode == "BINARY_OP" and each.argrepr.endswith("="):
+            role = Role.MUTATION
         elif opcode == "COMPARE_OP" and each.argval not in ("==", "!="):
             role = Role.PLAIN
         is_pair = role in (Role.LOCAL, Role.STORE_LOCAL) and type(each.argval) is tuple
         for argument in each.argval if is_pair else [each.argval]:
             yield Instruction(role, opcode, argument, line or None, joined)
             role, joined = Role.LOCAL if opcode == "STORE_FAST_LOAD_FAST" else role, False
+
+
+def raises_or_calls(frame: FrameType) -> bool:
+    """Tell whether a frame stands at a `raise` or a call, and so at no lookup of its own."""
+    opcode = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return opcode.startswith(("RAISE", "CALL", "PRECALL"))
 
 
 def holders(container: Any, key: Any) -> int:
@@ -117,7 +128,8 @@ def holders_code(item: str) -> str:
 
 
 HOLDERS_NAMES = {"getrefcount": sys.getrefcount, "getweakrefcount": weakref.getweakrefcount}
-_VERSION_TAG = object.__basicsize__ + 46 * ctypes.sizeof(ctypes.c_void_p)
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_VERSION_TAG = object.__basicsize__ + 46 * _WORD
 
 
 def class_version(cls: type) -> ctypes.c_uint:
@@ -140,10 +152,21 @@ def replace_locals(frame: FrameType, replacement: Callable[[Any], Any]) -> None:
 
 def replace_item(items: tuple[Any, ...], index: int, new: Any) -> None:
     """Change a tuple in place, for when what holds it cannot be given another."""
-    old, pointer = tuple.__getitem__(items, index), ctypes.c_void_p
+    _repoint(id(items) + tuple.__basicsize__ + index * _WORD, tuple.__getitem__(items, index), new)
+
+
+def replace_field(holder: Any, old: Any, new: Any) -> None:
+    """Change what an immutable object of fixed size holds, if it takes values of any type there."""
+    words = range(id(holder) + object.__basicsize__, id(holder) + type(holder).__basicsize__, _WORD)
+    found = [x for x in words if ctypes.c_void_p.from_address(x).value == id(old)]
+    if len(found) == sum(x is old for x in gc.get_referents(holder)):  # Else one owns nothing.
+        for address in found:
+            _repoint(address, old, new)
+
+
+def _repoint(address: int, old: Any, new: Any) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(new))
-    address = id(items) + tuple.__basicsize__ + index * ctypes.sizeof(pointer)
-    pointer.from_address(address).value = id(new)
+    ctypes.c_void_p.from_address(address).value = id(new)
     ctypes.pythonapi.Py_DecRef(ctypes.py_object(old))
 
 
@@ -159,6 +182,11 @@ def restore_error_state(state: object) -> None:
 
 def numpy_may_raise() -> bool:
     """Tell whether a floating-point error would do more than warn."""
+    return _may_raise(error_state())
+
+
+@functools.lru_cache(maxsize=1)
+def _may_raise(current_state: object) -> bool:
     return not {"ignore", "warn"}.issuperset(np.geterr().values())
 
 

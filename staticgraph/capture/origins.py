@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -68,6 +69,13 @@ def called_by_user(frame: FrameType | None) -> bool:
     return True
 
 
+def rose_in_users_code(error: BaseException) -> bool:
+    """Tell whether an error rose in the user's code, or in a library that it called."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    origins = [x for x in map(origin_of_file, files) if x is not Origin.LIBRARY]
+    return origins[-1:] == [Origin.USER]
+
+
 def origin_of_module(name: Any) -> Origin:
     package = str(name).partition(".")[0]
     if package == "staticgraph":
@@ -96,8 +104,10 @@ _ATOMS = {type(None), bool, int, float, complex, str, bytes, range, type(...), t
 def is_constant(value: Any) -> bool:
     """Tell whether a value is immutable all through, so that an equal one may stand for it."""
     kind = type(value)
-    if kind in _ATOMS or issubclass(kind, np.dtype | np.number | np.bool_ | np.str_):
+    if kind in _ATOMS:
         return True
+    if issubclass(kind, np.dtype | np.number | np.bool_ | np.str_):
+        return origin_of_class(kind) is Origin.LIBRARY
     if kind is slice:
         return is_constant((value.start, value.stop, value.step))
     return kind in (tuple, frozenset) and all(map(is_constant, value))
@@ -116,7 +126,7 @@ def differs(value: Any, constant: Any) -> bool:
     if type(value) is frozenset:  # Equal sets may iterate in different orders.
         return differs(tuple(value), tuple(constant))
     if isinstance(value, np.generic):
-        return value.tobytes() != constant.tobytes()
+        return value.tobytes() != constant.tobytes() or value.dtype != constant.dtype
     return repr(value) != repr(constant)
 
 

@@ -15,6 +15,7 @@ from staticgraph.capture.backward.segment import Segment, Tape
 from staticgraph.capture.cache import Compiled, Recent
 from staticgraph.capture.guards.prover import Proof, Prover
 from staticgraph.capture.guards.replay import Replay, Run
+from staticgraph.capture.origins import rose_in_users_code
 from staticgraph.capture.tracing import cupy_calls
 from staticgraph.capture.tracing.aliasing import any_overlap
 from staticgraph.capture.tracing.call_recorder import CallRecording
@@ -119,7 +120,9 @@ class Call(CallRecording):
         """Compute what was recorded before an exception, as eager mode would have, if possible."""
         self.failing = True
         cuts_an_update = isinstance(error, INTERRUPTS) and (self.updating or self.error is error)
-        if cuts_an_update or isinstance(error, KeyboardInterrupt):
+        if cuts_an_update or (
+            isinstance(error, KeyboardInterrupt) and not rose_in_users_code(error)
+        ):
             self._drop_writes()
         with contextlib.suppress(Exception):  # The values are lost, and `close` drops them.
             if self._has_run:

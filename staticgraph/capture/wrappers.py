@@ -11,6 +11,7 @@ from types import FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from staticgraph.core.link import Link
+from staticgraph.errors import explained
 
 
 class _Miss(enum.Enum):
@@ -52,8 +53,24 @@ class Decorated:
         return self.decoration.call(args, kwargs) if result is MISS else result
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        binds = instance is not None and type(self.__wrapped__) is FunctionType
-        return MethodType(self, instance) if binds else self
+        """Bind as the original does."""
+        wrapped = self.__wrapped__
+        if isinstance(wrapped, staticmethod | MethodType) or not hasattr(type(wrapped), "__get__"):
+            return self
+        bound = wrapped.__get__(instance, owner)
+        if bound is wrapped or instance is None:
+            return self
+        if type(bound) is MethodType and bound.__func__ is wrapped:
+            return MethodType(self, bound.__self__)
+        if type(bound) is functools.partial and bound.func in (wrapped, wrapped.__call__):
+            return functools.partial(self, *bound.args, **bound.keywords)
+        raise TypeError(
+            explained(
+                f"static_graph cannot make a method of a {type(wrapped).__name__}.",
+                cause=f"that binds an instance with a {type(bound).__name__} of its own.",
+                fix="put @static_graph below the other decorator.",
+            )
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__deepcopy__", "__setstate__"):  # Copying goes by `__reduce__`.
@@ -79,6 +96,16 @@ class DecoratedLink:
     __slots__ = ()
     undecorated: Link
     __call__: Any
+
+    def __init_subclass__(cls) -> None:
+        """The user's class is not told of a subclass that the user did not write."""
+
+    def __eq__(self, other: object) -> Any:
+        """`forward` gets the original, which has to find what is filed under this."""
+        return self.undecorated == getattr(other, "undecorated", other)
+
+    def __hash__(self) -> int:
+        return hash(self.undecorated)
 
     def __copy__(self) -> Link:
         return decorated_link(copy.copy(self.undecorated), self.__call__.decoration)
@@ -106,11 +133,31 @@ def decorated_link(link: Any, decoration: Any) -> Link:
         for name, member in vars(cls).items():
             if type(member) is MemberDescriptorType:
                 members.setdefault(name, _forwarding(name))
+    if hasattr(base, "__del__"):  # The original's runs, once.
+        members["__del__"] = lambda self: None
     metaclass: Any = type(base)
-    twin = object.__new__(metaclass(base.__name__, (DecoratedLink, base), members))
+    cls = _forwarding_metaclass(metaclass)(base.__name__, (DecoratedLink, base), members)
+    twin: Any = object.__new__(cls)
     object.__setattr__(twin, "__dict__", vars(link))
     object.__setattr__(twin, "undecorated", link)
     return twin
+
+
+@functools.cache
+def _forwarding_metaclass(metaclass: Any) -> Any:
+    """What is assigned to `type(link)` has to reach the original's class."""
+
+    class Forwarding(metaclass):
+        def __setattr__(cls, name: str, value: Any) -> None:
+            if name in ("_abc_impl", "__abstractmethods__"):  # `ABCMeta` is making this class.
+                super().__setattr__(name, value)
+            else:
+                setattr(cls.__bases__[-1], name, value)
+
+        def __delattr__(cls, name: str) -> None:
+            delattr(cls.__bases__[-1], name)
+
+    return Forwarding
 
 
 def _forwarding(name: str) -> property:

@@ -38,6 +38,12 @@ def _ones(like: Variable, scale: float | None) -> Array:
     return ops.full(like.shape, 1 if scale is None else scale, like._data)
 
 
+def _owners(seeds: dict[VariableNode, Value]) -> set[int]:
+    """Return the ids of the arrays that own the caller's gradients, which stay the caller's."""
+    arrays = [x for x in seeds.values() if not isinstance(x, Operand)]
+    return {id(x if x.base is None else x.base) for x in arrays}
+
+
 def _kept(gradient: Value, handed_out: set[int]) -> Value:
     """Return a gradient that its owner may change in place without changing another's."""
     if isinstance(gradient, Variable):
@@ -59,7 +65,7 @@ def _kept(gradient: Value, handed_out: set[int]) -> Value:
 def _accumulate(
     seeds: dict[VariableNode, Value], taped: bool, retain_grad: bool, loss_scale: float | None
 ) -> None:
-    handed_out: set[int] = set()
+    handed_out = set() if retain_grad else _owners(seeds)  # If retained, they are met first.
     recorder = slot.recorder
 
     def finished(node: VariableNode, gradient: Value) -> None:
@@ -173,6 +179,7 @@ def grad(
 
     with using_config("enable_backprop", taped):
         seeds = _seeds(outputs, starts, taped)
+        handed_out |= _owners(seeds)
         stepwise = retain_grad or slot.recorder is not None
         relevant = nodes_between(list(seeds), list(found), stepwise, taped)
         backpropagate(seeds, taped, finished, relevant, stepwise)

@@ -73,7 +73,7 @@ class Reporter:
 
     def report(self, values: Mapping[str, Any], observer: Any = None) -> None:
         keep_python(Obstacle.REPORTER)
-        self._write(values, observer)
+        self._write(_detached(values), observer)
 
     def _write(self, values: Mapping[str, Any], observer: Any) -> None:
         prefix = ""
@@ -81,7 +81,7 @@ class Reporter:
             if _key_of(observer) not in self._observer_names:
                 raise KeyError(f"this {type(observer).__name__} is not a registered observer")
             prefix = self._observer_names[_key_of(observer)] + "/"
-        for key, value in _detached(values).items():
+        for key, value in values.items():
             self.observation[prefix + key if prefix else key] = value
         if slot.recorder is not None:
             slot.recorder.note_container(self.observation)
@@ -112,9 +112,24 @@ def report(values: Mapping[str, Any], observer: Any = None) -> None:
         slot.recorder.note_report(_detached(values), observer)
     if reporters:
         if type(reporters[-1]).report is Reporter.report:
-            reporters[-1]._write(values, observer)
+            reporters[-1]._write(_detached(values), observer)
         else:
             reporters[-1].report(values, observer)
+
+
+def can_report_later(*observers: Any) -> bool:
+    """Tell whether reporting for these could neither fail nor run the user's code."""
+    if not _active.reporters:
+        return True
+    reporter = _active.reporters[-1]
+    is_plain = type(reporter).report is Reporter.report and type(reporter.observation) is dict
+    return is_plain and all([_key_of(x) in reporter._observer_names for x in observers])
+
+
+def report_later(values: Mapping[str, Any], observer: Any) -> None:
+    """Make a report that a recorder was told of. Its values are already as they are to be kept."""
+    if _active.reporters:
+        _active.reporters[-1]._write(values, observer)
 
 
 @contextlib.contextmanager

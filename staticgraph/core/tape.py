@@ -128,6 +128,8 @@ class Creator:
     """Whether a bundle has to be expanded for any backward pass."""
     tapes_gradients = True
     """Whether a bundle can stay whole for double backprop."""
+    hides_errors = False
+    """Whether a bundle's gradients would miss an error that `np.errstate` now asks for."""
 
     @property
     def hides_outputs(self) -> bool:
@@ -259,7 +261,7 @@ def _creator_to_enter(node: VariableNode, stepwise: bool, taped: bool) -> Creato
     if creator is None or not creator.bundled:
         return creator
     stays_whole = not creator.opaque and (creator.tapes_gradients or not taped)
-    if stepwise or config.function_hooks or config.debug or not stays_whole:
+    if stepwise or config.function_hooks or config.debug or not stays_whole or creator.hides_errors:
         creator.expand()
     return node.creator_node
 

@@ -101,8 +101,11 @@ class Variable(Operand, Arithmetic, DeviceResident):
     def array(self, array: Array) -> None:
         if slot.recorder is not None:
             slot.recorder.note_new_array(self)
-        self._data = array
         node = self._node
+        creator = None if node is None else node.creator_node
+        if creator is not None and creator.bundled and array is not self._data:
+            creator.expand()  # The steps in it that read this Variable have to see the new array.
+        self._data = array
         if node is not None and array is not None:
             node.shape, node.dtype = array.shape, array.dtype
             if node.data is not None:

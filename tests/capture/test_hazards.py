@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import staticgraph as sg
+from staticgraph.core.link import decorations_of
 from tests.capture.kit import MAY_FALL_BACK, MUST_REPLAY, assert_same
 
 MODULES = [
@@ -53,7 +54,7 @@ def check_case(module, name):
     if case.way != MAY_FALL_BACK:
         assert not fallbacks and any(count.replays for count in counts), counts
     if case.way == MUST_REPLAY and sys.gettrace() is None:
-        causes = counts, [function.decoration.why_followed() for function in decorated]
+        causes = counts, [x.why_followed() for f in decorated for x in decorations_of(f)]
         assert all(x.followed <= (case.max_followed or x.replays / 2) for x in counts), causes
         assert any(x.followed < x.replays for x in counts), causes
 

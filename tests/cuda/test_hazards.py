@@ -3,7 +3,7 @@
 import pytest
 
 import staticgraph as sg
-from tests.capture import kit
+from tests.capture import cases_adversarial, kit
 from tests.capture.test_hazards import CASES as ALL_CASES
 from tests.capture.test_hazards import check_case
 
@@ -14,7 +14,11 @@ NUMPY_ONLY = (
     "lookup_by_a_0d_array_copies", "memory_order_shows", "results_held_in_any_way",
     "subclasses_of_arrays",
 )  # fmt: skip
-CASES = [(module, name) for module, name in ALL_CASES if name not in NUMPY_ONLY]
+CASES = [
+    (module, name)
+    for module, name in ALL_CASES
+    if name not in NUMPY_ONLY and module is not cases_adversarial  # It leans on NumPy's scalars.
+]
 
 
 @pytest.mark.parametrize(("module", "name"), CASES, ids=[name for _, name in CASES])

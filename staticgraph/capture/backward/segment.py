@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from staticgraph.capture.backward.derivative import Extension, Pass
 from staticgraph.capture.backward.tape_template import Store, Stored, TapeTemplate
 from staticgraph.capture.cache import Compiled, whereabouts
+from staticgraph.capture.cpython import numpy_may_raise
 from staticgraph.capture.tracing.trace import Entry, Scalars, scalar_array
 from staticgraph.core.tape import Creator, VariableNode
 from staticgraph.core.variable import Variable, wrap
@@ -140,6 +141,10 @@ class Segment(Creator):
     @property
     def tapes_gradients(self) -> bool:  # type: ignore[override]
         return not self.varying
+
+    @property
+    def hides_errors(self) -> bool:  # type: ignore[override]
+        return numpy_may_raise()
 
     def input_gradients(
         self, wanted: list[int], gys: list[Value], taped: bool

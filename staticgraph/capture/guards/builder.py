@@ -52,6 +52,7 @@ class Walk(DefinitionWalk):
         super().__init__(coverage)
         self.instances: dict[type, list[Source]] = defaultdict(list)
         self.containers: dict[type, list[Source]] = defaultdict(list)
+        self.changeable: dict[type, list[Source]] = defaultdict(list)  # By the user's lines.
         self.variables: dict[int, dict[str, Any]] = {}  # By id: the attributes before the call.
         self.unchecked: dict[int, Array] = {}  # Arrays whose shape and dtype have no guard yet.
         self.state: dict[int, Array] = {}  # Arrays that are seen only through the recorder.
@@ -98,8 +99,9 @@ class Walk(DefinitionWalk):
             self.visit(np, code.constant(np).called("xp"))
         counter = random.generator.counter
         self.reached[id(counter)] = (counter, code.constant(counter))
-        for key in self.state.keys() & self.compared.keys() if mentions.tests_identity else ():
+        for key in self.state.keys() & self.compared.keys() if mentions.compares_objects else ():
             self.refuse(self.reached[key][1], "is reached both as a tracer and as itself")
+        self._visit_class(Variable)  # Any call may make one.
         # First, since another guard would run a property that a class has gained.
         guard = ClassGuard(self.classes, self.class_names)
         code.lines.insert(0, f"if {guard.condition(code)}: return MISS")
@@ -114,6 +116,10 @@ class Walk(DefinitionWalk):
         self._depth += 1
         if self._count > MAX_VALUES or self._depth > MAX_DEPTH:
             self.refuse(source, "leads to more state than can be checked on each call")
+        if source.field == "__array_interface__":
+            self.refuse(source, "points to memory that cannot be checked")
+        if source.field in self.mentions.assigned and hasattr(type(value), "__del__"):
+            self.refuse(source, "has a finalizer, which runs when it is replaced")
         if is_constant(value):
             is_told_apart = self.mentions.tests_identity and type(value) is not int
             (self.code.require_identity if is_told_apart else self.code.require_value)(
@@ -190,6 +196,8 @@ class Walk(DefinitionWalk):
         kind = type(value)
         if kind is FunctionType or kind in (*PARTS, set):
             self.containers[kind].append(source)
+        if self._is_changeable(value, source):
+            self.changeable[kind].append(source)
         if kind is FunctionType:
             self._visit_function(value, source)
         elif issubclass(kind, DecoratedLink):
@@ -219,6 +227,21 @@ class Walk(DefinitionWalk):
                 self._visit_attributes(value, source)
             if isinstance(value, Variable):
                 self._visit_variable(value, source)
+            if isinstance(value, defaultdict):
+                self.visit(value.default_factory, self.code.attribute(source, "default_factory"))
+
+    def _is_changeable(self, value: Any, source: Source) -> bool:
+        """Tell whether a line may change this and change it back, which leaves no sign."""
+        mentions, kind = self.mentions, type(value)
+        if issubclass(kind, list | dict | set) and mentions.changes_containers:
+            is_ours = source.field in (*fields.TABLES, fields.PERSISTENT) or source.code == "kwargs"
+            if self._is_named(source) or not is_ours:
+                return True
+        own = getattr(value, "__dict__", ()) if is_plain(kind) else ()
+        slots = [
+            k for k in mentions.assigned if type(self._members(kind).get(k)) is MemberDescriptorType
+        ]
+        return bool(slots) or not mentions.assigned.isdisjoint(own)
 
     def _visit_items(self, value: Any, source: Source, is_state: bool) -> None:
         code = self.code
@@ -283,7 +306,7 @@ class Walk(DefinitionWalk):
                     absent.append(key)
                 else:
                     self.visit(member, code.attribute(source, key))
-            elif own is not None and self._could_be_shadowed(key, member):
+            elif own is not None and self._could_be_shadowed(kind, key):
                 absent.append(key)
         if own is not None and (present or absent or "__getattr__" in members):
             self._visit_own(value, source, present, absent)
@@ -295,6 +318,8 @@ class Walk(DefinitionWalk):
         falls_back = "__getattr__" in members
         direct = len(present) < 3 and not absent and not falls_back
         direct = direct and not any(hasattr(type(members.get(key)), "__get__") for key in present)
+        # An assignment would put back one that has gone, though the class's has the same value.
+        direct = direct and not self.mentions.assigned.intersection(present, members)
         table = None if direct else code.local(f"{source}.__dict__")
         if falls_back:
             code.miss_if(f"{table}.keys() != {code.constant(set(own))}")
@@ -326,12 +351,16 @@ class Walk(DefinitionWalk):
             self._members_of[kind] = {k: v for base in bases for k, v in vars(base).items()}
         return self._members_of[kind]
 
-    def _could_be_shadowed(self, key: str, member: Any) -> bool:
+    def _could_be_shadowed(self, kind: type, key: str) -> bool:
+        member, is_named = self._members(kind)[key], key in self.mentions.users_attributes
         if hasattr(type(member), "__set__") or key.startswith("__"):
             return False
-        is_private = key.startswith("_") and key not in self.mentions.users_attributes
-        is_users_descriptor = origin_of_class(type(member)) is Origin.USER
-        return not is_private and (is_users_descriptor or any(map(self._ran, functions_of(member))))
+        if key.startswith("_") and not is_named:
+            return False
+        functions = functions_of(member)
+        owner = next(base for base in kind.__mro__ if key in vars(base))
+        is_users = origin_of_class(owner) is Origin.USER and (is_named or not functions)
+        return is_users or any(map(self._ran, functions))
 
     def _visit_slot(self, member: Any, holder: Any, source: Source) -> None:
         def read() -> list[Any]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import re
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple
 
 from staticgraph.capture.cpython import Instruction, Role, instructions
@@ -57,6 +59,7 @@ class Does(enum.Enum):
     COMPARE = enum.auto()
     TEST_IDENTITY = enum.auto()
     FORMAT = enum.auto()
+    MUTATE = enum.auto()
     INSPECT = enum.auto()  # It must not be given a tracer. The names lead to its operand.
     IMPORT = enum.auto()
     BARRED_TO_USERS = enum.auto()  # The framework's code is known to do it harmlessly.
@@ -84,7 +87,8 @@ class Mentions:
         self.cells: set[str] = set()
         self.sites: dict[str, Site] = {}  # Where the user first wrote each name.
         self.loaded: set[str] = set()  # The attributes that are read, and not only assigned.
-        self.compares_objects = self.tests_identity = self._formats = False
+        self.assigned: set[str] = set()  # The attributes that the user's lines may assign.
+        self.compares_objects = self.tests_identity = self.formats = self._mutates = False
         for ran in coverage.functions.values():
             seen = set()
             for line, does, names in uses_of(ran.code):
@@ -92,12 +96,23 @@ class Mentions:
                     seen.add((does, names))
                     site = Site(ran.code.co_filename, line or ran.code.co_firstlineno)
                     self._add(ran, does, names, site)
-        self.add_attributes(tuple(name for _, name, by_user in coverage.probes if by_user), True)
+        probed = tuple(name for _, name, by_user in coverage.probes if by_user)
+        self.add_attributes(probed, True)
+        self.assigned.update(probed if self._names_setattr else ())
+
+    @property
+    def _names_setattr(self) -> bool:
+        return any(use.names[0] in ("setattr", "delattr") for use in self.references)
+
+    @property
+    def changes_containers(self) -> bool:
+        """Whether the user's lines may change a list, a set or a dictionary, if only for a time."""
+        return self._mutates or not _MUTATORS.isdisjoint(self.users_attributes)
 
     @property
     def reads_whole_objects(self) -> bool:
         """Whether `==` or `repr` could look at attributes that no line names."""
-        return self.compares_objects or self._formats
+        return self.compares_objects or self.formats
 
     def _add(self, ran: Ran, does: Does, names: tuple[str, ...], site: Site) -> None:
         is_users = ran.is_users
@@ -106,13 +121,16 @@ class Mentions:
         if does is Does.LOAD_GLOBAL:
             self.references.append(GlobalUse(ran, names, site))
             self.compares_objects |= is_users and names[0] in ("set", "frozenset", "dict")
-            self._formats |= is_users and names[0] in ("str", "repr", "format")
+            self.formats |= is_users and names[0] in ("str", "repr", "format")
         elif does in (Does.LOAD_ATTRIBUTE, Does.STORE_ATTRIBUTE):
             self.add_attributes(names, is_users, site, does is Does.LOAD_ATTRIBUTE)
+            self.assigned.update(names if is_users and does is Does.STORE_ATTRIBUTE else ())
+        elif does is Does.MUTATE:
+            self._mutates |= is_users
         elif does is Does.USE_CELL:
             self.cells.update(names)
         elif does is Does.FORMAT:
-            self._formats |= is_users
+            self.formats |= is_users
         elif does in (Does.COMPARE, Does.TEST_IDENTITY):
             self.compares_objects |= is_users
             self.tests_identity |= is_users and does is Does.TEST_IDENTITY
@@ -133,6 +151,9 @@ class Mentions:
                 self._refuse(Impure(f"it uses {name}", site))
 
 
+_MUTATORS = frozenset({*dir(list), *dir(set), *dir(OrderedDict)}).difference(
+    dir(tuple), dir(frozenset), dir(MappingProxyType)
+)
 _DESCRIPTIONS = {
     "STORE_GLOBAL": "assigns to the global", "DELETE_GLOBAL": "deletes the global",
     "LOAD_BUILD_CLASS": "defines a class", "LOAD_NAME": "evaluates",
@@ -167,7 +188,7 @@ def uses_of(code: CodeType) -> list[Use]:
             fields = " ".join(_FORMAT_FIELD.findall(str(steps[position - 1].argument)))
             uses.append(Use(line, Does.LOAD_ATTRIBUTE, tuple(re.findall(r"\.(\w+)", fields))))
             uses.append(Use(line, Does.FORMAT))
-        elif name == "__setattr__" and role in _SIMPLE and _may_set_directly(code):
+        elif name == "__setattr__" and role in _SIMPLE and _may_set_directly(code, steps, position):
             continue
         elif role in _SIMPLE:
             uses += [Use(line, _SIMPLE[role], (name,)), *_bars(line, (name,))]
@@ -175,6 +196,8 @@ def uses_of(code: CodeType) -> list[Use]:
                 uses.append(_target_of_store(steps, position))
             elif role is Role.DELETE_ATTRIBUTE:
                 uses.append(Use(line, Does.BARRED_TO_USERS, ("deletes the attribute", name)))
+        elif role is Role.MUTATION:
+            uses.append(Use(line, Does.MUTATE))
         elif role is Role.FORMAT:
             uses.append(Use(line, Does.FORMAT))
         elif role is Role.IDENTITY and not after_constant:
@@ -194,9 +217,17 @@ def _bars(line: int | None, names: tuple[str, ...]) -> list[Use]:
     return [Use(line, Does.BARRED_TO_USERS, ("formats with a template that is not a literal",))]
 
 
-def _may_set_directly(code: CodeType) -> bool:
-    """These are given a name that some line assigns, or set up an object that is new."""
-    return code.co_name in ("__setattr__", "__init__", "__post_init__")
+def _may_set_directly(code: CodeType, steps: list[Instruction], position: int) -> bool:
+    """Tell whether this sets up a new object, or passes on a name that some line assigns."""
+    if code.co_name != "__setattr__":
+        return code.co_name in ("__init__", "__post_init__")
+    name = code.co_varnames[1:2]
+    given = list(itertools.takewhile(lambda x: x.role is Role.LOCAL, steps[position + 1 :]))
+    return (
+        steps[position + 1 + len(given)].role is Role.CALL
+        and tuple(x.argument for x in given[-2:-1]) == name
+        and not any(x.role is Role.STORE_LOCAL and x.argument in name for x in steps)
+    )
 
 
 def _chain(steps: list[Instruction], start: int) -> tuple[str, ...]:

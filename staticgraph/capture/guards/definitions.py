@@ -94,9 +94,11 @@ class DefinitionWalk:
         while rest and isinstance(value, ModuleType):
             modules.append(f"{expression} is not {code.constant(value)}")
             name, module = rest.pop(0), value
-            value, path = getattr(module, name, ABSENT), f"{path}.{name}"
+            is_users = origin_of_module(module.__name__) is Origin.USER  # Run none of its code.
+            value = vars(module).get(name, ABSENT) if is_users else getattr(module, name, ABSENT)
+            path = f"{path}.{name}"
             if value is ABSENT:
-                raise Impure(f"{path} does not exist", site)
+                raise Impure(f"{path} is not in its module", site)
             expression = code.attribute(code.constant(module), name)
         self.mentions.add_attributes(tuple(rest), ran.is_users, site)
         if not ran.is_users:
@@ -228,6 +230,9 @@ class DefinitionWalk:
             READ_BY_NUMPY | self.mentions.attributes | self._probes[cls] | self._probes[type(cls)]
         )
         self.class_names |= names
+        if issubclass(cls, enum.Enum):  # Calling, indexing or iterating over it gives any member.
+            for name, member in cls.__members__.items():
+                self.visit(member, code.constant(member).called(f"{cls.__name__}.{name}"))
         for base in cls.__mro__:
             origin = origin_of_class(base)
             is_users = origin is Origin.USER
@@ -243,7 +248,7 @@ class DefinitionWalk:
                     for function in functions:
                         self.visit(function, code.constant(function).called(source.label))
                 elif is_users and is_special(name) and name not in names:
-                    self._visit_special(member, source)
+                    self._visit_special(name, member, source)
                 elif functions or name not in names or is_plumbing(member):
                     continue
                 elif hasattr(type(member), "__get__"):
@@ -251,16 +256,18 @@ class DefinitionWalk:
                 elif is_users or is_named:
                     self.visit(member, source)
 
-    def _visit_special(self, member: Any, source: Source) -> None:
+    def _visit_special(self, name: str, member: Any, source: Source) -> None:
         """Python calls a special method with no line naming it, so it may run unseen."""
         for function in functions_of(member) or [member]:
             is_watched = type(function) is FunctionType  # If it runs, the watcher judges it.
-            if not is_watched and not is_plumbing(function) and _acts(function):
+            if not is_watched and not is_plumbing(function) and _acts(function, name):
                 self.visit(function, self.code.constant(function).called(source.label))
 
 
-def _acts(member: Any) -> bool:
+def _acts(member: Any, name: str) -> bool:
     """Tell whether a class's member is code, and not a method of a type such as `int`."""
     owner = getattr(member, "__objclass__", None) or getattr(member, "__self__", None)
     is_inherited = isinstance(owner, type) and owner.__module__ == "builtins"
+    if is_inherited and member.__name__ in ("__getattribute__", "__setattr__", "__delattr__"):
+        return member.__name__ != name  # Then it takes names that no line has as an attribute.
     return (callable(member) or hasattr(type(member), "__get__")) and not is_inherited

@@ -21,14 +21,14 @@ from staticgraph.capture.guards.definitions import ABSENT, Snapshot
 from staticgraph.capture.guards.kinds import is_rebuildable
 from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.origins import Origin, differs, is_constant, origin_of_class
-from staticgraph.capture.tracing.aliasing import any_overlap
+from staticgraph.capture.tracing.aliasing import any_overlap, have_distinct_owners
 from staticgraph.capture.tracing.array_recorder import TraceInput
 from staticgraph.capture.tracing.call_recorder import CallRecording, is_record
 from staticgraph.capture.tracing.tracer import Tracer, root_of, view_of
 from staticgraph.compiler import Rejected
 from staticgraph.core import fields
 from staticgraph.core.fields import ARRAY, CALL, GRAD, GRAD_VAR, LOSS_SCALE, NAME, NODE
-from staticgraph.core.reporter import report
+from staticgraph.core.reporter import can_report_later, report_later
 from staticgraph.core.tape import VariableNode
 from staticgraph.core.variable import Variable
 from staticgraph.errors import Site
@@ -39,7 +39,7 @@ from staticgraph.support.configuration import config
 _RUNTIME = {
     "LONE_SPENT": LONE_SPENT, "Rejected": Rejected, "Segment": Segment, "Variable": Variable,
     "VariableNode": VariableNode, "config": config, **cpython.HOLDERS_NAMES,
-    "gettrace": sys.gettrace, "new": object.__new__, "report": report, "slot": slot,
+    "gettrace": sys.gettrace, "new": object.__new__, "report": report_later, "slot": slot,
     "error_state": cpython.error_state, "numpy_may_raise": cpython.numpy_may_raise,
 }  # fmt: skip
 
@@ -65,6 +65,13 @@ class Replay(NamedTuple):
 def _same(before: Any, after: Any) -> bool:
     before, after = (x._real if type(x) is Tracer else x for x in (before, after))
     return before is after or (is_constant(before) and not differs(after, before))
+
+
+def _has_address(value: Any) -> bool:
+    """Guards accept any object of the same build, which a default `repr` tells apart."""
+    if type(value) in (list, tuple):
+        return any(map(_has_address, value))
+    return type(value) is str and " at 0x" in value
 
 
 class Writer:
@@ -104,6 +111,8 @@ class Writer:
         code.lines += ["hits[0] += 1", "if interrupt: raise interrupt", f"return {returned}"]
         work = code.take(1)
         self._guard_current_gpu()
+        if self.walk.mentions.formats and any(map(_has_address, code.namespace.values())):
+            raise Impure("it may format an object, whose text has its address")
         usual = code.constant(cpython.error_state())
         lines = [
             "def replay(args, kwargs):",
@@ -178,6 +187,8 @@ class Writer:
             walk.facts[f"the hyperparameter at {self._name_of(setting)}"] = repr(setting.value)
         if recording.reports:
             code.require_value("config.keep_graph_on_report", config.keep_graph_on_report)
+            observers = {id(x): self._name_of(x) for _, x in recording.reports if x is not None}
+            code.miss_if(f"not {code.constant(can_report_later)}({', '.join(observers.values())})")
 
     def _guard_overwritten(self) -> None:
         """Storing the same object again leaves no sign, so it has to be there already."""
@@ -197,6 +208,13 @@ class Writer:
         compared = "".join([f"{self._name_of(array)}, " for array in walk.compared.values()])
         if written and compared:
             code.miss_if(f"{code.constant(any_overlap)}(({written}), ({compared}))")
+        # A write that the call undoes leaves no sign, and may show through another array.
+        arrays = list(walk.compared.values())
+        if not have_distinct_owners(*arrays):
+            for array in arrays:
+                code.require_identity(self._name_of(array), array)
+        elif len(arrays) > 1:
+            code.miss_if(f"not {code.constant(have_distinct_owners)}({compared})")
 
     def _viewed_by(self, array: Array) -> list[Array]:
         captured = self.walk.compared.values()
@@ -229,6 +247,7 @@ class Writer:
             and not self._overwrites_each(names)
         ]
         groups += walk.containers.values() if walk.mentions.compares_objects else ()
+        groups += [names for names in walk.changeable.values() if names not in groups]
         for names in groups:
             if len(names) == 2:
                 self.code.miss_if(f"{names[0]} is {names[1]}")
@@ -368,11 +387,11 @@ class Writer:
                 type(value) is not np.ndarray or value.dtype.hasobject
             ):
                 raise Impure("it hands out a special kind of array")
-            if not is_private and isinstance(value, np.ndarray):
+            if isinstance(value, np.ndarray):
                 shares = any(np.may_share_memory(value, x) for x in self.copied)
-                if shares or not value.flags.writeable:
+                if shares or not (is_private or value.flags.writeable):
                     raise Impure("it hands out a view of a constant array")
-                self.copied.append(value)
+                self.copied += [] if is_private else [value]
             kept = constant(duplicate(value) if is_gpu_array(value) else value.copy("K")).code
             if is_gpu_array(value):
                 self.made_on_gpu = True

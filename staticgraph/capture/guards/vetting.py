@@ -15,7 +15,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -35,7 +35,9 @@ from staticgraph.ir.obstacles import Obstacle
 from staticgraph.support.arrays import is_array
 
 MAX_VALUES = 2000
-_ITEMS = 32  # Of a container.
+_ITEMS = 32  # Of a container. Of the rest, only those that could lead to code are vetted.
+_DATA = frozenset({type(None), bool, int, float, str, np.ndarray, Tracer, Variable})
+_CONTAINERS = (dict, list, tuple)
 _VETTINGS = 8  # Of one function in one call.
 _RECORDING_FILES = {module.__file__ for module in (numpy_rules, array_recorder)}
 _ROOT = os.path.join(os.path.dirname(os.path.dirname(__file__)), "transaction.py")
@@ -63,11 +65,15 @@ class Vetter:
             recording.stop_tracing(Obstacle.THREADS)
         elif recording.exposed:  # The framework may have passed one on.
             cpython.replace_locals(frame, lambda x: read(x) if type(x) is Tracer else x)
+            if not recording.began_exposed:
+                self._untrace([frame]).through_containers()
         elif found:
             self.expose(frame, Obstacle.SEES_TRACERS)
 
     def check_operands(self, frame: FrameType, chains: list[tuple[str, ...]]) -> None:
         """Expose the call if a line is about to take a tracer's type, or to assign its shape."""
+        if self.recording.exposed and not self.recording.began_exposed:
+            self._untrace([frame]).through_containers()
         for root, *names in chains:
             value = frame.f_locals.get(root, Tracer)
             for name in names:
@@ -83,13 +89,21 @@ class Vetter:
         recording.keep_python(obstacle)
         recording.exposed = True
         recording.distrust()
-        sweep = Sweep(recording.exposure, recording.originals, skipped=(Variable,))
         frames = (each for each, _ in traceback.walk_stack(frame))
-        for each in itertools.takewhile(lambda each: each.f_code.co_filename != _ROOT, frames):
-            if origin_of_file(each.f_code.co_filename) is Origin.USER:
-                cpython.replace_locals(each, sweep.replaced)
+        sweep = self._untrace(itertools.takewhile(lambda x: x.f_code.co_filename != _ROOT, frames))
         sweep.through_containers()
         sweep.through_objects()
+
+    def _untrace(self, frames: Iterable[FrameType]) -> Sweep:
+        """Put arrays in the user's variables, and return the sweep that can go on from them.
+
+        A tracer on a frame's stack is out of reach, so it is caught when it gets to be a variable.
+        """
+        sweep = Sweep(self.recording.exposure, self.recording.originals, skipped=(Variable,))
+        for frame in () if interrupts_recording() else frames:
+            if origin_of_file(frame.f_code.co_filename) is Origin.USER:
+                cpython.replace_locals(frame, sweep.replaced)
+        return sweep
 
     def _doubts(self, frame: FrameType, more: tuple[Any, ...]) -> Iterator[Obstacle]:
         mentions, is_doubtful = _mentions_of(frame.f_code)
@@ -118,7 +132,11 @@ class Vetter:
                 elif _is_foreign(value):
                     yield Obstacle.SEES_TRACERS
                 else:
-                    values += _parts(value, names)
+                    values += (parts := _parts(value, names))
+                    # A container finds an item by identity, and so an array but not its tracer.
+                    searches = mentions.compares_objects and issubclass(type(value), _CONTAINERS)
+                    if searches and np.ndarray in map(type, parts):
+                        yield Obstacle.SEES_TRACERS
         if self.recording.has_index_arguments and self.recording.meets_real_arrays:
             yield Obstacle.SEES_TRACERS
 
@@ -166,10 +184,12 @@ def _parts(value: Any, names: set[str]) -> list[Any]:
     if kind is Tracer or is_array(value) or issubclass(kind, Variable):
         return []
     found = [getattr(value, part) for part in PARTS.get(kind, ())]
-    if issubclass(kind, dict):
-        found += itertools.islice(dict.values(value), _ITEMS)
-    elif issubclass(kind, list | tuple):
-        found += (list if issubclass(kind, list) else tuple).__getitem__(value, slice(_ITEMS))
+    if issubclass(kind, _CONTAINERS):
+        base: Any = next(x for x in _CONTAINERS if issubclass(kind, x))
+        items = dict.values(value) if base is dict else base.__iter__(value)
+        items = list(itertools.islice(items, MAX_VALUES))
+        found += items[:_ITEMS] + [x for x in items[_ITEMS:] if type(x) not in _DATA]
+        found += [_UNKNOWN] * (len(items) == MAX_VALUES)
     classes = value.__mro__ if isinstance(value, type) else kind.__mro__
     tables: list[Any] = [vars(x) for x in classes if origin_of_class(x) is Origin.USER]
     if kind.__dictoffset__ and not isinstance(value, type):

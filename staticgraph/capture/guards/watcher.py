@@ -122,8 +122,8 @@ class CoverageWatcher(Watcher):
         code, lines, is_users = frame.f_code, set[int](), _is_users(frame)
         self.coverage.functions[id(code)] = Ran(code, frame.f_globals, lines)
         known = self.expected.functions.get(id(code))
-        handles = is_users and code.co_name != "__getattr__"
-        misses = (AttributeError, NameError) if handles else ()
+        misses = (AttributeError, NameError) if is_users else ()
+        may_decline = code.co_name == "__getattr__"
         inspects = is_users and inspected_in(code)
         # A computed name shows only in the call, so these builtins are shadowed meanwhile.
         for name in PROBES:
@@ -138,7 +138,11 @@ class CoverageWatcher(Watcher):
                 lines.add(frame.f_lineno)
                 if known is not None and frame.f_lineno not in known.lines:
                     self._surprise(frame)
-            elif event == "exception" and issubclass(argument[0], misses):
+            elif (
+                event == "exception"
+                and issubclass(argument[0], misses)
+                and not (may_decline and cpython.raises_or_calls(frame))
+            ):
                 self.recording.keep_python(Obstacle.UNGUARDED, f"it handles {argument[0].__name__}")
             if inspects:
                 self._on_line(frame, event, argument)

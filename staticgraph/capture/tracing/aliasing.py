@@ -39,6 +39,11 @@ def _copies(array: Array, views: Any, shape: Shape, needs_contiguous: bool) -> b
     return not np.may_share_memory(array, array.reshape(shape))
 
 
+def have_distinct_owners(*arrays: Array) -> bool:
+    """Tell whether no two of these are views of one array."""
+    return len({id(x if x.base is None else x.base) for x in arrays}) == len(arrays)
+
+
 def any_overlap(written: Sequence[Array], read: Sequence[Array]) -> bool:
     """Tell whether a write to one of the first arrays might show in one of the others."""
     owners = [x if x.base is None else x.base for x in read]

@@ -40,6 +40,13 @@ def _require(condition: bool) -> None:
         raise TypeError("not recordable")
 
 
+def _ints(value: Any, sequences: tuple[type, ...] = (tuple,)) -> Any:
+    """Return sizes or axes as given. The IR takes forms that NumPy refuses, such as `True`."""
+    items: Any = () if value is None else value if isinstance(value, sequences) else (value,)
+    _require(all([isinstance(x, int | np.integer) and type(x) is not bool for x in items]))
+    return value
+
+
 def _is_number(x: Any) -> bool:
     """Tell whether `x` is a Python number or stands for one, and so adapts its dtype."""
     return x.__class__ in SCALAR_TYPES
@@ -179,26 +186,26 @@ def _reduction(name: str) -> Rule:
             _require_little_drift(a, axis, np.promote_types(result, "f" if name == "mean" else "e"))
         # NumPy's own product keeps no zero from an overflow.
         reduce = getattr(ops, {"any": "max", "all": "min", "prod": "ordered_prod"}.get(name, name))
-        return _fresh(reduce(ops.cast(a, result), axis, keepdims))
+        return _fresh(reduce(ops.cast(a, result), _ints(axis), keepdims))
 
     return rule
 
 
 def _position(function: Rule) -> Rule:
-    return lambda a, axis=None: _fresh(function(_array(a), axis))
+    return lambda a, axis=None: _fresh(function(_array(a), _ints(axis, ())))
 
 
 def _variance(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
     _require(_array(a).dtype.char in "fd")
     _require_little_drift(_array(a), axis, a.dtype)
-    centered = _array(a) - ops.mean(_array(a), axis, keepdims=True)
+    centered = _array(a) - ops.mean(_array(a), _ints(axis), keepdims=True)
     return _fresh(ops.mean(centered * centered, axis, keepdims))
 
 
 def _norm(x: Any, *, axis: int | None = None, keepdims: bool = False) -> Array:
     _require(_array(x).dtype.char in "fd")
     _require_little_drift(_array(x), axis, x.dtype)
-    return _fresh(ops.sqrt(ops.sum(_array(x) * x, axis, keepdims)))
+    return _fresh(ops.sqrt(ops.sum(_array(x) * x, _ints(axis), keepdims)))
 
 
 def _viewable(a: Any) -> Array:
@@ -212,11 +219,13 @@ def _view(a: Any, result: Array) -> Array:
 
 
 def _transpose(a: Any, axes: Any = None) -> Array:
+    _require(_ints(axes, (tuple, list)) is None or len(axes) == a.ndim)
     return _view(a, ops.transpose(_viewable(a), axes))
 
 
 def _reshape(a: Any, shape: Any) -> Array:
-    return _view(a, ops.reshape(_viewable(a), shape if np.iterable(shape) else (shape,)))
+    sizes = _ints(tuple(shape) if np.iterable(shape) else (shape,))
+    return _view(a, ops.reshape(_viewable(a), sizes))
 
 
 def _ravel(a: Any) -> Array:
@@ -233,13 +242,14 @@ def _expand_dims(a: Any, axis: int) -> Array:
 
 def _broadcast_to(array: Any, shape: Any) -> Array:
     # Even to the same shape it is a new view, since NumPy's is read-only.
-    return movement.Broadcast(tuple(map(operator.index, shape)))(_viewable(array))
+    return movement.Broadcast(tuple(map(operator.index, _ints(tuple(shape)))))(_viewable(array))
 
 
 def _squeeze(a: Any, axis: Any = None) -> Array:
-    axes = ops.normalize_axes(axis, a)
+    axes = ops.normalize_axes(_ints(axis), _viewable(a))
     _require(axis is None or all(a.shape[i] == 1 for i in axes))
-    return _reshape(a, [size for i, size in enumerate(a.shape) if size != 1 or i not in axes])
+    shape = [size for i, size in enumerate(a.shape) if size != 1 or i not in axes]
+    return a if len(shape) == a.ndim else _reshape(a, shape)
 
 
 def _swapaxes(a: Any, axis1: int, axis2: int) -> Array:
@@ -280,7 +290,7 @@ def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
 
 def _concatenate(arrays: Any, axis: int = 0) -> Array:
     _require(len(arrays) > 0)
-    return ops.concat(_promoted(*map(_array, arrays)), axis)
+    return ops.concat(_promoted(*map(_array, arrays)), _ints(axis, ()))
 
 
 def _stack(arrays: Any, axis: int = 0) -> Array:
@@ -311,8 +321,15 @@ def get_item(a: Any, key: Any) -> Array:
 
 def set_item(a: Any, key: Any, value: Any) -> None:
     _require(key is ... or (type(key) is slice and key == slice(None) and a.ndim > 0))
+    if isinstance(value, np.generic) and a.dtype.kind in "iu":  # NumPy checks that it fits.
+        _require(np.can_cast(value.dtype, a.dtype))
     value = _full_like(a, value) if type(value) in SCALAR_TYPES else _operand(value)
     _store(value, a, "unsafe")
+
+
+def _fill(a: Any, value: Any) -> None:
+    _require(_is_number(value) or isinstance(value, np.generic))
+    set_item(a, ..., value)
 
 
 _BOTH: dict[str, Rule] = {
@@ -331,10 +348,10 @@ _BOTH: dict[str, Rule] = {
 METHODS: dict[str, Rule] = {
     **_BOTH,
     "copy": lambda a: _astype(a, a.dtype),
-    "fill": lambda a, value: set_item(a, ..., value),
+    "fill": _fill,
     "flatten": lambda a: current().copy(_reshape(a, a.size)),
     "reshape": lambda a, *shape: _reshape(a, one_sequence(shape)),
-    "transpose": lambda a, *axes: _transpose(a, one_sequence(axes) or None),
+    "transpose": lambda a, *axes: _transpose(a, one_sequence(axes) if axes else None),
 }
 FUNCTIONS: dict[Any, Rule] = {
     **{getattr(np, name): rule for name, rule in _BOTH.items()},

@@ -11,7 +11,7 @@ import enum
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,20 +48,27 @@ def state_of(tracer: Tracer) -> State:
 class Tracer(Operand):
     """Stands for an array: one that exists, one that is pending, or a view of either."""
 
+    # Like an array, it takes no other attributes.
+    __slots__ = (
+        "__weakref__", "_acts_as", "_base", "_index", "_input", "_last_index", "_real", "_recorder",
+        "_root", "_shared", "_signature", "_type", "_version", "dtype", "shape",
+    )  # fmt: skip
     shape: Shape
     dtype: np.dtype[Any]
     _recorder: Any
     _type: str  # Shape and dtype, in a form that is quick to hash.
-    _signature: Any = None  # Of the operation that made it.
-    _index = -1  # Its value's place in the trace, if that can be used without further checks.
-    _last_index = -1  # The same, for a view or a shared array.
-    _version = -1  # For a view: the recorder's `version` at which `_last_index` and `_root` held.
     _root: Tracer
-    _real: Array = None
-    _base: Tracer | None = None  # What it is a view of.
-    _input: Any = None  # Set while the real array is an input of the trace.
-    _shared = False  # Whether code can reach the real array other than through this tracer.
-    _acts_as: type = np.ndarray  # Or the type of a NumPy scalar, or `float` or `int`.
+
+    def __init__(self) -> None:
+        self._signature: Any = None  # Of the operation that made it.
+        self._index = -1  # Its value's place in the trace, if that can be used with no more checks.
+        self._last_index = -1  # The same, for a view or a shared array.
+        self._version = -1  # For a view: the recorder's, when `_last_index` and `_root` held.
+        self._real: Array = None
+        self._base: Tracer | None = None  # What it is a view of.
+        self._input: Any = None  # Set while the real array is an input of the trace.
+        self._shared = False  # Whether code can reach the real array other than through this.
+        self._acts_as: type = np.ndarray  # Or the type of a NumPy scalar, or `float` or `int`.
 
     __class__ = property(operator.attrgetter("_acts_as"))  # type: ignore[assignment]
 
@@ -125,6 +132,8 @@ class Tracer(Operand):
         read(self).flat = read(values)
 
     def __buffer__(self, flags: int) -> memoryview:
+        if _is_scalar(self):  # NumPy would take it for an array, and not ask `__array__`.
+            raise TypeError("a scalar has no buffer while a call is recorded; use numpy.asarray")
         return memoryview(read(self))
 
     def __len__(self) -> int:
@@ -278,6 +287,10 @@ def _reader(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: function(read(self, keeps=False), *args)
 
 
+def _is_scalar(tracer: Tracer) -> bool:
+    return tracer._acts_as in (float, int) or issubclass(tracer._acts_as, np.generic)
+
+
 def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
     rule = numpy_rules.OPERATORS.get(ufunc)
     plain = getattr(operator, f"__{name}__")
@@ -303,16 +316,22 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
     def reflected(self: Tracer, other: Any) -> Any:
         if is_simple(self, other):
             return self._recorder.record(op, (other, self))
+        if name == "mul" and _is_scalar(self) and isinstance(other, MutableSequence):
+            return NotImplemented  # As NumPy does, so that `*=` repeats a list in place.
         return dispatch(rule, plain, (other, self), _NO_OPTIONS)
 
     def in_place(self: Tracer, other: Any) -> Any:
-        if self._acts_as in (float, int) or issubclass(self._acts_as, np.generic):
+        if _is_scalar(self):
             return forward(self, other)
         if is_simple(self, other):
             self._recorder.assign(self, self._recorder.record(op, (self, other)))
-        else:
-            dispatch(numpy_rules.UFUNCS.get(ufunc), ufunc, (self, other), {"out": (self,)})
-        return self
+            return self
+
+        def on_real(array: Array, operand: Any, out: Any) -> Any:
+            result = getattr(operator, f"__i{name}__")(array, operand)  # The operand may take over.
+            return self if result is array else result
+
+        return dispatch(numpy_rules.UFUNCS.get(ufunc), on_real, (self, other), {"out": (self,)})
 
     if ufunc in numpy_rules.COMPARISONS:
         return {f"__{name}__": forward}

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from types import (
+    AsyncGeneratorType,
     CellType,
+    CoroutineType,
     FunctionType,
     GeneratorType,
     MemberDescriptorType,
@@ -36,7 +38,10 @@ MAX_ITEMS = 256
 
 Place = tuple[Any, Callable[[Any, Any, Any], None], Any, Any]
 """A value, and the function, holder and key with which to replace it."""
-_LEAVES = frozenset({type(None), bool, int, float, str, set, np.ndarray})
+_LEAVES = frozenset({type(None), bool, int, float, str, set})
+_FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_SEALED = (slice, itertools.accumulate, itertools.repeat, itertools.zip_longest)
+"""These hold any value, and cannot be given another."""
 
 
 class Sweep:
@@ -70,6 +75,10 @@ class Sweep:
             if kind.__dictoffset__:
                 self._queue.append(vars(value))
             return value if new is value else self._tuples.setdefault(id(value), new)
+        if kind is frozenset and Tracer in map(type, value):
+            return self._tuples.setdefault(id(value), frozenset(map(self.replaced, value)))
+        if kind is np.ndarray and value.dtype.kind != "O":
+            return value
         if kind not in _LEAVES and not issubclass(kind, self._skipped):
             self._queue.append(value)
         return value
@@ -88,10 +97,25 @@ class Sweep:
             if issubclass(type(holder), tuple) and holder is not held:
                 items = enumerate(tuple.__iter__(holder))
                 self._mend((x, cpython.replace_item, holder, index) for index, x in items)
-            elif type(holder) is not Tracer and not (
-                type(holder) is dict and "_recorder" in holder
-            ):
+            elif type(holder) in _SEALED:
+                tracers = [x for x in gc.get_referents(holder) if type(x) is Tracer]
+                self._mend((x, cpython.replace_field, holder, x) for x in tracers)
+            elif type(holder) is not Tracer:
                 self._mend(_places(holder, deque(), limit=None))
+                self._rekey(holder)
+
+    def _rekey(self, holder: Any) -> None:
+        """The tracer of a scalar can be a key, and hashes as the scalar does."""
+        base: Any = next((b for b in (OrderedDict, dict, set) if issubclass(type(holder), b)), None)
+        if base is None or Tracer not in map(type, base.__iter__(holder)):
+            return
+        keys = [self.replaced(x) if type(x) is Tracer else x for x in base.__iter__(holder)]
+        pairs = [] if base is set else list(zip(keys, base.values(holder), strict=True))
+        base.clear(holder)
+        for key, value in pairs:
+            base.__setitem__(holder, key, value)
+        if base is set:
+            set.update(holder, keys)
 
     def _search(self, places: Callable[[Any], Iterator[Place]], limit: int | None) -> list[Any]:
         seen: dict[int, Any] = {}
@@ -123,7 +147,7 @@ def _places(holder: Any, queue: deque[Any], limit: int | None = MAX_ITEMS) -> It
         queue.extend((holder.__self__, holder.__func__))
     elif kind is FunctionType:
         yield from _places_of_function(holder, queue)
-    elif kind is GeneratorType and (frame := holder.gi_frame) is not None:
+    elif kind in _FRAMES and (frame := getattr(holder, _FRAMES[kind])) is not None:
         yield from ((x, _set_local, frame, x) for x in list(frame.f_locals.values()))
     elif kind is CellType:
         with contextlib.suppress(ValueError):
@@ -147,6 +171,9 @@ def _places_of_function(function: FunctionType, queue: deque[Any]) -> Iterator[P
 
 
 def _items(holder: Any, limit: int | None = MAX_ITEMS) -> Iterator[Place]:
+    if type(holder) is np.ndarray and holder.dtype.kind == "O" and holder.flags.writeable:
+        for index in itertools.islice(np.ndindex(holder.shape), limit):
+            yield holder[index], np.ndarray.__setitem__, holder, index
     base: Any = next((b for b in (dict, list, deque) if issubclass(type(holder), b)), None)
     if base is not None:
         keys = dict.keys(holder) if base is dict else range(base.__len__(holder))
