@@ -110,10 +110,13 @@ def explain(target: Any, file: TextIO | None = None) -> None:
             f"{static.name}: {counts.traces} traces, {counts.replays} replays "
             f"({counts.followed} followed), {counts.fallbacks} fallbacks"
         ]
-        parts += [str(x.schedule.executable) for x in static.entries.values() if x.schedule]
-        for tape in static.tapes.values():
-            parts += [f"backward: {schedule.executable}" for schedule in tape.schedules()]
-        parts += [f"recompiled: {cause}" for cause in static.recompiles]
+        for cache, title in ((static.cache, ""), (static.backward_cache, "backward: ")):
+            for code in cache.codes():
+                parts += [f"{title}sizes that vary: {code.family}"] if code.family else []
+                parts.append(f"{title}{code.text}")
+        parts += [f"recompiled: {cause}" for cause in static.cache.recompiles]
+        if static.cache.waits:
+            parts.append(f"interpreted {static.cache.waits} new graphs, to see them again first")
         parts += [f"fell back: {cause}" for cause in sorted(static.fallback_reasons)]
         if static.prover.finding is not None:
             parts.append(static.why_followed())

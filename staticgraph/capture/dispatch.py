@@ -3,40 +3,39 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import warnings
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from staticgraph.capture import cache, cpython
+import numpy as np
+
+from staticgraph.capture import budget, cache, cpython
 from staticgraph.capture.backward.segment import Tape
-from staticgraph.capture.cache import CacheEntry, Compiled, Recent
-from staticgraph.capture.differences import difference
-from staticgraph.capture.guards.prover import Prover
+from staticgraph.capture.cache import Cache
+from staticgraph.capture.guards.prover import Prover, Shapes
 from staticgraph.capture.guards.replay import Replay
 from staticgraph.capture.origins import Origin, origin_of_class
 from staticgraph.capture.tracing.array_recorder import Finding
-from staticgraph.capture.tracing.trace import Trace
-from staticgraph.capture.transaction import INTERRUPTS, Call, Transaction
+from staticgraph.capture.transaction import INTERRUPTS, Transaction
 from staticgraph.capture.wrappers import MISS
 from staticgraph.core import fields
 from staticgraph.core.recording import Decoration
+from staticgraph.core.variable import Variable
 from staticgraph.errors import Site, explained, user_site
-from staticgraph.ir.graph import Graph
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import slot
-from staticgraph.support.arrays import Array
+from staticgraph.support.arrays import is_gpu_array
 from staticgraph.support.configuration import config
 from staticgraph.support.forking import RenewedLock
-from staticgraph.support.settings import debugging
+from staticgraph.support.recent import Recent
 
-MAX_REPLAYS = 32
-FREE_COMPILES = 16
-"""This many calls may compile a new graph at first sight; each 100 served calls allow another."""
+MAX_REPLAYS = 16
+"""For one set of argument shapes."""
+MAX_SHAPES = 256
+_MAX_ITEMS = 256
 _WARM_UP_CALLS = 4
-_LONGEST_PAUSE = 512
+_REDECORATED = "it is decorated anew for each call, so its compiled code is never used again"
 
 
 class FallbackWarning(UserWarning):
@@ -71,6 +70,9 @@ class Stats:
     """Calls that ran, in whole or in part, without compiled code."""
 
 
+_NO_CALLS = Stats()
+
+
 class Shown(NamedTuple):
     """What messages call a function and its parameters."""
 
@@ -96,17 +98,18 @@ class StaticFunction(Decoration):
     def __init__(self, function: Callable[..., Any], options: Options, shown: Shown) -> None:
         self.function, self.options, self.shown, self.name = function, options, shown, shown.name
         self.likeliest: Callable[..., Any] = _no_replay
-        self.replays: list[Replay] = []
-        self.entries: Recent[CacheEntry] = Recent(cache.MAX_STRUCTURES, CacheEntry.release)
-        self.tapes: Recent[Tape] = Recent(cache.MAX_SCHEDULES)
+        self.shapes: Recent[Shapes] = Recent(MAX_SHAPES, lambda x: self._retire(x.replays))
+        limit, is_verbose = 2 if options.minimize_cache_size else None, options.verbosity_level > 0
+        self.cache = Cache(self.name, limit, is_verbose)
+        self.backward_cache = Cache(f"the backward pass of {self.name}", limit)
+        self.tapes: Recent[Tape] = Recent(limit or cache.MAX_SCHEDULES)
         self.prover = Prover(function, options.force_test_define_by_run)
-        self.recompiles: deque[str] = deque(maxlen=32)
         self.fallback_reasons: set[str] = set()
         self._counts = Stats()
-        self._credit: float = FREE_COMPILES
-        self._served = self._followed_in_a_row = self._hits_when_last_followed = 0
-        # The plain function runs for a pause, which grows while tracing keeps proving useless.
-        self._pause, self._next_pause, self._pause_reason = 0, 0, ""
+        self._latest: Replay | None = None
+        self._hits_counted = self._shapes_seen = self._followed_in_a_row = 0
+        self._pause = budget.Pause()  # For the shapes that have none of their own yet.
+        self._code = getattr(function, "__code__", None)
         self._lock = RenewedLock()
 
     def applied_to(self, function: Callable[..., Any]) -> StaticFunction:
@@ -119,9 +122,8 @@ class StaticFunction(Decoration):
     @property
     def stats(self) -> Stats:
         with self._lock.current:
-            counts = Stats(**vars(self._counts))
-            counts.replays += sum(replay.hits[0] for replay in self.replays)
-        return counts
+            self._count_hits()
+            return Stats(**vars(self._counts))
 
     def compile_updates(self, updates: Callable[[Any], None]) -> Callable[[Any], None]:
         return _Updates(updates, Options(quiet=True), Shown.of(updates))
@@ -132,17 +134,32 @@ class StaticFunction(Decoration):
         # Debug mode looks at every intermediate value, which a schedule never stores.
         if slot.recorder is not None or not config.use_static_graph or as_written or config.debug:
             return self.function(*args, **kwargs)
-        for replay in self.replays[1:]:
-            result = replay.call(args, kwargs)
-            if result is not MISS:
-                self._promote(replay)
-                return result
+        if self._code is not None:
+            if self._counts != _NO_CALLS:
+                budget.note_second_call(self._code)
+                self._code = None
+            elif budget.is_decorated_for_each_call(self._code):
+                return self._call_plainly(_REDECORATED, args, kwargs)
+        shapes = self.shapes.get(_shapes_of((*args, *kwargs.values())), self._new_shapes)
+        shapes.sightings += 1
+        for replay in shapes.replays:
+            has_missed = replay is self._latest and replay.hits[0] < replay.patience[0]
+            if not has_missed and self._is_still_best(replay):
+                self._put_first(replay, shapes)
+                if (result := replay.call(args, kwargs)) is not MISS:
+                    return result
         if cpython.numpy_may_raise():
             return self._call_plainly(Obstacle.ERROR_STATE.value, args, kwargs)
-        if self._pause > 0:
-            self._pause -= 1
-            return self._call_plainly(self._pause_reason, args, kwargs)
-        transaction = Transaction(self, args, kwargs)
+        pause = self._pause if shapes.are_passing else shapes.pause
+        if pause.calls > 0:
+            pause.calls -= 1
+            return self._call_plainly(pause.reason, args, kwargs)
+        return self._follow(args, kwargs, shapes, pause)
+
+    def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Shapes, pause: budget.Pause) -> Any:
+        with self._lock.current:
+            self._count_hits()
+        transaction = Transaction(self, args, kwargs, shapes)
         try:
             try:
                 transaction.run()
@@ -152,12 +169,15 @@ class StaticFunction(Decoration):
             transaction.end()
             raise
         if transaction.replay is not None:
-            self._promote(transaction.replay)
+            self._put_first(transaction.replay, shapes)
+        if transaction.compiled:
+            self._retire_evicted()
         if transaction.stays_plain and transaction.fallback:
-            self._pause, self._pause_reason = self._next_pause, transaction.fallback
-            self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+            pause.lengthen(transaction.fallback)
         else:
-            self._next_pause = 0
+            pause.shorten()
+        if self._code is not None:
+            budget.note_first_graph(self._code, self.cache.first_graph)
         self._count(transaction.compiled, transaction.fallback)
         return transaction.results[0]
 
@@ -166,41 +186,68 @@ class StaticFunction(Decoration):
         self._count(False, reason)
         return result
 
-    def _promote(self, first: Replay | None = None) -> None:
-        """Put a replay first, and drop those that are too many or have lost their schedule."""
+    def _new_shapes(self) -> Shapes:
+        self._shapes_seen += 1
+        return Shapes(self._shapes_seen - 1, self.stats.traces + self.stats.replays)
+
+    def _is_still_best(self, replay: Replay) -> bool:
+        """Review a replay on a family's code. If it takes most calls, its sizes get their own."""
+        hits = replay.hits[0]
+        if hits < replay.patience[0]:
+            return True
+        if 2 * hits < sum(vars(self.stats).values()) - self._counts.followed:
+            replay.patience[0] = 2 * hits
+            return True
+        assert replay.schedule is not None
+        self.cache.settle(replay.schedule)
+        return False
+
+    def _count_hits(self) -> None:
+        """Only the latest replay can have been hit since this was last done."""
+        replay = self._latest
+        if replay is not None and (new := replay.hits[0] - self._hits_counted):
+            self._hits_counted += new
+            self._counts.replays += new
+            self._followed_in_a_row = 0
+            self.cache.budget.earn(new * replay.schedule.code.saving if replay.schedule else 0)
+
+    def _put_first(self, replay: Replay, shapes: Shapes) -> None:
         with self._lock.current:
-            ranked = [*[first] * (first is not None), *[x for x in self.replays if x is not first]]
-            kept = [x for x in ranked if x and not (x.schedule and x.schedule.evicted)][
-                :MAX_REPLAYS
-            ]
-            for replay in ranked:
-                if replay and not any(replay is x for x in kept):
-                    self._counts.replays += replay.hits[0]
-                    replay.hits[0] = 0
-            self.replays, self.likeliest = kept, kept[0].call if kept else _no_replay
+            self._count_hits()
+            shapes.replays = [replay, *[x for x in shapes.replays if x is not replay]][:MAX_REPLAYS]
+            self._latest, self._hits_counted, self.likeliest = replay, replay.hits[0], replay.call
+
+    def _retire(self, replays: list[Replay]) -> None:
+        with self._lock.current:
+            if any(replay is self._latest for replay in replays):
+                self._count_hits()
+                self._latest, self.likeliest = None, _no_replay
+
+    def _retire_evicted(self) -> None:
+        for shapes in self.shapes.values():
+            gone = [x for x in shapes.replays if x.schedule and x.schedule.code.evicted]
+            shapes.replays = [x for x in shapes.replays if not any(x is each for each in gone)]
+            self._retire(gone)
 
     def _count(self, compiled: bool, fallback: str | None) -> None:
         with self._lock.current:
-            counts, hits = self._counts, self.stats.replays - self._counts.followed
-            if compiled or hits != self._hits_when_last_followed:
-                self._followed_in_a_row = 0
-            self._hits_when_last_followed = hits
+            counts = self._counts
             if fallback:
                 counts.fallbacks += 1
             elif compiled:
                 counts.traces += 1
+                self._followed_in_a_row = 0
             else:
                 counts.replays += 1
                 counts.followed += 1
                 self._followed_in_a_row += 1
-            self._credit -= compiled and self._credit >= 1
-        if fallback:
+        if fallback and (self.options.strict or fallback not in self.fallback_reasons):
             self._report_fallback(fallback)
         elif self.options.strict and self._followed_in_a_row > _WARM_UP_CALLS:
             raise StaticGraphError(self.why_followed())
 
     def why_followed(self) -> str:
-        finding = self.prover.finding or Finding.of("its calls keep taking other paths")
+        finding = self.prover.finding or Finding.of("its shapes or its paths keep changing")
         return explained(
             f"{self.name} runs its Python on every call; results are unaffected.",
             cause=f"{finding}.",
@@ -213,73 +260,32 @@ class StaticFunction(Decoration):
         message = explained(
             f"{self.name} runs without compiled code; results are unaffected.",
             cause=f"{reason}.",
-            fix="pad inputs to a few shapes, or decorate a smaller part; explain() tells more.",
+            fix="decorate, once, the part whose operations stay the same; explain() tells more.",
             site=site,
         )
         if self.options.strict:
             raise StaticGraphError(message)
-        if reason not in self.fallback_reasons and not self.options.quiet:
+        if not self.options.quiet:
             file, line = site[:2] if site else ("<unknown>", 0)
             warnings.warn_explicit(message, FallbackWarning, file, line)
         self.fallback_reasons.add(reason)
 
-    def schedule_for(self, call: Call, trace: Trace, inputs: list[Array]) -> Compiled | None:
-        """Return the schedule for a trace, compiling it if that is likely to pay."""
-        with self._lock.current:
-            entry = self.entries.get(
-                (trace, cache.whereabouts(inputs)), lambda: CacheEntry(call.scalars)
-            )
-            entry.sightings += 1
-            varying = entry.scalars.observe(call.scalars)
-            if entry.schedule is not None and entry.schedule.varying == varying:
-                return entry.schedule
-            served = self.stats.replays
-            self._credit = min(self._credit + (served - self._served) / 100, FREE_COMPILES)
-            self._served = served
-            recurs = entry.sightings >= entry.sightings_needed
-            if call.provisional and not recurs:
-                call.compiled = True
-            elif self._credit < 1 and not recurs:
-                call.fallback = "its graph keeps changing, so only those that recur are compiled"
-            elif entry.failure is None:
-                call.compiled = True
-                graph = trace.graph(call.scalars, varying, call.labels(), call.sites)
-                return self._compile(call, entry, graph, varying, inputs)
-            call.fallback = entry.failure or call.fallback
-            return None
 
-    def _compile(
-        self,
-        call: Call,
-        entry: CacheEntry,
-        graph: Graph,
-        varying: tuple[int, ...],
-        inputs: list[Array],
-    ) -> Compiled | None:
-        earlier = [other.schedule.graph for other in self.entries.values() if other.schedule]
-        if earlier and not call.schedules_run:
-            nearest = [entry.schedule.graph] if entry.schedule else earlier
-            self.recompiles.append(difference(nearest, graph))
-            if self.options.verbosity_level or debugging("retrace"):
-                print(f"{self.name} recompiles: {self.recompiles[-1]}", file=sys.stderr)
-        try:
-            schedule = Compiled(graph, varying, inputs)
-        except Exception as error:
-            if debugging("verify"):
-                raise
-            call.fallback = entry.failure = f"the compiler failed with {error!r}"
-            return None
-        if reason := getattr(schedule.executable, "reason", None):
-            call.fallback = entry.failure = reason
-            return None
-        if entry.schedule is not None:
-            entry.schedule.evicted = True
-        entry.schedule = schedule
-        limit = 2 if self.options.minimize_cache_size else cache.MAX_SCHEDULES
-        cache.trim([x for x in self.entries.values() if x.schedule], limit)
-        cache.trim([tape for tape in self.tapes.values() if tape.backwards], limit)
-        self._promote()
-        return schedule
+def _shapes_of(values: Any, depth: int = 3) -> tuple[Any, ...] | None:
+    """Return a key that calls must share to share a replay. It runs none of the user's code."""
+    found: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is np.ndarray or is_gpu_array(value):
+            found.append(value.shape)
+        elif issubclass(kind, Variable):
+            found.append(getattr(value.stored_array, "shape", None))
+        elif kind in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
+            items = value.values() if kind is dict else value
+            found.append(_shapes_of(items, depth - 1) if depth else None)
+            if found[-1] is None:  # A part of a deep tree says nothing of the whole.
+                return None
+    return tuple(found)
 
 
 class _Updates(StaticFunction):

@@ -71,7 +71,7 @@ class DryRun(CallRecording):
 
     def __init__(self) -> None:
         super().__init__()
-        self.locating = True
+        self.locating = self.is_proving = True  # Either way, all of it has to be in the graph.
         self.in_foreign_call = False
         self.earlier: list[tuple[Any, dict[str, Any]]] = []
 
@@ -83,7 +83,7 @@ class DryRun(CallRecording):
         self, name: str, function: Any, operands: Sequence[Any], run: Callable[[list[Any]], Any]
     ) -> Any:
         """Record `run(operands)` as one step. It runs on the example, to give the result types."""
-        arrays = [duplicate(self._peek(self.index_of(as_array(x)))) for x in operands]
+        arrays = [duplicate(self.peek(self.index_of(as_array(x)))) for x in operands]
         pairs = zip(operands, arrays, strict=True)
         with self._suspended():
             self.in_foreign_call = True

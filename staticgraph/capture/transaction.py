@@ -12,14 +12,15 @@ from typing import Any, Protocol
 from staticgraph.capture import cpython
 from staticgraph.capture.backward.residuals import bundle
 from staticgraph.capture.backward.segment import Segment, Tape
-from staticgraph.capture.cache import Compiled, Recent
-from staticgraph.capture.guards.prover import Proof, Prover
+from staticgraph.capture.cache import Cache, Request
+from staticgraph.capture.guards.prover import Proof, Prover, Shapes
 from staticgraph.capture.guards.replay import Replay, Run
 from staticgraph.capture.origins import rose_in_users_code
+from staticgraph.capture.runners import Runner
 from staticgraph.capture.tracing import cupy_calls
 from staticgraph.capture.tracing.aliasing import any_overlap
 from staticgraph.capture.tracing.call_recorder import CallRecording
-from staticgraph.capture.tracing.trace import Trace, scalar_arrays
+from staticgraph.capture.tracing.trace import Trace
 from staticgraph.capture.tracing.tracer import array_of, final_value, real_of
 from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.compiler import Rejected
@@ -28,6 +29,7 @@ from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Kind, slot
 from staticgraph.support.arrays import Array, duplicate
 from staticgraph.support.configuration import config
+from staticgraph.support.recent import Recent
 
 INTERRUPTS = (KeyboardInterrupt, MemoryError)
 """What may be raised at any line, those of a clean-up included."""
@@ -41,17 +43,18 @@ class Owner(Protocol):
     options: Any
     shown: Any
     prover: Prover
+    cache: Cache
+    backward_cache: Cache
     tapes: Recent[Tape]
-
-    def schedule_for(self, call: Call, trace: Trace, inputs: list[Array]) -> Compiled | None: ...
 
 
 class Call(CallRecording):
     """A recording that runs its traces as schedules."""
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Owner, shapes: Shapes) -> None:
         super().__init__()
-        self.owner = owner
+        self.owner, self.shapes = owner, shapes
+        self.is_futile = False  # Whether nothing of it was worth compiling.
         self.compiled = self.failing = self.finished = False
         # Set by a graph break that a proof would remove, so the pieces are not compiled yet.
         self.provisional = False
@@ -74,11 +77,10 @@ class Call(CallRecording):
             if id(array := tracer._real) not in self._overwritten:
                 self._overwritten[id(array)] = array, duplicate(array)
         try:
-            interprets = self.plain or self.failing
-            schedule = None if interprets else self.owner.schedule_for(self, trace, inputs)
+            schedule = None if self.plain or self.failing else self._runner_for(trace, inputs)
             self.schedules_run += 1
             if schedule is not None:
-                scalars = scalar_arrays(schedule.graph, self.scalars, schedule.varying)
+                scalars = schedule.scalars.arrays(self.scalars)
                 written = {id(tracer._real) for tracer in self.written.values()}
                 self.run = Run(schedule, self.sources, scalars, written)
                 for arrays in (inputs, _apart(inputs, written)):
@@ -96,6 +98,17 @@ class Call(CallRecording):
                 self.error = error
             raise
 
+    def _runner_for(self, trace: Trace, inputs: list[Array]) -> Runner | None:
+        request = Request(
+            trace, self.scalars, inputs, self.labels, self.sites,
+            self.shapes.sightings, self.shapes.are_passing, self.provisional, not self.schedules_run,
+        )  # fmt: skip
+        runner = self.owner.cache.runner_for(request)
+        self.compiled |= request.is_new
+        if request.refusal is not None:
+            self.fallback, self.is_futile = request.refusal, not self.run.schedule
+        return runner
+
     def _restart(self) -> None:
         if not self.updating:
             self._overwritten = {}
@@ -111,7 +124,9 @@ class Call(CallRecording):
         if parts is None:
             return run, None
         template, inputs, nodes, saved, scalars = parts
-        tape = self.owner.tapes.get(template, lambda: Tape(template, scalars))
+        tape = self.owner.tapes.get(
+            template, lambda: Tape(template, scalars, self.owner.backward_cache)
+        )
         segment = Segment(tape, inputs, nodes, saved, scalars, tape.scalars.observe(scalars))
         segment.opaque = self.fallback is not None
         return run, segment
@@ -142,9 +157,12 @@ class Call(CallRecording):
 class Transaction:
     """Runs one call. `end` must follow, and may be repeated if it is itself interrupted."""
 
-    def __init__(self, owner: Owner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, owner: Owner, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Shapes
+    ) -> None:
         self.owner, self.args, self.kwargs = owner, args, kwargs
-        self.recording: Any = Call(owner)
+        self.recording: Any = Call(owner, shapes)
+        self.shapes = shapes
         self.results: list[Any] = []
         self.replay: Replay | None = None
         self.compiled = False
@@ -165,7 +183,7 @@ class Transaction:
         ]
         arguments, kwargs = dict(zip(names, self.args, strict=False)), self.kwargs
         watcher, recording.proof, arguments, kwargs = owner.prover.prepare(
-            recording, arguments, kwargs, undo
+            recording, arguments, kwargs, self.shapes, undo
         )
         recording.enter_arguments()
         cupy_calls.take_tracers(undo)
@@ -180,7 +198,8 @@ class Transaction:
         self._undo_changes(keep=1)
         run, self._segment = recording.finish()
         if recording.plain:
-            recording.fallback, self.stays_plain = str(recording.plain), True
+            recording.fallback = str(recording.plain)
+        self.stays_plain = bool(recording.plain) or recording.is_futile
         self.compiled, self.fallback = recording.compiled, recording.fallback
         self.replay = owner.prover.conclude(
             recording,

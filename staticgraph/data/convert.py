@@ -11,7 +11,9 @@ import numpy as np
 from staticgraph.data.gather import Batch
 from staticgraph.devices.device import Device, get_device
 from staticgraph.errors import explained
-from staticgraph.support.arrays import Array, is_gpu_array, loaded_cupy, working_on
+from staticgraph.ir import ops
+from staticgraph.ir.op import Operand
+from staticgraph.support.arrays import Array, is_array, is_gpu_array, loaded_cupy, working_on
 from staticgraph.support.tree import map_leaves
 
 
@@ -94,9 +96,22 @@ class ConcatWithAsyncTransfer:
         return concat_examples(batch, device, padding)
 
 
+def _padded_tracers(values: Sequence[Array], padding: Any) -> Array:
+    """Filling in an array row by row would keep a decorated call from replaying."""
+    shape = tuple(map(max, zip(*[x.shape for x in values], strict=True)))
+    dtype = np.result_type(*{x.dtype for x in values})
+    fill, rows = np.full((), padding, dtype).item(), []
+    for x in values:
+        widths = [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)]
+        rows.append(ops.reshape(ops.pad(ops.cast(x, dtype), widths, fill), (1, *shape)))
+    return ops.concat(rows, 0)
+
+
 def stack_values(values: Sequence[Any], padding: Any) -> Array:
     xp = loaded_cupy() if is_gpu_array(values[0]) else np
     with working_on(values[0]):
+        if padding is not None and all([isinstance(x, Operand) and is_array(x) for x in values]):
+            return _padded_tracers(values, padding)
         if padding is not None:
             arrays = [xp.asarray(value) for value in values]
             shape = tuple(map(max, zip(*[array.shape for array in arrays], strict=True)))

@@ -66,7 +66,9 @@ class Take(Op):
         return Spec(indices.shape + table.shape[1:], table.dtype)
 
     def reference(self, table: Any, indices: Any) -> Array:
-        return table.take(_clamped(indices, len(table)), axis=0)
+        rows = _clamped(indices, len(table))
+        # `take` is the quicker, but would copy all of a strided table.
+        return table.take(rows, axis=0) if table.flags.c_contiguous else table[rows, ...].copy()
 
     def vjp(self, wrt: int, gy: Any, y: Any, table: Any, indices: Any) -> Value:
         return ScatterAdd(table.shape[0])(gy, indices)

@@ -13,7 +13,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import compiler
-from staticgraph.capture import cache, cpython, dispatch, is_decorated
+from staticgraph.capture import cpython, dispatch, is_decorated
 from staticgraph.capture.tracing import array_recorder
 from staticgraph.capture.verification import VerificationError
 from staticgraph.core import optimizer as optimizers
@@ -146,26 +146,6 @@ def test_a_dropped_model_is_freed():
     del model
     gc.collect()
     assert [reference() for reference in references] == [None] * 3
-
-
-def test_changing_graphs_fall_back_until_one_recurs(monkeypatch):
-    monkeypatch.setattr(dispatch, "FREE_COMPILES", 2)
-    f = sg.static_graph(lambda x: x * 2)
-    with pytest.warns(sg.FallbackWarning, match="keeps changing") as caught:
-        for rows in [1, 2, 3, 4, 4, 4, 4, 4]:
-            np.testing.assert_array_equal(f(X[:rows]), X[:rows] * 2)
-    assert len(caught) == 1 and caught[0].filename == __file__
-    assert (sg.stats(f).traces, sg.stats(f).fallbacks) == (3, 4)
-
-
-@pytest.mark.parametrize(("bound", "value", "kept"), [("MAX_SCHEDULES", 2, 2), ("MAX_BYTES", 1, 1)])
-def test_the_cache_is_bounded(monkeypatch, bound, value, kept):
-    monkeypatch.setattr(cache, bound, value)
-    f = sg.static_graph(lambda x: x * 2)
-    for rows in [1, 1, 1, 2, 3, 4, 1]:
-        np.testing.assert_array_equal(f(X[:rows]), X[:rows] * 2)
-    assert sum(bool(entry.schedule) for entry in f.decoration.entries.values()) == kept
-    assert sg.stats(f).traces == 5
 
 
 def test_a_graph_past_the_node_limit_falls_back(monkeypatch):

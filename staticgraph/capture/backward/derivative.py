@@ -13,20 +13,18 @@ from typing import Any, NamedTuple
 
 from staticgraph.capture.backward.tape_template import Place, Store, Stored, TapeTemplate
 from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.trace import Trace
 from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.core.tape import VariableNode, backpropagate, nodes_between
 from staticgraph.core.variable import wrap
-from staticgraph.ir.graph import Graph
 from staticgraph.ir.op import recording_with
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array
 
 
 class Derivative(NamedTuple):
-    """The graph takes the parent's arrays, the given gradients and `tables`."""
+    """A backward pass as a segment. An array is given by its position among the pass's outputs."""
 
-    graph: Graph
-    tables: list[Array]
     template: TapeTemplate
     scalars: list[Any]
     inherited: int  # How many of the steps are the parent's.
@@ -81,14 +79,14 @@ class Pass:
             backpropagate(seeds, taped, found.__setitem__, relevant)
         self.gradients = [found.get(node) for node in targets]
 
-    def graph(self, outputs: Iterable[Array]) -> tuple[Graph, list[Array]]:
-        """Return the graph, and the tables that it takes after the arrays."""
+    def finish(self, outputs: Iterable[Array]) -> tuple[Trace, list[Any], list[Array]]:
+        """Return the trace, its scalars, and the tables that it takes after the arrays."""
         recording = self.recording
         trace = recording.trace([recording.copy(array) for array in outputs])
         tables = [source.array().copy() for source in recording.sources[self.count :]]
-        graph = trace.graph(recording.scalars)
+        scalars = recording.scalars
         recording.forget()
-        return graph, tables
+        return trace, scalars, tables
 
 
 class Extension:
@@ -160,7 +158,7 @@ class Extension:
             steps.append((signature, self._place(output), tuple(operands)))
         return steps
 
-    def finish(self, live: Sequence[bool]) -> Derivative:
+    def finish(self, live: Sequence[bool]) -> tuple[Derivative, list[Tracer]]:
         found = self.recorded.gradients
         recording, parent, added = self.recording, self.parent, self._new_steps()
         variables = {id(x): x for x in [*self.seeds, *found] if x is not None}
@@ -182,8 +180,7 @@ class Extension:
         tracers = {id(x): x for x in [*[recording.lift(x.stored_array) for x in made], *self.saved]}
         slots = {key: index for index, key in enumerate(tracers)}
         results = [(slots[id(recording.lift(x.stored_array))], x.requires_grad) for x in made]
-        return Derivative(
-            *self.recorded.graph(tracers.values()),
+        derivative = Derivative(
             TapeTemplate(tuple(self.places), inputs, tuple(ends), steps, tuple(self.values)),
             self.scalars,
             len(inherited),
@@ -193,3 +190,4 @@ class Extension:
             [slots[id(tracer)] for tracer in self.saved],
             [None if x is None else numbers[id(x)] for x in found],
         )
+        return derivative, list(tracers.values())

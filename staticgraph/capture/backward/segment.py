@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from staticgraph.capture.backward.derivative import Extension, Pass
 from staticgraph.capture.backward.tape_template import Store, Stored, TapeTemplate
-from staticgraph.capture.cache import Compiled, whereabouts
+from staticgraph.capture.cache import Cache, Request, whereabouts
 from staticgraph.capture.cpython import numpy_may_raise
+from staticgraph.capture.runners import Runner
 from staticgraph.capture.tracing.trace import Entry, Scalars, scalar_array
 from staticgraph.core.tape import Creator, VariableNode
 from staticgraph.core.variable import Variable, wrap
+from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.spec import Value
 from staticgraph.support.arrays import Array
 
 MAX_BACKWARDS = 16
+
+Run = Callable[[Sequence[Array]], list[Array]]
 
 
 class Case(NamedTuple):
@@ -31,12 +35,13 @@ class Case(NamedTuple):
 class Tape:
     """One template, and the backward passes that have been compiled for it."""
 
-    def __init__(self, template: TapeTemplate, scalars: Sequence[Any], inherited: int = 0) -> None:
-        self.template = template
+    def __init__(
+        self, template: TapeTemplate, scalars: Sequence[Any], cache: Cache, inherited: int = 0
+    ) -> None:
+        self.template, self.cache = template, cache
         self.inherited = inherited  # The number of steps that a derived tape shares.
         self.scalars = Scalars(scalars)
-        self.backwards: dict[tuple[Any, ...], tuple[Compiled, list[Array], Any]] = {}
-        self.derived: list[Tape] = []
+        self.backwards: dict[tuple[Any, ...], tuple[Run, list[Array], Any]] = {}
         ranks = [0] * len(template.places)
         for _, result, operands in template.steps:
             ranks[result] = 1 + max([ranks[operand] for operand in operands if operand >= 0])
@@ -46,46 +51,38 @@ class Tape:
         entries += [value for value in template.values if type(value) is not Stored]
         self.scalar_dtypes = {~i: x[0].scalar_dtype for x in entries for i in x[1:] if i < 0}
 
-    @property
-    def nbytes(self) -> int:
-        return sum(schedule.nbytes for schedule in self.schedules())
-
-    def schedules(self) -> list[Compiled]:
-        """Return the backward passes of every order."""
-        own = [schedule for schedule, _, _ in list(self.backwards.values())]
-        return own + [schedule for tape in list(self.derived) for schedule in tape.schedules()]
-
-    def release(self) -> None:
-        self.backwards.clear()
-        self.derived.clear()
-
     def backward(
         self, arrays: list[Array], varying: tuple[int, ...], case: Case
-    ) -> tuple[Compiled, list[Array], Any]:
+    ) -> tuple[Run, list[Array], Any]:
         """Return a compiled pass and its tables, with the inputs that it reaches or, if its results
         have a tape too, with its description and that tape."""
         key = (varying, case, whereabouts(arrays))
         if (compiled := self.backwards.get(key)) is None:
             if len(self.backwards) >= MAX_BACKWARDS:
-                self.release()
-            compiled = self.backwards[key] = self._compile(arrays, varying, case)
+                self.backwards.clear()
+            compiled = self._compile(arrays, varying, case)
+            if isinstance(compiled[0], Runner):  # Otherwise it may be worth compiling next time.
+                self.backwards[key] = compiled
         return compiled
 
     def _compile(
         self, arrays: list[Array], varying: tuple[int, ...], case: Case
-    ) -> tuple[Compiled, list[Array], Any]:
+    ) -> tuple[Run, list[Array], Any]:
         given, wanted, live = case
         scalars, taped = self.scalars.first, live is not None
         recorded = Pass(self.template, scalars, varying, arrays, given, wanted, taped)
         if live is None:
-            graph, tables = recorded.graph([x for x in recorded.gradients if x is not None])
+            outputs = [x for x in recorded.gradients if x is not None]
             outcome: Any = [x is not None for x in recorded.gradients]
         else:
-            derivative = Extension(recorded).finish(live)
-            graph, tables = derivative.graph, derivative.tables
-            self.derived.append(Tape(derivative.template, derivative.scalars, derivative.inherited))
-            outcome = (derivative, self.derived[-1])
-        return Compiled(graph, (), arrays + tables), tables, outcome
+            derivative, outputs = Extension(recorded).finish(live)
+            tape = Tape(derivative.template, derivative.scalars, self.cache, derivative.inherited)
+            outcome = (derivative, tape)
+        trace, numbers, tables = recorded.finish(outputs)
+        runner = self.cache.runner_for(Request(trace, numbers, arrays + tables))
+        if runner is None:
+            return partial(interpret, trace.graph(numbers)), tables, outcome
+        return runner, tables + runner.scalars.arrays(numbers), outcome
 
     @cached_property
     def behind(self) -> list[set[int]]:

@@ -18,6 +18,7 @@ from staticgraph.core.update_rule import UpdateRule
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import Device
 from staticgraph.ir.op import Op, slot
+from staticgraph.support.arrays import loaded_cupy
 from staticgraph.support.configuration import GlobalConfig
 
 PARTS: dict[type, tuple[str, ...]] = {
@@ -55,7 +56,7 @@ def keeps_its_identity(value: Any) -> bool:
 
 
 def is_framework_fixture(value: Any) -> bool:
-    if value is slot or isinstance(value, Op) or value is np:
+    if value is slot or value is loaded_cupy or isinstance(value, Op) or value is np:
         return True
     if isinstance(value, ModuleType):
         return origin_of_module(value.__name__) is Origin.FRAMEWORK

@@ -17,6 +17,7 @@ import numpy as np
 
 from staticgraph.capture import cpython
 from staticgraph.capture.backward.segment import Segment
+from staticgraph.capture.budget import Pause
 from staticgraph.capture.guards.builder import Walk
 from staticgraph.capture.guards.bytecode import Coverage
 from staticgraph.capture.guards.purity import Impure
@@ -39,8 +40,30 @@ os.register_at_fork(after_in_child=_watching.clear)
 Arguments = dict[str, Any]
 
 
+class Shapes:
+    """The calls whose arguments have one set of shapes."""
+
+    def __init__(self, rank: int, calls: int) -> None:
+        """So many other sets of shapes, and so many calls, came before these."""
+        self.sightings = 0
+        self.replays: list[Replay] = []
+        self.pause = Pause()
+        # Where shapes keep changing, a proof pays only for those that recur.
+        is_usual = rank == 0 or (rank == 1 and calls > 1)
+        self._sightings_needed = 1 if is_usual else 2 if rank < 4 else 8
+
+    @property
+    def are_passing(self) -> bool:
+        return self.sightings < self._sightings_needed
+
+
 def _is_lasting(finding: Finding | None) -> bool:
     return finding is not None and finding.obstacle is not Obstacle.SHARED_WRITE
+
+
+def _is_read(finding: Finding | None) -> bool:
+    """NumPy's work that is read straight back had better just run."""
+    return finding is not None and finding.obstacle is Obstacle.READ
 
 
 class Proof:
@@ -72,7 +95,7 @@ class Prover:
         self._guesses: list[Coverage] = []
         self._untested: Replay | None = None
         self._failures = self._wait = self._obstructed = 0
-        self._met_threads = False
+        self._met_threads = self._is_first_of_its_shapes = False
 
     def _can_watch(self) -> bool:
         if sys.gettrace() is not None:
@@ -94,15 +117,17 @@ class Prover:
         recording: CallRecording,
         arguments: Arguments,
         kwargs: Arguments,
+        shapes: Shapes,
         undo: list[Callable[[], Any]],
     ) -> tuple[Watcher | None, Proof | None, Arguments, Arguments]:
         """Choose how a call is watched, and return the arguments that it is to get."""
         can_watch, token = self._can_watch(), object()
-        is_attempt = can_watch and self._is_due()
+        is_attempt = can_watch and not shapes.are_passing and self._is_due()
+        self._is_first_of_its_shapes = not shapes.replays
         if is_attempt:
             undo.append(lambda: _watching.get(None) is token and _watching.pop(None))
             is_attempt = _watching.setdefault(None, token) is token
-        hands_out = can_watch and self.hands_out_tracers
+        hands_out = can_watch and self.hands_out_tracers and not shapes.are_passing
         recording.exposed = not (is_attempt or hands_out)
         arguments = {name: recording.lift_argument(x, name) for name, x in arguments.items()}
         kwargs = {name: recording.lift_argument(x, name) for name, x in kwargs.items()}
@@ -119,7 +144,7 @@ class Prover:
             watches = can_watch and (self._met_threads or not recording.exposed)
             return Watcher(recording) if watches else None, None, arguments, kwargs
         if walk is not None:
-            recording.trusted = _unaliased(walk)
+            recording.trusted, recording.is_proving = _unaliased(walk), True
             recording.meets_real_arrays = walk.meets_real_arrays
             for link, name in walk.named_state:
                 recording.lift_entries(vars(link), [name])
@@ -161,7 +186,9 @@ class Prover:
             recording.plain is not None and recording.plain.obstacle is Obstacle.THREADS
         )
         if not recording.began_exposed:
-            self.hands_out_tracers = recording.touched and not recording.exposed
+            self.hands_out_tracers = recording.touched and not (
+                recording.exposed or _is_read(finding)
+            )
         if walk or not recording.exposed:  # Otherwise any look at an array counts as a read.
             self.finding = finding or self.finding
             self._obstructed = self._obstructed + 1 if _is_lasting(finding) else 0
@@ -180,7 +207,9 @@ class Prover:
             self.finding = Finding.of(str(impure), impure.site)
             return None
         self.finding = None
-        if self._untested is not None:
+        if self._is_first_of_its_shapes:  # No earlier replay has failed in its place.
+            self._failures, self._wait = max(self._failures - 1, 0), 0
+        elif self._untested is not None:
             self.finding = self._change_since(self._untested, replay, proof.walk)
         self._untested = replay
         return replay

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +14,6 @@ import numpy as np
 from staticgraph.capture import cpython
 from staticgraph.capture.backward.segment import Segment
 from staticgraph.capture.backward.tape_template import LONE_SPENT
-from staticgraph.capture.cache import Compiled
 from staticgraph.capture.guards.builder import Walk
 from staticgraph.capture.guards.bytecode import Coverage
 from staticgraph.capture.guards.codegen import Source
@@ -21,6 +21,7 @@ from staticgraph.capture.guards.definitions import ABSENT, Snapshot
 from staticgraph.capture.guards.kinds import is_rebuildable
 from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.origins import Origin, differs, is_constant, origin_of_class
+from staticgraph.capture.runners import Runner
 from staticgraph.capture.tracing.aliasing import any_overlap, have_distinct_owners
 from staticgraph.capture.tracing.array_recorder import TraceInput
 from staticgraph.capture.tracing.call_recorder import CallRecording, is_record
@@ -36,6 +37,7 @@ from staticgraph.ir.op import slot
 from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array, loaded_cupy
 from staticgraph.support.configuration import config
 
+FIRST_PATIENCE = 256
 _RUNTIME = {
     "LONE_SPENT": LONE_SPENT, "Rejected": Rejected, "Segment": Segment, "Variable": Variable,
     "VariableNode": VariableNode, "config": config, **cpython.HOLDERS_NAMES,
@@ -47,7 +49,7 @@ _RUNTIME = {
 class Run(NamedTuple):
     """How a call's one schedule was run."""
 
-    schedule: Compiled | None
+    schedule: Runner | None
     sources: Sequence[TraceInput]
     scalars: Sequence[Array]
     written: set[int]  # The ids of the arrays that it overwrote.
@@ -58,8 +60,10 @@ class Replay(NamedTuple):
     call: Callable[[tuple[Any, ...], dict[str, Any]], Any]
     """Takes the arguments, and returns the result or `MISS`."""
     hits: list[int]
-    schedule: Compiled | None
+    schedule: Runner | None
     facts: dict[str, str]
+    patience: list[float]
+    """At so many hits it misses, so that a family's runner may give way to a better one."""
 
 
 def _same(before: Any, after: Any) -> bool:
@@ -101,6 +105,10 @@ class Writer:
         self._guard_saved_views()
         self._guard_distinctness({type(instance) for instance, _, _ in stores})
         inputs = self._inputs()
+        patience = [math.inf]
+        if self.run.schedule is not None and self.run.schedule.code.family is not None:
+            patience[0] = FIRST_PATIENCE
+            code.miss_if(f"hits[0] >= {code.constant(patience)}[0]")
         if needs_training:
             code.miss_if("not config.train")
         guards = code.take(2)
@@ -126,7 +134,7 @@ class Writer:
         ]
         code.namespace.update(_RUNTIME, hits=hits)
         call = code.define("replay", lines + work)
-        return Replay(call, hits, self.run.schedule, self.walk.facts)
+        return Replay(call, hits, self.run.schedule, self.walk.facts, patience)
 
     def _guard_current_gpu(self) -> None:
         """CuPy makes its arrays on the current GPU."""
@@ -203,6 +211,8 @@ class Writer:
             array, name = walk.reached[key]
             if key in self.recording.reshaped:
                 code.miss_if(f"{name}.strides != {code.constant(array.strides)}")
+            if key in self.recording.partly_used:  # The schedule would first copy all of it.
+                code.miss_if(f"not {name}.flags.c_contiguous")
             written += f"{name}, " * (key in self.run.written)
         # What NumPy computed from these is a constant by now, and would miss a write.
         compared = "".join([f"{self._name_of(array)}, " for array in walk.compared.values()])
@@ -291,7 +301,7 @@ class Writer:
         if schedule is None:
             return
         code.namespace.update(
-            run=schedule.executable.run, schedule=schedule, recent=schedule.recent
+            run=schedule.executable.run, schedule=schedule, recent=schedule.spares.recent
         )
         # The last gradient may be overwritten if only the Variable that is about to drop it has it.
         owners = {
@@ -299,7 +309,10 @@ class Writer:
             for use in self.recording.uses.values()
             if use.grad_set and not use.grad_read
         }
-        for index, (key, name) in enumerate(self.outputs.items()):
+        is_exact = schedule.code.family is None
+        if not is_exact:  # Its spares may have other shapes.
+            code.lines.append(f"[{', '.join(self.outputs.values())}] = schedule.outputs()")
+        for index, (key, name) in enumerate(self.outputs.items() if is_exact else ()):
             # The list, the name and the argument of the count make three.
             holders = f"3 + ({owners[key]}.{GRAD} is {name})" if key in owners else "3"
             count = cpython.holders_code(f"recent[{index}]")
@@ -309,7 +322,7 @@ class Writer:
             ]
         code.lines += [
             f"try: run({', '.join([*map(str, inputs), *self.outputs.values()])})",
-            "except Rejected: schedule.forget_outputs(); return MISS",
+            "except Rejected: schedule.spares.forget(); return MISS",
         ]
         if type(schedule.executable.run) is BuiltinFunctionType:
             # It is delivered when the step is complete, so the step's effects still apply.

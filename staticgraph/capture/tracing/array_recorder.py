@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.capture import cpython
+from staticgraph.capture.tracing import parts
 from staticgraph.capture.tracing.aliasing import reshaping_copies
 from staticgraph.capture.tracing.gpus import GpuWork
 from staticgraph.capture.tracing.trace import (
@@ -72,8 +73,12 @@ class TraceInput:
 
     def __init__(self, tracer: Tracer, index: int) -> None:
         self.tracer, self.index = tracer, index
-        self.content = tracer._real.tobytes() if tracer._shared else None
+        self.content: bytes | None = None
         self.changed = False
+
+    def keep_content(self) -> None:
+        if self.tracer._shared and self.content is None:
+            self.content = self.tracer._real.tobytes()
 
     def is_current(self) -> bool:
         """Tell whether the array still has the contents that were kept."""
@@ -109,6 +114,7 @@ class _Unwatched(recording_with):
 class ArrayRecording:
     """Records one call. A subclass says how the pending operations are run."""
 
+    is_export = False
     closed = True  # What remains when a finished call has dropped all its attributes.
 
     def __init__(self) -> None:
@@ -124,6 +130,9 @@ class ArrayRecording:
         self.watched = False  # Whether this thread's trace function is ours.
         self.max_nodes: float = MAX_NODES
         self.plain: Finding | None = None  # Why operations have come to run at once, untraced.
+        self.has_large = False
+        self.is_proving = False  # Whether a replay may be made of it.
+        self.partly_used: set[int] = set()  # Large arrays of which it takes a small part.
         self.began_exposed = False
         self.exposed = False  # Whether the user's code gets real arrays, and never tracers.
         self.touched = False  # Whether that code has computed with a tracer, or asked for one.
@@ -202,12 +211,13 @@ class ArrayRecording:
                 is_plain = type(array) is np.ndarray or is_gpu_array(array)
                 what = f"the dtype {array.dtype}" if is_plain else f"a {type(array).__name__}"
                 self.stop_tracing(Obstacle.SPECIAL_ARRAY, what)
-            tracer = self._of_real(array, shared)
+            tracer = self.of_real(array, shared)
+            self.has_large |= shared and array.nbytes > parts.LARGE
             if not self.plain:
                 self.lifted[id(array)] = tracer
         return tracer
 
-    def _of_real(self, array: Array, shared: bool) -> Tracer:
+    def of_real(self, array: Array, shared: bool) -> Tracer:
         tracer = self._tracer(array.shape, array.dtype, type_token(array.shape, array.dtype))
         tracer._real, tracer._shared = array, shared
         if type(array) is not np.ndarray:
@@ -242,7 +252,7 @@ class ArrayRecording:
             self.turn_to_gpu_of([array])
         if self.plain:
             self.catch_up()
-            tracer = self._of_real(duplicate(array_of(self.lift(array))), shared=True)
+            tracer = self.of_real(duplicate(array_of(self.lift(array))), shared=True)
         else:
             tracer = self.pending_tracer(self.index_of(array))
         if acts_as is not None and not is_gpu_array(tracer):
@@ -267,9 +277,7 @@ class ArrayRecording:
             return tracer._index
         if tracer._base is not None:
             return self._index_of_view(tracer)
-        # Code that writes to a trusted array does so through its tracer.
-        is_trusted = id(tracer._real) in self.trusted
-        if tracer._input is None or not (is_trusted or tracer._input.is_current()):
+        if tracer._input is None or not tracer._input.is_current():
             self.enter(tracer, self.append(input_entry(tracer.shape, tracer.dtype, tracer._type)))
         return tracer._last_index
 
@@ -299,6 +307,8 @@ class ArrayRecording:
             self.on_gpu[index] = tracer._real
         if not tracer._shared:
             tracer._index = index
+        elif id(tracer._real) not in self.trusted:  # Otherwise any write goes through the tracer.
+            tracer._input.keep_content()
 
     def overwrite(self, tracer: Tracer, index: int) -> None:
         """Give an array, which is in the trace already, the value of an entry."""
@@ -329,6 +339,7 @@ class ArrayRecording:
         key: list[Any] = [type(op), *op.settings()]
         entry: list[Any] = [None]
         scalars: list[Any] = []
+        is_entered = True
         for x in arrays:
             if type(x) in SCALAR_TYPES:
                 key.append(type(x))
@@ -338,7 +349,11 @@ class ArrayRecording:
             if type(x) is not Tracer or x._recorder is not self:
                 x = self.lift(x)
             key.append(x._type)
-            entry.append(x._index if x._index >= 0 else self.index_of(x))
+            if x._index >= 0:
+                entry.append(x._index)
+            else:
+                entry.append(x)
+                is_entered = False
         signature = signatures.get(tuple(key))
         if signature is None:
             with self._suspended():
@@ -347,20 +362,28 @@ class ArrayRecording:
             self.stop_tracing(Obstacle.SPECIAL_ARRAY, f"the dtype {signature.dtype}")
         if self.plain:
             return self._run_now(op, given)
+        if signature.is_view:
+            return self._view(signature, self.lift(arrays[0]))
         entry[0] = signature
         self.scalars += scalars
+        if not is_entered:
+            if self.has_large and (taken := parts.spare_large(self, entry)) is not None:
+                return taken
+            entry = [self.index_of(x) if type(x) is Tracer else x for x in entry]
         if signature.is_effect:
             self._check(signature, entry[1:])
             self.has_effects = True
-        index = self.append(tuple(entry))
-        if not signature.is_view:
-            return self.pending_tracer(index)
+        return self.pending_tracer(self.append(tuple(entry)))
+
+    def _view(self, signature: Signature, base: Tracer) -> Tracer:
+        """Return a view. It enters the trace when it is used, with what its base then holds."""
         view = self._tracer(signature.shape, signature.dtype, signature.type)
-        view._signature, view._base, view._last_index = signature, self.lift(arrays[0]), index
-        if index in self.on_gpu:
-            view._acts_as = type(self.on_gpu[index])
-        if type(op) is Reshape and reshaping_copies(view._base, view.shape):
+        view._signature, view._base = signature, base
+        if base._acts_as is not np.ndarray and is_gpu_array(base):
+            view._acts_as = base._acts_as
+        if type(signature.op) is Reshape and reshaping_copies(base, view.shape):
             root = root_of(view)
+            self.index_of(view)
             self.copies_to_make.setdefault(id(root), []).append(weakref.ref(view))
             real = id(root._real)
             if real in self.arguments or (root._shared and real not in self.trusted):
@@ -383,7 +406,7 @@ class ArrayRecording:
         behind = needed_by(self.entries, [operand for operand, used in pairs if used], self.peeked)
         if any([self.entries[index][0].op.kind is Kind.COLLECTIVE for index in behind]):
             return  # A collective must run only once, so the check is left to the schedule.
-        arrays = [self._peek(operand) if used else np.empty(0) for operand, used in pairs]
+        arrays = [self.peek(operand) if used else np.empty(0) for operand, used in pairs]
         try:
             with self._suspended():
                 interpret(signature.checks, arrays)
@@ -391,7 +414,7 @@ class ArrayRecording:
             self.keep_python(Obstacle.FAILS)
             raise
 
-    def _peek(self, operand: int, values: dict[int, Array] | None = None) -> Array:
+    def peek(self, operand: int, values: dict[int, Array] | None = None) -> Array:
         """Compute one value on the side, leaving it pending."""
         if operand < 0:
             return np.asarray(self.scalars[~operand])
@@ -455,7 +478,9 @@ class ArrayRecording:
 
     def distrust(self) -> None:
         """Go back to assuming that any holder of an array may look at it."""
-        self.trusted = set()
+        trusted, self.trusted = self.trusted, set()
+        for source in self.sources if trusted else ():
+            source.keep_content()
         if any(tracer._shared for tracer in self.written.values()):
             self.flush(Obstacle.SHARED_WRITE)
 
@@ -467,13 +492,13 @@ class ArrayRecording:
             self.catch_up()
             return
         self.keep_python(obstacle)
-        self.distrust()
         if self.copies_to_make:
             self.make_copies(id(root))
             root = root_of(tracer)
         unguarded = keeps and state_of(root) is State.INPUT and not root._shared
         if state_of(root) is State.PENDING or id(root) in self.written or unguarded:
             self.flush(obstacle)
+        self.distrust()  # After the run, which leaves it nothing to keep copies of.
         if keeps:
             root._shared = True
             self.lifted[id(root._real)] = root
@@ -490,10 +515,10 @@ class ArrayRecording:
                 root = root._base
             if self.closed or (root._real is not None and id(root) not in self.written):
                 return None
-            array = self._peek(max(root._index, root._last_index), {})
+            array = self.peek(max(root._index, root._last_index), {})
             for view in reversed(views):
                 array = view_of(view, array)
-            aside = self._of_real(array, shared=True)
+            aside = self.of_real(array, shared=True)
             aside._acts_as = tracer._acts_as
             if root._real is None:  # That thread may put it on the tape. State is merely shared.
                 self.stop_tracing(Obstacle.THREADS)

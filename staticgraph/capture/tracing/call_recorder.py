@@ -44,7 +44,6 @@ class Use:
 class CallRecording(ArrayRecording):
     """The `Recorder` that `core` talks to."""
 
-    is_export = False
     updating = False  # Whether an optimizer is in the middle of its update.
 
     def __init__(self) -> None:

@@ -60,8 +60,8 @@ def record_step(
         *[array is None for array in numbers], *[tracer._type for tracer in arrays],
     )  # fmt: skip
     values = list(settings.values())
-    # A watcher has to see the rule's lines.
-    step = None if recorder.watched else _steps.get(key)
+    # A proof has to see the rule's lines.
+    step = None if recorder.locating else _steps.get(key)
     if step is None or not all([values[i].value is value for i, value in step.settings]):
         return _learn(key, recorder, pinned, run, [*arrays, *numbers], places, values)
     recorder.entries += step.entries

@@ -7,14 +7,17 @@ n-th Python scalar. Graph nodes are built only when a trace has to be compiled.
 from __future__ import annotations
 
 import functools
+import itertools
 import marshal
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from staticgraph.errors import Site
 from staticgraph.ir.composite import Composite, expansion
+from staticgraph.ir.families import Numbers, split_op
 from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.op import Kind, Op
 from staticgraph.ir.sources import Constant, Input
@@ -22,7 +25,7 @@ from staticgraph.ir.spec import SCALAR_TYPES, Spec
 from staticgraph.support.arrays import Array, Shape
 
 Entry = tuple[Any, ...]
-MAX_SIGNATURES = 1 << 16
+MAX_SIGNATURES = 1 << 15
 
 
 @functools.lru_cache(maxsize=4096)
@@ -34,35 +37,48 @@ def is_traced_dtype(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fiub" and dtype.itemsize <= 8 and dtype.isnative and not dtype.metadata
 
 
+class Form:
+    """An operation without its sizes, on given dtypes and ranks. There is one of each."""
+
+    __slots__ = ("__weakref__", "has_checks")
+
+    def __init__(self) -> None:
+        self.has_checks: bool | None = None
+
+
+_forms: WeakValueDictionary[Any, Form] = WeakValueDictionary()
+
+
 class Signature:
     """An operation on operands of given types. There is one of each, so identity compares them."""
 
     __slots__ = (
-        "checks",
-        "dtype",
-        "is_effect",
-        "is_traced",
-        "is_view",
-        "op",
-        "scalar_dtype",
-        "shape",
-        "type",
-    )
+        "checks", "dtype", "form", "is_effect", "is_traced", "is_view", "numbers", "op",
+        "scalar_dtype", "shape", "type",
+    )  # fmt: skip
 
     def __init__(self, op: Op, operands: Sequence[Any]) -> None:
-        self.op = op
+        self.op, kind = op, op.kind
         self.shape, self.dtype = op.infer(*operands)
         self.type = type_token(self.shape, self.dtype)
         self.is_traced = is_traced_dtype(self.dtype)
-        self.is_view = op.kind is Kind.VIEW
-        has_scalars = any(type(x) in SCALAR_TYPES for x in operands)
+        self.is_view = kind is Kind.VIEW
+        kinds = [type(x) if type(x) in SCALAR_TYPES else (x.dtype, len(x.shape)) for x in operands]
+        has_scalars = any([type(each) is type for each in kinds])
         self.scalar_dtype = op.scalar_dtype(operands) if has_scalars else self.dtype
-        specs = [
-            Spec((), self.scalar_dtype) if type(x) in SCALAR_TYPES else Spec(x.shape, x.dtype)
-            for x in operands
-        ]
-        self.checks = _checks(op, specs)
-        self.is_effect = self.checks is not None or op.kind in (Kind.OPAQUE, Kind.COLLECTIVE)
+        sizeless, self.numbers = split_op(op)
+        key = (sizeless, *kinds)
+        self.form = form = _forms.get(key) or _forms.setdefault(key, Form())
+        self.checks: Graph | None = None
+        if form.has_checks is not False:
+            specs = [
+                Spec((), self.scalar_dtype) if type(x) in SCALAR_TYPES else Spec(x.shape, x.dtype)
+                for x in operands
+            ]
+            self.checks = _checks(op, specs)
+            if self.checks is not None or all([spec.size for spec in specs]):
+                form.has_checks = self.checks is not None
+        self.is_effect = self.checks is not None or kind in (Kind.OPAQUE, Kind.COLLECTIVE)
 
 
 def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:
@@ -83,7 +99,7 @@ signatures: dict[tuple[Any, ...], Signature] = {}
 
 def new_signature(key: tuple[Any, ...], op: Op, operands: Sequence[Any]) -> Signature:
     if len(signatures) >= MAX_SIGNATURES:
-        signatures.clear()  # Traces then stop matching their schedules, and compile again.
+        signatures.clear()
     return signatures.setdefault(key, Signature(op, operands))
 
 
@@ -99,14 +115,24 @@ class Trace(NamedTuple):
     outputs: tuple[int, ...]
     writes: tuple[tuple[int, int], ...]
 
-    def graph(
+    def split(self) -> tuple[Hashable, Numbers]:
+        """Return the trace's structure, and the numbers that it lacks."""
+        entries = self.entries
+        forms = tuple([entry[0].form for entry in entries])
+        numbers = tuple(itertools.chain.from_iterable([entry[0].numbers for entry in entries]))
+        return (forms, tuple([entry[1:] for entry in entries]), self.outputs, self.writes), numbers
+
+    def graph(self, *arguments: Any) -> Graph:
+        return self.graph_and_nodes(*arguments)[0]
+
+    def graph_and_nodes(
         self,
         scalars: Sequence[Any],
         varying: Sequence[int] = (),
         labels: Sequence[str] = (),
         sites: Sequence[Site | None] = (),
-    ) -> Graph:
-        """Build the graph. The scalars at the positions in `varying` become its last inputs."""
+    ) -> tuple[Graph, list[Node]]:
+        """Build the graph, and a node for each entry. The `varying` scalars are its last inputs."""
         nodes: list[Node] = []
         inputs: list[Node] = []
         numbers: dict[int, Any] = dict.fromkeys(varying)
@@ -129,12 +155,13 @@ class Trace(NamedTuple):
         effects = [
             node for node, entry in zip(nodes, self.entries, strict=True) if entry[0].is_effect
         ]
-        return Graph(
+        graph = Graph(
             (*inputs, *numbers.values()),
             tuple([nodes[index] for index in self.outputs]),
             tuple([(nodes[target], nodes[value]) for target, value in self.writes]),
             tuple(effects),
         )
+        return graph, nodes
 
 
 class Scalars:
@@ -163,14 +190,29 @@ def _bits(value: Any) -> bytes:
 
 
 def scalar_array(value: Any, dtype: np.dtype[Any]) -> Array:
-    return np.array(Constant.of(value, dtype).value)
+    is_ordinary = type(value) is float and abs(value) < 6e4  # No dtype overflows on it.
+    return np.array(value if is_ordinary else Constant.of(value, dtype).value, dtype)
 
 
-def scalar_arrays(graph: Graph, values: Sequence[Any], varying: Sequence[int]) -> list[Array]:
-    """Return the arrays for a graph's last inputs, which stand for the scalars that vary."""
-    nodes = graph.inputs[len(graph.inputs) - len(varying) :]
-    pairs = zip(varying, nodes, strict=True)
-    return [scalar_array(values[position], node.dtype) for position, node in pairs]
+class ScalarInputs:
+    """Which of a trace's scalars are a graph's last inputs, and what the others have to be."""
+
+    def __init__(self, graph: Graph, values: Sequence[Any], varying: tuple[int, ...]) -> None:
+        nodes = graph.inputs[len(graph.inputs) - len(varying) :]
+        self.varying = [(position, x.dtype) for position, x in zip(varying, nodes, strict=True)]
+        self._bits = self._fixed_bits(values)
+
+    def _fixed_bits(self, values: Sequence[Any]) -> bytes:
+        fixed = list(values)
+        for position, _ in self.varying:
+            fixed[position] = None
+        return _bits(fixed)
+
+    def admits(self, values: Sequence[Any]) -> bool:
+        return self._fixed_bits(values) == self._bits
+
+    def arrays(self, values: Sequence[Any]) -> list[Array]:
+        return [scalar_array(values[position], dtype) for position, dtype in self.varying]
 
 
 def needed_by(entries: Sequence[Entry], wanted: Iterable[int], known: Any) -> list[int]:

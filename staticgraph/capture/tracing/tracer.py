@@ -27,6 +27,8 @@ from staticgraph.ir.op import Op, Operand, evaluate, slot
 from staticgraph.ir.spec import Value
 from staticgraph.support.arrays import Array, Shape, is_gpu_array, loaded_cupy, working_on
 
+_ITERATED_NUMBERS = 32  # More would each cost far more to record than to read.
+
 
 class State(enum.Enum):
     """A tracer goes from PENDING to CONCRETE when the trace runs, and is an INPUT while used."""
@@ -142,6 +144,8 @@ class Tracer(Operand):
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Array]:
+        if len(self) > _ITERATED_NUMBERS and len(self.shape) == 1:
+            return iter(read(self))
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:

@@ -1,0 +1,98 @@
+"""Whether compiling is likely to pay. It goes by counts and sizes, so that a run repeats."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from types import CodeType
+from weakref import WeakKeyDictionary
+
+from staticgraph.capture.tracing.trace import Entry
+
+FREE_COMPILES = 16
+"""So many graphs may be compiled before any has saved time."""
+MAX_DEBT = 0.4
+"""What compiles may cost, in rough seconds, before the graphs that they made have to recur."""
+RECURRENCE = 4
+_IN_A_ROW = 3  # Graphs that are compiled whatever they cost, as a state or a switch may make them.
+_WAITS = 12
+_OPTIMISM = 8  # A graph is expected to come this many times as often as it has.
+_HOPE = 50  # A schedule that has run again is expected to run this often.
+_LONGEST_PAUSE = 512
+_REDECORATIONS = 16
+
+
+def cost_of(entries: Sequence[Entry]) -> float:
+    """Estimate a compile's seconds."""
+    return 0.005 + 4e-4 * len(entries)
+
+
+def saving_of(entries: Sequence[Entry]) -> float:
+    """Estimate the seconds that a schedule saves on each run: calls of NumPy, and their passes."""
+    return sum([3e-6 + 2e-10 * math.prod(entry[0].shape) for entry in entries])
+
+
+class Budget:
+    """One function's account."""
+
+    def __init__(self) -> None:
+        self._free, self._saved, self._debt = FREE_COMPILES, 0.0, 0.0
+        self._in_a_row = self._waits = 0
+
+    def allows(self, entries: Sequence[Entry], sightings: int) -> bool:
+        """Judge a graph that has come `sightings` times."""
+        cost = cost_of(entries)
+        is_affordable = self._free > 0 or self._saved >= cost
+        if is_affordable and (self._debt < MAX_DEBT or self._in_a_row < _IN_A_ROW):
+            return True
+        return sightings >= RECURRENCE and _OPTIMISM * sightings * saving_of(entries) >= cost
+
+    def allows_waiting(self) -> bool:
+        """Judge a new graph that would be interpreted, in the hope that it comes again."""
+        self._waits += 1
+        if self._waits > _WAITS:
+            self._in_a_row = max(self._in_a_row, _IN_A_ROW)
+            self._debt = max(self._debt, MAX_DEBT)
+        return self._waits <= _WAITS
+
+    def spend(self, cost: float) -> None:
+        self._debt, self._in_a_row = self._debt + cost, self._in_a_row + 1
+        if self._free > 0:
+            self._free -= 1
+        else:
+            self._saved = max(self._saved - cost, 0)
+
+    def earn(self, seconds: float) -> None:
+        self._saved, self._debt = self._saved + seconds, max(self._debt - _HOPE * seconds, 0)
+        self._in_a_row, self._waits = self._in_a_row if self._debt else 0, 0
+
+
+class Pause:
+    """The calls for which the plain function runs. They grow while tracing proves useless."""
+
+    def __init__(self) -> None:
+        self.calls, self.reason, self._next = 0, "", 0
+
+    def lengthen(self, reason: str) -> None:
+        self.calls, self.reason = self._next // 2, reason
+        self._next = min(2 * self._next + 1, 2 * _LONGEST_PAUSE)
+
+    def shorten(self) -> None:
+        self._next //= 4
+
+
+# For a function's code: its last graph, and for how many decorations in a row that was compiled.
+_redecorated: WeakKeyDictionary[CodeType, tuple[Hashable, int]] = WeakKeyDictionary()
+
+
+def note_first_graph(code: CodeType, graph: Hashable) -> None:
+    last, count = _redecorated.get(code, (None, 0))
+    _redecorated[code] = (graph, count + 1 if graph == last else 1)
+
+
+def note_second_call(code: CodeType) -> None:
+    _redecorated.pop(code, None)
+
+
+def is_decorated_for_each_call(code: CodeType) -> bool:
+    return _redecorated.get(code, (None, 0))[1] >= _REDECORATIONS

@@ -1,0 +1,65 @@
+"""Where compiling cannot pay, the plain function runs."""
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+import staticgraph.links as L
+from staticgraph.capture import budget
+from staticgraph.ir.op import slot
+
+X = np.arange(6, dtype=np.float32)
+
+
+def repeated(x, count):
+    for _ in range(count):
+        x = F.sin(x)
+    return x
+
+
+def test_changing_graphs_fall_back_until_one_recurs(monkeypatch):
+    monkeypatch.setattr(budget, "FREE_COMPILES", 2)
+    f = sg.static_graph(repeated)
+    with pytest.warns(sg.FallbackWarning, match="keeps changing") as caught:
+        for count in [1, 2, 3] + [4] * 300:
+            np.testing.assert_allclose(f(X, count).array, repeated(X, count).array, 1e-5)
+    assert len(caught) == 1 and caught[0].filename == __file__
+    assert sg.stats(f).traces == 3 and sg.stats(f).replays >= 100
+
+
+def test_a_structure_that_never_recurs_is_seldom_even_recorded():
+    recorded = []
+
+    @sg.static_graph
+    def f(x, count):
+        recorded.append(slot.recorder is not None)
+        return repeated(x, count)
+
+    with pytest.warns(sg.FallbackWarning):
+        for count in range(1, 200):
+            f(np.ones(count, np.float32), count)
+    assert sum(recorded) <= 24 and any(recorded[100:])
+    assert len(f.decoration.cache.codes()) == 1
+
+
+def test_lists_of_sequences_of_any_lengths_are_not_compiled_again():
+    lstm, rng = L.NStepLSTM(1, 2, 2, 0.0), np.random.RandomState(0)
+    f = sg.static_graph(lambda xs: lstm(None, None, xs)[0])
+    with pytest.warns(sg.FallbackWarning):
+        for _ in range(20):
+            xs = [np.ones((length, 2), np.float32) for length in [3, *rng.randint(1, 4, 15)]]
+            np.testing.assert_allclose(f(xs).array, lstm(None, None, xs)[0].array, 1e-4, 1e-6)
+    assert len(f.decoration.cache.codes()) <= 2
+
+
+def test_a_function_that_is_decorated_anew_in_a_loop_stops_compiling():
+    counts = []
+    with pytest.warns(sg.FallbackWarning, match="decorated anew"):
+        for _ in range(24):
+            f = sg.static_graph(lambda x: x * 3)
+            np.testing.assert_array_equal(f(X), X * 3)
+            counts.append(sg.stats(f))
+    assert [each.traces for each in counts] == [1] * 16 + [0] * 8
+    f(X)
+    assert sg.stats(f).traces == 1
