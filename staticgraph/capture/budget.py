@@ -37,12 +37,13 @@ class Budget:
 
     def __init__(self) -> None:
         self._free, self._saved, self._debt = FREE_COMPILES, 0.0, 0.0
+        self._spent = 0.0
         self._in_a_row = self._waits = 0
 
     def allows(self, entries: Sequence[Entry], sightings: int) -> bool:
         """Judge a graph that has come `sightings` times."""
         cost = cost_of(entries)
-        is_affordable = self._free > 0 or self._saved >= cost
+        is_affordable = self._free > 0 or self._spent < MAX_DEBT or self._saved >= cost
         if is_affordable and (self._debt < MAX_DEBT or self._in_a_row < _IN_A_ROW):
             return True
         return sightings >= RECURRENCE and _OPTIMISM * sightings * saving_of(entries) >= cost
@@ -57,6 +58,7 @@ class Budget:
 
     def spend(self, cost: float) -> None:
         self._debt, self._in_a_row = self._debt + cost, self._in_a_row + 1
+        self._spent += cost
         if self._free > 0:
             self._free -= 1
         else:

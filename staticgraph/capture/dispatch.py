@@ -156,7 +156,9 @@ class StaticFunction(Decoration):
             return self._call_plainly(pause.reason, args, kwargs)
         return self._follow(args, kwargs, shapes, pause)
 
-    def _follow(self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Shapes, pause: budget.Pause) -> Any:
+    def _follow(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Shapes, pause: budget.Pause
+    ) -> Any:
         with self._lock.current:
             self._count_hits()
         transaction = Transaction(self, args, kwargs, shapes)

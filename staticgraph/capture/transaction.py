@@ -101,7 +101,8 @@ class Call(CallRecording):
     def _runner_for(self, trace: Trace, inputs: list[Array]) -> Runner | None:
         request = Request(
             trace, self.scalars, inputs, self.labels, self.sites,
-            self.shapes.sightings, self.shapes.are_passing, self.provisional, not self.schedules_run,
+            self.shapes.sightings, self.shapes.are_passing, self.provisional,
+            not self.schedules_run,
         )  # fmt: skip
         runner = self.owner.cache.runner_for(request)
         self.compiled |= request.is_new

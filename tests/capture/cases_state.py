@@ -273,7 +273,7 @@ def branch_on_value(fw, jit):
     return [probe(fw, model, abs(batches(1)[0]) * s) for s in [1, 2, 3, 4, 5, -1, 6, -2]]
 
 
-@case(MUST_COMPILE)
+@case(MUST_COMPILE, max_traces=4)
 def loop_count_from_data(fw, jit):
     class Net(mlp(fw)):
         @jit

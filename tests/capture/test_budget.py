@@ -20,6 +20,7 @@ def repeated(x, count):
 
 def test_changing_graphs_fall_back_until_one_recurs(monkeypatch):
     monkeypatch.setattr(budget, "FREE_COMPILES", 2)
+    monkeypatch.setattr(budget, "MAX_DEBT", 0)
     f = sg.static_graph(repeated)
     with pytest.warns(sg.FallbackWarning, match="keeps changing") as caught:
         for count in [1, 2, 3] + [4] * 300:

@@ -155,17 +155,19 @@ def test_a_step_that_is_being_proved_is_interrupted_anywhere(training):
     step = sg.static_graph(training.pure_step)
     step(training.batch)
     static, ready_to_prove = step.decoration, copy.copy(step.decoration.prover)
+    (shapes,) = static.shapes.values()
 
     def forget_the_proof():
-        static.prover, static.replays = copy.copy(ready_to_prove), []
-        static._promote()
+        static.prover = copy.copy(ready_to_prove)
+        static._retire(shapes.replays)
+        shapes.replays = []
 
     def is_of_the_proof(frame):
         return frame.f_code.co_filename.endswith(("transaction.py", "prover.py", "watcher.py"))
 
     saboteur = Saboteur(KeyboardInterrupt, is_of_the_proof)
     assert fail_everywhere(training, step, saboteur, forget_the_proof) > 30
-    assert static.replays
+    assert shapes.replays
 
 
 def test_a_replay_is_interrupted_anywhere(training):
@@ -215,7 +217,7 @@ def test_a_schedule_without_memory_leaves_the_last_step(training, monkeypatch):
     for _ in range(3):
         step(training.batch)
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr("staticgraph.capture.cache.Compiled.run", fail)
+        patch.setattr("staticgraph.capture.runners.Runner.run", fail)
         step(training.batch)
     check_whole(training)
     step(training.batch)
