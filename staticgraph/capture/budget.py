@@ -14,7 +14,7 @@ FREE_COMPILES = 16
 MAX_DEBT = 0.4
 """What compiles may cost, in rough seconds, before the graphs that they made have to recur."""
 RECURRENCE = 4
-_IN_A_ROW = 3  # Graphs that are compiled whatever they cost, as a state or a switch may make them.
+_IN_A_ROW = 3  # Calls that compile whatever it costs, as a state or a switch may cause them.
 _WAITS = 12
 _OPTIMISM = 8  # A graph is expected to come this many times as often as it has.
 _HOPE = 50  # A schedule that has run again is expected to run this often.
@@ -56,8 +56,8 @@ class Budget:
             self._debt = max(self._debt, MAX_DEBT)
         return self._waits <= _WAITS
 
-    def spend(self, cost: float) -> None:
-        self._debt, self._in_a_row = self._debt + cost, self._in_a_row + 1
+    def spend(self, cost: float, is_first_of_its_call: bool) -> None:
+        self._debt, self._in_a_row = self._debt + cost, self._in_a_row + is_first_of_its_call
         self._spent += cost
         if self._free > 0:
             self._free -= 1

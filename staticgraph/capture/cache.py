@@ -209,7 +209,7 @@ class Cache:
             )
             request.refusal = structure.failure = cause
             return None
-        self.budget.spend(cost_of(request.trace.entries))
+        self.budget.spend(cost_of(request.trace.entries), request.is_first)
         structure.compiles += 1
         structure.unserved.pop(numbers)
         request.is_new = True

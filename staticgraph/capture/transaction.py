@@ -110,6 +110,11 @@ class Call(CallRecording):
             self.fallback, self.is_futile = request.refusal, not self.run.schedule
         return runner
 
+    def distrust(self) -> None:
+        if self.proof is not None:
+            self.proof.walk = None  # It holds every array, which would all look shared.
+        super().distrust()
+
     def _restart(self) -> None:
         if not self.updating:
             self._overwritten = {}

@@ -70,7 +70,7 @@ class Proof:
     """One attempt. Without a walk, it only learns the call's lines."""
 
     def __init__(self, recording: CallRecording, walk: Walk | None) -> None:
-        self.recording, self.walk = recording, walk
+        self.recording, self.walk, self.had_walk = recording, walk, walk is not None
         expected = walk.mentions.coverage if walk else Coverage()
         self.watcher = CoverageWatcher(recording, expected)
 
@@ -159,7 +159,6 @@ class Prover:
         self._failures += 1
         excess = self._failures - _FREE_ATTEMPTS
         self._wait = min(2 ** min(excess, 20), _LONGEST_WAIT) if excess > 0 else 0
-        # A walk holds every array, which makes them look shared and cuts the call to pieces.
         if self._obstructed >= _OBSTRUCTED_CALLS and self._wait < _LONGEST_WAIT:
             return None
         for guess in self._guesses:
@@ -181,7 +180,7 @@ class Prover:
         result: Any,
     ) -> Replay | None:
         """Learn from a call that has ended, and return its replay if it was compiled and pure."""
-        finding, walk = recording.finding, proof and proof.walk
+        finding, walk = recording.finding, proof and proof.had_walk
         self._met_threads |= (
             recording.plain is not None and recording.plain.obstacle is Obstacle.THREADS
         )

@@ -310,6 +310,13 @@ class ArrayRecording:
         elif id(tracer._real) not in self.trusted:  # Otherwise any write goes through the tracer.
             tracer._input.keep_content()
 
+    def unshare(self, tracer: Tracer) -> None:
+        """Note that whoever else held an array has let go of it."""
+        if tracer._input is None:
+            tracer._shared = False
+        elif tracer._input.is_current():
+            tracer._shared, tracer._index, tracer._input.content = False, tracer._last_index, None
+
     def overwrite(self, tracer: Tracer, index: int) -> None:
         """Give an array, which is in the trace already, the value of an entry."""
         self.version += 1

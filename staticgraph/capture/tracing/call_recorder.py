@@ -138,8 +138,8 @@ class CallRecording(ArrayRecording):
         if tracer is None:
             is_shared = _is_shared(holder, key, benign)
             return self.lift(holder[key], is_shared)
-        if tracer._shared and tracer._input is None:  # Whoever was given it may have let go.
-            tracer._shared = _is_shared(holder, key, benign + 1)
+        if tracer._shared and not _is_shared(holder, key, benign + 1):
+            self.unshare(tracer)
         return self.lift(holder[key])
 
     def lift_entries(self, holder: dict[str, Any], keys: Iterable[str]) -> None:
