@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -22,6 +23,12 @@ _ANYWHERE = contextlib.nullcontext()
 
 loaded_cupy: Callable[[], Any] = functools.partial(sys.modules.get, "cupy")
 """Return CuPy if it has been imported, and else None, in which case no array is on a GPU."""
+
+
+class Sighting(weakref.ref[Any]):
+    """A weak reference that serves only to know an array again, and so does not share it."""
+
+    __slots__ = ()
 
 
 def is_gpu_array(value: Any) -> bool:

@@ -22,7 +22,7 @@ from staticgraph.core.tape import Application, Creator, VariableNode
 from staticgraph.core.update_rule import UpdateRule
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import Device, device_of
-from staticgraph.support.arrays import Array, is_array, loaded_cupy
+from staticgraph.support.arrays import Array, Sighting, is_array, loaded_cupy
 
 MAX_ITEMS = 1024
 """Arrays inside an argument that has more items than this are not lifted."""
@@ -283,6 +283,8 @@ def _final_array(value: Any) -> Array:
 
 def _is_shared(holder: dict[str, Any], key: str, benign: int) -> bool:
     """Tell whether more than `benign` references lead to the memory of `holder[key]`."""
+    if type(holder[key]) is not np.ndarray:
+        benign += sum([type(x) is Sighting for x in weakref.getweakrefs(holder[key])])
     if cpython.holders(holder, key) > benign or not cpython.is_as_assumed():
         return True
     base = [holder[key].base]

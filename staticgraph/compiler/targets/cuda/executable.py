@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import operator
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from staticgraph.ir.families import Unsupported
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.sizes import Size, is_symbolic
 from staticgraph.ir.spec import Spec
-from staticgraph.support.arrays import Array, is_gpu_array
+from staticgraph.support.arrays import Array, Sighting, is_gpu_array
 from staticgraph_kernels.cuda.device import Device
 from staticgraph_kernels.cuda.thread import ALIGNMENT
 
@@ -153,7 +152,7 @@ class CudaCode(Compiled):
             self._check(slot, array)
             if not self._is_dense(array):
                 return False
-            addresses[slot], seen[slot] = device.address(array), weakref.ref(array)
+            addresses[slot], seen[slot] = device.address(array), Sighting(array)
         if list(map(_shape_of, bound)) != self._shapes:
             raise Rejected("an array does not have the shape that was compiled for")
         if not self._is_uploaded and (table := addresses.tobytes()) not in self._apart:
