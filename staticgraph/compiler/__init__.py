@@ -1,15 +1,26 @@
 """From a graph to something that runs: passes, fusion, a memory plan and a backend."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from staticgraph.compiler.executable import Compiled, Executable, Interpreted, Rejected
-from staticgraph.ir.families import Family, Unsupported
+from staticgraph.ir.families import Unsupported
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.sizes import Size, Undecided
 from staticgraph.support.arrays import Array
 from staticgraph.support.forking import compiling
 
 __all__ = ["Compiled", "Executable", "Interpreted", "Rejected", "compile_family", "compile_graph"]
+
+
+class Symbolic(Protocol):
+    """A `Family`, or a graph with symbolic sizes that was read from a file."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    @property
+    def symbols(self) -> Sequence[Size]: ...
 
 
 def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
@@ -25,7 +36,7 @@ def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
         return interpreted
 
 
-def compile_family(family: Family, inputs: Sequence[Array] = ()) -> Compiled:
+def compile_family(family: Symbolic, inputs: Sequence[Array] = ()) -> Compiled:
     """Compile for all sizes at once, or raise `Unsupported`. `inputs` are those of any one call."""
     try:
         return _compile(family.graph, family.symbols, inputs)

@@ -131,7 +131,10 @@ def _picker(positions: Sequence[int]) -> Callable[[Sequence[int]], Any]:
 
 
 def generalize(
-    graph: Graph, others: Iterable[Sequence[int]], nodes: Sequence[Node] | None = None
+    graph: Graph,
+    others: Iterable[Sequence[int]],
+    nodes: Sequence[Node] | None = None,
+    guesser: type[Guesses] = Guesses,
 ) -> Family:
     """Return a family of `graph` and of `others`, the numbers of traces with its structure.
 
@@ -141,7 +144,7 @@ def generalize(
     examples = [numbers_of(nodes), *map(tuple, others)]
     if len(set(map(len, examples))) > 1:
         raise Unsupported("the traces differ in structure")
-    guesses = Guesses(graph, nodes, examples)
+    guesses = guesser(graph, nodes, examples)
     while True:
         try:
             family = Family(guesses.graph(), guesses)

@@ -234,18 +234,21 @@ class Guesses:
         return numbers
 
     def bits(self, position: int, dtype: np.dtype[Any]) -> Any:
-        """A constant that changes may be a size, or one over a size."""
         column = self.columns[position]
         if not self.varies(position):
             return column[0]
-        for size in filter(is_symbolic, self.known.values()):
-            for value in (size, 1 / size) if dtype.kind == "f" else (size,):
-                try:
-                    if self.column(bits := Formula(_to_bits, value, dtype)) == column:
-                        return bits
-                except ArithmeticError:
-                    continue
+        for value in self.constants(column, dtype):
+            try:
+                if self.column(bits := Formula(_to_bits, value, dtype)) == column:
+                    return bits
+            except ArithmeticError:
+                continue
         return self.free(position)
+
+    def constants(self, column: Column, dtype: np.dtype[Any]) -> Iterator[Any]:
+        """Yield what a constant that has had these bits may be: a size, or one over a size."""
+        for size in filter(is_symbolic, self.known.values()):
+            yield from (size, 1 / size) if dtype.kind == "f" else (size,)
 
     def reshaped(self, positions: range, x: Node) -> list[Any]:
         seen = self.shapes.get(tuple([self.columns[position] for position in positions]))
