@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from staticgraph.capture.tracing import cupy_calls
 from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.trace import Signature
 from staticgraph.capture.tracing.tracer import Tracer, final_value, real_of, root_of
 from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.core import fields, reporter
@@ -15,10 +19,11 @@ from staticgraph.core.link import Link
 from staticgraph.core.variable import Variable, apply, as_array, wrap
 from staticgraph.errors import explained
 from staticgraph.ir.graph import Graph, Node, ancestry
+from staticgraph.ir.movement import Slice
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Kind, Op, operation, recording_with
 from staticgraph.ir.spec import Spec
-from staticgraph.support.arrays import Array, duplicate, is_array
+from staticgraph.support.arrays import Array, Shape, array_module, duplicate, is_array, working_on
 from staticgraph.support.tree import map_leaves
 
 
@@ -45,6 +50,7 @@ class Call:
 
     name: str
     function: Any
+    operands: int
     results: list[Array]
 
 
@@ -54,11 +60,13 @@ class Foreign(Op):
 
     call: Call
     index: int
+    shape: Shape
+    sized = ("shape",)
     kind = Kind.OPAQUE
     may_fail = False
 
     def infer(self, *operands: Any) -> Spec:
-        return Spec(self.reference().shape, self.reference().dtype)
+        return Spec(self.shape, self.reference().dtype)
 
     def reference(self, *arrays: Any) -> Array:
         return self.call.results[self.index]
@@ -75,6 +83,16 @@ class DryRun(CallRecording):
         self.in_foreign_call = False
         self.earlier: list[tuple[Any, dict[str, Any]]] = []
 
+    def record(self, op: Op, arrays: Sequence[Array]) -> Array:
+        result = super().record(op, arrays)
+        if isinstance(
+            op, Slice
+        ):  # Empty ranges are all equal, so a shared one may start elsewhere.
+            result._signature = Signature(op, arrays)
+        if op.kind is Kind.VIEW:  # It would otherwise take the line of its first use.
+            self.index_of(result)
+        return result
+
     def settle(self, tracer: Tracer, obstacle: Obstacle, keeps: bool) -> None:
         if not self.closed and not (self.in_foreign_call and root_of(tracer)._real is not None):
             self._refuse(obstacle)
@@ -83,7 +101,7 @@ class DryRun(CallRecording):
         self, name: str, function: Any, operands: Sequence[Any], run: Callable[[list[Any]], Any]
     ) -> Any:
         """Record `run(operands)` as one step. It runs on the example, to give the result types."""
-        arrays = [duplicate(self.peek(self.index_of(as_array(x)))) for x in operands]
+        arrays = [self._contents(as_array(x)) for x in operands]
         pairs = zip(operands, arrays, strict=True)
         with self._suspended():
             self.in_foreign_call = True
@@ -91,9 +109,9 @@ class DryRun(CallRecording):
                 result = run([wrap(a, False) if isinstance(x, Variable) else a for x, a in pairs])
             finally:
                 self.in_foreign_call = False
-            call = Call(name, function, [])
+            call = Call(name, function, len(operands), [])
             _mapped(result, lambda y: call.results.append(as_array(y)))
-        steps = (Foreign(call, index) for index in range(len(call.results)))
+        steps = (Foreign(call, index, y.shape) for index, y in enumerate(call.results))
 
         def recorded(y: Any) -> Any:
             if isinstance(y, Variable):
@@ -101,6 +119,13 @@ class DryRun(CallRecording):
             return self.record(next(steps), list(map(as_array, operands)))
 
         return _mapped(result, recorded)
+
+    def _contents(self, array: Array) -> Array:
+        return duplicate(self.peek(self.index_of(array)))
+
+    def argument(self, array: Array) -> Array:
+        """Return a copy, so that an array which is given twice still makes two inputs."""
+        return duplicate(array)
 
     def flush(self, graph_break: Obstacle | None) -> list[Tracer]:
         return []  # Only a write to a shared array gets here, and no write is carried out.
@@ -153,6 +178,31 @@ class DryRun(CallRecording):
         sweep.through_containers()
 
 
+class HollowRun(DryRun):
+    """Gives the arguments other shapes and no contents, so that its cost is the same for any."""
+
+    is_hollow = True
+
+    def __init__(self, shapes: Sequence[Shape]) -> None:
+        super().__init__()
+        self.checks_now = False
+        self._shapes = iter(shapes)
+
+    def argument(self, array: Array) -> Array:
+        xp, shape = array_module(array), next(self._shapes)
+        with working_on(array):
+            return xp.lib.stride_tricks.as_strided(
+                xp.zeros(1, array.dtype), shape, [0] * len(shape)
+            )
+
+    def _contents(self, array: Array) -> Array:
+        return array_module(array).zeros(array.shape, array.dtype)
+
+    def _lift_item(self, holder: dict[str, Any], key: str, benign: int = 1) -> Tracer:
+        # The run on the example watches the weights for writes, which takes a copy of each.
+        return super()._lift_item(holder, key, sys.maxsize)
+
+
 def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Captured:
     """Record `function(*args, **kwargs)` under the current configuration, changing nothing.
 
@@ -160,14 +210,24 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
     input. Updates of state are left out unless the results depend on that state, and composites
     stay whole.
     """
-    recording = DryRun()
+    return _capture(DryRun(), function, args, kwargs)
+
+
+def capture_resized(
+    shapes: Sequence[Shape], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Captured:
+    """Do as `capture_graph` does, as if the arguments' arrays had these shapes."""
+    with np.errstate(all="ignore"):
+        return _capture(HollowRun(shapes), function, args, kwargs)
+
+
+def _capture(recording: DryRun, function: Callable[..., Any], args: Any, kwargs: Any) -> Captured:
     owner = getattr(function, "__self__", function)
     given: list[Tracer] = []
 
     def as_input(value: Any) -> Any:
-        # A copy, so that an array which is given twice still makes two inputs.
         array = value.stored_array if isinstance(value, Variable) else value
-        given.append(recording.lift(duplicate(array), shared=False))
+        given.append(recording.lift(recording.argument(array), shared=False))
         recording.index_of(given[-1])
         if not isinstance(value, Variable):
             return given[-1]

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from staticgraph.capture import CaptureError, capture_graph
-from staticgraph.capture.export import is_tensor
+from staticgraph.capture.export import capture_resized, is_tensor
 from staticgraph.core.backprop import grad
 from staticgraph.core.link import Link
 from staticgraph.core.random import generator
-from staticgraph.core.variable import Variable, as_array, as_variable
-from staticgraph.devices.device import CPU, device_of
+from staticgraph.core.variable import as_array, as_variable
+from staticgraph.devices.device import CPU
 from staticgraph.errors import ExportError, refusal
 from staticgraph.export.frozen import Frozen, label_of
-from staticgraph.ir import Array, Graph, Kind, Node, describe
+from staticgraph.ir import Array, Graph, Kind, Node, Shape, describe
 from staticgraph.support.configuration import force_backprop_mode, using_config
 from staticgraph.support.tree import leaves, map_leaves
 
@@ -59,21 +60,17 @@ class Example:
     def freeze(self) -> Frozen:
         """Record the model on the example, and make sure that another call would do the same."""
         if self.schedule is not None:
-            self.schedule.require_arguments(self.arrays)
-            return self.schedule
+            return self.schedule.at(self.schedule.sizes_of(self.arrays))
         first = self.record()
         _require_same(first, self.record())
         return first
 
-    def record(self, arrays: Sequence[Array] | None = None) -> Frozen:
-        """Record the model on the example, or with other arrays in its places."""
-        args = self.args
-        if arrays is not None:
-            others = iter(arrays)
-            args = map_leaves(lambda x: _like(x, others), args)
+    def record(self, shapes: Sequence[Shape] | None = None) -> Frozen:
+        """Record the model on the example, or as if its arrays had other shapes."""
+        capture = capture_graph if shapes is None else functools.partial(capture_resized, shapes)
         results: list[Any] = []
         try:
-            captured = self._call(capture_graph, args, self._noting(results))
+            captured = self._call(capture, self.args, self._noting(results))
         except CaptureError as error:
             raise ExportError(str(error)) from None
         graph = captured.graph
@@ -109,13 +106,25 @@ class Example:
         }
 
 
-def _like(example: Any, arrays: Any) -> Any:
-    if not is_tensor(example):
-        return example
-    array = device_of(as_array(example)).send(next(arrays))
-    if isinstance(example, Variable):
-        return Variable(array, requires_grad=example.requires_grad)
-    return array
+def listed(option: str, value: Any, structure: Any) -> list[Any]:
+    """Return an option's entry, or None, for each index in `structure`."""
+    count = sum(index is not None for index in leaves(structure))
+    if value is None:
+        return [None] * count
+    if isinstance(value, Mapping):
+        if not isinstance(structure, dict) or value.keys() - structure.keys():
+            keys = list(structure) if isinstance(structure, dict) else "none"
+            raise ValueError(f"{option} has the keys {list(value)}, but the model's are {keys}")
+        parts = [listed(option, value.get(key), part) for key, part in structure.items()]
+        return [entry for part in parts for entry in part]
+    if option == "input_shapes":
+        is_single = not any(size is None or isinstance(size, list | tuple) for size in value)
+    else:
+        is_single = isinstance(value, str)
+    entries = [value] if is_single else list(value)
+    if len(entries) != count:
+        raise ValueError(f"{option} has {len(entries)} entries, but the model has {count} arrays")
+    return entries
 
 
 def _require_same(first: Frozen, second: Frozen) -> None:

@@ -45,3 +45,10 @@ def branching(x):
     if h.array.max() > 1:
         return h * 2
     return h
+
+
+def of_every_size(x):
+    """Takes (n, t, 4), and needs each kind of expression that a file has for a size."""
+    n, t, _ = x.shape
+    joined = F.concat([x[:, -5:], x[:, ::2] * t**-0.5], 1)
+    return joined, F.mean(F.reshape(x, (n * t, 4)), 0), F.max_pooling_1d(F.swapaxes(x, 1, 2), 2)

@@ -14,6 +14,8 @@ from staticgraph.support.arrays import Array, Shape, working_on
 
 def reshaping_copies(tracer: Any, shape: Shape, needs_contiguous: bool = False) -> bool:
     """Tell whether NumPy would copy. An array that is still pending is taken to be in C order."""
+    if tracer._recorder.is_hollow:
+        return False
     views = []
     while tracer._base is not None:
         views.append(tracer._signature)

@@ -116,6 +116,7 @@ class ArrayRecording:
 
     is_export = False
     closed = True  # What remains when a finished call has dropped all its attributes.
+    is_hollow = False  # Whether the arguments have only a type, and may be too large to exist.
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()

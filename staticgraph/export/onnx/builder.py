@@ -1,9 +1,9 @@
-"""A graph in ONNX's vocabulary, as plain tuples that can be compared and edited."""
+"""A graph in ONNX's vocabulary, as plain tuples."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,10 @@ import numpy as np
 from staticgraph.errors import ExportError, Site, refusal
 from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.export.names import Names
+from staticgraph.export.onnx.sizes import Sizes
 from staticgraph.ir import Array, Composite, Graph, Node, Op, Shape, trace
-from staticgraph.ir.composite import expansion
+from staticgraph.ir.composite import Unexpanded, expansion
+from staticgraph.ir.sizes import is_symbolic
 from staticgraph.support.extras import require
 
 Rule = Callable[..., str | None]
@@ -48,36 +50,31 @@ class Step(NamedTuple):
 class Builder:
     """Translates a frozen model. The same structure always gets the same names."""
 
-    def __init__(
-        self,
-        opset: int,
-        reserved: Iterable[str],
-        custom: Rule,
-        pads: Mapping[Node, Sequence[tuple[int, int]]],
-    ) -> None:
+    def __init__(self, opset: int, reserved: Iterable[str], custom: Rule) -> None:
         self.opset, self.custom = opset, custom
-        self.pads = pads  # Padding that suits every size, for windows over a symbolic axis.
         self.names = Names(reserved)
         self.steps: list[Step] = []
         self.outputs: list[str] = []
         self.weights: dict[str, Array] = {}
         self.literals: dict[str, Array] = {}
         self.values: dict[Node, str] = {}
-        self.shapes: dict[str, Shape] = {}
-        self.sites: dict[str, Site | None] = {}
+        self._sizes: Sizes
         self.site: Site | None = None
         self._refusals: dict[str, ExportError] = {}
 
     def emit(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        name = self.names.numbered(kind)
-        self.add(Step(kind, inputs, (name,), attributes))
+        return self.emit_as(self.names.numbered(kind), kind, *inputs, **attributes)
+
+    def emit_as(self, name: str, kind: str, *inputs: str, **attributes: Any) -> str:
+        self.steps.append(Step(kind, inputs, (name,), attributes))
         return name
 
-    def add(self, step: Step) -> None:
-        self.steps.append(step)
-        self.sites.update(dict.fromkeys(step.outputs, self.site))
-
     def literal(self, value: Any, dtype: Any = np.int64) -> str:
+        """Return a number or an array. A number or a list that is symbolic is computed."""
+        if is_symbolic(value):
+            return self.emit("Squeeze", self._sizes.vector([value], dtype))
+        if isinstance(value, list | tuple) and any(map(is_symbolic, value)):
+            return self._sizes.vector(value, dtype)
         name = self.names.numbered("const")
         self.literals[name] = np.asarray(value, dtype)
         return name
@@ -86,7 +83,9 @@ class Builder:
         return x if source == target else self.emit("Cast", x, to=element_type(target))
 
     def reshape(self, x: str, shape: Sequence[int]) -> str:
-        options = {"allowzero": 1} if 0 in shape else {}
+        if 0 not in shape and sum(map(is_symbolic, shape)) == 1 and -1 not in shape:
+            shape = [-1 if is_symbolic(size) else size for size in shape]
+        options = {"allowzero": 1} if 0 in shape or any(map(is_symbolic, shape)) else {}
         return self.emit("Reshape", x, self.literal(shape), **options)
 
     def transpose(self, x: str, axes: Sequence[int]) -> str:
@@ -110,18 +109,20 @@ class Builder:
         return name
 
     def translate(self, model: Frozen, input_names: Sequence[str]) -> None:
+        self._sizes = Sizes(self, model, input_names)
         self.values.update(zip(model.arguments, input_names, strict=True))
         for node, array in model.weights.items():
             self.values[node] = self._weight(label_of(node), array)
-        self.shapes.update({self.values[node]: node.shape for node in model.graph.inputs})
         self._run(model.graph)
         self.outputs = [self.values[node] for node in model.graph.outputs]
-        needed = self.prune()
+        if model.axes:
+            self.outputs = self._sizes.guarded(self.outputs, model.graph.outputs)
+        needed = self._prune()
         for name, error in self._refusals.items():
             if name in needed:
                 raise error
 
-    def prune(self) -> set[str]:
+    def _prune(self) -> set[str]:
         """Drop all that no output depends on, and return the names that are left."""
         needed, kept = set(self.outputs), []
         for step in reversed(self.steps):
@@ -138,12 +139,8 @@ class Builder:
             name = self.names.like(parameter_name(label))
             self.weights[name] = array
             return name
-        # Written as formulas, these two can follow a symbolic size.
         if array.size and array.tobytes() == array.flat[0].tobytes() * array.size:
             return self.full(array.shape, array.flat[0], array.dtype)
-        if array.dtype.kind != "b" and np.array_equal(array.ravel(), np.arange(array.size)):
-            ramp = self.cast(self.ramp(array.size), np.int64, array.dtype)
-            return ramp if array.ndim == 1 else self.reshape(ramp, array.shape)
         return self.literal(array, array.dtype)
 
     def _run(self, graph: Graph) -> None:
@@ -151,8 +148,7 @@ class Builder:
         for node in graph.nodes:
             if node not in inputs:
                 self.site = node.site or self.site
-                self.values[node] = name = self._translate(node)
-                self.shapes[name] = node.shape
+                self.values[node] = self._translate(node)
 
     def _translate(self, node: Node) -> str:
         operands = [self.values[source] for source in node.inputs]
@@ -161,6 +157,12 @@ class Builder:
                 return name
         if isinstance(node.op, Composite):
             return self._inline(expansion(node.op, *[x.spec for x in node.inputs]), node)
+        if isinstance(node.op, Unexpanded):
+            return self.refuse(
+                f"{node.op.composite.name} cannot be exported with dynamic axes.",
+                cause="the number of operations that it stands for depends on a size.",
+                fix="give that axis a fixed size in input_shapes.",
+            )
         return self.refuse(
             f"{node.op.name} cannot be exported to ONNX.",
             cause=f"opset {self.opset} has no operator for it.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from staticgraph.export.onnx.builder import Builder, translates
@@ -10,6 +11,7 @@ from staticgraph.functions import activation, dense
 from staticgraph.functions.conv import convolution_ops, pooling
 from staticgraph.functions.normalization import standardizing
 from staticgraph.ir import Node, ops
+from staticgraph.ir.sizes import is_symbolic
 
 _ACTIVATIONS: dict[Any, tuple[str, dict[str, str]]] = {
     activation.Relu: ("Relu", {}),
@@ -45,31 +47,46 @@ def _arg_extremum(b: Builder, node: Any, x: str) -> str | None:
     return b.emit("ArgMax" if node.op.largest else "ArgMin", x, axis=node.op.axis, keepdims=0)
 
 
-def _geometry(b: Builder, node: Any) -> dict[str, list[int]]:
-    before, after = zip(*b.pads.get(node, node.op.pads), strict=True)
-    sizes = {"kernel_shape": node.op.window, "strides": node.op.strides, "pads": before + after}
+def _geometry(op: Any) -> dict[str, list[int]] | None:
+    """Return the attributes for an operation's windows, unless they depend on a size."""
+    before, after = map(list, zip(*op.pads, strict=True))
+    if any(map(is_symbolic, (*op.window, *op.strides, *before))):
+        return None
+    for axis, covering in enumerate(op.derived("pads") or ()):
+        if is_symbolic(op.size[axis]) and covering == op.pads[axis]:
+            after[axis] = before[axis] + op.strides[axis] - 1  # It covers an image of any size.
+    if any(map(is_symbolic, after)):
+        return None
+    sizes = {"kernel_shape": op.window, "strides": op.strides, "pads": before + after}
     return {key: list(map(int, values)) for key, values in sizes.items()}
 
 
 @translates(convolution_ops.Convolution)
-def _convolution(b: Builder, node: Any, *operands: str) -> str:
-    dilations, group = list(node.op.dilations), node.op.groups
-    return b.emit("Conv", *operands, **_geometry(b, node), dilations=dilations, group=group)
+def _convolution(b: Builder, node: Any, *operands: str) -> str | None:
+    if (geometry := _geometry(node.op)) is None:
+        return None
+    options = {"dilations": list(node.op.dilations), "group": node.op.groups}
+    return b.emit("Conv", *operands, **geometry, **options)
 
 
 @translates(convolution_ops.Deconvolution)
-def _deconvolution(b: Builder, node: Any, *operands: str) -> str:
-    op = node.op
+def _deconvolution(b: Builder, node: Any, *operands: str) -> str | None:
+    op, geometry = node.op, _geometry(replace(node.op, cover_all=False))
     axes = zip(op.padded_size, op.positions, op.window, op.strides, op.dilations, strict=True)
     unreached = [size - ((count - 1) * s + (k - 1) * d + 1) for size, count, k, s, d in axes]
+    if geometry is None or any(map(is_symbolic, unreached)):
+        return None
     options = {"dilations": list(op.dilations), "group": op.groups, "output_padding": unreached}
-    return b.emit("ConvTranspose", *operands, **_geometry(b, node), **options)
+    return b.emit("ConvTranspose", *operands, **geometry, **options)
 
 
 @translates(pooling.MaxPooling, pooling.AveragePooling, pooling.UnpaddedAveragePooling)
 def _pooling(b: Builder, node: Any, x: str) -> str | None:
-    geometry, rank = _geometry(b, node), len(node.op.window)
+    geometry, rank = _geometry(node.op), len(node.op.window)
     largest = isinstance(node.op, pooling.MaxPooling)
+    if geometry is None:
+        is_global = node.op.window == node.op.size == node.op.padded_size
+        return b.emit("GlobalMaxPool" if largest else "GlobalAveragePool", x) if is_global else None
     counts_padding, pads = not isinstance(node.op, pooling.UnpaddedAveragePooling), geometry["pads"]
     pads_first = any(map(int.__ge__, pads, geometry["kernel_shape"] * 2))  # Runtimes reject those.
     if rank > 3 or (pads_first and not counts_padding):

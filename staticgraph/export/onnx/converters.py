@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.capture.export import Foreign
+from staticgraph.capture.export import Call, Foreign
 from staticgraph.core.variable import as_array
 from staticgraph.export.onnx.builder import Builder, Step
 from staticgraph.ir import Node
+from staticgraph.ir.numbering import split_op
+from staticgraph.ir.sizes import is_symbolic
 
 
 class Context:
@@ -22,6 +24,8 @@ class Context:
     def add_const(self, array: Any, name: str = "") -> str:
         """Return the name under which nodes can read `array`."""
         array = np.asarray(as_array(array))
+        if array.dtype == object and any(map(is_symbolic, array.flat)):  # An operation's sizes.
+            return self._builder.literal(array.tolist())
         return self._builder.literal(array, array.dtype)
 
     add_param = add_const
@@ -40,15 +44,33 @@ class FunctionConverterParams(NamedTuple):
 class Converters:
     """The rule that comes before all others, for one translation."""
 
-    def __init__(self, converters: Mapping[str, Callable[..., Any]]) -> None:
-        self.converters = converters
+    def __init__(self, converters: Mapping[str, Callable[..., Any]], opset: int) -> None:
+        self.converters, self.opset = converters, opset
         self.converted: dict[Any, list[str]] = {}
+
+    def identify(self, call: Call) -> Hashable:
+        """Return what a call becomes, which must be the same for every size."""
+        if call.name not in self.converters:
+            return call.name
+        b = Builder(self.opset, (), self)
+        operands = tuple([b.names.numbered("operand") for _ in range(call.operands)])
+        self._convert(b, call.name, call.function, operands, len(call.results))
+        return repr(b.steps), *[(x.dtype, x.shape, x.tobytes()) for x in b.literals.values()]
 
     def __call__(self, b: Builder, node: Node, *operands: str) -> str | None:
         op = node.op
         if not isinstance(op, Foreign):
             name = type(op).__name__
-            return self._convert(b, name, op, operands, 1)[0] if name in self.converters else None
+            try:
+                return (
+                    self._convert(b, name, op, operands, 1)[0] if name in self.converters else None
+                )
+            except (TypeError, ValueError) as error:
+                if not any(map(is_symbolic, split_op(op)[1])):
+                    raise
+                cause = f"its settings follow a dynamic axis, and its converter raised: {error}"
+                fix = "pass such settings to add_const, or give that axis a fixed size."
+                return b.refuse(f"{name} cannot be exported with dynamic axes.", cause, fix)
         call = op.call
         if call.name not in self.converters:
             return b.refuse(
@@ -66,7 +88,7 @@ class Converters:
     ) -> list[str]:
         outputs = [b.names.numbered(name) for _ in range(count)]
         params = FunctionConverterParams(function, b.opset, [*operands], [*outputs], Context(b))
-        nodes = self.converters[name](params)
+        nodes, first = self.converters[name](params), len(b.steps)
         # A converter may use the same names for its inner values each time it is called.
         renamed = {known: known for known in ("", *outputs)}
         for node in [nodes] if hasattr(nodes, "op_type") else nodes:
@@ -74,7 +96,8 @@ class Converters:
             renamed.update({x: b.names.like(x) for x in node.output if x not in renamed})
             results = tuple([renamed[x] for x in node.output])
             attributes = {attribute.name: attribute for attribute in node.attribute}
-            b.add(Step(node.op_type, inputs, results, attributes, node.domain))
-        if missing := [output for output in outputs if output not in b.sites]:
+            b.steps.append(Step(node.op_type, inputs, results, attributes, node.domain))
+        computed = {output for step in b.steps[first:] for output in step.outputs}
+        if missing := [output for output in outputs if output not in computed]:
             raise ValueError(f"the converter for {name} returned no node that computes {missing}")
         return outputs

@@ -6,19 +6,20 @@ import contextlib
 import operator
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from staticgraph.core.variable import Variable, as_array
-from staticgraph.errors import refusal
-from staticgraph.export.freezing import Example, require_stateless
+from staticgraph.export.dynamic.axes import with_dynamic_axes
+from staticgraph.export.freezing import Example, listed, require_stateless
 from staticgraph.export.frozen import Frozen
 from staticgraph.export.names import Names
 from staticgraph.export.onnx import composites, primitives, routines  # noqa: F401 (they register)
 from staticgraph.export.onnx.builder import Builder, parameter_name
 from staticgraph.export.onnx.converters import Converters
-from staticgraph.export.onnx.probing import generalize, symbols_of
 from staticgraph.export.onnx.protos import Model, Port, tensor
+from staticgraph.ir import Node
+from staticgraph.ir.sizes import is_symbolic
 from staticgraph.support.extras import require
 from staticgraph.support.files import PathLike, atomic_write, folder_for
 from staticgraph.support.tree import leaves
@@ -45,14 +46,16 @@ def export(
     external_opset_imports: Mapping[str, int] | None = None,
     input_shapes: Any = None,
     no_testcase: bool = False,
+    size_ranges: Mapping[str, tuple[int, int]] | None = None,
 ) -> Any:
     """Return the ModelProto of what `model` does to `args`, and write it to `filename` if given.
 
     `model` is a link, a function or a schedule. `args` is one example input, a list or tuple of
     positional arguments, or a dictionary of keyword arguments. `input_names`, `output_names` and
     `input_shapes` each take one entry, a list, or a dictionary with the keys of the arguments or
-    results. A string in a shape is a symbolic size. With `return_named_inout`, the result is the
-    model, and its inputs and outputs as Variables by name. `no_testcase` has no effect.
+    results. A string in a shape names a dynamic axis, and `size_ranges` may give such a name its
+    least and greatest size. With `return_named_inout`, the result is the model, and its inputs and
+    outputs as Variables by name. `no_testcase` has no effect.
     """
     require("onnx", "onnx")
     opset = _DEFAULT_OPSET_VERSION if opset_version is None else operator.index(opset_version)
@@ -65,39 +68,23 @@ def export(
     frozen = example.freeze()
     if not train:
         require_stateless(frozen, "ONNX")
-    arrays, results = example.arrays, frozen.graph.outputs
+    arrays = example.arrays
 
-    inputs = _listed("input_names", input_names, example.structure)
-    outputs = _listed("output_names", output_names, frozen.results)
+    inputs = listed("input_names", input_names, example.structure)
+    outputs = listed("output_names", output_names, frozen.results)
     given = [name for name in inputs + outputs if name is not None]
     if len(set(given)) < len(given) or not all(isinstance(x, str) and x for x in given):
         raise ValueError(f"inputs and outputs need distinct strings for names, not {given}")
     names = Names(given)
     inputs = [name or names.numbered("Input") for name in inputs]
     outputs = [name or names.numbered("Output") for name in outputs]
-    shapes = _listed("input_shapes", input_shapes, example.structure)
-    ports = [
-        Port(name, x.dtype, x.shape if shape is None else list(map(_size, shape)))
-        for name, x, shape in zip(inputs, arrays, shapes, strict=True)
-    ]
-
-    def translate(frozen: Frozen, pads: Any) -> Builder:
-        builder = Builder(opset, inputs + outputs, Converters(external_converters or {}), pads)
-        builder.translate(frozen, inputs)
-        return builder
-
-    if not symbols_of(ports, arrays):
-        builder, shapes = translate(frozen, {}), [node.shape for node in results]
-    elif example.schedule is not None:
-        raise refusal(
-            "a schedule cannot be exported with symbolic sizes.",
-            cause="its shapes were fixed when it was recorded.",
-            fix="export the model that it was made from.",
-        )
-    else:
-        builder, shapes = generalize(frozen, example.record, translate, ports, arrays)
-    ends = list(map(Port, outputs, [node.dtype for node in results], shapes))
-    draft = Model(builder, ports, ends, graph_name, external_opset_imports, export_params)
+    converters = Converters(external_converters or {}, opset)
+    general = with_dynamic_axes(example, frozen, input_shapes, size_ranges, converters.identify)
+    builder = Builder(opset, inputs + outputs, converters)
+    builder.translate(general, inputs)
+    ports = _ports(general, inputs + outputs, [*general.arguments, *general.graph.outputs])
+    starts, ends = ports[: len(inputs)], ports[len(inputs) :]
+    draft = Model(builder, starts, ends, graph_name, external_opset_imports, export_params)
     draft.check()
     if not return_named_inout:
         return draft.finish(filename, save_text)
@@ -106,29 +93,14 @@ def export(
     return draft.finish(filename, save_text), named_inputs, named_outputs
 
 
-def _size(size: Any) -> int | str:
-    return size if isinstance(size, str) else operator.index(size)
-
-
-def _listed(option: str, value: Any, structure: Any) -> list[Any]:
-    """Return an option's entry, or None, for each index in `structure`."""
-    count = sum(index is not None for index in leaves(structure))
-    if value is None:
-        return [None] * count
-    if isinstance(value, Mapping):
-        if not isinstance(structure, dict) or value.keys() - structure.keys():
-            keys = list(structure) if isinstance(structure, dict) else "none"
-            raise ValueError(f"{option} has the keys {list(value)}, but the model's are {keys}")
-        parts = [_listed(option, value.get(key), part) for key, part in structure.items()]
-        return [entry for part in parts for entry in part]
-    if option == "input_shapes":
-        is_single = not any(size is None or isinstance(size, list | tuple) for size in value)
-    else:
-        is_single = isinstance(value, str)
-    entries = [value] if is_single else list(value)
-    if len(entries) != count:
-        raise ValueError(f"{option} has {len(entries)} entries, but the model has {count} arrays")
-    return entries
+def _ports(model: Frozen, names: Sequence[str], nodes: Sequence[Node]) -> list[Port]:
+    dimensions: dict[Any, str] = {axis.symbol: axis.name for axis in model.axes}
+    others = Names(dimensions.values())
+    for size in (size for node in nodes for size in node.shape):
+        if is_symbolic(size) and size not in dimensions:
+            dimensions[size] = others.numbered("size")
+    shapes = [[dimensions.get(size, size) for size in node.shape] for node in nodes]
+    return list(map(Port, names, [node.dtype for node in nodes], shapes))
 
 
 def export_testcase(

@@ -15,7 +15,8 @@ from staticgraph.export.patterns import concatenation_axis
 from staticgraph.functions.math import linalg, special
 from staticgraph.ir import Node, Shape, Value, indexed, movement, ops, reductions, sources
 from staticgraph.ir import elementwise as e
-from staticgraph.ir.boxes import Box
+from staticgraph.ir.boxes import Box, Span, length, spaced, whole_box
+from staticgraph.ir.sizes import is_symbolic, smaller
 from staticgraph.ir.spec import BOOL, INDEX
 
 _DIRECT = {
@@ -30,7 +31,7 @@ _REDUCTIONS = {
     reductions.Sum: "ReduceSum", reductions.Prod: "ReduceProd",
     reductions.Max: "ReduceMax", reductions.Min: "ReduceMin",
 }  # fmt: skip
-_INT64 = np.iinfo(np.int64)
+_INT32, _INT64 = np.iinfo(np.int32), np.iinfo(np.int64)
 
 
 def _working(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -136,6 +137,11 @@ def _constant(b: Builder, node: Any) -> str:
     return b.full(node.shape, node.op.value, node.dtype)
 
 
+@translates(sources.Scalar)
+def _scalar(b: Builder, node: Any) -> str:
+    return b.literal(node.op.value, node.dtype)
+
+
 @translates(sources.Iota)
 def _iota(b: Builder, node: Node) -> str:
     return b.cast(b.ramp(node.size), INDEX, node.dtype)
@@ -162,16 +168,21 @@ def _broadcast(b: Builder, node: Node, x: str) -> str:
 
 
 def _sliced(b: Builder, x: str, box: Box, shape: Shape) -> str:
-    cuts = []
+    cuts, reversed_axes = [], []
     for axis, (taken, size) in enumerate(zip(box, shape, strict=True)):
-        if taken == range(size):
+        start, count, step = taken.start, length(taken), taken.step
+        if taken == spaced(0, size):
             continue
-        # An open end stays open, so that it suits any size.
-        stop = _INT64.min if taken.stop < 0 else _INT64.max if taken.stop >= size else taken.stop
-        if len(taken) == 1 and taken.step == 1:
-            stop = taken.stop
-        cuts.append((taken.start, stop, axis, taken.step) if taken else (0, 0, axis, 1))
-    return b.emit("Slice", x, *map(b.literal, zip(*cuts, strict=True))) if cuts else x
+        if step < 0 and type(taken) is Span:  # A stop of -1 would count from the end.
+            start, step = start + (count - 1) * step, -step
+            reversed_axes.append((-1, _INT64.min, axis, -1))
+        stop = start + count * step
+        if count == 0:
+            start, stop, step = 0, 0, 1
+        cuts.append((start, _INT64.min if step < 0 and stop < 0 else stop, axis, step))
+    for each in filter(None, (cuts, reversed_axes)):
+        x = b.emit("Slice", x, *map(b.literal, zip(*each, strict=True)))
+    return x
 
 
 @translates(movement.Slice)
@@ -200,9 +211,12 @@ def _assemble(b: Builder, node: Any, *parts: str) -> str:
     if len(parts) == 1 and not node.shape:
         return parts[0]
     fill = np.array(op.fill).astype(node.dtype)
-    if len(parts) == 1 and all(taken and taken.step == 1 for taken in op.boxes[0]):
+    if len(parts) == 1 and all(length(taken) != 0 and taken.step == 1 for taken in op.boxes[0]):
         before = [taken.start for taken in op.boxes[0]]
-        after = [size - taken.stop for taken, size in zip(op.boxes[0], op.shape, strict=True)]
+        after = [
+            n - start - m
+            for n, start, m in zip(op.shape, before, node.inputs[0].shape, strict=True)
+        ]
         widths, value = b.literal(before + after), b.literal(fill, _working(node.dtype))
         return _narrowed(b, node, b.emit("Pad", *_widened(b, node, parts), widths, value))
     places = b.reshape(b.ramp(node.size), op.shape)
@@ -231,7 +245,7 @@ def _reduction(b: Builder, node: Any, x: str) -> str:
 def _mean(b: Builder, node: Any, x: str) -> str | None:
     if not node.op.axes:
         return x
-    op, is_empty = node.op, not node.inputs[0].size
+    op, is_empty = node.op, node.inputs[0].size == 0
     return None if is_empty else _reduce(b, "ReduceMean", x, op.axes, op.keepdims)
 
 
@@ -245,9 +259,18 @@ def _cumsum(b: Builder, node: Any, x: str) -> str:
 @translates(reductions.Cumprod)
 def _cumprod(b: Builder, node: Any, x: str) -> str:
     def by_doubling(x: Value) -> Value:
-        span, unmoved = 1, [(0, 0)] * (node.ndim - node.op.axis - 1)
-        while span < node.shape[node.op.axis]:
-            x, span = x * ops.pad(x, [(span, -span), *unmoved], 1), 2 * span
+        span, axis, whole = 1, node.op.axis, whole_box(node.shape)
+        size = node.shape[axis]
+
+        def ones(count: Any) -> Value:
+            return ops.full((*node.shape[:axis], count, *node.shape[axis + 1 :]), 1, x)
+
+        while span < (_INT32.max if is_symbolic(size) else size):
+            shift = smaller(span, size)
+            earlier = movement.Slice((*whole[:axis], spaced(0, size - shift), *whole[axis + 1 :]))(
+                x
+            )
+            x, span = x * ops.concat([ones(shift), earlier], axis), 2 * span
         return x
 
     return b.formula(by_doubling, node)
@@ -282,7 +305,7 @@ def _row_numbers(b: Builder, indices: Node, rows: int) -> str:
         case Node(
             e.Where(),
             [Node(e.Less(), [tested, Node(sources.Constant() as zero)]),
-             Node(e.Add(), [moved, Node(sources.Constant() as size)]), plain],
+             Node(e.Add(), [moved, Node(sources.Constant() | sources.Scalar() as size)]), plain],
         ) if tested is moved is plain and (zero.value, size.value) == (0, rows):  # fmt: skip
             # ONNX counts negative indices from the end too, and rejects those out of range.
             return b.cast(b.values[plain], plain.dtype, INDEX)
@@ -297,7 +320,7 @@ def _take(b: Builder, node: Node, table: str, indices: str) -> str:
 
 @translates(indexed.ScatterAdd)
 def _scatter_add(b: Builder, node: Node, updates: str, indices: str) -> str:
-    if not node.inputs[0].size:
+    if node.inputs[0].size == 0:
         return b.full(node.shape, 0, node.dtype)
     count, rest = node.inputs[1].size, node.shape[1:]
     rows = b.reshape(_row_numbers(b, node.inputs[1], node.shape[0]), [count] + [1] * len(rest))

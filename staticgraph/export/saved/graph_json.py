@@ -2,74 +2,56 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from staticgraph.capture.export import Foreign
-from staticgraph.errors import InvalidType, Site, refusal
+from staticgraph.errors import InvalidType, refusal
 from staticgraph.export.frozen import Frozen, label_of
+from staticgraph.export.inlining import primitives_of
 from staticgraph.export.saved import vocabulary
-from staticgraph.export.saved.vocabulary import Malformed, check, fields, integer, items, text
-from staticgraph.ir import Array, Composite, Graph, Kind, Node, Spec
-from staticgraph.ir.composite import expansion
-from staticgraph.ir.movement import Assemble, Window
-from staticgraph.ir.printing import format_bytes
+from staticgraph.export.saved.fields import MAX_TEXT, Malformed, check, fields, integer, items, text
+from staticgraph.export.saved.limits import Limits, check_shape
+from staticgraph.export.saved.sizes import (
+    MAX_EXPRESSIONS,
+    SizeReader,
+    SizeWriter,
+    check_product,
+    check_size,
+)
+from staticgraph.ir import Array, Graph, Kind, Node, Spec
+from staticgraph.ir.composite import Unexpanded
+from staticgraph.ir.movement import Window
+from staticgraph.ir.sizes import Undecided, example, is_symbolic
 from staticgraph.ir.sources import Input
 
 MAX_NODES = 200_000
-MAX_ELEMENTS = 2**40
 MAX_NESTING = 8
 _SEQUENCES = {"tuple": tuple, "list": list}
 
 
-class TooLarge(Malformed):
-    """Running a graph would take more memory than its reader allows."""
-
-
-def _primitives_of(graph: Graph) -> Graph:
-    """Return `graph` with each composite replaced by what it stands for."""
-    checks: list[Node] = []
-
-    def copy(part: Graph, inputs: Iterable[Node], site: Site | None) -> dict[Node, Node]:
-        made = dict(zip(part.inputs, inputs, strict=True))
-        for node in part.nodes:
-            if node in made:
-                continue
-            operands = [made[source] for source in node.inputs]
-            if isinstance(node.op, Composite):
-                inner = expansion(node.op, *[x.spec for x in operands])
-                made[node] = copy(inner, operands, node.site or site)[inner.outputs[0]]
-            else:
-                made[node] = Node(node.op, operands, node.site or site, node.spec)
-                if node.op.kind is Kind.CHECK:
-                    checks.append(made[node])
-        return made
-
-    flat = graph.with_roots(copy(graph, graph.inputs, None).__getitem__)
-    return Graph(flat.inputs, flat.outputs, flat.writes, tuple(checks))
-
-
 def encode(model: Frozen) -> dict[str, Any]:
-    graph = _primitives_of(model.graph)
+    graph, size = primitives_of(model.graph), SizeWriter(model.axes)
     numbers = {node: number for number, node in enumerate(graph.inputs)}
     nodes: list[Any] = []
     for node in graph.nodes:
         if node not in numbers:
             numbers[node] = len(graph.inputs) + len(nodes)
-            nodes.append(_encoded_node(node, [numbers[source] for source in node.inputs]))
+            nodes.append(_encoded_node(node, [numbers[source] for source in node.inputs], size))
     inputs = [
         {
-            "name": "".join(filter(str.isprintable, label_of(node)))[: vocabulary.MAX_TEXT],
+            "name": "".join(filter(str.isprintable, label_of(node)))[:MAX_TEXT],
             "dtype": node.dtype.name,
-            "shape": list(map(int, node.shape)),
+            "shape": list(map(size, node.shape)),
             "stored": node in model.weights,
         }
         for node in graph.inputs
     ]
+    conditions = list(map(size, model.conditions))
+    dynamic = {"axes": size.axes, "sizes": size.table, "conditions": conditions}
     return {
+        **(dynamic if model.axes else {}),
         "inputs": inputs,
         "nodes": nodes,
         "outputs": [numbers[node] for node in graph.outputs],
@@ -78,8 +60,15 @@ def encode(model: Frozen) -> dict[str, Any]:
     }
 
 
-def _encoded_node(node: Node, operands: list[int]) -> list[Any]:
+def _encoded_node(node: Node, operands: list[int], size: SizeWriter) -> list[Any]:
     op = node.op
+    if isinstance(op, Unexpanded):
+        raise refusal(
+            f"{op.composite.name} cannot be saved with dynamic axes.",
+            cause="the number of operations that it stands for depends on a size.",
+            fix="give that axis a fixed size in input_shapes.",
+            site=node.site,
+        )
     if type(op) not in vocabulary.NAMES:
         raise refusal(
             f"{op.call.name if isinstance(op, Foreign) else op.name} cannot be saved.",
@@ -89,11 +78,16 @@ def _encoded_node(node: Node, operands: list[int]) -> list[Any]:
         )
     if isinstance(op, Window):  # A move past the end of an axis is never made.
         sizes = node.inputs[0].shape[-len(op.window) :]
-        strides, dilations = (tuple(map(min, x, sizes)) for x in (op.strides, op.dilations))
+        strides, dilations = (tuple(map(_at_most, x, sizes)) for x in (op.strides, op.dilations))
         op = replace(op, strides=strides, dilations=dilations)
     name = vocabulary.NAMES[type(op)]
     settings = vocabulary.WORDS[name].settings
-    return [name, operands, {key: kind.write(getattr(op, key)) for key, kind in settings.items()}]
+    written = {key: kind.write(getattr(op, key), size) for key, kind in settings.items()}
+    return [name, operands, written]
+
+
+def _at_most(move: Any, size: Any) -> Any:
+    return move if is_symbolic(move) or is_symbolic(size) else min(move, size)
 
 
 def _encoded_results(tree: Any) -> Any:
@@ -104,24 +98,32 @@ def _encoded_results(tree: Any) -> Any:
     return tree
 
 
-def decode(header: Any, stored: Callable[[Spec], Array], max_bytes: float) -> Frozen:
+def decode(header: Any, version: int, stored: Callable[[Spec], Array], max_bytes: float) -> Frozen:
     """Check and build a graph. `stored` gives the contents of each stored input in turn."""
-    inputs, nodes, outputs, writes, results = fields(
-        header, "inputs", "nodes", "outputs", "writes", "results"
-    )
+    keys = ["inputs", "nodes", "outputs", "writes", "results"]
+    keys += ["conditions", "axes", "sizes"] if version > 1 else []
+    inputs, nodes, outputs, writes, results, *dynamic = fields(header, *keys)
+    try:
+        size = SizeReader(items(dynamic[1], MAX_NODES), dynamic[2]) if dynamic else SizeReader()
+    except ArithmeticError as error:
+        raise Malformed(f"a size is invalid: {error}") from None
+    conditions = tuple(map(size, items(dynamic[0], MAX_EXPRESSIONS))) if dynamic else ()
     values: list[Node] = []
-    kept = []
+    kept: dict[Node, Array] = {}
     for entry in items(inputs, MAX_NODES):
         name, dtype, shape, is_stored = fields(entry, "name", "dtype", "shape", "stored")
         check(type(is_stored) is bool, "stored is true or false")
-        spec = Spec(vocabulary.sizes(shape), vocabulary.dtype(dtype))
+        spec = Spec(vocabulary.shape(shape, size), vocabulary.dtype(dtype))
         values.append(_bounded(Node(Input(spec, text(name)))))
-        kept += values[-1:] if is_stored else []
-    overlaps = vocabulary.Overlaps()
+        if is_stored:
+            check(not any(map(is_symbolic, spec.shape)), "a stored input has fixed sizes")
+            kept[values[-1]] = None
+    given = {n for node in values for n in node.shape if is_symbolic(n)}
+    check(given == {axis.symbol for axis in size.axes}, "the inputs have other axes than it lists")
     for entry in items(nodes, MAX_NODES):
         try:
-            values.append(_bounded(_decoded_node(entry, values, overlaps)))
-        except (ValueError, IndexError, InvalidType) as error:
+            values.append(_bounded(_decoded_node(entry, values, size)))
+        except (ValueError, IndexError, InvalidType, ArithmeticError, Undecided) as error:
             reason = error.actual if isinstance(error, InvalidType) else error
             raise Malformed(f"value {len(values)} is invalid: {reason}") from None
 
@@ -138,31 +140,28 @@ def decode(header: Any, stored: Callable[[Spec], Array], max_bytes: float) -> Fr
     check(len(dict(graph.writes)) == len(graph.writes), "an input is overwritten twice")
     check(all(a.spec == b.spec for a, b in graph.writes), "a write changes an input's type")
     structure = _decoded_results(results, len(outputs), MAX_NESTING)
-    if (needed := _peak_bytes(graph)) > max_bytes:
-        raise TooLarge(f"its values take {format_bytes(needed)} at once")
-    return Frozen(graph, {node: stored(node.spec) for node in kept}, structure)
+    model = Frozen(graph, kept, structure, size.axes, tuple(filter(is_symbolic, conditions)))
+    Limits(model, max_bytes).check([axis.example for axis in model.axes])
+    return replace(model, weights={node: stored(node.spec) for node in kept})
 
 
-def _decoded_node(entry: Any, values: list[Node], overlaps: vocabulary.Overlaps) -> Node:
+def _decoded_node(entry: Any, values: list[Node], size: SizeReader) -> Node:
     name, numbers, settings = items(entry, 3, 3)
     check(text(name) in vocabulary.WORDS, f"there is no operation named {name!r}")
     word = vocabulary.WORDS[name]
     most, least = (MAX_NODES, 1) if word.operands is None else (word.operands,) * 2
     operands = [values[integer(n, 0, len(values) - 1)] for n in items(numbers, most, least)]
     given = zip(word.settings.items(), fields(settings, *word.settings), strict=True)
-    op = word.operation(**{key: kind.read(value) for (key, kind), value in given})
+    op = word.operation(**{key: kind.read(value, size) for (key, kind), value in given})
     vocabulary.check_operands(op, operands)
-    node = Node(op, operands)
-    if isinstance(op, Assemble):
-        overlaps.check(op.boxes)
-    return node
+    return Node(op, operands)
 
 
 def _bounded(node: Node) -> Node:
-    check(node.ndim <= vocabulary.MAX_RANK, f"a value has over {vocabulary.MAX_RANK} axes")
-    # An empty axis must not hide others so long that a stride would overflow.
-    count = math.prod(max(size, 1) for size in node.shape)
-    check(count <= MAX_ELEMENTS, f"a value has over {MAX_ELEMENTS} elements")
+    check_shape(tuple(map(example, node.shape)))
+    check_product(node.shape)
+    for size in filter(is_symbolic, node.shape):
+        check_size(size)
     return node
 
 
@@ -178,22 +177,3 @@ def _decoded_results(tree: Any, count: int, depth: int) -> Any:
     pairs = [items(pair, 2, 2) for pair in items(branches, MAX_NODES)]
     check(all(type(key) in (str, int) for key, _ in pairs), "a key is a string or an integer")
     return {key: _decoded_results(x, count, depth - 1) for key, x in pairs}
-
-
-def _peak_bytes(graph: Graph) -> int:
-    """Return the most memory in use if each value is stored from its birth to its last use.
-
-    Windows that kernels read in place count as nothing, and their operands last as long.
-    """
-    order = {node: index for index, node in enumerate(graph.nodes)}
-    lasting = {*graph.inputs, *graph.roots}
-    ends: dict[Node, int] = {}
-    changes = [0] * (len(order) + 2)
-    for node in reversed(graph.nodes):
-        uses = (ends[x] if isinstance(x.op, Window) else order[x] for x in graph.users[node])
-        ends[node] = len(order) if node in lasting else max(uses)
-        in_place = all(x.op.kind in (Kind.CONTRACTION, Kind.REDUCTION) for x in graph.users[node])
-        if not (isinstance(node.op, Window) and in_place):
-            changes[order[node]] += node.spec.nbytes
-            changes[ends[node] + 1] -= node.spec.nbytes
-    return max(itertools.accumulate(changes)) + sum(node.spec.nbytes for node in graph.outputs)

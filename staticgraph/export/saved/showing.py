@@ -12,7 +12,8 @@ from staticgraph.support.dot import digraph
 def as_text(model: Frozen) -> str:
     stored = format_bytes(sum(array.nbytes for array in model.weights.values()))
     takes, returns = (", ".join(map(describe, x)) for x in (model.arguments, model.graph.outputs))
-    return f"({takes}) -> ({returns}), {len(model.weights)} stored arrays, {stored}\n{model.graph}"
+    summary = f"({takes}) -> ({returns}){model.ranges()}"
+    return f"{summary}, {len(model.weights)} stored arrays, {stored}\n{model.graph}"
 
 
 def as_dot(model: Frozen) -> str:

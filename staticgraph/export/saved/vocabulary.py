@@ -13,14 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph.export.saved.fields import MAX_SIZE, check, integer, items, text
+from staticgraph.export.saved.sizes import SizeReader, SizeWriter, check_product
 from staticgraph.functions.math import linalg, special
 from staticgraph.functions.normalization import whitening
 from staticgraph.ir import Node, Op, indexed, movement, reductions, sources
 from staticgraph.ir import elementwise as e
+from staticgraph.ir.boxes import box_shape, length, spaced
+from staticgraph.ir.sizes import is_symbolic
 
 MAX_RANK = 32
-MAX_SIZE = 2**31 - 1
-MAX_TEXT = 256
+_LONGEST_SYMBOLIC_MOVE = 1 << 16
 
 DTYPES = {
     name: np.dtype(name)
@@ -31,39 +34,14 @@ DTYPES = {
 }  # fmt: skip
 
 
-class Malformed(ValueError):
-    """A file breaks a rule of the format."""
-
-
-def check(condition: Any, complaint: str) -> None:
-    if not condition:
-        raise Malformed(complaint)
-
-
-def integer(value: Any, low: int = 0, high: int = MAX_SIZE) -> int:
-    check(type(value) is int and low <= value <= high, f"expected an integer in [{low}, {high}]")
-    return value
-
-
-def items(value: Any, most: int, least: int = 0) -> list[Any]:
-    fits = type(value) is list and least <= len(value) <= most
-    check(fits, f"expected a list of {least} to {most} items")
-    return value
-
-
-def fields(value: Any, *keys: str) -> list[Any]:
-    check(type(value) is dict and value.keys() == set(keys), f"expected the keys {list(keys)}")
-    return [value[key] for key in keys]
-
-
-def text(value: Any) -> str:
-    fits = type(value) is str and len(value) <= MAX_TEXT and value.isprintable()
-    check(fits, f"expected at most {MAX_TEXT} printable characters")
-    return value
-
-
-def sizes(value: Any) -> tuple[int, ...]:
+def _integers(value: Any) -> tuple[int, ...]:
     return tuple(map(integer, items(value, MAX_RANK)))
+
+
+def shape(value: Any, size: SizeReader) -> tuple[Any, ...]:
+    sizes = tuple(map(size, items(value, MAX_RANK)))
+    check_product(sizes)
+    return sizes
 
 
 def dtype(value: Any) -> np.dtype[Any]:
@@ -82,38 +60,52 @@ def _letters(value: Any) -> str:
     return value
 
 
-def _range(value: Any) -> range:
+def _range(value: Any, size: SizeReader) -> Any:
     start, count, step = items(value, 3, 3)
-    integer(start), integer(count), integer(step, -MAX_SIZE)
-    check(step == 1 or (step and count > 1), "a step is not 0, and is 1 for a single index")
-    check(count or not start, "an empty range starts at 0")
-    return range(start, start + count * step, step)
+    start, count, step = size(start), size(count), integer(step, -MAX_SIZE)
+    is_long = is_symbolic(count) or count > 1
+    check(step == 1 or (step and is_long), "a step is not 0, and is 1 for a single index")
+    check(count != 0 or start == 0, "an empty range starts at 0")
+    return spaced(start, count, step)
 
 
-def _box(value: Any) -> movement.Box:
-    return tuple(map(_range, items(value, MAX_RANK)))
+def _box(value: Any, size: SizeReader) -> movement.Box:
+    box = tuple([_range(indices, size) for indices in items(value, MAX_RANK)])
+    check_product(box_shape(box))
+    return box
 
 
-def _written_box(box: movement.Box) -> list[list[int]]:
-    return [[r.start if r else 0, len(r), r.step if len(r) > 1 else 1] for r in box]
+def _written_box(box: movement.Box, size: SizeWriter) -> list[list[Any]]:
+    return [
+        [size(0 if count == 0 else r.start), size(count), 1 if count in (0, 1) else r.step]
+        for r, count in zip(box, map(length, box), strict=True)
+    ]
 
 
 class Setting(NamedTuple):
-    read: Callable[[Any], Any]
-    write: Callable[[Any], Any]
+    read: Callable[[Any, SizeReader], Any]
+    write: Callable[[Any, SizeWriter], Any]
 
 
-_SIZE = Setting(integer, int)
-_SIZES = Setting(sizes, lambda values: list(map(int, values)))
-_BOUND = Setting(lambda value: integer(value, -(2**63), 2**63 - 1), int)
-_DTYPE = Setting(dtype, lambda value: value.name)
-_LETTERS = Setting(_letters, str)
-_BITS = Setting(lambda value: bytes.fromhex(text(value)), bytes.hex)
-_REAL = Setting(lambda value: float(text(value)), lambda value: repr(float(value)))
+def _fixed(read: Callable[[Any], Any], write: Callable[[Any], Any]) -> Setting:
+    """Return a setting that never depends on a dynamic axis."""
+    return Setting(lambda value, _: read(value), lambda value, _: write(value))
+
+
+_AXIS = _fixed(integer, int)
+_AXES = _fixed(_integers, lambda values: list(map(int, values)))
+_DTYPE = _fixed(dtype, lambda value: value.name)
+_LETTERS = _fixed(_letters, str)
+_BITS = _fixed(lambda value: bytes.fromhex(text(value)), bytes.hex)
+_REAL = _fixed(lambda value: float(text(value)), lambda value: repr(float(value)))
+_SIZE = Setting(lambda value, size: size(value), lambda value, size: size(value))
+_SIZES = Setting(shape, lambda values, size: list(map(size, values)))
+_BOUND = Setting(lambda value, size: size(value, -(2**63), 2**63 - 1), _SIZE.write)
+_FORMULA = Setting(lambda value, size: size.formula(value), lambda value, size: size.formula(value))
 _BOX = Setting(_box, _written_box)
 _BOXES = Setting(
-    lambda value: tuple(map(_box, items(value, MAX_SIZE, 1))),
-    lambda boxes: list(map(_written_box, boxes)),
+    lambda value, size: tuple([_box(box, size) for box in items(value, MAX_SIZE, 1)]),
+    lambda boxes, size: [_written_box(box, size) for box in boxes],
 )
 
 
@@ -150,25 +142,26 @@ WORDS = {
     "cast": Word(e.Cast, 1, {"dtype": _DTYPE}),
     "uniform": Word(e.Uniform, 1, {"dtype": _DTYPE}),
     "constant": Word(sources.Constant, 0, {"bits": _BITS, "dtype": _DTYPE, "shape": _SIZES}),
+    "scalar": Word(sources.Scalar, 0, {"value": _FORMULA, "dtype": _DTYPE}),
     "iota": Word(sources.Iota, 0, {"size": _SIZE, "dtype": _DTYPE}),
     "reshape": Word(movement.Reshape, 1, {"shape": _SIZES}),
-    "transpose": Word(movement.Transpose, 1, {"axes": _SIZES}),
+    "transpose": Word(movement.Transpose, 1, {"axes": _AXES}),
     "broadcast": Word(movement.Broadcast, 1, {"shape": _SIZES}),
     "slice": Word(movement.Slice, 1, {"box": _BOX}),
-    "window": Word(movement.Window, 1, dict.fromkeys(("window", "strides", "dilations"), _SIZES)),
+    "window": Word(movement.Window, 1, {"window": _SIZES, "strides": _SIZES, "dilations": _AXES}),
     "assemble": Word(movement.Assemble, None, {"shape": _SIZES, "boxes": _BOXES, "fill": _REAL}),
-    "sum": Word(reductions.Sum, 1, {"axes": _SIZES}),
-    "prod": Word(reductions.Prod, 1, {"axes": _SIZES}),
-    "max": Word(reductions.Max, 1, {"axes": _SIZES}),
-    "min": Word(reductions.Min, 1, {"axes": _SIZES}),
-    "cumsum": Word(reductions.Cumsum, 1, {"axis": _SIZE}),
-    "cumprod": Word(reductions.Cumprod, 1, {"axis": _SIZE}),
+    "sum": Word(reductions.Sum, 1, {"axes": _AXES}),
+    "prod": Word(reductions.Prod, 1, {"axes": _AXES}),
+    "max": Word(reductions.Max, 1, {"axes": _AXES}),
+    "min": Word(reductions.Min, 1, {"axes": _AXES}),
+    "cumsum": Word(reductions.Cumsum, 1, {"axis": _AXIS}),
+    "cumprod": Word(reductions.Cumprod, 1, {"axis": _AXIS}),
     "contract": Word(reductions.Contract, 2, dict.fromkeys(("left", "right", "result"), _LETTERS)),
     "check_range": Word(
-        indexed.CheckRange, 1, {"low": _BOUND, "high": _BOUND, "what": Setting(text, str)}
+        indexed.CheckRange, 1, {"low": _BOUND, "high": _BOUND, "what": _fixed(text, str)}
     ),
     "scatter_add": Word(indexed.ScatterAdd, 2, {"rows": _SIZE}),
-    "fourier": Word(linalg.Fourier, 1, {"inverse": Setting(_flag, bool)}),
+    "fourier": Word(linalg.Fourier, 1, {"inverse": _fixed(_flag, bool)}),
 }
 NAMES = {word.operation: name for name, word in WORDS.items()}
 
@@ -180,16 +173,21 @@ def check_operands(op: Op, operands: Sequence[Node]) -> None:
         case sources.Constant(bits, kind):
             check(len(bits) == kind.itemsize, "its bits do not fill one element")
             check(kind.kind != "b" or bits[0] < 2, "a boolean is 0 or 1")
+        case sources.Scalar(value):
+            check(is_symbolic(value), "it follows from a dynamic axis")
         case sources.Iota(_, kind):
             check(kind.kind != "b", "it counts in numbers")
         case e.Uniform(kind):
             check(x.dtype == np.uint64 and kind.kind == "f", "it turns uint64 into floats")
         case indexed.CheckRange(low, high):
-            check(low <= high, "its bounds are reversed")
+            check(is_symbolic(high - low) or low <= high, "its bounds are reversed")
         case movement.Window(window, strides, dilations):
             check(0 < len(window) == len(strides) == len(dilations) <= x.ndim, "its ranks differ")
             moves = zip(strides, dilations, x.shape[-len(window) :], strict=True)
-            check(all(max(s, d) <= size for s, d, size in moves), "it moves past the array")
+            for stride, dilation, size in moves:
+                longest = _LONGEST_SYMBOLIC_MOVE if is_symbolic(size) else size
+                fits = dilation <= longest and (is_symbolic(stride) or stride <= longest)
+                check(fits, "it moves past the array")
         case movement.Assemble(_, boxes, fill):
             check(len(boxes) == len(operands), "it needs one box for each operand")
             if x.dtype.kind in "iu":
@@ -201,7 +199,7 @@ def check_operands(op: Op, operands: Sequence[Node]) -> None:
             if isinstance(op, whitening.Spectral):
                 check(x.ndim == 3 and x.dtype != np.float16, "it takes a stack, and no float16")
         case linalg.Fourier():
-            paired = x.ndim >= 2 and x.shape[0] == 2 and x.shape[-1] > 0
+            paired = x.ndim >= 2 and x.shape[0] == 2 and x.shape[-1] != 0
             check(paired and x.dtype.kind == "f", "it takes real and imaginary parts")
         case special.Polygamma():
             kinds = x.dtype.kind in "iu" and operands[1].dtype.kind == "f"

@@ -72,63 +72,12 @@ def test_race_models_match_at_three_batch_sizes(name):
         assert_same(run(session, batch), eager(model, batch), 1e-4)
 
 
-def test_image_sizes_are_symbolic_whatever_their_remainders():
-    model = Residual()
-    exported = export(model.features, normal(1, 3, 16, 16), input_shapes=("n", 3, "h", "w"))
+def test_dynamic_axes_keep_their_names_and_the_usual_operators():
+    exported = export(Residual().features, normal(1, 3, 16, 16), input_shapes=("n", 3, "h", "w"))
     assert shapes(exported.graph.input) == [["n", 3, "h", "w"]]
-    assert shapes(exported.graph.output)[0][:2] == ["n", 4]
-    session = session_of(exported)
-    for side in range(5, 22):
-        x = normal(2, 3, side, side + 40)
-        assert_same(run(session, x), eager(model.features, x))
-
-
-def test_a_model_that_needs_round_sizes_is_symbolic_in_those():
-    def model(x):
-        coarse = F.unpooling_2d(F.max_pooling_2d(x, 8), 8, cover_all=False)
-        return F.max_pooling_2d(F.concat([x, coarse]), 16)
-
-    session = session_of(export(model, normal(1, 1, 32, 32), input_shapes=("n", 1, "h", "w")))
-    for x in (normal(2, 1, 24, 40), normal(1, 1, 16, 200)):
-        assert_same(run(session, x), eager(model, x))
-
-
-SIZED = {
-    "two axes merged": lambda x: F.reshape(x, (-1, 4)),
-    "two axes kept": lambda x: F.reshape(x, (*x.shape[:2], 2, 2)),
-    "count": lambda x: F.sum(x, (0, 1)) / (x.shape[0] * x.shape[1] - 1),
-    "root": lambda x: x * x.shape[1] ** -0.5,
-    "slices": lambda x: x[:, 1:] - x[:, :-1] + x[:, -1:] + x[:, :0:-1],
-    "zeros": lambda x: F.concat([np.zeros((len(x), 1, 4), "f"), x]),
-    "ramp": lambda x: x * np.arange(x.shape[1], dtype="f")[:, None],
-    "pad": lambda x: F.pad(x, [(0, 0), (1, 2), (0, 0)], "constant"),
-    "attention": lambda x: F.matmul(F.softmax(F.matmul(x, x, transb=True), 2), x),
-    "batch statistics": lambda x: F.batch_normalization(x, *np.ones((2, 4), "f"), axis=(0, 1)),
-}
-
-
-@pytest.mark.parametrize("name", SIZED)
-def test_numbers_that_follow_a_size_are_computed_from_it(name):
-    session = session_of(export(SIZED[name], normal(1, 4, 4), input_shapes=("n", "t", 4)))
-    for x in (normal(1, 4, 4), normal(3, 2, 4), normal(41, 97, 4)):
-        assert_same(run(session, x), eager(SIZED[name], x))
-
-
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        (lambda x: F.add(*F.separate(x)), "takes other steps"),
-        (lambda x: F.tanh(x) if len(x) == 3 else F.relu(x), "takes other steps"),
-        (lambda x: F.reshape(x, (3, 2, 2)), "runs at too few"),
-        (lambda x: F.relu(x) * (len(x) % 3), "no simple rule"),
-        (lambda x: F.matmul(np.tri(len(x), dtype="f"), x), "makes anew"),
-    ],
-)
-def test_what_follows_a_size_in_other_ways_is_refused(model, message):
-    assert_exports(model, normal(3, 4))
-    with pytest.raises(ExportError, match=message) as caught:
-        export(model, normal(3, 4), input_shapes=("n", 4))
-    assert "test_onnx.py" in str(caught.value)
+    assert shapes(exported.graph.output) == [["n", 4, "size_0", "size_1"]]
+    counts = [kinds(exported).count(kind) for kind in ("Conv", "MaxPool", "AveragePool")]
+    assert counts == [2, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -229,6 +178,9 @@ def test_names_follow_the_structure_of_arguments_and_results():
         ({"input_shapes": ("n", 4)}, "the example has"),
         ({"input_shapes": ("n", "n")}, "the example has"),
         ({"input_shapes": ("n",)}, "the example has"),
+        ({"input_shapes": ("n", 3), "size_ranges": {"m": (1, 4)}}, "names"),
+        ({"input_shapes": ("n", 3), "size_ranges": {"n": (3, 4)}}, "between them"),
+        ({"input_shapes": ("n", 3), "size_ranges": {"n": (0, 4)}}, "between them"),
     ],
 )
 def test_bad_options(options, message):
@@ -294,6 +246,33 @@ def test_a_users_function_node_is_converted():
     options = {"external_converters": {"Cube": convert_cube}, "input_shapes": ("n", 3)}
     session = session_of(assert_exports(model, normal(2, 3), **options))
     assert_same(run(session, normal(30, 3)), eager(model, normal(30, 3)))
+
+
+def test_a_converter_gets_sizes_that_are_computed_or_the_export_is_refused():
+    def convert(params):
+        shape = params.context.add_const(np.array(params.func.shape))
+        return helper.make_node("Reshape", [*params.input_names, shape], params.output_names)
+
+    def flat(x):
+        return F.reshape(x, (len(x) * 3, 1))
+
+    def scaled(x):
+        return Cube(len(x)).apply([x])
+
+    options = {"external_converters": {"Reshape": convert, "Cube": convert_cube}}
+    session = session_of(export(flat, normal(2, 3), input_shapes=("n", 3), **options))
+    assert_same(run(session, normal(30, 3)), eager(flat, normal(30, 3)))
+    with pytest.raises(ExportError, match=r"Cube\(len\(x\)\)"):
+        export(scaled, normal(2, 3), input_shapes=("n", 3), **options)
+
+
+def test_dropout_takes_any_size():
+    def model(x):
+        return F.dropout(F.dropout(x, 0.25), 0.25)
+
+    session = session_of(export(model, normal(2, 3), train=True, input_shapes=("n", "m")))
+    (y,) = run(session, np.ones((90, 110), "f"))
+    assert np.unique(y).tolist() == pytest.approx([0, 16 / 9]) and abs(y.mean() - 1) < 0.05
 
 
 def test_a_replaced_function_is_converted():

@@ -1,4 +1,4 @@
-"""Writes the saved schedule that every later release must load, and what it has to give.
+"""Writes the saved schedules that every later release must load, and what they have to give.
 
 Run `python -m tests.export.saved.record` once for each new version of the format. The files of
 earlier versions are never written again.
@@ -11,10 +11,11 @@ import numpy as np
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-from staticgraph.export.saved import schedule, vocabulary
+from staticgraph.export.saved import vocabulary
 from staticgraph.functions.math import linalg, special
 from staticgraph.functions.normalization import whitening
 from staticgraph.ir import elementwise, ops
+from tests.export.models import of_every_size
 from tests.export.running import eager, normal
 
 
@@ -55,9 +56,10 @@ class Everything(sg.Chain):
 
 if __name__ == "__main__":
     np.random.seed(0)
-    path = Path(__file__).with_name(f"version_{schedule.VERSION}.schedule")
-    if path.exists():
-        raise SystemExit(f"{path} exists, and must stay as it is")
-    model, args = Everything(), (normal(1, 1, 5, 5), np.array([4, 0, -2, 0], np.int32))
-    sg.serializers.save_schedule(path, model, args)
-    np.savez_compressed(path.with_suffix(".npz"), *args, *eager(model, *args))
+    first, second = (Path(__file__).with_name(f"version_{number}.schedule") for number in (1, 2))
+    if not first.exists():
+        model, args = Everything(), (normal(1, 1, 5, 5), np.array([4, 0, -2, 0], np.int32))
+        sg.serializers.save_schedule(first, model, args)
+        np.savez_compressed(first.with_suffix(".npz"), *args, *eager(model, *args))
+    if not second.exists():
+        sg.serializers.save_schedule(second, of_every_size, normal(2, 9, 4), ("n", "t", 4))

@@ -23,10 +23,11 @@ from staticgraph.ir.collective import Allreduce
 from staticgraph.ir.movement import Assemble
 from staticgraph.serializers import load_schedule, save_schedule
 from staticgraph.support.tree import leaves
-from tests.export.models import Cube, Residual, branching
+from tests.export.models import Cube, Residual, branching, of_every_size
 from tests.export.running import assert_same, eager, normal
 
 VERSION_1 = Path(__file__).with_name("version_1.schedule")
+VERSION_2 = Path(__file__).with_name("version_2.schedule")
 LATER_WORDS = {"cumsum": [1, 3, 6, 10], "cumprod": [1, 2, 6, 24]}
 MUTATIONS = int(os.environ.get("STATICGRAPH_TEST_MUTATIONS", 1500))
 
@@ -83,7 +84,10 @@ def test_the_version_1_file_loads_and_holds_every_operation():
     assert [type(results[key]) for key in ("each", "more")] == [list, tuple]
     assert_same([y.array for y in leaves(results)], expected)
     header, _ = split(VERSION_1.read_bytes())
-    assert {name for name, _, _ in header["nodes"]} == vocabulary.WORDS.keys() - LATER_WORDS.keys()
+    assert {name for name, _, _ in header["nodes"]} == vocabulary.WORDS.keys() - {
+        *LATER_WORDS,
+        "scalar",
+    }
 
 
 @pytest.mark.parametrize("word", LATER_WORDS)
@@ -104,12 +108,14 @@ def test_bad_arguments_raise_as_in_eager_mode(path):
     assert_same([loaded(ids[::-1]).array], [loaded(sg.Variable(ids)).array[::-1]])
 
 
-def test_a_model_that_samples_keeps_sampling(path):
+@pytest.mark.parametrize("shapes", [None, [("n", 2), ("n", 2)]])
+def test_a_model_that_samples_keeps_sampling(shapes, path):
     x = normal(3, 2)
     sg.seed(3)
-    save_schedule(path, F.gaussian, [x, x])
+    save_schedule(path, F.gaussian, [x, x], shapes)
     loaded = load_schedule(path)
-    for _ in range(3):
+    for rows in (3, 8, 1) if shapes else (3, 3, 3):
+        x = normal(rows, 2)
         assert_same([loaded(x, x).array], eager(F.gaussian, x, x))
 
 
@@ -132,12 +138,47 @@ def assembled(size, *boxes):
     return ["assemble", [0] * len(boxes), {"shape": [size], "boxes": boxes, "fill": "0.0"}]
 
 
+N = {"size": 0}
+
+
+def dynamic(*nodes, sizes=(), shape=(N,), stored=False, **changes):
+    axes = [{"name": "n", "example": 4, "low": 1, "high": 2**31 - 1}]
+    inputs = [{"name": "x", "dtype": "float32", "shape": shape, "stored": stored}]
+    header = {"inputs": inputs, "nodes": nodes, "outputs": [len(nodes)], "writes": [], "results": 0}
+    return sealed(header | {"axes": axes, "sizes": sizes, "conditions": []} | changes, version=2)
+
+
+def axis(**changes):
+    return {"name": "n", "example": 4, "low": 1, "high": 9} | changes
+
+
+def scalar(value, dtype="float32"):
+    return ["scalar", [], {"value": value, "dtype": dtype}]
+
+
+def nested(depth):
+    return ["add", nested(depth - 1), 1] if depth else N
+
+
+SQUARINGS = [["sum", [1, i, i]] for i in range(40)]
+DOUBLINGS = [
+    entry
+    for i in range(0, 400, 4)
+    for entry in (
+        ["quotient", {"size": i}, 3], ["quotient", {"size": i}, 5],
+        ["sum", [1, i + 1], [1, i + 2]], ["quotient", {"size": i + 3}, 2],
+    )
+]  # fmt: skip
+QUOTIENTS = [["quotient", N, divisor] for divisor in range(2, 12)]
+LONG_SUM = [*QUOTIENTS, ["sum", *[[1, i] for i in range(11)]]]
+
+
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
         (b"", "signature"),
         (b"\x80\x04" + bytes(40), "signature"),
-        (sealed({}, version=2), "newer staticgraph"),
+        (sealed({}, version=3), "newer staticgraph"),
         (b"\x89SGRAPH\n" + struct.pack("<III", 1, 2**31, 0), "over 32 MiB"),
         (sealed(b"[" * 100_000), "damaged"),
         (graph_of() + b"x", "goes on after"),
@@ -164,15 +205,95 @@ def assembled(size, *boxes):
         (graph_of(results={"tuple": [1]}), "expected an integer"),
         (graph_of(name="\x1b[2J"), "printable"),
         (graph_of(shape=[2**28], stored=True), "ends inside"),
+        (graph_of(shape=[N]), "expected an integer"),
+        (graph_of(scalar(1)), "follows from a dynamic axis"),
+        (sealed(split(graph_of())[0], version=2), "expected the keys"),
+        (dynamic(axes=[]), "1 to 32 items"),
+        (dynamic(axes=None), "expected a list"),
+        (dynamic(axes=[axis(), axis()]), "share a name"),
+        (dynamic(axes=[axis(name="n);exit(")]), "short variable"),
+        (dynamic(axes=[axis(example=10)]), "expected an integer"),
+        (dynamic(axes=[axis(low=0)]), "expected an integer"),
+        (dynamic(axes=[axis(), axis(name="m")]), "other axes than it lists"),
+        (dynamic(shape=[{"size": 1}]), "expected an integer"),
+        (dynamic(shape=[{"size": 1}], sizes=[["sum", [2, 0]]]), "other axes than it lists"),
+        (dynamic(stored=True), "fixed sizes"),
+        (dynamic(sizes=[["sum", [1, 1]]]), "expected an integer"),
+        (dynamic(sizes=[["eval", N]]), "a sum, a quotient or a positive part"),
+        (dynamic(sizes=[["quotient", N, 0]]), "expected an integer"),
+        (dynamic(sizes=[["sum", [1, 0], [-4]], ["quotient", N, {"size": 1}]]), "is no size"),
+        (dynamic(sizes=[["sum", [2**62, 0, 0]]]), "too large"),
+        (dynamic(sizes=SQUARINGS), "over 8 factors"),
+        (dynamic(sizes=DOUBLINGS), "too long"),
+        (dynamic(sizes=[*LONG_SUM, ["sum", [1, 11, 11]]]), "over 64 terms"),
+        (dynamic(["reshape", [0], {"shape": [{"size": 11}] * 8}], sizes=LONG_SUM), "4096 terms"),
+        (dynamic(sizes=[["sum", [-1, 0]]], conditions=[{"size": 1}]), "at least 0"),
+        (dynamic(["iota", [], {"size": {"size": 1}, "dtype": "int32"}], sizes=[["sum", [-1, 0]]]),
+         "at least 0"),
+        (dynamic(["transpose", [0], {"axes": [N]}]), "expected an integer"),
+        (dynamic(["slice", [0], {"box": [[1, N, 1]]}]), "reaches outside"),
+        (dynamic(scalar(["system", N])), "no function named"),
+        (dynamic(scalar(["power", N, N])), "exponent"),
+        (dynamic(scalar(["power", N, "1e9"])), "undefined"),
+        (dynamic(scalar(["multiply", N, 100], "int8")), "undefined"),
+        (dynamic(scalar(nested(7))), "nested"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )  # fmt: skip
 def test_a_bad_file_is_refused_before_anything_is_compiled(contents, message, path, monkeypatch):
     monkeypatch.delattr(schedule, "compile_graph")
+    monkeypatch.delattr(schedule, "compile_family")
     path.write_bytes(contents)
     with pytest.raises(ValueError, match=message) as caught:
         load_schedule(path)
     assert "model.schedule" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("node", "size", "message"),
+    [
+        (["slice", [0], {"box": [[1, 3, 1]]}], 3, "at least 0"),
+        (["reshape", [0], {"shape": [2, 2]}], 5, "at least 0"),
+        (["window", [0], {"window": [4], "strides": [1], "dilations": [1]}], 3, "at least 0"),
+        (assembled(6, [[1, N, 1]]), 6, "at least 0"),
+        (assembled(20, [[0, N, 1]], [[4, N, 1]]), 5, "overlap"),
+        (["broadcast", [0], {"shape": [N, N]}], 1000, "max_bytes"),
+        (["broadcast", [0], {"shape": [N] * 7}], 1000, "elements"),
+        (scalar(["divide", 1, ["subtract", N, 3]]), 3, "undefined"),
+    ],
+)
+def test_a_graph_that_is_sound_only_for_its_example_is_checked_at_each_size(
+    node, size, message, path
+):
+    path.write_bytes(dynamic(node))
+    loaded = load_schedule(path, max_bytes=1 << 20)
+    loaded(normal(4))
+    with pytest.raises(sg.ShapeError, match=message):
+        loaded(normal(size))
+
+
+def test_only_a_file_with_dynamic_axes_needs_version_2(path):
+    for shape, version in ((None, 1), ((2, 3), 1), (("rows of a batch", 3), 2)):
+        save_schedule(path, F.tanh, normal(2, 3), shape)
+        assert struct.unpack_from("<I", path.read_bytes(), 8) == (version,)
+
+
+def test_the_version_2_file_loads():
+    loaded = load_schedule(VERSION_2)
+    for x in (normal(1, 2, 4), normal(5, 37, 4)):
+        assert_same([y.array for y in loaded(x)], eager(of_every_size, x))
+    header, _ = split(VERSION_2.read_bytes())
+    assert {entry[0] for entry in header["sizes"]} == {"sum", "quotient", "positive_part"}
+
+
+def test_a_new_size_generates_no_code(path, monkeypatch):
+    save_schedule(path, model := Residual(), normal(2, 3, 12, 12), ("n", 3, "h", "w"))
+    loaded = load_schedule(path)
+    for name in ("compile_graph", "compile_family", "Interpreted", "interpret"):
+        monkeypatch.delattr(schedule, name)
+    monkeypatch.setattr(sg.compiler, "_compile", None)
+    for x in (normal(1, 3, 5, 40), normal(7, 3, 33, 9)):
+        assert_same([loaded(x).array], eager(model, x))
 
 
 def test_a_file_cannot_name_an_operation_that_calls_addresses_or_python():
@@ -272,9 +393,36 @@ def test_a_mutated_graph_is_refused_or_runs_as_its_references_do(path, monkeypat
         if ran < MUTATIONS // 15:
             loaded = load_schedule(path)
             loaded(*args)
-            assert_same(loaded._executable(args), expected, 2e-3)
+            assert_same(loaded._executable(())(args), expected, 2e-3)
             ran += 1
     assert ran > MUTATIONS // 50
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_mutated_sizes_are_refused_or_run_as_the_references_do(path, monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "canary")
+    rng, (original, weights), ran = random.Random(0), split(VERSION_2.read_bytes()), 0
+    for _ in range(MUTATIONS // 5):
+        header = copy.deepcopy(original)
+        mutate(rng.choice([header, header["sizes"], header["sizes"]]), rng)
+        path.write_bytes(sealed(header, weights, version=2))
+        try:
+            frozen = schedule.read_schedule(path, max_bytes=1 << 20)
+        except ValueError as error:
+            assert "model.schedule" in str(error)
+            continue
+        if ran >= MUTATIONS // 100:
+            continue
+        loaded = load_schedule(path, max_bytes=1 << 20)
+        for x in (normal(1, 1, 4), normal(2, 3, 4), normal(3, 19, 4)):
+            try:
+                actual = [y.array for y in leaves(loaded(x))]
+            except sg.ShapeError:
+                continue
+            outputs = frozen.at(frozen.sizes_of([x])).evaluate([x])
+            assert_same(actual, [outputs[index] for index in leaves(frozen.results)], 2e-3)
+            ran += 1
+    assert ran >= MUTATIONS // 100
 
 
 def test_show_prints_or_draws_a_file(path):
