@@ -39,6 +39,7 @@ class Role(enum.Enum):
     IDENTITY = enum.auto()
     EQUALITY = enum.auto()  # It compares or hashes.
     FORMAT = enum.auto()
+    ITEM = enum.auto()
     MUTATION = enum.auto()  # It may change a container.
     PLAIN = enum.auto()  # It uses only the stack, and special methods of what is there.
     UNKNOWN = enum.auto()
@@ -60,8 +61,9 @@ _OPCODES = {
     Role.IDENTITY: "IS_OP",
     Role.EQUALITY: "COMPARE_OP CONTAINS_OP BUILD_SET SET_ADD SET_UPDATE MAP_ADD",
     Role.FORMAT: "FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE",
+    Role.ITEM: "BINARY_SUBSCR",
     Role.MUTATION: "DELETE_SUBSCR STORE_SLICE STORE_SUBSCR",
-    Role.PLAIN: """BEFORE_WITH BINARY_OP BINARY_SLICE BINARY_SUBSCR BUILD_CONST_KEY_MAP BUILD_LIST
+    Role.PLAIN: """BEFORE_WITH BINARY_OP BINARY_SLICE BUILD_CONST_KEY_MAP BUILD_LIST
         BUILD_MAP BUILD_SLICE BUILD_STRING BUILD_TUPLE CALL_FUNCTION_EX CALL_KW CHECK_EXC_MATCH
         CLEANUP_THROW COPY COPY_FREE_VARS DELETE_FAST DICT_MERGE DICT_UPDATE END_FOR
         END_SEND FOR_ITER GET_ITER GET_LEN GET_YIELD_FROM_ITER IMPORT_FROM INTRINSIC_LIST_TO_TUPLE
@@ -100,6 +102,8 @@ def instructions(code: CodeType) -> Iterator[Instruction]:
         role, line = _ROLES.get(opcode, Role.UNKNOWN), each.positions and each.positions.lineno
         if opcode == "BINARY_OP" and each.argrepr.startswith("%"):
             role = Role.FORMAT
+        elif opcode == "BINARY_OP" and each.argrepr == "[]":
+            role = Role.ITEM
         elif opcode == "BINARY_OP" and each.argrepr.endswith("="):
             role = Role.MUTATION
         elif opcode == "COMPARE_OP" and each.argval not in ("==", "!="):

@@ -13,6 +13,7 @@ import numpy as np
 from tests.capture.cases_objects import typed
 from tests.capture.cases_python import after_each
 from tests.capture.kit import (
+    MAY_FALL_BACK,
     MUST_COMPILE,
     MUST_REPLAY,
     attempt,
@@ -89,6 +90,17 @@ def attributes_under_other_names(fw, jit):
         after_each(jit(train), setting(private, "mode", "test")),
         vars(private),
     ]
+
+
+@case(MUST_COMPILE)
+def special_method_of_another_object(fw, jit):
+    scales = [2.0]
+
+    class Scales:
+        __iter__ = scales.__iter__
+
+    holder = Scales()
+    return after_each(jit(lambda x: x * sum(holder)), lambda: scales.append(3.0))
 
 
 @case(MUST_COMPILE)
@@ -237,6 +249,24 @@ def list_finds_an_argument_by_identity(fw, jit):
 
 
 @case(MUST_COMPILE)
+def new_code_gives_the_right_operand_of_is(fw, jit):
+    (x,), seen, box = batches(1), [], Box()
+    for test in [lambda x: x is box.get(), lambda x: x is box.value, lambda x: box.get() is x]:
+
+        class Holder:
+            def get(self):
+                return None
+
+            value = property(get)
+
+        box.__class__, f = Holder, jit(test)
+        seen += [f(x) for _ in range(4)]
+        Holder.get, Holder.value = lambda self: x, property(lambda self: x)
+        seen += [f(x) for _ in range(4)]
+    return seen
+
+
+@case(MUST_COMPILE)
 def results_in_closed_containers(fw, jit):
     def in_object_array(x):
         holder = np.empty(2, object)
@@ -339,6 +369,7 @@ def numpy_refuses_these(fw, jit):
         lambda x: x.fill(x[0]),
         lambda x: x.sum(axis=[0]),
         lambda x: x.sum(True),
+        lambda x: np.linalg.norm(x[None], axis=(0, 1, 2)),
         lambda x: x.transpose(()),
         lambda x: x.reshape(True, -1),
     ]
@@ -355,6 +386,15 @@ def scalar_in_an_object_array(fw, jit):
 def squeezing_nothing_gives_the_array_itself(fw, jit):
     f = jit(lambda x: x.squeeze())
     return [f(x) is x for x in batches(4)]
+
+
+@case(MAY_FALL_BACK)
+def variable_gets_a_subclass_of_array(fw, jit):
+    class Tagged(np.ndarray):
+        pass
+
+    f, (x,) = jit(lambda v: v * 2), batches(1)
+    return [typed(f(fw.Variable(each)).array) for each in [x] * 4 + [x.view(Tagged)]]
 
 
 # The backward pass

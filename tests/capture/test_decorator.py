@@ -262,3 +262,18 @@ def test_an_array_can_be_reshaped_in_place():
 
     for _ in range(3):
         np.testing.assert_array_equal(sg.static_graph(resizes)(X), resizes(X))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: sum([x * scale for scale in [1, 2]]),
+        lambda x: sum(x * index for index, _ in enumerate(zip("ab", "cd", strict=True))),
+        lambda x: np.zeros_like(x) + np.ones_like(x) * x,
+    ],
+)
+def test_the_first_call_of_ordinary_code_compiles_its_whole_graph(function):
+    decorated = sg.static_graph(function)
+    for _ in range(3):
+        np.testing.assert_allclose(decorated(X), function(X), rtol=1e-6)
+        assert sg.stats(decorated).traces == 1

@@ -88,6 +88,7 @@ class Mentions:
         self.sites: dict[str, Site] = {}  # Where the user first wrote each name.
         self.loaded: set[str] = set()  # The attributes that are read, and not only assigned.
         self.assigned: set[str] = set()  # The attributes that the user's lines may assign.
+        self.identified: set[str] = set()  # Those that lead to the right operand of an `is`.
         self.compares_objects = self.tests_identity = self.formats = self._mutates = False
         for ran in coverage.functions.values():
             seen = set()
@@ -134,6 +135,7 @@ class Mentions:
         elif does in (Does.COMPARE, Does.TEST_IDENTITY):
             self.compares_objects |= is_users
             self.tests_identity |= is_users and does is Does.TEST_IDENTITY
+            self.identified.update(names if is_users else ())
         elif does is Does.IMPORT and (is_users or not names[0].startswith("staticgraph")):
             self._refuse(Impure(f"it imports {names[0]}", site))
         elif does is Does.BARRED or (does is Does.BARRED_TO_USERS and is_users):
@@ -159,6 +161,7 @@ _DESCRIPTIONS = {
     "LOAD_BUILD_CLASS": "defines a class", "LOAD_NAME": "evaluates",
     "MATCH_CLASS": "matches a class",
 }  # fmt: skip
+_ATOMS = (Role.LOCAL, Role.CELL, Role.GLOBAL, Role.CONSTANT)
 _LAYOUT = ("shape", "dtype", "strides", "real", "imag")  # NumPy lets code assign these.
 _FORMAT_FIELD = re.compile(r"\{([^{}]*)")
 _SIMPLE = {
@@ -201,7 +204,7 @@ def uses_of(code: CodeType) -> list[Use]:
         elif role is Role.FORMAT:
             uses.append(Use(line, Does.FORMAT))
         elif role is Role.IDENTITY and not after_constant:
-            uses.append(Use(line, Does.TEST_IDENTITY))
+            uses.append(_test_of_identity(steps, position))
         elif role is Role.EQUALITY and not (after_constant and opcode.endswith("_OP")):
             uses.append(Use(line, Does.COMPARE))
         elif role is Role.UNKNOWN:
@@ -252,6 +255,22 @@ def _target_of_store(steps: list[Instruction], position: int) -> Use:
         start -= 1
     is_simple = not any(step.is_joined for step in steps[start + 1 : position + 1])
     return _inspection(steps, start, is_simple, f"assigns a {steps[position].argument}")
+
+
+def _test_of_identity(steps: list[Instruction], position: int) -> Use:
+    """The left operand waits on the stack, where a tracer cannot be replaced if new code runs."""
+    start, names = position - 1, list[str]()
+    while True:
+        if steps[start].role is Role.ATTRIBUTE:
+            start, names = start - 1, [steps[start].argument, *names]
+        elif steps[start].role is Role.ITEM and steps[start - 1].role in _ATOMS:
+            start, names = start - 2, ["__getitem__", *names]
+        else:
+            break
+    is_joined = any(step.is_joined for step in steps[start + 1 : position + 1])
+    if is_joined or steps[start].role not in _ATOMS:
+        return Use(steps[position].line, Does.BARRED_TO_USERS, ("computes an operand of `is`",))
+    return Use(steps[position].line, Does.TEST_IDENTITY, tuple(names))
 
 
 def _inspection(steps: list[Instruction], start: int, is_simple: bool, action: str) -> Use:

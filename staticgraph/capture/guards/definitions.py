@@ -243,7 +243,10 @@ class DefinitionWalk:
                 defined.add(name)
                 source = code.attribute(holder.called(base.__name__), name)
                 functions = functions_of(member)
-                if any(map(self._ran, functions)) or (functions and is_users and name in names):
+                ran = any(map(self._ran, functions))
+                if is_users and not ran and _computes(name, member, self.mentions.identified):
+                    self.refuse(source, "may compute an operand of `is`")
+                if ran or (functions and is_users and name in names):
                     self.class_names.add(name)
                     for function in functions:
                         self.visit(function, code.constant(function).called(source.label))
@@ -264,9 +267,18 @@ class DefinitionWalk:
                 self.visit(function, self.code.constant(function).called(source.label))
 
 
+def _computes(name: str, member: Any, attributes: set[str]) -> bool:
+    """Tell whether a class's member may run code when one of these attributes is read."""
+    if name not in attributes:
+        return name == "__getattr__" and bool(attributes)
+    is_method = isinstance(member, FunctionType | staticmethod | classmethod | enum.property)
+    is_computed = hasattr(type(member), "__get__") and not is_method and not is_plumbing(member)
+    return is_computed or name == "__getitem__"
+
+
 def _acts(member: Any, name: str) -> bool:
     """Tell whether a class's member is code, and not a method of a type such as `int`."""
-    owner = getattr(member, "__objclass__", None) or getattr(member, "__self__", None)
+    owner = getattr(member, "__self__", getattr(member, "__objclass__", None))
     is_inherited = isinstance(owner, type) and owner.__module__ == "builtins"
     if is_inherited and member.__name__ in ("__getattribute__", "__setattr__", "__delattr__"):
         return member.__name__ != name  # Then it takes names that no line has as an attribute.

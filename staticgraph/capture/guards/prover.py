@@ -73,6 +73,7 @@ class Proof:
         self.recording, self.walk, self.had_walk = recording, walk, walk is not None
         expected = walk.mentions.coverage if walk else Coverage()
         self.watcher = CoverageWatcher(recording, expected)
+        self.watcher.tests_identity = walk is not None and walk.mentions.tests_identity
 
     @property
     def holds(self) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
+import gc
 import inspect
 import itertools
 import os
@@ -16,7 +17,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -129,9 +130,11 @@ class Vetter:
                 self.recording.meets_real_arrays |= type(value) is np.ndarray and value.ndim > 1
                 if _works_with_threads(value):
                     yield Obstacle.THREADS
+                elif _is_iterator(value):
+                    values += [] if type(value) is GeneratorType else gc.get_referents(value)
                 elif _is_foreign(value):
                     yield Obstacle.SEES_TRACERS
-                else:
+                elif isinstance(value, type) or not (callable(value) and is_pure(value)):
                     values += (parts := _parts(value, names))
                     # A container finds an item by identity, and so an array but not its tracer.
                     searches = mentions.compares_objects and issubclass(type(value), _CONTAINERS)
@@ -159,6 +162,15 @@ def _works_with_threads(value: Any) -> bool:
     if type(value) is FunctionType:
         packages = {str(value.__module__).partition(".")[0]} - {"threading"}
     return not _THREAD_PACKAGES.isdisjoint(packages) and not issubclass(cls, threading.local)
+
+
+def _is_iterator(value: Any) -> bool:
+    """Tell whether this only passes on what it holds, or what code that is watched yields."""
+    kind = type(value)
+    if kind is GeneratorType:
+        return origin_of_file(value.gi_code.co_filename) is not Origin.LIBRARY
+    is_built_in = kind.__module__ in ("builtins", "itertools")
+    return is_built_in and hasattr(kind, "__next__") and origin_of_class(kind) is Origin.LIBRARY
 
 
 def _is_foreign(value: Any) -> bool:

@@ -67,6 +67,7 @@ class CoverageWatcher(Watcher):
         super().__init__(recording)
         self.expected, self.coverage = expected, Coverage()
         self.surprised = False
+        self.tests_identity = False  # Whether the expected lines do.
         self._hooks: dict[int, Hook] = {}
         self._spied: list[tuple[dict[str, Any], str]] = []
         self._thread = threading.get_ident()
@@ -82,6 +83,8 @@ class CoverageWatcher(Watcher):
         self.surprised = True
         if self.recording.trusted and not interrupts_recording():
             self.recording.distrust()
+        if self.tests_identity and _is_users(frame):  # New lines may reach an array that is lifted.
+            self.vetter.expose(frame, Obstacle.SEES_TRACERS)
         if _is_users(frame):
             self.vetter.vet(frame)
 

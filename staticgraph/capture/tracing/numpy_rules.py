@@ -203,7 +203,7 @@ def _variance(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
 
 
 def _norm(x: Any, *, axis: int | None = None, keepdims: bool = False) -> Array:
-    _require(_array(x).dtype.char in "fd")
+    _require(_array(x).dtype.char in "fd" and (type(axis) is not tuple or len(axis) in (1, 2)))
     _require_little_drift(_array(x), axis, x.dtype)
     return _fresh(ops.sqrt(ops.sum(_array(x) * x, _ints(axis), keepdims)))
 

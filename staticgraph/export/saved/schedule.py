@@ -156,7 +156,7 @@ class LoadedSchedule:
             except Malformed as error:
                 limit = ", which is over max_bytes" * isinstance(error, TooLarge)
                 raise frozen.wrong_arguments(given, f", and {error}{limit}") from None
-            inputs = frozen.inputs(map(CPU.send, given))
+            inputs = frozen.inputs([np.asarray(CPU.send(x)) for x in given])
             try:
                 outputs = executable(inputs)
             except Rejected:  # The references raise the error that eager mode would.

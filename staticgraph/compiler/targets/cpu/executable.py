@@ -165,7 +165,7 @@ class _CheckedRun:
         if len(arrays) != len(self.parameters):
             raise TypeError(f"the schedule takes {len(self.parameters)} arrays, not {len(arrays)}")
         for number, (array, wanted) in enumerate(zip(arrays, self.parameters, strict=True)):
-            if not isinstance(array, np.ndarray) or (array.shape, array.dtype) != wanted[:2]:
+            if type(array) is not np.ndarray or (array.shape, array.dtype) != wanted[:2]:
                 raise Rejected(f"argument {number} is not a NumPy array of {Spec(*wanted[:2])}")
         require_apart(arrays, [parameter.written for parameter in self.parameters])
 
