@@ -151,6 +151,8 @@ def test_a_size_at_which_a_result_loses_an_axis_fails(exported):
     assert function(normal(2, 1))[0].shape == (2,)
     assert_fails(function, normal(1, 1))
     assert_fails(function, normal(0, 1))
+    with pytest.raises(sg.ExportError, match="With n=1:\na result has another shape"):
+        exported(F.squeeze, normal(1, 1), ("n", 1))
 
 
 class Limited(sg.Link):

@@ -108,6 +108,8 @@ class Verifier:
             before = self.candidate
             for run in self.runs.values():
                 self._settle(run)
+        if self.start in self.failures:
+            raise self.failure(self.start, "the example is unlike the other sizes.")
         if not self.candidate.explains(start := self.runs[self.start]):
             raise self._refusal(self._unfit.get(start))
 
