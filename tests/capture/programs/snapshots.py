@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 import types
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests.capture.programs import prelude
 MODULE = "generated_program"
 _DECORATED = {"forward", "step"}  # These names are all that may differ.
 _EXACT = (int, str, bytes, bytearray, range, type(None))
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")  # It differs between any two runs.
 _ROUNDED = (float, np.generic)
 
 
@@ -23,7 +25,7 @@ def snapshot(value, path):
         cls = type(value)
         facts.append((f"type of {path}", "Link" if issubclass(cls, sg.Link) else cls.__name__))
         if issubclass(cls, _EXACT):
-            facts.append((path, repr(value)))
+            facts.append((path, _ADDRESS.sub("", repr(value))))
         elif issubclass(cls, _ROUNDED):
             facts.append((path, np.array(value)))
         elif id(value) in seen:
