@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import PACKAGE_FOLDER
+from staticgraph.support.arrays import is_same_dtype
 
 
 class Origin(enum.Enum):
@@ -127,6 +128,8 @@ def differs(value: Any, constant: Any) -> bool:
         return differs(tuple(value), tuple(constant))
     if isinstance(value, np.generic):
         return value.tobytes() != constant.tobytes() or value.dtype != constant.dtype
+    if isinstance(value, np.dtype) and value.names is None:
+        return not is_same_dtype(value, constant)
     return repr(value) != repr(constant)
 
 

@@ -342,6 +342,10 @@ class Cast(Elementwise):
     dtype: np.dtype[Any]
     saves = Saves.NOTHING
 
+    def settings(self) -> list[Any]:
+        """Dtypes that are equal may still be told apart."""
+        return [(self.dtype, self.dtype.char, self.dtype.metadata is None)]
+
     def infer(self, x: Any) -> Spec:
         return Spec(x.shape, self.dtype)
 

@@ -80,3 +80,8 @@ def one_sequence(arguments: tuple[Any, ...]) -> Any:
     """Read the sizes or axes in `f(2, 3)` and in `f((2, 3))` alike. A lone None stays None."""
     is_given_whole = len(arguments) == 1 and (arguments[0] is None or np.iterable(arguments[0]))
     return arguments[0] if is_given_whole else arguments
+
+
+def is_same_dtype(a: np.dtype[Any], b: np.dtype[Any]) -> bool:
+    """Unlike `==`, this tells `longlong` from `int64`, and sees metadata."""
+    return a == b and a.char == b.char and a.metadata == b.metadata

@@ -2,17 +2,28 @@
 
 import abc
 import collections
+import contextlib
 import dataclasses
 import functools
 import operator
 import typing
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
 from tests.capture.cases_python import after_each
-from tests.capture.kit import MUST_COMPILE, MUST_REPLAY, batches, calls, case, snap, zeros
+from tests.capture.kit import (
+    MAY_FALL_BACK,
+    MUST_COMPILE,
+    MUST_REPLAY,
+    batches,
+    calls,
+    case,
+    snap,
+    zeros,
+)
 
 # Classes that change
 
@@ -270,3 +281,67 @@ def zero_changes_its_sign(fw, jit):
         f = jit(function)
         seen += [np.signbit(snap(f(zeros(2), zero))) for zero in [0.0] * 5 + [-0.0]]
     return seen
+
+
+# Functions that were called in vain
+
+
+@case(MUST_REPLAY)
+def missing_arguments_gain_defaults(fw, jit):
+    def scale(x, factor):
+        return x * factor
+
+    def shift(x, *, offset):
+        return x + offset
+
+    def forward(x):
+        for function in (scale, shift):
+            with contextlib.suppress(TypeError):
+                x = function(x)
+        return x * 2
+
+    return after_each(
+        jit(forward),
+        lambda: setattr(scale, "__defaults__", (3.0,)),
+        lambda: setattr(shift, "__kwdefaults__", {"offset": 1.0}),
+    )
+
+
+# Dtypes that NumPy calls equal
+
+
+def in_equal_dtypes(function):
+    """Describe the results for two dtypes, then for their twins, and then for the first again."""
+    tagged = np.dtype(np.float64, metadata={"unit": "m"})
+    seen = []
+    for dtype in map(np.dtype, (np.float64, tagged, np.float64, np.int64, np.longlong, np.int64)):
+        for _ in range(4):
+            y = function(dtype)
+            seen.append([y.dtype.char, str(y.dtype.metadata), snap(y)])
+    return seen
+
+
+@case(MAY_FALL_BACK, max_traces=4)
+def argument_has_an_equal_dtype(fw, jit):
+    functions = [
+        jit(lambda x: x + x),
+        jit(lambda x: np.zeros(2, x.dtype)),
+        jit(lambda x: -fw.Variable(x)),
+    ]
+    return [in_equal_dtypes(lambda dtype, f=f: f(np.ones(3, dtype))) for f in functions]
+
+
+@case(MAY_FALL_BACK, max_traces=4)
+def cast_to_an_equal_dtype(fw, jit):
+    functions = [
+        jit(lambda x, to: x.astype(to, copy=False)),
+        jit(lambda x, to: fw.functions.cast(x, to)),
+    ]
+    return [in_equal_dtypes(lambda dtype, f=f: f(np.ones(3, np.float32), dtype)) for f in functions]
+
+
+@case(MUST_REPLAY)
+def result_that_is_held_weakly_keeps_its_contents(fw, jit):
+    double = jit(lambda x: x * 2)
+    held = [(weakref.ref(double(x)), x) for x in batches(8)]
+    return [result() is None or bool((result() == x * 2).all()) for result, x in held]

@@ -78,3 +78,14 @@ def test_a_replay_gives_way_only_while_the_cause_lasts(x, errors):
             decorated(x)
     decorated(X)
     assert (sg.stats(decorated).replays, sg.stats(decorated).fallbacks) == (4, 5)
+
+
+@pytest.mark.parametrize("twin", [np.longlong, np.dtype(np.int64, metadata={"unit": "m"})])
+def test_a_dtype_that_falls_back_does_not_take_an_equal_one_with_it(twin):
+    def double(x):
+        return (sg.Variable(x) * 2).array
+
+    with pytest.warns(sg.FallbackWarning):
+        sg.static_graph(double)(np.ones((7, 1, 11), twin))
+    y = sg.static_graph(double, strict=True)(np.ones((7, 1, 11), np.int64))
+    assert y.dtype is np.dtype(np.int64)

@@ -12,7 +12,7 @@ NUMPY_ONLY = (
     "numpy_on_raw_argument", "computed_scalar_as_an_option", "rare_protocols_of_arrays",
     "libraries_get_real_arrays", "extension_in_a_backward", "array_changes_its_shape_in_place",
     "lookup_by_a_0d_array_copies", "memory_order_shows", "results_held_in_any_way",
-    "subclasses_of_arrays",
+    "subclasses_of_arrays", "argument_has_an_equal_dtype", "cast_to_an_equal_dtype",
 )  # fmt: skip
 CASES = [
     (module, name)

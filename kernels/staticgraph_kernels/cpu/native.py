@@ -22,7 +22,7 @@ class Header:
 
 
 class Argument:
-    KIND, ITEMSIZE, RANK, SHAPE, BYTES, WRITTEN, LAST_ADDRESS, WORDS = range(8)
+    CHAR, ITEMSIZE, RANK, SHAPE, BYTES, WRITTEN, LAST_ADDRESS, WORDS = range(8)
 
 
 class Step:
@@ -55,13 +55,15 @@ class ArrayFields(NamedTuple):
     shape: int
     dtype: int
     flags: int
-    kind: int
+    char: int
     byte_order: int
     itemsize: int
+    metadata: int
 
     @classmethod
     def of_this_interpreter(cls) -> ArrayFields:
-        return cls(*(object.__basicsize__ + field for field in (-8, 0, 8, 16, 40, 48, 8, 10, 24)))
+        offsets = (-8, 0, 8, 16, 40, 48, 9, 10, 24, 40)
+        return cls(*(object.__basicsize__ + offset for offset in offsets))
 
 
 _PERIOD, _TRIAL_CALLS = 256, 4
@@ -274,7 +276,8 @@ def _accept(fields: ArrayFields) -> Function:
         )
         require(f.member(array, fields.type, "i64"), ndarray)
         dtype = f.member(array, fields.dtype, "ptr")
-        require(f.member(dtype, fields.kind, "i8"), f.word(wanted, Argument.KIND))
+        require(f.member(dtype, fields.char, "i8"), f.word(wanted, Argument.CHAR))
+        require(f.member(dtype, fields.metadata, "i64"), 0)
         require(f.member(dtype, fields.itemsize, "i64"), f.word(wanted, Argument.ITEMSIZE))
         require(f.member(dtype, fields.byte_order, "i8"), ord(">"), "eq")
         needed = f.affine([(f.word(wanted, Argument.WRITTEN), WRITEABLE)], CONTIGUOUS_AND_ALIGNED)

@@ -119,7 +119,7 @@ class CpuProgram:
                 append(start, offset)
         for number, (shape, dtype, written) in enumerate(parameters):
             row = arguments + number * Argument.WORDS
-            words[row : row + Argument.SHAPE] = ord(dtype.kind), dtype.itemsize, len(shape)
+            words[row : row + Argument.SHAPE] = ord(dtype.char), dtype.itemsize, len(shape)
             words[row + Argument.WRITTEN] = written
             put(row + Argument.BYTES, math.prod(shape) * dtype.itemsize)
             point(row + Argument.SHAPE, len(words))

@@ -72,7 +72,8 @@ def _reads_truly(fields: ArrayFields, array: np.ndarray) -> bool:
         and flags == array.flags.num
         and bool(flags & WRITEABLE) == array.flags.writeable
         and (flags & CONTIGUOUS_AND_ALIGNED == CONTIGUOUS_AND_ALIGNED) == is_dense
-        and read(ctypes.c_char, dtype, fields.kind) == dtype.kind.encode()
+        and read(ctypes.c_char, dtype, fields.char) == dtype.char.encode()
+        and bool(read(_WORD, dtype, fields.metadata)) == (dtype.metadata is not None)
         and (read(ctypes.c_char, dtype, fields.byte_order) != b">") == dtype.isnative
         and read(_WORD, dtype, fields.itemsize) == dtype.itemsize
         # This pointer is followed last, once the fields on both sides of it have been found.
@@ -85,6 +86,7 @@ def checked_array_fields() -> ArrayFields:
     fields = ArrayFields.of_this_interpreter()
     probes = (
         np.zeros((3, 5), np.float32),
+        np.zeros(2, np.dtype(np.int64, metadata={"probe": True})),
         np.zeros((2, 7, 4), ">i2").T,
         np.frombuffer(bytes(48), np.complex128),
         np.zeros(49, np.uint8)[1:].view(np.uint32),

@@ -35,12 +35,14 @@ class Coverage:
     functions: dict[int, Ran] = field(default_factory=dict)  # By the id of the code.
     probes: set[tuple[type, str, bool]] = field(default_factory=set)
     """What `getattr` and its kin were given: a holder's type, a name, and whether by the user."""
+    handles_type_error: bool = False
 
     def __or__(self, other: Coverage) -> Coverage:
         functions = dict(self.functions)
         for key, ran in other.functions.items():
             functions[key] = ran._replace(lines=ran.lines | functions.get(key, ran).lines)
-        return Coverage(functions, self.probes | other.probes)
+        handles = self.handles_type_error or other.handles_type_error
+        return Coverage(functions, self.probes | other.probes, handles)
 
 
 class GlobalUse(NamedTuple):

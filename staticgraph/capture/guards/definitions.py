@@ -193,11 +193,12 @@ class DefinitionWalk:
         if "__name__" in self.mentions.users_attributes:
             code.require_value(source.part("__name__"), function.__name__)
         if id(body) not in self.mentions.coverage.functions:
+            if origin is Origin.USER and self.mentions.coverage.handles_type_error:
+                self._visit_defaults(function, source)  # It may have lacked an argument.
             return
         self.explored_code.update(map(id, nested(body)))
-        for defaults in ("__defaults__", "__kwdefaults__") if origin is Origin.USER else ():
-            if getattr(function, defaults) is not None:
-                self.visit(getattr(function, defaults), code.attribute(source, defaults))
+        if origin is Origin.USER:
+            self._visit_defaults(function, source)
         if function.__closure__ and origin is Origin.USER and not source.is_constant:
             code.require_identity(source.part("__globals__"), function.__globals__)
         for index, cell in enumerate(function.__closure__ or ()):
@@ -206,6 +207,12 @@ class DefinitionWalk:
                 self._visit_cell(
                     cell, (code.constant(cell) if source.is_constant else found).called(name)
                 )
+
+    def _visit_defaults(self, function: FunctionType, source: Source) -> None:
+        for name in ("__defaults__", "__kwdefaults__"):
+            defaults = getattr(function, name)
+            if defaults is not None or self.mentions.coverage.handles_type_error:
+                self.visit(defaults, self.code.attribute(source, name))
 
     def _visit_cell(self, cell: Any, source: Source) -> None:
         def read() -> list[Any]:

@@ -289,10 +289,10 @@ class Writer:
             else:  # The call made it from values that are all guarded.
                 inputs.append(code.constant(duplicate(used.array())))
         for array in walk.unchecked.values():
-            name, shape, dtype = self._name_of(array), array.shape, array.dtype
-            shape_name, dtype_name = code.constant(shape), code.constant(dtype)
+            name = self._name_of(array)
             code.require_identity(f"type({name})", type(array))
-            code.miss_if(f"{name}.shape != {shape_name} or {name}.dtype != {dtype_name}")
+            code.miss_if(f"{name}.shape != {code.constant(array.shape)}")
+            code.require_value(f"{name}.dtype", array.dtype)
         return inputs + [code.constant(array) for array in self.run.scalars]
 
     def _run(self, inputs: list[Source]) -> None:

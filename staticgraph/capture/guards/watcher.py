@@ -147,6 +147,9 @@ class CoverageWatcher(Watcher):
                 and not (may_decline and cpython.raises_or_calls(frame))
             ):
                 self.recording.keep_python(Obstacle.UNGUARDED, f"it handles {argument[0].__name__}")
+            elif event == "exception" and is_users and issubclass(argument[0], TypeError):
+                self.coverage.handles_type_error = True
+                self.surprised |= not self.expected.handles_type_error
             if inspects:
                 self._on_line(frame, event, argument)
 

@@ -19,7 +19,7 @@ from staticgraph.errors import InvalidType
 from staticgraph.ir import elementwise, indexing, movement, ops
 from staticgraph.ir.op import lift, slot
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES
-from staticgraph.support.arrays import Array, is_array, is_gpu_array, one_sequence
+from staticgraph.support.arrays import Array, is_array, is_gpu_array, is_same_dtype, one_sequence
 
 if TYPE_CHECKING:
     from staticgraph.capture.tracing.array_recorder import ArrayRecording
@@ -259,7 +259,7 @@ def _swapaxes(a: Any, axis1: int, axis2: int) -> Array:
 
 
 def _astype(a: Any, dtype: Any, *, copy: bool = True) -> Array:
-    if not copy and a.dtype == dtype:
+    if not copy and is_same_dtype(a.dtype, np.dtype(dtype)):
         return a
     converted = _real_valued(ops.cast(_array(a), _real_valued(np.empty(0, dtype)).dtype))
     return current().copy(converted) if is_array(a) else _fresh(converted)

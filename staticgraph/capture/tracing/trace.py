@@ -26,6 +26,8 @@ from staticgraph.support.arrays import Array, Shape
 
 Entry = tuple[Any, ...]
 MAX_SIGNATURES = 1 << 15
+# One of each kind and size: a twin such as `longlong` would come back as `int64`.
+_TRACED = frozenset(np.dtype(np.dtype(char).str).char for char in "?bBhHiIlLqQefd")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -34,7 +36,7 @@ def type_token(shape: Shape, dtype: np.dtype[Any]) -> str:
 
 
 def is_traced_dtype(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fiub" and dtype.itemsize <= 8 and dtype.isnative and not dtype.metadata
+    return dtype.char in _TRACED and dtype.isnative and dtype.metadata is None
 
 
 class Form:
@@ -100,7 +102,9 @@ signatures: dict[tuple[Any, ...], Signature] = {}
 def new_signature(key: tuple[Any, ...], op: Op, operands: Sequence[Any]) -> Signature:
     if len(signatures) >= MAX_SIGNATURES:
         signatures.clear()
-    return signatures.setdefault(key, Signature(op, operands))
+    signature = Signature(op, operands)
+    # A dtype that is not traced may share its key with an equal one that is.
+    return signatures.setdefault(key, signature) if signature.is_traced else signature
 
 
 def input_entry(shape: Shape, dtype: np.dtype[Any], token: str) -> Entry:

@@ -30,7 +30,7 @@ from staticgraph.compiler.targets.cpu.winograd import transform_convolutions
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.sizes import Size, is_symbolic
 from staticgraph.ir.spec import Spec
-from staticgraph.support.arrays import Array
+from staticgraph.support.arrays import Array, is_same_dtype
 from staticgraph.support.settings import debugging
 from staticgraph_kernels.cpu.host import converts_float16, current_cpu
 from staticgraph_kernels.cpu.jit import text_of
@@ -165,7 +165,8 @@ class _CheckedRun:
         if len(arrays) != len(self.parameters):
             raise TypeError(f"the schedule takes {len(self.parameters)} arrays, not {len(arrays)}")
         for number, (array, wanted) in enumerate(zip(arrays, self.parameters, strict=True)):
-            if type(array) is not np.ndarray or (array.shape, array.dtype) != wanted[:2]:
+            fits = type(array) is np.ndarray and array.shape == wanted.shape
+            if not fits or not is_same_dtype(array.dtype, wanted.dtype):
                 raise Rejected(f"argument {number} is not a NumPy array of {Spec(*wanted[:2])}")
         require_apart(arrays, [parameter.written for parameter in self.parameters])
 
