@@ -7,6 +7,7 @@ import functools
 import itertools
 import operator
 import types
+import warnings
 
 import numpy as np
 
@@ -556,3 +557,26 @@ def decorated_link_stands_for_the_original(fw, jit):
     model = jit(Net())
     changes = [setting(type(model), "shift", 5.0), lambda: scales.update({model: 4.0})]
     return [after_each(model, *changes), classes == [Net]]
+
+
+@case(MUST_COMPILE)
+def array_meets_a_sequence_pattern(fw, jit):
+    def forward(x):
+        match x[:2]:
+            case [first, second]:
+                return fw.functions.tanh(first * second)
+        return fw.functions.tanh(x)
+
+    return calls(jit(forward))
+
+
+@case(MUST_COMPILE)
+def dropped_result_had_its_strides_assigned(fw, jit):
+    double, seen = jit(lambda x: x * 2), []
+    for x in batches(8):
+        y = double(x)
+        seen.append(snap(y))
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            y.strides = (0, 4)
+        del y
+    return seen

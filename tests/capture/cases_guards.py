@@ -345,3 +345,25 @@ def result_that_is_held_weakly_keeps_its_contents(fw, jit):
     double = jit(lambda x: x * 2)
     held = [(weakref.ref(double(x)), x) for x in batches(8)]
     return [result() is None or bool((result() == x * 2).all()) for result, x in held]
+
+
+# What a class's version tag may miss
+
+
+@case(MUST_REPLAY, max_traces=4)
+def class_is_renamed_or_gets_another_metaclass(fw, jit):
+    class Small(type):
+        gain = 1.0
+
+    class Large(type):
+        gain = 5.0
+
+    class Layer(metaclass=Small):
+        pass
+
+    scales = {"Layer": 2.0, "Block": 3.0}
+    return after_each(
+        jit(lambda x: x * scales[Layer.__name__] + Layer.gain),
+        lambda: setattr(Layer, "__name__", "Block"),
+        lambda: setattr(Layer, "__class__", Large),
+    )

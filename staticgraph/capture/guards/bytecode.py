@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from types import CodeType, MappingProxyType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from staticgraph.capture.cpython import Instruction, Role, instructions
 from staticgraph.capture.guards.purity import Impure, is_opaque_name
 from staticgraph.capture.origins import Origin, origin_of_file
@@ -209,10 +211,20 @@ def uses_of(code: CodeType) -> list[Use]:
             uses.append(_test_of_identity(steps, position))
         elif role is Role.EQUALITY and not (after_constant and opcode.endswith("_OP")):
             uses.append(Use(line, Does.COMPARE))
+        elif opcode == "MATCH_SEQUENCE" and _arrays_match_sequences():  # A tracer does not.
+            uses.append(Use(line, Does.BARRED_TO_USERS, ("matches a sequence",)))
         elif role is Role.UNKNOWN:
             action = _DESCRIPTIONS.get(opcode, f"uses the instruction {opcode}")
             uses.append(Use(line, Does.BARRED, (action, name) if type(name) is str else (action,)))
     return uses
+
+
+def _arrays_match_sequences() -> bool:
+    """Tell whether this NumPy's arrays match a pattern such as `[a, b]`."""
+    match np.empty(0):
+        case []:
+            return True
+    return False
 
 
 def _bars(line: int | None, names: tuple[str, ...]) -> list[Use]:

@@ -237,6 +237,7 @@ class DefinitionWalk:
             READ_BY_NUMPY | self.mentions.attributes | self._probes[cls] | self._probes[type(cls)]
         )
         self.class_names |= names
+        self._guard_untagged(cls, is_named)
         if issubclass(cls, enum.Enum):  # Calling, indexing or iterating over it gives any member.
             for name, member in cls.__members__.items():
                 self.visit(member, code.constant(member).called(f"{cls.__name__}.{name}"))
@@ -265,6 +266,16 @@ class DefinitionWalk:
                     self.visit(member, code.constant(member).called(source.label))
                 elif is_users or is_named:
                     self.visit(member, source)
+
+    def _guard_untagged(self, cls: type, is_named: bool) -> None:
+        """Some versions of Python leave a class's tag as it is when these are assigned."""
+        found, mentions = self.code.constant(cls), self.mentions
+        reads_name = (is_named and mentions.formats) or "__name__" in mentions.users_attributes
+        if reads_name and origin_of_class(cls) is Origin.USER:
+            for name in ("__name__", "__qualname__"):
+                self.code.require_value(found.part(name), getattr(cls, name))
+        if origin_of_class(type(cls)) is Origin.USER:
+            self.code.require_identity(f"type({found})", type(cls))
 
     def _visit_special(self, name: str, member: Any, source: Source) -> None:
         """Python calls a special method with no line naming it, so it may run unseen."""

@@ -168,6 +168,8 @@ class _CheckedRun:
             fits = type(array) is np.ndarray and array.shape == wanted.shape
             if not fits or not is_same_dtype(array.dtype, wanted.dtype):
                 raise Rejected(f"argument {number} is not a NumPy array of {Spec(*wanted[:2])}")
+        if not all(array.flags.c_contiguous for array in arrays[len(self.schedule.graph.inputs) :]):
+            raise Rejected("an output is not in C order")
         require_apart(arrays, [parameter.written for parameter in self.parameters])
 
     def _run(self, bases: list[Array], seconds: list[float] | None = None) -> None:
