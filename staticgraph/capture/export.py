@@ -173,7 +173,7 @@ class DryRun(CallRecording):
             if (node := state.get(fields.NODE)) is not None and node.data is not None:
                 node.data = holder.stored_array
         sweep = Sweep(final_value, {})
-        sweep.add(*self.containers.values())
+        sweep.add(*self.containers.values(), *self.states.values())
         self.forget()
         sweep.through_containers()
 

@@ -65,13 +65,13 @@ def named_arrays(link: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, 
             yield from named_arrays(value, f"{prefix}{name}/", seen)
 
 
-def numbers_of(rule: Any) -> tuple[Counter, dict[str, Setting]]:
-    """Return a rule's count of steps, and its hyperparameters with the settings that it holds."""
+def state_of(rule: Any) -> tuple[dict[str, Any], Counter, dict[str, Setting]]:
+    """Return a rule's arrays, its count, and its hyperparameters with the settings it holds."""
     settings = {f".{name}": value for name, value in vars(rule).items() if type(value) is Setting}
     owner = rule.hyperparam
     while owner is not None:
         settings, owner = owner._settings | settings, owner._parent
-    return rule._steps, settings
+    return rule._state or {}, rule._steps, settings
 
 
 def parts_of(optimizer: Any) -> list[Any]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.recording import slot
-from staticgraph.ir.elementwise import add
 from staticgraph.ir.obstacles import Obstacle
 
 
@@ -63,5 +62,4 @@ class Counter:
         if slot.recorder is None:
             self.array[()] = int(self.array) + 1
         else:
-            count = slot.recorder.number(self.array)
-            slot.recorder.assign(count, slot.recorder.record(add, (count, 1)))
+            slot.recorder.advance(self.array)

@@ -25,6 +25,10 @@ class Composite(Op):
         """Compute the result with `ops` and operators, so that any kind of value will do."""
         raise NotImplementedError
 
+    def checked(self, *operands: Any) -> Value:
+        """Compute a part of the expansion that holds all its checks. A small one records sooner."""
+        return self.expand(*operands)
+
     def infer(self, *operands: Any) -> Spec:
         specs = [
             Spec((), self.scalar_dtype(operands))

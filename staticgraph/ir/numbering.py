@@ -14,10 +14,12 @@ Numbers = tuple[int, ...]
 
 def map_numbers(setting: Any, change: Callable[[Any], Any], join: Any = spaced) -> Any:
     """Return a setting with each number changed. A range has two: its start and its length."""
+    if type(setting) is tuple:
+        return tuple(
+            [change(x) if type(x) is int else map_numbers(x, change, join) for x in setting]
+        )
     if isinstance(setting, Spec):
         return Spec(tuple(map(change, setting.shape)), setting.dtype)
-    if isinstance(setting, tuple):
-        return tuple([map_numbers(item, change, join) for item in setting])
     if type(setting) is range:
         return join(change(setting.start), change(len(setting)), setting.step)
     if type(setting) is Span:

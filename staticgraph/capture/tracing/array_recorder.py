@@ -50,6 +50,9 @@ MAX_NODES = 200_000
 """A call that records more operations than this is not compiled."""
 
 
+_FLOAT32 = np.dtype(np.float32)
+
+
 class Finding(NamedTuple):
     """An obstacle, as it was met."""
 
@@ -208,7 +211,8 @@ class ArrayRecording:
         if tracer is None or (tracer._shared and not _fits(tracer)):
             if isinstance(array, np.generic):
                 array = np.asarray(array)
-            if not is_liftable(array) and is_array(array):
+            is_usual = type(array) is np.ndarray and array.dtype is _FLOAT32
+            if not is_usual and not is_liftable(array) and is_array(array):
                 is_plain = type(array) is np.ndarray or is_gpu_array(array)
                 what = f"the dtype {array.dtype}" if is_plain else f"a {type(array).__name__}"
                 self.stop_tracing(Obstacle.SPECIAL_ARRAY, what)

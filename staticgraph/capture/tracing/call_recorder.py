@@ -14,7 +14,8 @@ from staticgraph.capture import cpython
 from staticgraph.capture.origins import Origin, called_by_user, origin_of_class, origin_of_file
 from staticgraph.capture.tracing.array_recorder import ArrayRecording, is_liftable
 from staticgraph.capture.tracing.memo import record_step
-from staticgraph.capture.tracing.tracer import Tracer, array_of, is_lost, read
+from staticgraph.capture.tracing.trace import Signature
+from staticgraph.capture.tracing.tracer import Tracer, array_of, final_value, is_lost, read
 from staticgraph.core import fields
 from staticgraph.core.link import Link
 from staticgraph.core.scalars import Setting
@@ -22,6 +23,7 @@ from staticgraph.core.tape import Application, Creator, VariableNode
 from staticgraph.core.update_rule import UpdateRule
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import Device, device_of
+from staticgraph.ir.elementwise import add
 from staticgraph.support.arrays import Array, Sighting, is_array, loaded_cupy
 
 MAX_ITEMS = 1024
@@ -66,6 +68,8 @@ class CallRecording(ArrayRecording):
         self.has_index_arguments = False
         self.meets_real_arrays = False  # Whether the user's code can reach one that is not lifted.
         self._frameworks_state: set[int] = set()  # Tracers that built-in links hold.
+        self.states: dict[int, dict[str, Any]] = {}  # Of links and rules, with lifted entries.
+        self._increment: Signature | None = None
         self.pinned: list[Setting] = []
         self.reports: list[tuple[dict[str, Any], Any]] = []
         self.containers: dict[int, Any] = {}  # Lists and dictionaries that tracers were put into.
@@ -144,9 +148,9 @@ class CallRecording(ArrayRecording):
 
     def lift_entries(self, holder: dict[str, Any], keys: Iterable[str]) -> None:
         """Put tracers in place of the state arrays in a dictionary, until the call ends."""
-        self.note_container(holder)
         for key in keys:
-            if is_liftable(holder.get(key)):
+            if type(holder.get(key)) is not Tracer and is_liftable(holder.get(key)):
+                self.states[id(holder)] = holder
                 holder[key] = self._lift_item(holder, key)
 
     def hand_out(self, array: Array) -> Array:
@@ -156,6 +160,7 @@ class CallRecording(ArrayRecording):
         return self.concrete(array) if needs_real else array
 
     def hand_out_state(self, state: dict[str, Any]) -> None:
+        self.states[id(state)] = state
         self.lift_entries(state, state)
         if (self.plain or self._is_for_user()) and self.exposed:
             state.update({key: read(x) for key, x in state.items() if type(x) is Tracer})
@@ -215,6 +220,17 @@ class CallRecording(ArrayRecording):
                 value[key] = self.lift_argument(value[key], f"{label}[{key!r}]", depth - 1)
         return value
 
+    def advance(self, count: Array) -> None:
+        """Add 1 to a count of updates. Each rule has one, so this is as short as it can be."""
+        tracer, signature = self.number(count), self._increment
+        if signature is None or self.plain or tracer._shared:
+            result = self.record(add, (tracer, 1))
+            self._increment = getattr(result, "_signature", None)
+            self.assign(tracer, result)
+            return
+        self.scalars.append(1)
+        self.overwrite(tracer, self.append((signature, self.index_of(tracer), -len(self.scalars))))
+
     def step_rule(self, rule: UpdateRule, step: Callable[..., None], *arrays: Array) -> None:
         record_step(self, self.pinned, rule, step, *arrays)
 
@@ -259,6 +275,10 @@ class CallRecording(ArrayRecording):
                 array = value.stored_array if issubclass(type(value), Variable) else value
                 if type(array) is Tracer and is_lost(array) and key in before:
                     state[key] = before[key]
+        for state in self.states.values():
+            for key, value in list(state.items()):
+                if type(value) is Tracer and value._recorder is self:
+                    state[key] = final_value(value)
         for use in self.uses.values():
             if use.data_set and type(x := use.variable.stored_array) is Tracer and is_lost(x):
                 use.variable.array = use.first_array

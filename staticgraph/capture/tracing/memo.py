@@ -35,13 +35,14 @@ _steps: dict[tuple[Any, ...], _Step] = {}
 
 
 def record_step(
-    recorder: ArrayRecording, pinned: list[Setting], rule: Any, run: Any, data: Any, grad: Any
+    recorder: Any, pinned: list[Setting], rule: Any, run: Any, data: Any, grad: Any
 ) -> None:
     """Do what `run(data, grad)`, a rule's step, does. Settings note reads in `pinned`."""
     is_built_in = origin_of_class(type(rule)) is Origin.FRAMEWORK
     if not is_built_in or type(rule.hyperparam) is not Hyperparameter:
         return run(data, grad)
-    state, (count, settings), lifted = rule.state or {}, fields.numbers_of(rule), recorder.lifted
+    (state, count, settings), lifted = fields.state_of(rule), recorder.lifted
+    recorder.lift_entries(state, state)
     arrays = [data, grad, *state.values()]
     if (
         recorder.plain

@@ -18,7 +18,7 @@ import numpy as np
 from staticgraph.errors import Site
 from staticgraph.ir.composite import Composite, expansion
 from staticgraph.ir.families import Numbers, split_op
-from staticgraph.ir.graph import Graph, Node, ancestry
+from staticgraph.ir.graph import Graph, Node, ancestry, trace
 from staticgraph.ir.op import Kind, Op
 from staticgraph.ir.sources import Constant, Input
 from staticgraph.ir.spec import SCALAR_TYPES, Spec
@@ -65,11 +65,16 @@ class Signature:
         self.type = type_token(self.shape, self.dtype)
         self.is_traced = is_traced_dtype(self.dtype)
         self.is_view = kind is Kind.VIEW
-        kinds = [type(x) if type(x) in SCALAR_TYPES else (x.dtype, len(x.shape)) for x in operands]
-        has_scalars = any([type(each) is type for each in kinds])
-        self.scalar_dtype = op.scalar_dtype(operands) if has_scalars else self.dtype
         sizeless, self.numbers = split_op(op)
-        key = (sizeless, *kinds)
+        parts = [type(op), *op.settings()] if sizeless is op else [sizeless]
+        self.scalar_dtype = self.dtype
+        for x in operands:
+            if type(x) in SCALAR_TYPES:
+                parts.append(type(x))
+                self.scalar_dtype = op.scalar_dtype(operands)
+            else:
+                parts += x.dtype, len(x.shape)
+        key = tuple(parts)
         self.form = form = _forms.get(key) or _forms.setdefault(key, Form())
         self.checks: Graph | None = None
         if form.has_checks is not False:
@@ -90,7 +95,11 @@ def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:
         return Graph(inputs, (), effects=(Node(op, inputs),))
     if not isinstance(op, Composite):
         return None
-    whole = expansion(op, *specs)
+    whole = (
+        expansion(op, *specs)
+        if type(op).checked is Composite.checked
+        else trace(op.checked, *specs)
+    )
     raising = [node for node in whole.nodes if _checks(node.op, [x.spec for x in node.inputs])]
     return Graph(whole.inputs, (), effects=tuple(raising)) if raising else None
 

@@ -125,8 +125,11 @@ class MeanSoftmaxCrossEntropy(MeanOverLabels):
     def infer(self, x: Any, t: Any) -> Spec:
         return Spec((), x.dtype)
 
+    def checked(self, x: Any, t: Any) -> Value:
+        return checked_labels(t, x.shape[1], self.ignore_label)
+
     def expand(self, x: Any, t: Any) -> Value:
-        losses = SoftmaxCrossEntropy()(x, checked_labels(t, x.shape[1], self.ignore_label))
+        losses = SoftmaxCrossEntropy()(x, self.checked(x, t))
         counted = _Counted(t, self.ignore_label)
         return counted.mean(losses)
 
