@@ -2,11 +2,11 @@
 
 import argparse
 import gc
+import math
 import statistics
 import subprocess
 import sys
 import time
-import warnings
 
 import numpy as np
 
@@ -15,6 +15,7 @@ import staticgraph.functions as F
 import staticgraph.links as L
 from benchmarks.race.tuned import in_chainer, workloads
 from benchmarks.race.worker import peak_megabytes
+from staticgraph.capture import budget
 
 
 def print_growth(count, work):
@@ -52,7 +53,7 @@ def shapes():
     def step(text, t):
         optimizer.update(lambda: F.softmax_cross_entropy(head(F.mean(F.tanh(embed(text)), 1)), t))
 
-    warnings.simplefilter("ignore", sg.FallbackWarning)
+    budget.MAX_LOSS = math.inf  # These arrays are so small that it would soon stop tracing.
     print_growth(len(sizes), lambda i: step(np.ones(sizes[i], "i"), np.ones(sizes[i, 0], "i")))
     print(f"{'':<14}{sg.stats(step)}")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from types import CodeType
 from weakref import WeakKeyDictionary
@@ -18,6 +17,7 @@ _IN_A_ROW = 3  # Calls that compile whatever it costs, as a state or a switch ma
 _WAITS = 12
 _OPTIMISM = 8  # A graph is expected to come this many times as often as it has.
 _HOPE = 50  # A schedule that has run again is expected to run this often.
+MAX_LOSS = 0.5
 _LONGEST_PAUSE = 512
 _REDECORATIONS = 16
 
@@ -29,7 +29,16 @@ def cost_of(entries: Sequence[Entry]) -> float:
 
 def saving_of(entries: Sequence[Entry]) -> float:
     """Estimate the seconds that a schedule saves on each run: calls of NumPy, and their passes."""
-    return sum([3e-6 + 2e-10 * math.prod(entry[0].shape) for entry in entries])
+    return 3e-6 * len(entries) + 5e-10 * _work_of(entries)
+
+
+def loss_of_following(entries: Sequence[Entry]) -> float:
+    """Estimate the seconds by which recording these and running their schedule is the slower."""
+    return 6e-4 + 3e-6 * len(entries) - 1.5e-9 * _work_of(entries)
+
+
+def _work_of(entries: Sequence[Entry]) -> int:
+    return sum([entry[0].work for entry in entries])
 
 
 class Budget:
@@ -74,6 +83,12 @@ class Pause:
 
     def __init__(self) -> None:
         self.calls, self.reason, self._next = 0, "", 0
+        self._loss = 0.0
+
+    def has_lost_enough(self, seconds: float) -> bool:
+        """Add what following a call has cost. It is borne up to about the cost of a compile."""
+        self._loss = min(max(self._loss + seconds, 0), MAX_LOSS)
+        return self._loss == MAX_LOSS
 
     def lengthen(self, reason: str) -> None:
         self.calls, self.reason = self._next // 2, reason

@@ -35,6 +35,7 @@ MAX_REPLAYS = 16
 MAX_SHAPES = 256
 _MAX_ITEMS = 256
 _WARM_UP_CALLS = 4
+_TOO_SMALL = "its sizes keep changing, and its arrays are too small to pay for tracing each call"
 _REDECORATED = "it is decorated anew for each call, so its compiled code is never used again"
 
 
@@ -176,6 +177,8 @@ class StaticFunction(Decoration):
             self._retire_evicted()
         if transaction.stays_plain and transaction.fallback:
             pause.lengthen(transaction.fallback)
+        elif pause.has_lost_enough(transaction.loss):
+            pause.lengthen(_TOO_SMALL)
         else:
             pause.shorten()
         if self._code is not None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from staticgraph.capture import cpython
 from staticgraph.capture.backward.residuals import bundle
 from staticgraph.capture.backward.segment import Segment, Tape
+from staticgraph.capture.budget import loss_of_following
 from staticgraph.capture.cache import Cache, Request
 from staticgraph.capture.guards.prover import Proof, Prover, Shapes
 from staticgraph.capture.guards.replay import Replay, Run
@@ -54,6 +55,7 @@ class Call(CallRecording):
     def __init__(self, owner: Owner, shapes: Shapes) -> None:
         super().__init__()
         self.owner, self.shapes = owner, shapes
+        self.loss = 0.0  # Against eager mode, if its shapes are unlikely to earn a replay.
         self.is_futile = False  # Whether nothing of it was worth compiling.
         self.compiled = self.failing = self.finished = False
         # Set by a graph break that a proof would remove, so the pieces are not compiled yet.
@@ -106,6 +108,8 @@ class Call(CallRecording):
         )  # fmt: skip
         runner = self.owner.cache.runner_for(request)
         self.compiled |= request.is_new
+        if self.shapes.are_passing:
+            self.loss += loss_of_following(trace.entries)
         if request.refusal is not None:
             self.fallback, self.is_futile = request.refusal, not self.run.schedule
         return runner
@@ -173,6 +177,7 @@ class Transaction:
         self.replay: Replay | None = None
         self.compiled = False
         self.fallback: str | None = None
+        self.loss = 0.0
         self.stays_plain = False  # Whether the next calls would most likely not be traced either.
         # Each undoes a change, is entered before that is made, and does no harm if it was not.
         self._undo: list[Callable[[], Any]] = []
@@ -207,6 +212,7 @@ class Transaction:
             recording.fallback = str(recording.plain)
         self.stays_plain = bool(recording.plain) or recording.is_futile
         self.compiled, self.fallback = recording.compiled, recording.fallback
+        self.loss = recording.loss
         self.replay = owner.prover.conclude(
             recording,
             recording.proof,

@@ -1,5 +1,7 @@
 """Where compiling cannot pay, the plain function runs."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -64,3 +66,15 @@ def test_a_function_that_is_decorated_anew_in_a_loop_stops_compiling():
     assert [each.traces for each in counts] == [1] * 16 + [0] * 8
     f(X)
     assert sg.stats(f).traces == 1
+
+
+@pytest.mark.parametrize(("width", "gives_up"), [(1, True), (20_000, False)])
+def test_changing_sizes_run_plain_once_following_has_cost_too_much(monkeypatch, width, gives_up):
+    monkeypatch.setattr(budget, "MAX_LOSS", 0.01)
+    f = sg.static_graph(lambda x: F.sin(x) * 2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for count in range(20, 80):
+            x = np.ones((count, width), np.float32)
+            np.testing.assert_allclose(f(x).array[:, 0], 2 * np.sin(x[:, 0]), 1e-6)
+    assert (sg.stats(f).fallbacks > 30) == bool(caught) == gives_up

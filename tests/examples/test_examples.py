@@ -97,7 +97,7 @@ def test_uneven_sentences_train_alike_when_decorated(capsys):
     Path("cats.txt").write_text(" ".join(lines))
     figures = []
     for extra in "--no-static", "":
-        step = run("sentences", f"--text cats.txt --steps 4 --batch 2 --width 8 {extra}")
+        step = run("sentences", f"--text cats.txt --steps 12 --batch 2 --width 8 {extra}")
         figures.append(re.search(r"(\d+) shapes.*\nperplexity (\S+),", capsys.readouterr().out))
     assert float(figures[1][2]) == pytest.approx(float(figures[0][2]), abs=0.011)
-    assert int(figures[1][1]) > 2 and sg.stats(step).traces and not sg.stats(step).fallbacks
+    assert int(figures[1][1]) > 2 and sg.stats(step).traces <= 4 and not sg.stats(step).fallbacks

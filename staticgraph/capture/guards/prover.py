@@ -62,8 +62,8 @@ def _is_lasting(finding: Finding | None) -> bool:
 
 
 def _is_read(finding: Finding | None) -> bool:
-    """NumPy's work that is read straight back had better just run."""
-    return finding is not None and finding.obstacle is Obstacle.READ
+    """NumPy's work that is read straight back, or written into an array, had better just run."""
+    return finding is not None and finding.obstacle in (Obstacle.READ, Obstacle.PARTIAL_WRITE)
 
 
 class Proof:
@@ -186,6 +186,7 @@ class Prover:
             recording.plain is not None and recording.plain.obstacle is Obstacle.THREADS
         )
         if not recording.began_exposed:
+            is_read = _is_read(finding) and not recording.initializing
             self.hands_out_tracers = recording.touched and not (
                 recording.exposed or _is_read(finding)
             )

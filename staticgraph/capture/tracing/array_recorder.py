@@ -264,16 +264,19 @@ class ArrayRecording:
             tracer._acts_as = acts_as
         return tracer
 
-    def append(self, entry: Entry) -> int:
+    def append(self, entry: Entry, site: Site | None = None) -> int:
         for operand in entry[1:] if self.on_gpu else ():
             if operand in self.on_gpu:
                 self.on_gpu[len(self.entries)] = self.on_gpu[operand]
         self.entries.append(entry)
         if self.locating:
-            if self.site is None or not self.watched:
-                self.site = user_site()
-            self.sites.append(self.site)
+            self.sites.append(site or self._users_line())
         return len(self.entries) - 1
+
+    def _users_line(self) -> Site | None:
+        if self.site is None or not self.watched:
+            self.site = user_site()
+        return self.site
 
     def index_of(self, array: Array) -> int:
         """Return the entry that holds an array's present value, adding one if need be."""
@@ -299,7 +302,8 @@ class ArrayRecording:
         index = index if top is root else top._last_index
         for each in reversed(stale):
             entry, last = (each._signature, index), each._last_index
-            index = last if self.entries[last : last + 1] == [entry] else self.append(entry)
+            is_entered = self.entries[last : last + 1] == [entry]
+            index = last if is_entered else self.append(entry, each._site)
             each._last_index, each._version, each._root = index, version, root
         return index
 
@@ -391,6 +395,7 @@ class ArrayRecording:
         """Return a view. It enters the trace when it is used, with what its base then holds."""
         view = self._tracer(signature.shape, signature.dtype, signature.type)
         view._signature, view._base = signature, base
+        view._site = self._users_line() if self.locating else None
         if base._acts_as is not np.ndarray and is_gpu_array(base):
             view._acts_as = base._acts_as
         if type(signature.op) is Reshape and reshaping_copies(base, view.shape):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import marshal
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -56,7 +57,7 @@ class Signature:
 
     __slots__ = (
         "checks", "dtype", "form", "is_effect", "is_traced", "is_view", "numbers", "op",
-        "scalar_dtype", "shape", "type",
+        "scalar_dtype", "shape", "type", "work",
     )  # fmt: skip
 
     def __init__(self, op: Op, operands: Sequence[Any]) -> None:
@@ -65,6 +66,7 @@ class Signature:
         self.type = type_token(self.shape, self.dtype)
         self.is_traced = is_traced_dtype(self.dtype)
         self.is_view = kind is Kind.VIEW
+        self.work = math.prod(self.shape) if operands and not self.is_view else 0  # In elements.
         sizeless, self.numbers = split_op(op)
         parts = [type(op), *op.settings()] if sizeless is op else [sizeless]
         self.scalar_dtype = self.dtype

@@ -53,13 +53,14 @@ class Tracer(Operand):
     # Like an array, it takes no other attributes.
     __slots__ = (
         "__weakref__", "_acts_as", "_base", "_index", "_input", "_last_index", "_real", "_recorder",
-        "_root", "_shared", "_signature", "_type", "_version", "dtype", "shape",
+        "_root", "_shared", "_signature", "_site", "_type", "_version", "dtype", "shape",
     )  # fmt: skip
     shape: Shape
     dtype: np.dtype[Any]
     _recorder: Any
     _type: str  # Shape and dtype, in a form that is quick to hash.
     _root: Tracer
+    _site: Any  # Where a view was made.
 
     def __init__(self) -> None:
         self._signature: Any = None  # Of the operation that made it.
