@@ -187,9 +187,7 @@ class Prover:
         )
         if not recording.began_exposed:
             is_read = _is_read(finding) and not recording.initializing
-            self.hands_out_tracers = recording.touched and not (
-                recording.exposed or _is_read(finding)
-            )
+            self.hands_out_tracers = recording.touched and not (recording.exposed or is_read)
         if walk or not recording.exposed:  # Otherwise any look at an array counts as a read.
             self.finding = finding or self.finding
             self._obstructed = self._obstructed + 1 if _is_lasting(finding) else 0
