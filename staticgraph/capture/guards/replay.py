@@ -300,9 +300,8 @@ class Writer:
         code.lines.append("interrupt = None")
         if schedule is None:
             return
-        code.namespace.update(
-            run=schedule.executable.run, schedule=schedule, recent=schedule.spares.recent
-        )
+        spares = {"recent": schedule.spares.recent, "older": schedule.spares.older}
+        code.namespace.update(spares, run=schedule.executable.run, schedule=schedule)
         # The last gradient may be overwritten if only the Variable that is about to drop it has it.
         owners = {
             id(use.variable.stored_grad): self._name_of(use.variable)
@@ -315,11 +314,10 @@ class Writer:
         for index, (key, name) in enumerate(self.outputs.items() if is_exact else ()):
             # The list, the name and the argument of the count make three.
             holders = f"3 + ({owners[key]}.{GRAD} is {name})" if key in owners else "3"
-            count = cpython.holders_code(f"recent[{index}]")
-            code.lines += [
-                f"{name} = recent[{index}]",
-                f"if {name} is None or {count} != {holders}: {name} = schedule.spare({index})",
-            ]
+            for depth, spare in enumerate(f"{kept}[{index}]" for kept in spares):
+                is_taken = f"{name} is None or {cpython.holders_code(spare)} != {holders}"
+                code.lines += [" " * depth + x for x in (f"{name} = {spare}", f"if {is_taken}:")]
+            code.lines.append(f"  {name} = schedule.spare({index})")
         code.lines += [
             f"try: run({', '.join([*map(str, inputs), *self.outputs.values()])})",
             "except Rejected: schedule.spares.forget(); return MISS",
