@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from staticgraph_kernels.cache import DiskCache, key_for
 from staticgraph_kernels.cpu.contract import emit_contract
@@ -28,6 +31,7 @@ from staticgraph_kernels.description import (
 )
 
 _HEADER = struct.Struct("<qq")
+_MAX_THREADS = 8  # Parsing holds llvmlite's lock, so more would only wait.
 
 
 class Compiled(NamedTuple):
@@ -62,41 +66,88 @@ def new_machine(optimization: int = 2) -> Any:
     )
 
 
-_machine = functools.cache(new_machine)
-
-
-def optimized(text: str) -> Any:
+def optimized(text: str, machine: Any, context: Any = None) -> Any:
     """Parse and tidy a module. The text is already vectorised, so few passes have work to do."""
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = _machine().triple, str(_machine().target_data)
+    module = llvm.parse_assembly(text, context)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_dead_code_elimination_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(), llvm.create_pipeline_tuning_options(0)))
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
     return module
 
 
-def compiled(identity: object, emit: Callable[[], KernelText], cache: DiskCache) -> Compiled:
-    """Return the object code for `identity`, calling `emit` only if it is not on disk."""
-    key = key_for(identity, llvm.get_process_triple(), cpu_model())
-    symbol, entry = f"kernel_{key}", cache.read(key)
-    if entry is None:
-        source = emit()
-        code = _machine().emit_object(optimized(source.text.replace(SYMBOL, symbol)))
-        entry = _HEADER.pack(source.parts, source.scratch_bytes) + code
-        cache.write(key, entry)
-    return Compiled(symbol, entry[_HEADER.size :], *_HEADER.unpack_from(entry))
+def _object_code(text: str, machine: Any) -> bytes:
+    """Generate code outside llvmlite's lock, as LLVM allows with one's own context and machine."""
+    emit, context = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn, llvm.create_context()
+    try:
+        with optimized(text, machine, context) as module, ffi.OutputString() as error:
+            if not (buffer := emit(machine, module, 1, error)):
+                raise RuntimeError(str(error))
+    except BaseException:
+        context.detach()  # The traceback may hold the module, which must not outlive it.
+        raise
+    context.close()
+    start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+    code = ctypes.string_at(start, size)
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
+
+
+def _object_codes(texts: list[str], threads: int) -> list[bytes]:
+    """Share out the modules, longest first. The caller works too, so that one needs no thread."""
+    waiting: list[str | None] = [None] * threads + [*sorted(texts, key=len)]
+    codes: dict[str, bytes] = {}
+
+    def work() -> None:
+        machine = new_machine()
+        for text in iter(waiting.pop, None):
+            codes[text] = _object_code(text, machine)
+
+    helpers = [threading.Thread(target=work) for _ in range(min(threads, len(texts)) - 1)]
+    try:
+        for helper in helpers:
+            helper.start()
+        work()
+    finally:
+        del waiting[threads:]
+        for helper in filter(threading.Thread.is_alive, helpers):
+            helper.join()
+    return [codes[text] for text in texts]
+
+
+def compiled_all(
+    emitters: Mapping[Any, Callable[[], KernelText]], cache: DiskCache, threads: int = 1
+) -> list[Compiled]:
+    """Return the object code for each identity, calling its emitter only if it is not on disk."""
+    keys = [key_for(identity, llvm.get_process_triple(), cpu_model()) for identity in emitters]
+    entries = {key: entry for key in keys if (entry := cache.read(key)) is not None}
+    pairs = zip(keys, emitters.values(), strict=True)
+    if sources := {key: emit() for key, emit in pairs if key not in entries}:
+        texts = [source.text.replace(SYMBOL, f"kernel_{key}") for key, source in sources.items()]
+        codes = _object_codes(texts, min(threads, _MAX_THREADS))
+        for (key, source), code in zip(sources.items(), codes, strict=True):
+            entries[key] = _HEADER.pack(source.parts, source.scratch_bytes) + code
+            cache.write(key, entries[key])
+    return [
+        Compiled(f"kernel_{key}", entries[key][_HEADER.size :], *_HEADER.unpack_from(entries[key]))
+        for key in keys
+    ]
+
+
+def compiled(identity: Hashable, emit: Callable[[], KernelText], cache: DiskCache) -> Compiled:
+    return compiled_all({identity: emit}, cache)[0]
 
 
 def compile_kernels(kernels: Iterable[Kernel], cpu: Cpu) -> dict[Any, Compiled]:
     """Return the code of each kernel, and of the routines that they call."""
-    cache = DiskCache()
-    code: dict[Any, Compiled] = {
-        kernel: compiled((kernel, cpu), functools.partial(text_of, kernel, cpu), cache)
-        for kernel in dict.fromkeys(kernels)
-    }
+    cache, distinct = DiskCache(), dict.fromkeys(kernels)
+    emitters = {(kernel, cpu): functools.partial(text_of, kernel, cpu) for kernel in distinct}
+    code: dict[Any, Compiled] = dict(
+        zip(distinct, compiled_all(emitters, cache, cpu.threads), strict=True)
+    )
     for dtype in ("f4", "f8"):
         routine = Transposition(dtype, cpu.lanes(itemsize(dtype)))
         if any(routine.symbol.encode() in piece.code for piece in code.values()):

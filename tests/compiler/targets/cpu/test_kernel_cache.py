@@ -25,7 +25,7 @@ def folder(tmp_path, monkeypatch):
 def compiles(monkeypatch):
     """Returns a function that runs one kernel correctly, and tells whether that took LLVM."""
     calls, optimized = [], jit.optimized
-    monkeypatch.setattr(jit, "optimized", lambda text: calls.append(text) or optimized(text))
+    monkeypatch.setattr(jit, "optimized", lambda *args: calls.append(args[0]) or optimized(*args))
 
     def check():
         calls.clear()

@@ -44,7 +44,6 @@ def test_kernels_assemble_and_call_only_the_c_library(
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
-    monkeypatch.setattr(jit, "_machine", lambda: machine)
     target = Cpu(vector_bytes, registers, 1 << 20, threads=2)
     steps = [step for graph in graphs() for step in make_schedule(graph, CpuTarget(2)).steps]
     kernels = {tabulated(step.work)[0] for step in steps if isinstance(step.work, Kernel)}
@@ -54,7 +53,7 @@ def test_kernels_assemble_and_call_only_the_c_library(
     sources += [routine.emit() for routine in routines]
     called = set()
     for source in sources:
-        module = jit.optimized(source.text.replace(frame.SYMBOL, "kernel"))
+        module = jit.optimized(source.text.replace(frame.SYMBOL, "kernel"), machine)
         defined = {function.name for function in module.functions if not function.is_declaration}
         called |= set(CALL.findall(machine.emit_assembly(module))) - defined
     assert {"clock_gettime", "sched_yield"} <= called

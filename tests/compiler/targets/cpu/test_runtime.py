@@ -144,11 +144,11 @@ def test_a_child_forked_during_a_compile_can_compile(tmp_path):
 
         inside, optimized = threading.Event(), jit.optimized
 
-        def slowly(text):
+        def slowly(*args):
             with ffi.lib._lock:
                 inside.set()
                 time.sleep(0.1)
-            return optimized(text)
+            return optimized(*args)
 
         jit.optimized = slowly
         double = sg.static_graph(lambda x: x * 2)
