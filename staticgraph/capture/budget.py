@@ -15,6 +15,7 @@ MAX_DEBT = 0.4
 RECURRENCE = 4
 _IN_A_ROW = 3  # Calls that compile whatever it costs, as a state or a switch may cause them.
 _WAITS = 12
+_ENTRIES_IN_A_WAIT = 1000  # A longer trace counts as several waits.
 _OPTIMISM = 8  # A graph is expected to come this many times as often as it has.
 _HOPE = 50  # A schedule that has run again is expected to run this often.
 MAX_LOSS = 0.5
@@ -57,9 +58,9 @@ class Budget:
             return True
         return sightings >= RECURRENCE and _OPTIMISM * sightings * saving_of(entries) >= cost
 
-    def allows_waiting(self) -> bool:
+    def allows_waiting(self, entries: Sequence[Entry]) -> bool:
         """Judge a new graph that would be interpreted, in the hope that it comes again."""
-        self._waits += 1
+        self._waits += max(len(entries) // _ENTRIES_IN_A_WAIT, 1)
         if self._waits > _WAITS:
             self._in_a_row = max(self._in_a_row, _IN_A_ROW)
             self._debt = max(self._debt, MAX_DEBT)
@@ -92,7 +93,7 @@ class Pause:
 
     def lengthen(self, reason: str) -> None:
         self.calls, self.reason = self._next // 2, reason
-        self._next = min(2 * self._next + 1, 2 * _LONGEST_PAUSE)
+        self._next = min(4 * self._next + 1, 2 * _LONGEST_PAUSE)
 
     def shorten(self) -> None:
         self._next //= 4

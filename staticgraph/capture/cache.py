@@ -183,7 +183,7 @@ class Cache:
         if request.sizes_change and structure.sightings == 1:
             # A second example will show which sizes vary, and one compile will then do for all.
             structure.examples = [numbers]
-            request.is_new = self.budget.allows_waiting()
+            request.is_new = self.budget.allows_waiting(request.trace.entries)
             request.refusal = None if request.is_new else KEEPS_CHANGING
             return None
         # A structure that keeps compiling has numbers that no family holds, so each stands alone.

@@ -141,7 +141,8 @@ class StaticFunction(Decoration):
                 self._code = None
             elif budget.is_decorated_for_each_call(self._code):
                 return self._call_plainly(_REDECORATED, args, kwargs)
-        shapes = self.shapes.get(_shapes_of((*args, *kwargs.values())), self._new_shapes)
+        key = _shapes_of((*args, *kwargs.values()))
+        shapes = self.shapes.get(key, lambda: self._new_shapes(key))
         shapes.sightings += 1
         for replay in shapes.replays:
             has_missed = replay is self._latest and replay.hits[0] < replay.patience[0]
@@ -191,9 +192,10 @@ class StaticFunction(Decoration):
         self._count(False, reason)
         return result
 
-    def _new_shapes(self) -> Shapes:
-        self._shapes_seen += 1
-        return Shapes(self._shapes_seen - 1, self.stats.traces + self.stats.replays)
+    def _new_shapes(self, key: tuple[Any, ...] | None) -> Shapes:
+        rank, self._shapes_seen = self._shapes_seen, self._shapes_seen + 1
+        calls = self.stats.traces + self.stats.replays if rank == 1 else 0
+        return Shapes(rank, calls, rank == 0 and _has_ragged_list(key))
 
     def _is_still_best(self, replay: Replay) -> bool:
         """Review a replay on a family's code. If it takes most calls, its sizes get their own."""
@@ -291,6 +293,12 @@ def _shapes_of(values: Any, depth: int = 3) -> tuple[Any, ...] | None:
             if found[-1] is None:  # A part of a deep tree says nothing of the whole.
                 return None
     return tuple(found)
+
+
+def _has_ragged_list(key: tuple[Any, ...] | None) -> bool:
+    """Tell whether a key of `_shapes_of` has a list of arrays of three lengths or more."""
+    lists = [x for x in key or () if x and all(type(item) is tuple for item in x)]
+    return any(len({shape[:1] for shape in x}) > 2 or _has_ragged_list(x) for x in lists)
 
 
 class _Updates(StaticFunction):

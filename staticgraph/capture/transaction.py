@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from staticgraph.capture import cpython
 from staticgraph.capture.backward.residuals import bundle
 from staticgraph.capture.backward.segment import Segment, Tape
-from staticgraph.capture.budget import loss_of_following
+from staticgraph.capture.budget import MAX_LOSS, cost_of, loss_of_following
 from staticgraph.capture.cache import Cache, Request
 from staticgraph.capture.guards.prover import Proof, Prover, Shapes
 from staticgraph.capture.guards.replay import Replay, Run
@@ -101,9 +101,11 @@ class Call(CallRecording):
             raise
 
     def _runner_for(self, trace: Trace, inputs: list[Array]) -> Runner | None:
+        # Sequences of uneven length seldom come twice, so a long compile waits until they have.
+        is_doubtful = self.shapes.are_ragged and cost_of(trace.entries) > MAX_LOSS
         request = Request(
             trace, self.scalars, inputs, self.labels, self.sites,
-            self.shapes.sightings, self.shapes.are_passing, self.provisional,
+            self.shapes.sightings, self.shapes.are_passing or is_doubtful, self.provisional,
             not self.schedules_run,
         )  # fmt: skip
         runner = self.owner.cache.runner_for(request)

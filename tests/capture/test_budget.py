@@ -8,7 +8,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-from staticgraph.capture import budget
+from staticgraph.capture import budget, transaction
 from staticgraph.ir.op import slot
 
 X = np.arange(6, dtype=np.float32)
@@ -42,7 +42,7 @@ def test_a_structure_that_never_recurs_is_seldom_even_recorded():
     with pytest.warns(sg.FallbackWarning):
         for count in range(1, 200):
             f(np.ones(count, np.float32), count)
-    assert sum(recorded) <= 24 and any(recorded[100:])
+    assert sum(recorded) <= 24 and any(recorded[50:])
     assert len(f.decoration.cache.codes()) == 1
 
 
@@ -78,3 +78,15 @@ def test_changing_sizes_run_plain_once_following_has_cost_too_much(monkeypatch, 
             x = np.ones((count, width), np.float32)
             np.testing.assert_allclose(f(x).array[:, 0], 2 * np.sin(x[:, 0]), 1e-6)
     assert (sg.stats(f).fallbacks > 30) == bool(caught) == gives_up
+
+
+@pytest.mark.parametrize(("lengths", "waits"), [((1, 2, 3), True), ((2, 2, 2), False)])
+def test_a_long_compile_waits_until_uneven_sequences_come_again(monkeypatch, lengths, waits):
+    monkeypatch.setattr(transaction, "MAX_LOSS", 0)
+    f, xs = sg.static_graph(lambda xs: F.sin(F.concat(xs, 0))), [X[:n].copy() for n in lengths]
+    compiled = []
+    for _ in range(4):
+        np.testing.assert_allclose(f(xs).array, np.sin(np.concatenate(xs)), 1e-6)
+        compiled.append(len(f.decoration.cache.codes()))
+    stats = sg.stats(f)
+    assert compiled == [not waits, 1, 1, 1] and stats.replays > stats.followed

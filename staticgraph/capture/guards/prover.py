@@ -43,9 +43,9 @@ Arguments = dict[str, Any]
 class Shapes:
     """The calls whose arguments have one set of shapes."""
 
-    def __init__(self, rank: int, calls: int) -> None:
+    def __init__(self, rank: int, calls: int, are_ragged: bool) -> None:
         """So many other sets of shapes, and so many calls, came before these."""
-        self.sightings = 0
+        self.sightings, self.are_ragged = 0, are_ragged
         self.replays: list[Replay] = []
         self.pause = Pause()
         # Where shapes keep changing, a proof pays only for those that recur.
