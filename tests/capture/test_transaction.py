@@ -66,7 +66,9 @@ def check_whole(training):
 def training():
     with sg.using_config("dtype", np.dtype(np.float64)):
         gc.freeze()  # A failed call searches the heap for tracers, and the tests' heap is large.
+        callbacks, gc.callbacks[:] = gc.callbacks[:], []  # Hypothesis has one, which must not fail.
         yield Training()
+        gc.callbacks += callbacks
         gc.unfreeze()
 
 
