@@ -56,7 +56,9 @@ class Counter:
     def operand(self) -> Any:
         """Return the count as an int for NumPy arithmetic, or a tracer that acts as one."""
         recorder = slot.recorder
-        return self.read() if recorder is None or recorder.plain else recorder.number(self.array)
+        if recorder is None or recorder.plain:
+            return self.read()
+        return recorder.copy(recorder.number(self.array), int)  # An int stays as the count goes on.
 
     def advance(self) -> None:
         if slot.recorder is None:

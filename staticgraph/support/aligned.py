@@ -22,7 +22,10 @@ def aligned_empty(shape: Shape, dtype: Any) -> Array:
     raw = np.empty(nbytes + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     # NumPy points a view of a view at the owner, unless a non-array stands between them.
-    return np.asarray(_Span(raw, start, shape, dtype))
+    span = _Span(raw, start, shape, dtype)
+    array = np.asarray(span)
+    del span.__array_interface__  # A second array on it would not show in the first one's count.
+    return array
 
 
 class _Span:
@@ -34,3 +37,6 @@ class _Span:
             "typestr": dtype.str,
             "version": 3,
         }
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        raise TypeError("this array's base only keeps its memory alive; use the array itself")

@@ -580,3 +580,17 @@ def dropped_result_had_its_strides_assigned(fw, jit):
             y.strides = (0, 4)
         del y
     return seen
+
+
+@case(MUST_REPLAY)
+def count_is_held_across_an_update(fw, jit):
+    link = fw.links.Linear(3, 2)
+    optimizer = fw.optimizers.SGD().setup(link)
+
+    @jit
+    def step(x):
+        before = optimizer.t_operand()
+        optimizer.update(lambda: fw.functions.sum(link(x)))
+        return x * before, before
+
+    return [snap(step(np.ones((2, 3), np.float32))) for _ in range(10)]

@@ -277,3 +277,10 @@ def test_the_first_call_of_ordinary_code_compiles_its_whole_graph(function):
     for _ in range(3):
         np.testing.assert_allclose(decorated(X), function(X), rtol=1e-6)
         assert sg.stats(decorated).traces == 1
+
+
+def test_a_large_results_base_gives_no_array_that_a_later_call_would_overwrite():
+    double = sg.static_graph(lambda x: x * 2)
+    base = double(np.ones(1024, np.float32)).base
+    with pytest.raises(TypeError, match="use the array itself"):
+        np.asarray(base)

@@ -335,13 +335,18 @@ class ArrayRecording:
         if tracer._real is not None:
             self.written[id(tracer)] = tracer
 
-    def record(self, op: Op, arrays: Sequence[Array]) -> Array:
-        if len(self.entries) >= self.max_nodes:
-            self.stop_tracing(Obstacle.TOO_LONG)
+    def check_error_state(self) -> None:
+        """Stop tracing if NumPy has been asked to raise, which no schedule does."""
         if cpython.error_state() is not self._error_state:
             self._error_state = cpython.error_state()
             if cpython.numpy_may_raise():
                 self.stop_tracing(Obstacle.ERROR_STATE)
+
+    def record(self, op: Op, arrays: Sequence[Array]) -> Array:
+        if len(self.entries) >= self.max_nodes:
+            self.stop_tracing(Obstacle.TOO_LONG)
+        if cpython.error_state() is not self._error_state:  # It seldom is, so this spares a call.
+            self.check_error_state()
         if self.plain:
             return self._run_now(op, arrays)
         given = arrays

@@ -6,11 +6,14 @@ remembered, and appended at once from then on, so the trace is the one that runn
 
 from __future__ import annotations
 
+import sys
+from operator import attrgetter
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.capture.origins import Origin, is_constant, origin_of_class
+from staticgraph.capture.origins import Origin, is_constant, origin_of_class, origin_of_file
 from staticgraph.capture.tracing.array_recorder import ArrayRecording
 from staticgraph.capture.tracing.trace import Entry
 from staticgraph.capture.tracing.tracer import Tracer
@@ -31,16 +34,62 @@ class _Step(NamedTuple):
     settings: list[tuple[int, Any]]  # A setting that Python looked at, and its value.
 
 
+class _Definitions:
+    """The functions that a class of rules runs. A program may patch any of them."""
+
+    def __init__(self, kind: type, step: Any) -> None:
+        module = sys.modules.get(step.__module__) if _is_ours(step) else None
+        self._found: list[tuple[Any, Any, Any]] = []
+        self.are_ours = module is not None
+        for holder in (kind, Hyperparameter, module) if self.are_ours else ():
+            members = {name: getattr(holder, name) for name in dir(holder) if name[:2] != "__"}
+            code = {name: member for name, member in members.items() if _is_code(member)}
+            self.are_ours &= all(map(_is_ours, code.values()))
+            get = attrgetter("__name__", *code)
+            self._found.append((get, holder, get(holder)))
+
+    def are_current(self) -> bool:
+        try:
+            return all([get(holder) == found for get, holder, found in self._found])
+        except AttributeError:
+            return False
+
+
+def _is_code(member: Any) -> bool:
+    return isinstance(member, property) or (callable(member) and not isinstance(member, type))
+
+
+def _is_ours(member: Any) -> bool:
+    function = member.fget if type(member) is property else member
+    if type(function) is not FunctionType:
+        return type(function).__module__ == "typing"
+    return origin_of_file(function.__code__.co_filename) in (Origin.FRAMEWORK, Origin.RUNTIME)
+
+
 _steps: dict[tuple[Any, ...], _Step] = {}
+_definitions: dict[type, _Definitions] = {}
+
+
+def _unpatched_definitions(rule: Any, run: Any) -> _Definitions | None:
+    """Return what a rule's step is made of, unless that may include the user's code."""
+    kind = type(rule)
+    if origin_of_class(kind) is not Origin.FRAMEWORK or type(rule.hyperparam) is not Hyperparameter:
+        return None
+    if any(map(callable, vars(rule).values())):
+        return None
+    definitions = _definitions.get(kind)
+    if definitions is None or not definitions.are_ours or not definitions.are_current():
+        definitions = _definitions[kind] = _Definitions(kind, getattr(run, "__func__", run))
+    return definitions if definitions.are_ours else None
 
 
 def record_step(
     recorder: Any, pinned: list[Setting], rule: Any, run: Any, data: Any, grad: Any
 ) -> None:
     """Do what `run(data, grad)`, a rule's step, does. Settings note reads in `pinned`."""
-    is_built_in = origin_of_class(type(rule)) is Origin.FRAMEWORK
-    if not is_built_in or type(rule.hyperparam) is not Hyperparameter:
+    if (definitions := _unpatched_definitions(rule, run)) is None:
         return run(data, grad)
+    recorder.check_error_state()
     (state, count, settings), lifted = fields.state_of(rule), recorder.lifted
     recorder.lift_entries(state, state)
     arrays = [data, grad, *state.values()]
@@ -55,9 +104,12 @@ def record_step(
         recorder.make_copies(source)
     numbers = [count.array, *[setting.array for setting in settings.values()]]
     tracers: list[Any] = [*arrays, *[lifted.get(id(array)) for array in numbers]]
+    # A number that NumPy has been given has no fixed place in the trace.
+    if any([tracer is not None and tracer._shared for tracer in tracers[len(arrays) :]]):
+        return run(data, grad)
     places = [-1 if tracer is None else tracer._index for tracer in tracers]
     key = (
-        type(rule), len(recorder.entries), len(recorder.scalars), *state, *settings, *places,
+        definitions, len(recorder.entries), len(recorder.scalars), *state, *settings, *places,
         *[array is None for array in numbers], *[tracer._type for tracer in arrays],
     )  # fmt: skip
     values = list(settings.values())
