@@ -88,8 +88,8 @@ def sgd_step(jit, around_update=lambda optimizer: optimizer.update(), lr=0.1):
         F.sum(F.tanh(link(x))).backward()
         around_update(optimizer)
 
-    def train():
-        for _ in range(14):
+    def train(steps=14):
+        for _ in range(steps):
             step(np.full((2, 3), 0.3, np.float32))
         return link.W.array.copy()
 
@@ -131,8 +131,9 @@ def test_a_remembered_step_obeys_the_error_state():
     _, train = sgd_step(sg.static_graph, update_twice, lr=1e-44)
     train()
     state["under"] = "raise"
-    with pytest.raises(FloatingPointError):
-        train()
+    for _ in range(4):  # A call that attempts a proof runs the step anyway.
+        with pytest.raises(FloatingPointError):
+            train(1)
 
 
 def test_a_setting_that_numpy_has_read_is_not_taken_for_written():
