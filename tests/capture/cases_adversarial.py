@@ -594,3 +594,16 @@ def count_is_held_across_an_update(fw, jit):
         return x * before, before
 
     return [snap(step(np.ones((2, 3), np.float32))) for _ in range(10)]
+
+
+@case(MUST_COMPILE, max_traces=99)
+def operands_fail_as_python_numbers_do(fw, jit):
+    settings, seen = fw.optimizer.Hyperparameter(), []
+    for formula in (lambda a: 1 / a, lambda a: a**0.5, lambda a: 10.0 ** (400 * a)):
+        scale = jit(lambda x, formula=formula: x * formula(settings.operand("a")))
+        for settings.a in (0.01, 0.02, 0.03, 0.04, 0.05, 0.0, -1.0, 1.0, 0.01):
+            try:
+                seen.append(snap(abs(scale(np.ones(3)))))
+            except ArithmeticError as error:
+                seen.append(type(error).__name__)
+    return seen

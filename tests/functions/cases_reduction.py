@@ -31,7 +31,7 @@ CASES = [
     Case(F.prod, fixed([[0.0, 2.0, 3.0], [0.0, 0.0, 5.0]]), axis=1, expect=np.prod),
     Case(F.average, X, axis=1, weights=positive(4), expect=np.average),
     Case(F.average, normal(2, 3), weights=positive(2, 3), expect=np.average),
-    Case(F.argmax, X, expect=np.argmax, gradients=0),
+    Case(F.argmax, X, expect=np.argmax, gradients=0, replays=False),  # A 0-d integer is read.
     Case(F.argmax, TIED, axis=1, expect=np.argmax, gradients=0),
     Case(F.argmin, X, axis=-2, expect=np.argmin, gradients=0),
     Case(F.sum_to, X, (4, 1), expect=lambda x, _: x.sum((0, 2))[:, None]),

@@ -8,15 +8,18 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from staticgraph.capture.origins import called_by_user
 from staticgraph.capture.tracing.aliasing import reshaping_copies
 from staticgraph.capture.tracing.trace import is_traced_dtype
 from staticgraph.errors import InvalidType
 from staticgraph.ir import elementwise, indexing, movement, ops
+from staticgraph.ir.indexed import CheckRange
 from staticgraph.ir.op import lift, slot
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES
 from staticgraph.support.arrays import Array, is_array, is_gpu_array, is_same_dtype, one_sequence
@@ -108,12 +111,30 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
         if result.shape or is_gpu_array(result):
             return result
         if is_operator and result.dtype.kind != "b" and all(map(_is_number, operands)):
+            _require_python_agrees(ufunc, converted[-1], result)
             result._acts_as = float if result.dtype.kind == "f" else int
         else:
             result._acts_as = result.dtype.type
         return result
 
     return rule
+
+
+def _require_python_agrees(ufunc: np.ufunc, right: Any, result: Array) -> None:
+    """Python's numbers raise, or turn complex, where NumPy's give infinity or NaN.
+
+    The check fails now or in a later replay, and either way Python then does the arithmetic.
+    """
+    divides = ufunc in (np.divide, np.floor_divide, np.remainder)
+    may_fail = ufunc is np.power or (divides and not (type(right) in SCALAR_TYPES and right))
+    if not may_fail or current().is_export or not called_by_user(sys._getframe()):
+        return
+    if result.dtype.kind == "f":
+        agrees = elementwise.less(elementwise.absolute(result), math.inf)
+    else:
+        _require(type(right) not in SCALAR_TYPES)
+        agrees = elementwise.not_equal(right, 0)
+    CheckRange(1, 2)(ops.cast(agrees, np.dtype(np.int32)))
 
 
 def _store(value: Array, target: Any, casting: Any = "same_kind") -> Array:
