@@ -11,6 +11,7 @@ from staticgraph.core.scalars import Counter, Setting
 from staticgraph.core.serializer import Deserializer
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import device_of, move_beside
+from staticgraph.errors import explained
 from staticgraph.ir import ops
 from staticgraph.ir.op import suspended
 from staticgraph.support.arrays import Array, working_on
@@ -19,13 +20,15 @@ from staticgraph.support.arrays import Array, working_on
 class Hyperparameter:
     """Named settings. One that is not set here is looked up in the parent."""
 
-    __slots__ = ("_settings", "_parent")
+    __slots__ = ("_settings", "_parent", "_ranges")
     _settings: dict[str, Setting]
     _parent: Hyperparameter | None
+    _ranges: dict[str, tuple[float, float]]  # Shared with the parent, where values are mostly set.
 
     def __init__(self, parent: Hyperparameter | None = None) -> None:
         self._settings = {}
         self._parent = parent
+        self._ranges = {} if parent is None else parent._ranges
 
     @property
     def parent(self) -> Hyperparameter | None:
@@ -48,7 +51,25 @@ class Hyperparameter:
         if name in Hyperparameter.__slots__:
             super().__setattr__(name, value)
         else:
-            self._settings[name] = Setting(value)
+            self._settings[name] = self._checked(name, Setting(value))
+
+    def confine(self, name: str, low: float, high: float) -> None:
+        """Refuse values outside an open range, now and whenever the setting is assigned."""
+        self._ranges[name] = low, high
+        self._checked(name, self._setting(name))
+
+    def _checked(self, name: str, setting: Setting) -> Setting:
+        if name in self._ranges and setting.array is not None:
+            low, high = self._ranges[name]
+            if not low < setting.array < high:
+                raise ValueError(
+                    explained(
+                        f"{name} cannot be {setting.value}.",
+                        cause="the update would divide by zero, or have no real value.",
+                        fix=f"give a number above {low} and below {high}.",
+                    )
+                )
+        return setting
 
     def __delattr__(self, name: str) -> None:
         if self._settings.pop(name, None) is None:
@@ -57,6 +78,7 @@ class Hyperparameter:
     def __copy__(self) -> Hyperparameter:
         clone = Hyperparameter(self._parent)
         clone._settings.update(self._settings)
+        clone._ranges = self._ranges
         return clone
 
     def operand(self, name: str) -> Any:

@@ -38,6 +38,12 @@ class AdamRule(BuiltInRule):
     lr = alpha_t
 
     def init_state(self, param: Variable) -> None:
+        self.hyperparam.confine("beta1", -1, 1)
+        self.hyperparam.confine("beta2", -1, 1)
+        if self.hyperparam.adabound:
+            self.hyperparam.confine("gamma", 0, np.inf)
+            if self._initial_alpha.value == 0:
+                raise ValueError("AdaBound's bounds are relative to its first alpha, which is 0")
         names = ("m", "v", "vhat") if self.hyperparam.amsgrad else ("m", "v")
         self.state.update({name: self._zeros(param) for name in names})
 

@@ -124,6 +124,10 @@ class SMORMS3(BuiltInOptimizer, rule=SMORMS3Rule):
 class MSVAGRule(BuiltInRule):
     state_names = ("m", "v")
 
+    def init_state(self, param: Variable) -> None:
+        self.hyperparam.confine("beta", -1, 1)
+        super().init_state(param)
+
     def _step(self, data: Array, grad: Array) -> None:
         number, state = self.hyperparam.operand, self.state
         beta = number("beta")

@@ -169,3 +169,27 @@ def test_a_subclass_of_a_built_in_optimizer_is_an_ordinary_class():
     assert copy.deepcopy(optimizer).lr == 0.25 and {optimizer} != {Patient(0.25)}
     optimizer.update(), optimizer.update()
     assert p.array[0] == 1 - 0.25 - 0.375
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [("Adam", "beta1", 1), ("Adam", "beta2", 1.5), ("AdaBound", "gamma", 0), ("MSVAG", "beta", 1)],
+)
+@pytest.mark.parametrize("wrap", [lambda step: step, sg.static_graph])
+def test_settings_for_which_the_update_is_undefined_are_refused(kind, name, value, wrap):
+    kind, link = getattr(sg.optimizers, kind), sg.links.Linear(2, 2)
+
+    @wrap
+    def step(optimizer):
+        optimizer.update(lambda: sg.functions.sum(link(np.ones((1, 2), np.float32))))
+
+    before, optimizer = link.W.array.copy(), kind(**{name: value}).setup(link)
+    for _ in range(3):
+        with pytest.raises(ValueError, match=f"{name} cannot be {value}"):
+            step(optimizer)
+    np.testing.assert_array_equal(link.W.array, before)
+    step(optimizer := kind().setup(link))
+    for holder in (optimizer, link.W.update_rule.hyperparam, copy.deepcopy(optimizer)):
+        with pytest.raises(ValueError, match=f"{name} cannot be {value}"):
+            setattr(holder, name, value)
+        assert getattr(holder, name) == getattr(kind(), name)
