@@ -607,3 +607,30 @@ def operands_fail_as_python_numbers_do(fw, jit):
             except ArithmeticError as error:
                 seen.append(type(error).__name__)
     return seen
+
+
+@case(MUST_COMPILE, max_traces=99)
+def callables_in_the_global_config(fw, jit):
+    class Scale:
+        factor = 2.0
+
+        def __call__(self, x):
+            return x * self.factor
+
+    def outcomes():
+        return [snap(step(np.ones(3))) for _ in range(5)]
+
+    step, scale = jit(lambda x: x + fw.config.activation(x)), Scale()
+    try:
+        fw.global_config.activation = np.tanh
+        seen = outcomes()
+        with fw.using_config("activation", np.sin):
+            seen += outcomes()
+        fw.global_config.activation = scale
+        seen += outcomes()
+        scale.factor = 3.0
+        seen += outcomes()
+        fw.global_config.activation = np.random.RandomState(0).normal
+        return seen + outcomes()
+    finally:
+        del fw.global_config.activation

@@ -360,7 +360,8 @@ class Walk(DefinitionWalk):
         functions = functions_of(member)
         owner = next(base for base in kind.__mro__ if key in vars(base))
         is_users = origin_of_class(owner) is Origin.USER and (is_named or not functions)
-        return is_users or any(map(self._ran, functions))
+        is_setting = is_named and isinstance(member, staticmethod)  # As `global_config` holds one.
+        return is_users or is_setting or any(map(self._ran, functions))
 
     def _visit_slot(self, member: Any, holder: Any, source: Source) -> None:
         def read() -> list[Any]:

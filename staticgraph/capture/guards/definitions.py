@@ -254,7 +254,9 @@ class DefinitionWalk:
                 ran = any(map(self._ran, functions))
                 if is_users and not ran and _computes(name, member, self.mentions.identified):
                     self.refuse(source, "may compute an operand of `is`")
-                if ran or (functions and is_users and name in names):
+                # A callable in `global_config` is the user's, and is held as a static method.
+                may_be_users = is_users or isinstance(member, staticmethod)
+                if ran or (functions and may_be_users and name in names):
                     self.class_names.add(name)
                     for function in functions:
                         self.visit(function, code.constant(function).called(source.label))
