@@ -16,14 +16,13 @@ from staticgraph.capture.cache import Cache
 from staticgraph.capture.guards.prover import Prover, Shapes
 from staticgraph.capture.guards.replay import Replay
 from staticgraph.capture.origins import Origin, origin_of_class
-from staticgraph.capture.tracing.array_recorder import Finding
 from staticgraph.capture.transaction import INTERRUPTS, Transaction
 from staticgraph.capture.wrappers import MISS
 from staticgraph.core import fields
 from staticgraph.core.recording import Decoration
 from staticgraph.core.variable import Variable
 from staticgraph.errors import Site, explained, user_site
-from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.obstacles import Finding, Obstacle
 from staticgraph.ir.op import slot
 from staticgraph.support.arrays import is_gpu_array
 from staticgraph.support.configuration import config

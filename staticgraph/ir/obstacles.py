@@ -1,6 +1,11 @@
 """What a recorded call may do that a replay would leave out, so that its Python keeps running."""
 
+from __future__ import annotations
+
 import enum
+from typing import NamedTuple
+
+from staticgraph.errors import Site
 
 
 class Obstacle(enum.Enum):
@@ -28,3 +33,18 @@ class Obstacle(enum.Enum):
     CHANGES = "it changes {}"
     DEBUGGER = "a debugger or a coverage tool is tracing it"
     UNGUARDED = "{}"
+
+
+class Finding(NamedTuple):
+    """An obstacle, as it was met."""
+
+    obstacle: Obstacle
+    detail: str
+    site: Site | None
+
+    @classmethod
+    def of(cls, cause: str, site: Site | None = None) -> Finding:
+        return cls(Obstacle.UNGUARDED, cause, site)
+
+    def __str__(self) -> str:
+        return self.obstacle.value.format(self.detail)

@@ -23,11 +23,10 @@ from staticgraph.capture.guards.bytecode import Coverage
 from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.guards.replay import Replay, Run, Writer
 from staticgraph.capture.guards.watcher import CoverageWatcher, Watcher
-from staticgraph.capture.tracing.array_recorder import Finding
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import real_of
 from staticgraph.capture.tracing.untrace import Sweep
-from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.obstacles import Finding, Obstacle
 from staticgraph.support.arrays import is_array
 
 _FREE_ATTEMPTS = 8

@@ -23,8 +23,8 @@ from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.origins import Origin, differs, is_constant, origin_of_class
 from staticgraph.capture.runners import Runner
 from staticgraph.capture.tracing.aliasing import any_overlap, have_distinct_owners
-from staticgraph.capture.tracing.array_recorder import TraceInput
 from staticgraph.capture.tracing.call_recorder import CallRecording, is_record
+from staticgraph.capture.tracing.inputs import TraceInput
 from staticgraph.capture.tracing.tracer import Tracer, root_of, view_of
 from staticgraph.compiler import Rejected
 from staticgraph.core import fields

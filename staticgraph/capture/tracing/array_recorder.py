@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from staticgraph.capture import cpython
 from staticgraph.capture.tracing import parts
 from staticgraph.capture.tracing.aliasing import reshaping_copies
 from staticgraph.capture.tracing.gpus import GpuWork
+from staticgraph.capture.tracing.inputs import TraceInput, fits
 from staticgraph.capture.tracing.trace import (
     Entry,
     Signature,
@@ -37,11 +38,10 @@ from staticgraph.capture.tracing.tracer import (
     state_of,
     view_of,
 )
-from staticgraph.devices.device import device_of
 from staticgraph.errors import Site, user_site
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
-from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.obstacles import Finding, Obstacle
 from staticgraph.ir.op import Kind, Op, assign_now, evaluate, in_c_order, recording_with, suspended
 from staticgraph.ir.spec import SCALAR_TYPES
 from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array, loaded_cupy
@@ -51,56 +51,6 @@ MAX_NODES = 200_000
 
 
 _FLOAT32 = np.dtype(np.float32)
-
-
-class Finding(NamedTuple):
-    """An obstacle, as it was met."""
-
-    obstacle: Obstacle
-    detail: str
-    site: Site | None
-
-    @classmethod
-    def of(cls, cause: str, site: Site | None = None) -> Finding:
-        return cls(Obstacle.UNGUARDED, cause, site)
-
-    def __str__(self) -> str:
-        return self.obstacle.value.format(self.detail)
-
-
-class TraceInput:
-    """A real array as an input of the trace.
-
-    If code can write to it behind the recorder's back, this keeps what it held when it was used.
-    """
-
-    def __init__(self, tracer: Tracer, index: int) -> None:
-        self.tracer, self.index = tracer, index
-        self.content: bytes | None = None
-        self.changed = False
-
-    def keep_content(self) -> None:
-        if self.tracer._shared and self.content is None:
-            self.content = self.tracer._real.tobytes()
-
-    def is_current(self) -> bool:
-        """Tell whether the array still has the contents that were kept."""
-        if self.content is not None and not self.changed:
-            self.changed = not _fits(self.tracer) or self.tracer._real.tobytes() != self.content
-        return not self.changed
-
-    def array(self) -> Array:
-        """Return an array with the contents that the recorded operations saw."""
-        tracer = self.tracer
-        if self.content is None or self.is_current():
-            return tracer._real
-        kept = np.frombuffer(self.content, tracer.dtype).reshape(tracer.shape).copy()
-        return device_of(tracer._real).send_array(kept)
-
-
-def _fits(tracer: Tracer) -> bool:
-    """Code that holds an array may assign its shape or dtype."""
-    return tracer.shape == tracer._real.shape and tracer.dtype == tracer._real.dtype
 
 
 class _Unwatched(recording_with):
@@ -208,7 +158,7 @@ class ArrayRecording:
                 return array
             array, shared = np.asarray(read(array)) if not array.shape else read(array), True
         tracer = self.lifted.get(id(array))
-        if tracer is None or (tracer._shared and not _fits(tracer)):
+        if tracer is None or (tracer._shared and not fits(tracer)):
             if isinstance(array, np.generic):
                 array = np.asarray(array)
             is_usual = type(array) is np.ndarray and array.dtype is _FLOAT32
@@ -573,7 +523,9 @@ class ArrayRecording:
                     inputs = [source.array() for source in self.sources]
                     results = self._run(self.trace(outputs), inputs, graph_break)
                     if self.gpu is not None:
-                        results = self._placed(self.gpu, results, outputs)
+                        given, results = results, self.gpu.placed(results, outputs)
+                        if any(map(operator.is_not, given, results)):
+                            self.keep_python(Obstacle.SEVERAL_DEVICES)
             self.deliver(results)
         return outputs
 
@@ -592,12 +544,6 @@ class ArrayRecording:
         for source in vars(self).get("sources", ()):
             source.tracer._input = None
         vars(self).clear()
-
-    def _placed(self, gpu: GpuWork, results: list[Array], tracers: list[Tracer]) -> list[Array]:
-        placed = list(map(gpu.placed, results, map(is_gpu_array, tracers)))
-        if any(map(operator.is_not, placed, results)):
-            self.keep_python(Obstacle.SEVERAL_DEVICES)
-        return placed
 
 
 def is_liftable(value: Any) -> bool:

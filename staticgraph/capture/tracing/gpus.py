@@ -37,11 +37,12 @@ class GpuWork:
             yield
             wait()
 
-    def placed(self, result: Array, on_gpu: bool) -> Array:
+    def placed(self, results: list[Array], tracers: list[Any]) -> list[Array]:
         """A schedule makes constants where it sees fit, and so may misplace what they feed."""
-        if is_gpu_array(result) == on_gpu:
-            return result
-        return (self._ours if on_gpu else CPU).send_array(result)
+        return [
+            x if is_gpu_array(x) == on_gpu else (self._ours if on_gpu else CPU).send_array(x)
+            for x, on_gpu in zip(results, map(is_gpu_array, tracers), strict=True)
+        ]
 
 
 def arrays_among(values: Iterable[Any]) -> list[Array]:
