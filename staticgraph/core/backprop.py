@@ -77,6 +77,8 @@ def _accumulate(
         if node.creator_node is not None:
             variable._set_grad(_kept(gradient, handed_out) if retain_grad else None)
             return
+        if not variable._requires_grad:  # It has been frozen since the forward pass.
+            return
         if (earlier := variable.grad_var if taped else variable.grad) is not None:
             if config.debug:  # On arrays, since a sum of Variables would raise with no advice.
                 held = as_array(earlier)

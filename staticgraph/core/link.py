@@ -217,11 +217,23 @@ class Link(Hookable, DeviceResident):
 
         return Sequential(*(self.copy(mode) for _ in range(n_repeat)))
 
+    def freeze(self) -> Self:
+        """Set `requires_grad` to False on every parameter, here and in every child."""
+        for param in self.params():
+            param.requires_grad = False
+        return self
+
+    def unfreeze(self) -> Self:
+        """Set `requires_grad` to True on every parameter, here and in every child."""
+        for param in self.params():
+            param.requires_grad = True
+        return self
+
     def enable_update(self) -> None:
         self._set_updates(True)
 
     def disable_update(self) -> None:
-        """Freeze the parameters. It takes effect on rules that an optimizer has set up."""
+        """Switch off the rules that an optimizer has set up. Unlike `freeze`, it spares no work."""
         self._set_updates(False)
 
     def _set_updates(self, enabled: bool) -> None:

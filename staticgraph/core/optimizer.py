@@ -92,8 +92,9 @@ class Optimizer(Stepping):
     def call_hook(self, hook: Any) -> None:
         if getattr(hook, "call_for_each_param", False):
             for param in self.target.params():
-                with working_on(param):
-                    hook(param.update_rule, param)
+                if param.requires_grad:
+                    with working_on(param):
+                        hook(param.update_rule, param)
         else:
             hook(self)
 
@@ -128,7 +129,8 @@ class Optimizer(Stepping):
         self._overflowed = False
         for path, param in self.target.namedparams():
             with working_on(param):
-                is_finite = param.grad is None or np.isfinite(param.grad).all()
+                is_idle = not param.requires_grad or param.grad is None
+                is_finite = is_idle or np.isfinite(param.grad).all()
             if not is_finite:
                 self._overflowed = self._ever_overflowed = True
                 warnings.warn(
@@ -194,9 +196,9 @@ class GradientMethod(Optimizer):
         return self
 
     def reallocate_cleared_grads(self) -> None:
-        """Give zeros to each parameter that has no gradient."""
+        """Give zeros to each parameter that has no gradient, and is not frozen."""
         for param in self.target.params(False):
-            if param.grad is None:
+            if param.requires_grad and param.grad is None:
                 param.zerograd()
 
     def call_hook(self, hook: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.recording import slot
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import CPU, Device, get_device
 from staticgraph.initializers import as_initializer
@@ -57,6 +58,21 @@ class Parameter(Variable):
         return self._data is not None
 
     @property
+    def requires_grad(self) -> bool:
+        """False freezes the parameter: it gets no gradient, and optimizers pass over it."""
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        if not isinstance(required, bool | np.bool_):
+            raise TypeError(f"requires_grad is True or False, not a {type(required).__name__}")
+        if required != self._requires_grad:
+            if slot.recorder is not None:
+                slot.recorder.note_new_node(self)
+            # The steps that have used it keep the old node, since they saved only what it needed.
+            self._requires_grad, self._node = bool(required), None
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         if self._data is None:
             return get_dtype(getattr(self.initializer, "dtype", None))
@@ -79,7 +95,13 @@ class Parameter(Variable):
             self.initialize(var.shape)
         super().copydata(var)
 
+    def zerograd(self) -> None:
+        if self._requires_grad:
+            super().zerograd()
+        else:
+            self.cleargrad()
+
     def update(self) -> None:
-        """Apply this parameter's update rule to its gradient."""
-        if self.update_rule is not None:
+        """Apply this parameter's update rule to its gradient, unless it is frozen."""
+        if self.update_rule is not None and self._requires_grad:
             self.update_rule.update(self)

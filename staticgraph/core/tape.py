@@ -89,9 +89,9 @@ class VariableNode:
         return self._variable()
 
     def get_variable(self) -> Variable:
-        """Return the Variable, or a new one on this node if it is gone."""
+        """Return the Variable, or a new one on this node if it is gone or has left it."""
         variable = self._variable()
-        if variable is None:
+        if variable is None or variable._node is not self:
             from staticgraph.core.variable import wrap
 
             variable = wrap(self.data, self.requires_grad)

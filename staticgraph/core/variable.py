@@ -26,7 +26,7 @@ from staticgraph.errors import explained
 from staticgraph.ir import indexing, ops
 from staticgraph.ir.composite import Composite
 from staticgraph.ir.obstacles import Obstacle
-from staticgraph.ir.op import Op, Operand, concrete, evaluate, in_c_order, keep_python
+from staticgraph.ir.op import Op, Operand, Saves, concrete, evaluate, in_c_order, keep_python
 from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.spec import SCALAR_TYPES, Value, describe
 from staticgraph.support.arrays import (
@@ -432,14 +432,13 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     if expands:
         operands = [x if type(x) in SCALAR_TYPES else as_variable(x) for x in operands]
         return op.expand(*operands)  # type: ignore[attr-defined]
-    saves, needs_grad = op.saves, False
+    needs_grad = _any_needs_grad(operands)
+    saves = op.saves if needs_grad else Saves.NOTHING
     recorded, inputs = [], []
     for x in operands:
         if type(x) not in SCALAR_TYPES:
             if not isinstance(x, Variable):
                 x = Variable(x, requires_grad=False)
-            elif x._requires_grad:
-                needs_grad = True
             node = x._node or x.node
             if saves.inputs:
                 node.data = x._data

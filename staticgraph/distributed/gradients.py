@@ -116,7 +116,9 @@ class Averager:
 
 
 def _layout(params: list[Parameter], zero_fill: bool) -> Layout:
-    takes_part = [p.is_initialized and (zero_fill or p.grad is not None) for p in params]
+    takes_part = [
+        p.is_initialized and p.requires_grad and (zero_fill or p.grad is not None) for p in params
+    ]
     return tuple(
         [(p.shape, p.dtype) if x else None for p, x in zip(params, takes_part, strict=True)]
     )

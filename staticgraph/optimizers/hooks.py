@@ -117,7 +117,7 @@ class GradientClipping:
         self.threshold = threshold
 
     def __call__(self, opt: Optimizer) -> None:
-        grads = [param.grad for param in opt.target.params(False)]
+        grads = [param.grad for param in opt.target.params(False) if param.requires_grad]
         grads = [grad for grad in grads if grad is not None]
         if not grads:
             return

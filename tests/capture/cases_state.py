@@ -402,3 +402,53 @@ def tied_weights(fw, jit):
     seen = probes(fw, model)
     model.twin.W = model.l2.W
     return seen + probes(fw, model)
+
+
+# Freezing
+
+
+@case(MUST_REPLAY, max_traces=4, max_followed=6)
+def frozen_between_steps(fw, jit):
+    model = mlp(fw)()
+    step, seen = training_step(fw, jit, model, fw.optimizers.MomentumSGD(0.1)), []
+    for change in model.l1.freeze, model.l1.unfreeze, model.l2.freeze, model.l2.unfreeze:
+        change()
+        seen += [train(step, model), grads(model)]
+    return seen
+
+
+@case(MUST_REPLAY)
+def frozen_for_a_part_of_a_step(fw, jit):
+    model = mlp(fw)()
+    optimizer = fw.optimizers.SGD(0.1).setup(model)
+
+    @jit
+    def step(x):
+        model.cleargrads()
+        whole = model(x)
+        model.l2.freeze()
+        part = model(x * 2)
+        model.l2.unfreeze()
+        fw.functions.sum(whole * part).backward()
+        optimizer.update()
+
+    seen = []
+    for x in batches(8):
+        earlier = fw.functions.sum(model(x))
+        step(x)
+        seen.append([params(model), grads(model), snap(fw.grad([earlier], [model.l2.W]))])
+    return seen
+
+
+@case(MUST_COMPILE)
+def frozen_for_a_forward_pass(fw, jit):
+    class Net(mlp(fw)):
+        @jit
+        def forward(self, x):
+            self.l2.freeze()
+            y = self.body(x)
+            self.l2.unfreeze()
+            return y
+
+    model = Net()
+    return probes(fw, model) + probes(fw, model)

@@ -109,7 +109,8 @@ def change_loss(trainer):
 SCENES = {
     "Adam": {"optimizer": lambda: sg.optimizers.Adam(0.02)},
     "hooks": {"prepare": add_hooks},
-    "frozen": {"prepare": lambda optimizer: optimizer.target.hidden.disable_update()},
+    "disabled": {"prepare": lambda optimizer: optimizer.target.hidden.disable_update()},
+    "frozen": {"prepare": lambda optimizer: optimizer.target.hidden.freeze()},
     "lazy and shuffled": {"model": lambda: Net(None), "batches": lambda: batches(shuffle=True)},
     "lazy on a replica": {"model": lambda: Routed(None), "batches": lambda: batches(3)},
     "scaled on a replica": {"model": Routed, "batches": lambda: batches(3), "loss_scale": 64},

@@ -151,7 +151,7 @@ class Extension:
                 else:
                     operands.append(~len(self.scalars))
                     self.scalars.append(operand)
-            for node in step.inputs if signature.op.saves.inputs else ():
+            for node in step.inputs if signature.op.saves.inputs and output.requires_grad else ():
                 self._retain(node, node.data)
             if step.result is not None:
                 self._retain(output, step.result)

@@ -244,7 +244,7 @@ class Writer:
         changes_variables = (
             self.segment is not None
             or recording.walked_tape
-            or any(use.grad_set or use.data_set for use in recording.uses.values())
+            or any(x.grad_set or x.data_set or x.node_dropped for x in recording.uses.values())
         )
         groups = [
             names
@@ -329,6 +329,8 @@ class Writer:
     def _effects(self, stores: list[tuple[Any, str, Any]]) -> None:
         code, uses = self.code, self.recording.uses.values()
         for use in uses:
+            if use.node_dropped:
+                code.lines.append(f"{self._name_of(use.variable)}.{NODE} = None")
             if use.grad_set:
                 name, variable = self._name_of(use.variable), use.variable
                 gradient, as_variable = (
@@ -367,7 +369,7 @@ class Writer:
 
     def _node(self, node: VariableNode | None) -> str:
         variable = None if node is None else node.get_variable_or_none()
-        if variable is None:
+        if variable is None or vars(variable)[NODE] is not node:
             raise Impure("it leaves a node of the tape without its Variable")
         name = self.value(variable)
         return self.code.local(f"{name}.{NODE} or {name}.node").code

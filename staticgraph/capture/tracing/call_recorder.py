@@ -35,7 +35,7 @@ _serials = itertools.count(1)
 class Use:
     """What the call has done with a Variable that existed before it."""
 
-    data_set = grad_set = grad_read = False
+    data_set = grad_set = grad_read = node_dropped = False
     first_array: Array = None  # If the call has given it another.
 
     def __init__(self, variable: Variable) -> None:
@@ -86,6 +86,11 @@ class CallRecording(ArrayRecording):
         self.initializing |= variable.stored_array is None
         if (use := self.uses.get(id(variable))) and not use.data_set:
             use.data_set, use.first_array = True, variable.stored_array
+
+    def note_new_node(self, variable: Variable) -> None:
+        self.note_use(variable)
+        if use := self.uses.get(id(variable)):
+            use.node_dropped = True
 
     def note_new_grad(self, variable: Variable) -> None:
         self.note_use(variable)

@@ -26,6 +26,9 @@ def _copy_values(source: Link, target: Link) -> None:
     with target.device.create_context():
         target.copyparams(source)
     target.to_device(target.device)  # Persistent arrays may be new to it.
+    frozen = {path for path, param in source.namedparams() if not param.requires_grad}
+    for path, param in target.namedparams():
+        param.requires_grad = path not in frozen
     if numbers is not None:
         np.random.set_state(numbers)
 
