@@ -18,7 +18,7 @@ ARRAY, GRAD, GRAD_VAR, NODE, CALL = "_data", "_grad", "_grad_var", "_node", "_ma
 RECORDED = frozenset({ARRAY, GRAD, GRAD_VAR, NODE, CALL})
 """The fields of a Variable whose uses a recorder is told of."""
 NAME, REQUIRES_GRAD, LOSS_SCALE = "_name", "_requires_grad", "_loss_scale"
-PERSISTENT, RULE_STATE, SETTINGS = "_persistent", "_state", "_settings"
+PERSISTENT, RULE_STATE, SETTINGS, RANGES = "_persistent", "_state", "_settings", "_ranges"
 TABLES = frozenset(
     {SETTINGS, RULE_STATE, "_children", "_hooks", "_params", "_parent", "hyperparam"}
 )

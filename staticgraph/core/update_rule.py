@@ -13,7 +13,8 @@ from staticgraph.core.variable import Variable
 from staticgraph.devices.device import device_of, move_beside
 from staticgraph.errors import explained
 from staticgraph.ir import ops
-from staticgraph.ir.op import suspended
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import keep_python, suspended
 from staticgraph.support.arrays import Array, working_on
 
 
@@ -62,6 +63,7 @@ class Hyperparameter:
         if name in self._ranges and setting.array is not None:
             low, high = self._ranges[name]
             if not low < setting.array < high:
+                keep_python(Obstacle.UNGUARDED, f"it tries a value that {name} cannot have")
                 raise ValueError(
                     explained(
                         f"{name} cannot be {setting.value}.",

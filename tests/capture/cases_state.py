@@ -404,6 +404,22 @@ def tied_weights(fw, jit):
     return seen + probes(fw, model)
 
 
+@case(MUST_COMPILE, max_traces=9)
+def a_refused_hyperparameter_is_tried_again(fw, jit):
+    @jit
+    def step(hyperparam, x):
+        try:
+            hyperparam.beta1 = 2.0
+        except ValueError:
+            return -x
+        return x
+
+    confined, free = fw.optimizers.Adam().hyperparam, fw.optimizers.Adam().hyperparam
+    confined.confine("beta1", -1, 1)
+    seen = [snap(step(hyperparam, x)) for hyperparam in (confined, free) for x in batches(5)]
+    return seen, confined.beta1, free.beta1
+
+
 # Freezing
 
 

@@ -69,6 +69,9 @@ class Walk(DefinitionWalk):
         roots = [self._resolve(reference) for reference in mentions.references]
         # The framework reads names only for its messages, and slots only while copying.
         mentions.attributes -= {"name", "__slots__"} - mentions.users_attributes
+        if "confine" not in mentions.users_attributes:
+            # A range only refuses an assignment, and no call is replayed that makes or tries one.
+            mentions.attributes -= {fields.RANGES} - mentions.users_attributes
         mentions.attributes |= {fields.NAME} if "name" in mentions.attributes else set()
         names = code.unpack("args", len(arguments))
         for (path, value), source in zip(arguments.items(), names, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,13 +35,16 @@ class ClassGuard:
             if not cls.__flags__ & (1 << 8)  # Immutable.
         ]
 
-    def _tags(self) -> tuple[int, ...]:
-        return tuple([cpython.class_version(cls).value or -1 for cls in self.classes])
+    def _tags(self) -> bytes:
+        """Return the tags end to end, or nothing if a class has none."""
+        tags = [cpython.class_version(cls).value for cls in self.classes]
+        return array.array("I", tags).tobytes() if all(tags) else b""
 
     def condition(self, code: Code) -> str:
         """Return the expression that is true if the guard fails."""
-        tags = "".join(f"{code.constant(cpython.class_version(x))}.value, " for x in self.classes)
-        return f"({tags}) != {code.constant(self)}.tags and not {code.constant(self)}.holds()"
+        views = [memoryview(cpython.class_version(cls)).cast("B") for cls in self.classes]
+        tags = f"{code.constant(b''.join)}({code.constant(views)})"  # One call reads them all.
+        return f"{tags} != {code.constant(self)}.tags and not {code.constant(self)}.holds()"
 
     def holds(self) -> bool:
         """Look at what has changed, which may be nothing that the call could see."""
