@@ -24,6 +24,7 @@ from staticgraph.capture.guards.kinds import (
     functions_of,
     is_built_in,
     keeps_its_identity,
+    may_be_users,
 )
 from staticgraph.capture.guards.purity import READ_BY_NUMPY, is_plain
 from staticgraph.capture.origins import Origin, is_constant, origin_of_class
@@ -362,9 +363,8 @@ class Walk(DefinitionWalk):
             return False
         functions = functions_of(member)
         owner = next(base for base in kind.__mro__ if key in vars(base))
-        is_users = origin_of_class(owner) is Origin.USER and (is_named or not functions)
-        is_setting = is_named and isinstance(member, staticmethod)  # As `global_config` holds one.
-        return is_users or is_setting or any(map(self._ran, functions))
+        is_users = may_be_users(member, owner) and (is_named or not functions)
+        return is_users or any(map(self._ran, functions))
 
     def _visit_slot(self, member: Any, holder: Any, source: Source) -> None:
         def read() -> list[Any]:

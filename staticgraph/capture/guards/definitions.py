@@ -14,7 +14,12 @@ from typing import Any, NamedTuple, NoReturn
 from staticgraph.capture.guards.bytecode import Coverage, GlobalUse, Mentions
 from staticgraph.capture.guards.classes import is_special, registrations
 from staticgraph.capture.guards.codegen import Code, Source
-from staticgraph.capture.guards.kinds import functions_of, is_framework_fixture, is_plumbing
+from staticgraph.capture.guards.kinds import (
+    functions_of,
+    is_framework_fixture,
+    is_plumbing,
+    may_be_users,
+)
 from staticgraph.capture.guards.purity import PROBES, READ_BY_NUMPY, Impure, is_pure
 from staticgraph.capture.origins import (
     Origin,
@@ -254,9 +259,7 @@ class DefinitionWalk:
                 ran = any(map(self._ran, functions))
                 if is_users and not ran and _computes(name, member, self.mentions.identified):
                     self.refuse(source, "may compute an operand of `is`")
-                # A callable in `global_config` is the user's, and is held as a static method.
-                may_be_users = is_users or isinstance(member, staticmethod)
-                if ran or (functions and may_be_users and name in names):
+                if ran or (functions and name in names and may_be_users(member, base)):
                     self.class_names.add(name)
                     for function in functions:
                         self.visit(function, code.constant(function).called(source.label))

@@ -74,6 +74,11 @@ def functions_of(member: Any) -> list[Any]:
     return [member] if isinstance(member, FunctionType) else []
 
 
+def may_be_users(member: Any, owner: type) -> bool:
+    """`global_config` holds the user's callables too, as static methods of one of our classes."""
+    return isinstance(member, staticmethod) or origin_of_class(owner) is Origin.USER
+
+
 def is_plumbing(member: Any) -> bool:
     """Tell whether a class member only gives access to an instance's own slot or item."""
     return type(member).__name__ in ("member_descriptor", "getset_descriptor", "_tuplegetter")
