@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from typing import TypeAlias
+
+from staticgraph.support.drafts import new_draft, sweep
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -19,32 +22,58 @@ def atomic_write(path: PathLike, sync: bool = True) -> Iterator[str]:
 
     The draft lies in the same folder and has the same suffix. A killed process or a full disk
     leaves the previous file whole; with `sync`, which waits for the disk, so does a power cut.
+    A file keeps its permissions, and one that is write-protected is not replaced.
     """
     target = os.path.realpath(path)  # A symbolic link stays one.
     if target in _drafts or (os.path.exists(target) and not os.path.isfile(target)):
         yield target  # A draft needs no draft, and a device or a pipe must not be replaced.
         return
-    folder, name = os.path.split(target)
+    folder = os.path.dirname(target)
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"cannot write {os.fspath(path)}: there is no folder {folder}")
-    draft = os.path.join(folder, f".draft-{os.urandom(4).hex()}-{name[-48:]}")
+    if is_protected(target):
+        code = errno.EROFS if os.statvfs(folder).f_flag & os.ST_RDONLY else errno.EACCES
+        raise OSError(code, os.strerror(code), os.fspath(path))
+    sweep(folder)
+    draft = new_draft(target)
     _drafts.add(draft)
     try:
+        if os.path.exists(target):
+            _create_like(target, draft)
         yield draft
         if sync:
             with open(draft, "rb") as written:
                 os.fsync(written.fileno())
-        if os.path.exists(target):
+        with contextlib.suppress(OSError):  # The writer may have made the draft anew.
             shutil.copymode(target, draft)
         os.replace(draft, target)
     finally:
         _drafts.remove(draft)
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             os.remove(draft)
 
 
+def is_protected(path: PathLike) -> bool:
+    """Tell whether a file exists that we may not write. Its folder might let us replace it."""
+    return os.path.exists(path) and not os.access(path, os.W_OK, effective_ids=True)
+
+
+def _create_like(target: str, draft: str) -> None:
+    """Make an empty draft, which nobody can read who cannot read the target."""
+    status = os.stat(target)
+    os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, status.st_mode & 0o777))
+    # Shares and mounted buckets refuse these, and only root can give a file away.
+    for owner, group in (-1, status.st_gid), (status.st_uid, -1):
+        with contextlib.suppress(OSError):
+            os.chown(draft, owner, group)
+    with contextlib.suppress(OSError):
+        shutil.copystat(target, draft)  # With its access control list.
+    with contextlib.suppress(OSError):
+        os.utime(draft)
+
+
 def write_text(path: PathLike, text: str) -> None:
-    """Replace a file with UTF-8 text. Logs are rewritten often, so this does not sync."""
+    """Replace a file with UTF-8 text, without waiting for the disk."""
     with atomic_write(path, sync=False) as draft, open(draft, "w", encoding="utf-8") as file:
         file.write(text)
 

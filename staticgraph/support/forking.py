@@ -1,4 +1,4 @@
-"""Keeps a forked child from waiting for a thread that it does not have."""
+"""Keeps a child process from waiting for a thread that it lacks, or a parent that is gone."""
 
 from __future__ import annotations
 
@@ -27,6 +27,22 @@ class RenewedLock:
             self.current.release()
         else:
             self.current = threading.RLock()
+
+
+def end_with_parent() -> None:
+    """In a child of `multiprocessing`: end as soon as the parent has, even in the midst of work."""
+    import multiprocessing
+
+    parent: Any = multiprocessing.parent_process()
+    forker = os.getppid()
+
+    def watch() -> None:
+        # A later fork of the parent holds its pipe open, and so can make it seem alive.
+        while parent.is_alive() and os.getppid() == forker:
+            parent.join(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 _renewed: weakref.WeakSet[RenewedLock] = weakref.WeakSet()

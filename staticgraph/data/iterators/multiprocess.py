@@ -23,6 +23,7 @@ from staticgraph.core.serializer import optional
 from staticgraph.data.iterators.parcel import Parcel
 from staticgraph.data.iterators.prefetch import Chunk, PrefetchingIterator, at_least_one, split
 from staticgraph.errors import explained
+from staticgraph.support.forking import end_with_parent
 from staticgraph_kernels.cpu.host import usable_cores
 
 
@@ -165,6 +166,7 @@ def _settle(reference: weakref.ref[Chunk], outcome: Any) -> None:
 
 def _serve(parcel: Parcel, pipe: Any, parent_end: Any) -> None:
     parent_end.close()
+    end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     with contextlib.suppress(EOFError, OSError):
         while True:

@@ -11,6 +11,7 @@ from typing import Any
 
 from staticgraph.serializers.npz import save_npz
 from staticgraph.support.files import PathLike, atomic_write
+from staticgraph.support.forking import end_with_parent
 
 __all__ = [
     "ProcessQueueWriter", "ProcessWriter", "QueueWriter", "SimpleWriter", "ThreadQueueWriter",
@@ -84,7 +85,9 @@ class ThreadQueueWriter(QueueWriter):
 class ProcessQueueWriter(QueueWriter):
     """Queues snapshots for another process, so `savefun` or `task` must be picklable."""
 
-    _pool = futures.ProcessPoolExecutor
+    @staticmethod
+    def _pool(count: int) -> futures.Executor:
+        return futures.ProcessPoolExecutor(count, initializer=end_with_parent)
 
 
 class ThreadWriter(QueueWriter):

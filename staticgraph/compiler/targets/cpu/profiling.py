@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from staticgraph.compiler.schedule.binding import Binding
 from staticgraph.compiler.schedule.build import Schedule
 from staticgraph.compiler.schedule.steps import ReferenceCall, Step
+from staticgraph.support.files import write_text
 from staticgraph_kernels.description import Contract, Map, Reduce, reaches
 
 MAX_RUNS = 1000
@@ -122,9 +123,7 @@ class Profile:
                     {"name": step.summary, "ph": "X", "pid": 0, "tid": 0, **span, "args": details}
                 )
                 clock += seconds
-        text = json.dumps({"traceEvents": events})
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(text)
+        write_text(path, json.dumps({"traceEvents": events}))
 
 
 @contextlib.contextmanager
