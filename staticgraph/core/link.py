@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import textwrap
 from collections.abc import Iterator, MutableSequence
 from types import MethodType
@@ -14,16 +15,31 @@ import numpy as np
 from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.recording import Decoration, slot
+from staticgraph.core.serializer import Checker
 from staticgraph.devices.device import CPU, DeviceResident, get_device, overwrite
 from staticgraph.initializers import as_initializer
 from staticgraph.support.arrays import is_array
 from staticgraph.support.configuration import config
 
 
+class _Name:
+    """The name of a link that has none of its own: its number in a `Sequential`, or None.
+
+    Appending to a `Sequential` changes nearly every number, so they are computed when read.
+    """
+
+    def __get__(self, link: Link | None, owner: type) -> str | None:
+        if link is None or link._place is None:
+            return None
+        (length,), from_end = link._place
+        return str(length - from_end)
+
+
 class Link(Hookable, DeviceResident):
     """A building block with parameters. Subclasses define `forward`."""
 
-    name: str | None = None
+    name: str | None = _Name()  # type: ignore[assignment]
+    _place: tuple[list[int], int] | None = None
     _within_init_scope = False
     _hook_type = LinkHook
 
@@ -262,6 +278,9 @@ class Link(Hookable, DeviceResident):
         for name in sorted(self._params):
             param = getattr(self, name)
             stored = serializer(name, param.array)
+            if param._data is None and isinstance(serializer, Checker):
+                serializer.require_dtype(name, param.dtype)
+                serializer.on_failure(functools.partial(setattr, param, "array", None))
             if param._data is None and stored is not None:
                 param.initialize(stored.shape)
                 overwrite(param.array, stored)

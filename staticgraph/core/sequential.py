@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 from staticgraph.core.link import ChainList, Link
+from staticgraph.core.serializer import Checker
 
 Layer = Callable[..., Any]
 
@@ -22,6 +23,7 @@ class Sequential(ChainList):
     def __init__(self, *layers: Layer) -> None:
         super().__init__()
         self._layers: list[Layer] = []
+        self._link_count = [0]  # The links share it, to work out their names.
         self.extend(layers)
 
     def forward(self, *x: Any) -> Any:
@@ -52,6 +54,7 @@ class Sequential(ChainList):
     def __delitem__(self, i: int) -> None:
         layer = self._layers.pop(i)
         if isinstance(layer, Link):
+            layer.name = layer.name  # It no longer follows the count.
             self._children.remove(layer)
             self._renumber()
 
@@ -66,13 +69,25 @@ class Sequential(ChainList):
 
     def insert(self, i: int, layer: Layer) -> None:
         _require_callable(layer)
-        before = self._layers[:i]
+        before = range(len(self))[:i]
         self._layers.insert(i, layer)
         if isinstance(layer, Link):
             # Chainer numbers a new link by the position of the first link, not of the last one
             # before it. Any other rule would load its checkpoints into the wrong layers.
-            first = next((j for j, other in enumerate(before) if isinstance(other, Link)), 0)
-            super().insert(first + 1 if before else 0, layer)
+            first = next((j for j in before if isinstance(self._layers[j], Link)), 0)
+            number = first + 1 if before else 0
+            self._children.insert(number, layer)
+            self._place_links(number + 1)
+
+    def _renumber(self, start: int = 0) -> None:
+        self._place_links(len(self._children))
+
+    def _place_links(self, stop: int) -> None:
+        """Tell the first links how far they are from the end."""
+        self._link_count[0] = count = len(self._children)
+        for number, link in enumerate(self._children[:stop]):
+            vars(link).pop("name", None)
+            link._place = self._link_count, count - number
 
     def append(self, layer: Layer) -> None:
         self.insert(len(self), layer)
@@ -111,7 +126,13 @@ class Sequential(ChainList):
             layers += layer.flatten() if isinstance(layer, Sequential) else [layer]
         return Sequential(*layers)
 
+    def serialize(self, serializer: Any) -> None:
+        super().serialize(serializer)
+        if isinstance(serializer, Checker):
+            serializer.require_same_numbering()
+
     def _share_children(self) -> None:
+        self._link_count = [0]
         originals = list(map(id, self._children))
         super()._share_children()
         copies = dict(zip(originals, self._children, strict=True))

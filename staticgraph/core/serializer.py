@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -27,6 +28,19 @@ class Deserializer(AbstractSerializer):
 
     def load(self, obj: Any) -> None:
         obj.serialize(self)
+
+
+class Checker:
+    """A serializer that is part of a load which is either right or undone."""
+
+    def require_dtype(self, key: str, dtype: Any) -> None:
+        """Raise unless an array of `dtype`, which does not exist yet, can hold the stored value."""
+
+    def require_same_numbering(self) -> None:
+        """Raise unless the stored subgroups have the numbers of those that were just walked."""
+
+    def on_failure(self, undo: Callable[[], Any]) -> None:
+        """Note how to take back a change that loading the earlier values would leave."""
 
 
 def optional(serializer: Any, key: str, value: Any) -> Any:

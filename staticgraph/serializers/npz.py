@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import math
 import os
 import pickletools
-import tokenize
 import zipfile
-import zlib
 from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
+from staticgraph.serializers.entries import (
+    Entries,
+    Unread,
+    reading,
+    require_few_keys,
+    require_plausible,
+)
 from staticgraph.serializers.table import (
     DictionarySerializer,
     Table,
     TableDeserializer,
-    Unread,
-    as_prefix,
     collect,
     load_table,
-    reading,
 )
 from staticgraph.support.arrays import Array
 from staticgraph.support.files import atomic_write
@@ -37,15 +41,8 @@ _PICKLED_NONE = (
 )
 _NONE_ENDING = ["EMPTY_LIST", "NONE", "APPEND", "TUPLE", "BUILD", "STOP"]
 _LONGEST_PICKLED_NONE = 512
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    tokenize.TokenError,
-    EOFError,
-    NotImplementedError,
-    SyntaxError,
-    ValueError,
-)
+_DIRECTORY_RECORD = b"PK\1\2"
+_KIND = "an NPZ"
 
 
 def save_npz(file: Any, obj: Any, compression: bool = True) -> None:
@@ -68,9 +65,11 @@ def load_npz(
     """
     is_path = isinstance(file, str | os.PathLike)
     name = os.fspath(file) if is_path else str(getattr(file, "name", "the file"))
-    with reading(name, "an NPZ", *_DAMAGE), zipfile.ZipFile(file) as archive:
-        table = _read(archive, as_prefix(path))
-    load_table(table, name, obj, path, strict, ignore_names)
+    with open(file, "rb") if is_path else contextlib.nullcontext(file) as source:
+        with reading(name, _KIND):
+            archive = zipfile.ZipFile(source)
+        with archive:
+            load_table(_entries(archive, name), name, obj, path, strict, ignore_names)
 
 
 class NpzDeserializer(TableDeserializer):
@@ -81,8 +80,7 @@ class NpzDeserializer(TableDeserializer):
     ) -> None:
         self.npz = npz
         if isinstance(npz, np.lib.npyio.NpzFile):
-            with reading("the file", "an NPZ", *_DAMAGE):
-                npz = _read(npz.zip, as_prefix(path))  # type: ignore[arg-type]
+            npz = _entries(npz.zip, "the file")  # type: ignore[arg-type]
         super().__init__(npz, path, strict, ignore_names)
 
 
@@ -100,18 +98,26 @@ def _write(file: Any, table: Table, compression: bool) -> None:
                     npy.write_array(entry, array, allow_pickle=False)
 
 
-def _read(archive: zipfile.ZipFile, prefix: str) -> dict[str, Array]:
-    return {
-        info.filename.removesuffix(".npy"): (
-            _read_entry(archive, info)
-            if info.filename.startswith(prefix) and info.filename.endswith(".npy")
-            else Unread("it is not an array under the given path.")
-        )
-        for info in archive.infolist()
+def _entries(archive: zipfile.ZipFile, name: str) -> Entries:
+    members = archive.infolist()
+    with reading(name, _KIND):
+        require_few_keys(len(members))
+        # The directory has no checksum, and damage to it would pass for absent keys.
+        for info in members:
+            archive.open(info).close()  # This compares the name with its copy beside the data.
+            if _DIRECTORY_RECORD in info.comment or _DIRECTORY_RECORD in info.extra[28:]:
+                raise ValueError(f"the record of {info.filename} runs into the next")
+    readers = {
+        info.filename.removesuffix(".npy"): functools.partial(_read_entry, archive, info)
+        for info in members
     }
+    return Entries(name, _KIND, readers)
 
 
 def _read_entry(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Array:
+    if not info.filename.endswith(".npy"):
+        return Unread("it is not an array.")
+    require_plausible(info.filename, info.file_size, archive.start_dir)
     with archive.open(info) as entry:
         is_short = npy.read_magic(entry) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0

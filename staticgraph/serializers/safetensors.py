@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+import zlib
 from typing import Any
 
 import numpy as np
 
-from staticgraph.serializers.table import collect, load_table, reading
+from staticgraph.serializers.entries import Entries, Unread, reading, require_few_keys
+from staticgraph.serializers.table import collect, load_table
+from staticgraph.support.arrays import Array
 from staticgraph.support.extras import require
 from staticgraph.support.files import PathLike, atomic_write
 
@@ -16,18 +20,23 @@ __all__ = ["load_safetensors", "save_safetensors"]
 
 # The format holds only numbers, so strings and None go into its metadata, as JSON.
 _OTHER_VALUES = "staticgraph.values"
+_CHECKSUMS = "staticgraph.crc32"
+_KIND = "a safetensors"
+_NOT_IN_NUMPY = "BF16", "F8_", "F6_", "F4"
 
 
 def save_safetensors(filename: PathLike, obj: Any) -> None:
     """Save `obj` atomically, under the keys that `save_npz` uses."""
     library = require("safetensors.numpy", "safetensors")
-    tensors, others = {}, {}
+    tensors, others, checksums = {}, {}, {}
     for key, array in collect(obj).items():
         if array is None or array.dtype.kind == "U":
             others[key] = None if array is None else array.tolist()
-        else:
-            tensors[key] = np.asarray(array, order="C")  # The library ignores strides.
-    contents = library.save(tensors, {_OTHER_VALUES: json.dumps(others)} if others else None)
+        else:  # The library ignores strides.
+            tensors[key] = np.asarray(array, array.dtype.newbyteorder("<"), "C")
+        checksums[key] = _checksum(tensors[key] if key in tensors else others[key])
+    metadata = {_CHECKSUMS: checksums} | ({_OTHER_VALUES: others} if others else {})
+    contents = library.save(tensors, {key: json.dumps(value) for key, value in metadata.items()})
     with atomic_write(filename) as draft, open(draft, "wb") as file:
         file.write(contents)
 
@@ -37,12 +46,36 @@ def load_safetensors(
 ) -> None:
     """Load `obj` from a safetensors file. The options and guarantees are those of `load_npz`."""
     library, name = require("safetensors", "safetensors"), os.fspath(filename)
-    with (
-        reading(name, "a safetensors", library.SafetensorError, ValueError),
-        library.safe_open(name, framework="numpy") as file,
-    ):
-        keys = file.keys()
-        table = {key: file.get_tensor(key) for key in keys}
-        others = json.loads((file.metadata() or {}).get(_OTHER_VALUES, "{}"))
-    table.update({key: None if v is None else np.asarray(v, str) for key, v in others.items()})
-    load_table(table, name, obj, path, strict, ignore_names)
+    open(name, "rb").close()  # The library's errors about paths name none.
+    with reading(name, _KIND):
+        opened = library.safe_open(name, framework="numpy")
+    with opened as file:
+        load_table(_entries(file, name), name, obj, path, strict, ignore_names)
+
+
+def _checksum(value: Any) -> int:
+    if not isinstance(value, np.ndarray):
+        return zlib.crc32(json.dumps(value).encode())
+    return zlib.crc32(value.reshape(-1).data, zlib.crc32(f"{value.dtype}{value.shape}".encode()))
+
+
+def _entries(file: Any, name: str) -> Entries:
+    with reading(name, _KIND):
+        metadata = file.metadata() or {}
+        others = json.loads(metadata.get(_OTHER_VALUES, "{}"))
+        checksums = json.loads(metadata.get(_CHECKSUMS, "{}"))
+        keys = [*file.keys(), *others.keys()]
+        require_few_keys(len(keys))
+        if checksums and (odd := checksums.keys() ^ keys):
+            raise ValueError(f"its keys and its metadata {_CHECKSUMS} disagree on {min(odd)}")
+
+    def read(key: str) -> Array:
+        dtype = "" if key in others else file.get_slice(key).get_dtype()
+        if dtype.startswith(_NOT_IN_NUMPY):
+            return Unread(f"its dtype is {dtype}, which NumPy lacks; float32 would hold it.")
+        value = others[key] if key in others else file.get_tensor(key)
+        if checksums and checksums[key] != _checksum(value):
+            raise ValueError(f"{key} does not match its checksum in the metadata {_CHECKSUMS}")
+        return np.asarray(value, str) if key in others and value is not None else value
+
+    return Entries(name, _KIND, {key: functools.partial(read, key) for key in keys})

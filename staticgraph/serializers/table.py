@@ -2,47 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
+import bisect
 import copy
 import difflib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 
-from staticgraph.core.serializer import Deserializer, Serializer
+from staticgraph.core.serializer import Checker, Deserializer, Serializer
 from staticgraph.core.variable import as_array
 from staticgraph.devices.device import CPU, overwrite
-from staticgraph.errors import MissingKey, explained
+from staticgraph.errors import MissingKey, explained, user_site
+from staticgraph.serializers.entries import Unread
+from staticgraph.serializers.fitting import converted, loss_in, misfit
 from staticgraph.support.arrays import Array, is_array
 
 Table = Mapping[str, Array]
 """Keys and NumPy arrays. None stands for a value that did not exist yet."""
 
 
-class Unread(NamedTuple):
-    """An entry that was left in the file, with the reason."""
-
-    reason: str
-
-
 def as_prefix(path: str) -> str:
     return f"{path.strip('/')}/".lstrip("/")
-
-
-@contextlib.contextmanager
-def reading(name: str, kind: str, *damage: type[BaseException]) -> Iterator[None]:
-    """Turn a library's complaints about a file's contents into one that names the file."""
-    try:
-        yield
-    except damage as error:
-        raise ValueError(
-            explained(
-                f"{name} is truncated, damaged, or not {kind} file.",
-                cause=f"{str(error).rstrip('.') or type(error).__name__}.",
-                fix="copy the file again, or load an earlier one. Nothing was changed.",
-            )
-        ) from error
 
 
 def to_stored(key: str, value: Any) -> Array:
@@ -100,8 +82,28 @@ def _is_none(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.shape == () and value[()] is None
 
 
-class TableDeserializer(_Group, Deserializer):
-    """Loads from a table. `load` checks keys, shapes and dtypes before it changes anything."""
+@dataclass
+class _Progress:
+    """What one load has done so far, in all of its groups."""
+
+    found: dict[str, bool] = field(default_factory=dict)
+    """Whether the table has each key that was asked for."""
+    last_asked: dict[str, int] = field(default_factory=dict)
+    last_stored: dict[str, int] | None = None
+    """The highest number among the subgroups of each group."""
+    undo: list[Callable[[], Any]] = field(default_factory=list)
+
+
+def _note_numbers(highest: dict[str, int], key: str) -> None:
+    group = ""
+    for name in key.split("/")[:-1]:
+        if name.isdecimal() and len(name) < 10:
+            highest[group] = max(highest.get(group, 0), int(name))
+        group += f"{name}/"
+
+
+class TableDeserializer(_Group, Deserializer, Checker):
+    """Loads from a table. `load` checks keys, shapes and values before it changes anything."""
 
     def __init__(
         self, table: Table, path: str = "", strict: bool = True, ignore_names: Any = None
@@ -113,6 +115,9 @@ class TableDeserializer(_Group, Deserializer):
             ignore_names = [] if ignore_names is None else [ignore_names]
         self.ignore_names = ignore_names
         self.source = "the checkpoint"
+        self._ignored_keys = {name for name in ignore_names if not callable(name)}
+        self._ignoring = list(filter(callable, ignore_names))
+        self._progress = _Progress()
 
     def __call__(self, key: str, value: Any) -> Any:
         key = self.path + key.lstrip("/")
@@ -124,74 +129,143 @@ class TableDeserializer(_Group, Deserializer):
         if is_array(value):
             overwrite(value, stored)
             return value
-        return stored.copy() if value is None else type(value)(stored)
+        return converted(stored, value)
+
+    def _ignores(self, key: str) -> bool:
+        return key in self._ignored_keys or any(test(key) for test in self._ignoring)
 
     def skips(self, key: str) -> bool:
-        if not self.strict and key not in self.table:
+        """Note that the object asks for `key`, and tell whether its value stays as it is."""
+        if self._ignores(key):
             return True
-        return any(name(key) if callable(name) else name == key for name in self.ignore_names)
+        self._progress.found[key] = key in self.table
+        _note_numbers(self._progress.last_asked, key)
+        return not (self.strict or key in self.table)
 
     def checked(self, key: str, value: Any) -> Array:
         """Return the entry for `key`, after making sure that it can replace `value`."""
         if key not in self.table:
-            raise self._missing(key)
+            raise MissingKey(_Absence(self, key, f"{self.source} has no {key}."))
         stored = self.table[key]
         if stored is None or _is_none(stored):
             return None
         if isinstance(stored, Unread):
             cause, fix = stored.reason, "save it as an array, or skip it with ignore_names."
             raise ValueError(explained(f"{key} in {self.source} cannot be loaded.", cause, fix))
-        if is_array(value):
-            fits = stored.shape == value.shape and np.can_cast(
-                stored.dtype, value.dtype, "same_kind"
-            )
-        elif isinstance(value, int | float | np.number):
-            fits = stored.shape == () and stored.dtype.kind in "biuf"
-        else:
-            fits = True
-        if not fits:
-            raise ValueError(
-                explained(
-                    f"{key} in {self.source} does not fit.",
-                    cause=f"the file has {_describe(stored)}, the object {_describe(value)}.",
-                    fix="build the object with the sizes that it was saved with, "
-                    f"or pass ignore_names={key!r}.",
-                )
-            )
+        stored = stored if is_array(stored) else np.asarray(stored)
+        self._refuse_if(key, misfit(stored, value))
         return stored
 
-    def _missing(self, key: str) -> MissingKey:
-        own = key.removeprefix(self._root)
-        paths = [name.removesuffix(own) for name in self.table if f"/{name}".endswith(f"/{own}")]
-        paths = sorted(paths, key=len)[:3]
-        if paths:
-            cause = f"that key lies under {paths[0]!r}."
-            fix = f"pass {' or '.join(f'path={path!r}' for path in paths)}."
-        else:
-            similar = difflib.get_close_matches(key, list(self.table), cutoff=0)
-            cause = f"its nearest keys are {', '.join(similar)}." if similar else "it is empty."
-            fix = "load into the kind of object that was saved, or skip absent keys: strict=False."
-        return MissingKey(explained(f"{self.source} has no {key}.", cause, fix))
+    def _refuse_if(self, key: str, cause: str | None) -> None:
+        if cause is not None:
+            fix = "build the object with the sizes and dtype that it was saved with, or pass "
+            summary = f"{key} in {self.source} does not fit."
+            raise ValueError(explained(summary, cause, f"{fix}ignore_names={key!r}."))
+
+    def require_dtype(self, key: str, dtype: Any) -> None:
+        key = self.path + key
+        if key in self.table and not self._ignores(key):
+            stored = self.checked(key, None)
+            self._refuse_if(key, None if stored is None else loss_in(stored, dtype))
+
+    def require_same_numbering(self) -> None:
+        progress = self._progress
+        if progress.last_stored is None:
+            progress.last_stored = {}
+            for key in self.table:
+                if key.startswith(self._root) and not self._ignores(key):
+                    _note_numbers(progress.last_stored, key)
+        theirs, ours = progress.last_stored.get(self.path), progress.last_asked.get(self.path)
+        if theirs is None or ours in (None, theirs):
+            return
+        if not self.strict and max(theirs, ours or 0) < 2:  # Up to two links are in order.
+            return
+        raise ValueError(
+            explained(
+                f"{self.source} holds a Sequential of another length at {self.path or '/'!r}.",
+                cause=f"its links go up to /{theirs} and the object's to /{ours}. A link's number "
+                "depends on how many there are, so weights would go to other layers.",
+                fix="load a Sequential like the saved one, and then add or remove layers.",
+            )
+        )
+
+    def on_failure(self, undo: Callable[[], Any]) -> None:
+        self._progress.undo.append(undo)
 
     def load(self, obj: Any) -> None:
-        rehearsal = _Rehearsal(self)
-        rehearsal.save(obj)
+        self._progress = _Progress()
         try:
-            obj.serialize(self)
-        except BaseException:
-            # What an object asks for only while it loads was not rehearsed.
-            obj.serialize(TableDeserializer(rehearsal.backup, self.path, strict=False))
+            self._load(obj)
+        except MissingKey as error:
+            error.args = (str(error),)
             raise
 
+    def _load(self, obj: Any) -> None:
+        rehearsal = _Rehearsal(self)
+        rehearsal.save(obj)
+        self._progress = progress = _Progress(last_stored=self._progress.last_stored)
+        try:
+            obj.serialize(self)
+            if progress.found and not any(progress.found.values()):
+                key = next(iter(progress.found))
+                summary = f"{self.source} has none of the object's keys, such as {key}."
+                raise MissingKey(_Absence(self, key, summary))
+        except BaseException:
+            # What an object asks for only while it loads was not rehearsed.
+            for undo in reversed(progress.undo):
+                undo()
+            obj.serialize(_Restorer(rehearsal.backup, self.path, strict=False))
+            raise
 
-class _Rehearsal(_Group, Serializer):
+    def advice_on(self, key: str) -> tuple[str, str]:
+        """Return the likely cause of a key's absence, and the fix."""
+        own = key.removeprefix(self._root)
+        paths = [name.removesuffix(own) for name in self.table if f"/{name}".endswith(f"/{own}")]
+        if paths := sorted(paths, key=len)[:3]:
+            options = " or ".join(f"path={path!r}" for path in paths)
+            return f"that key lies under {paths[0]!r}.", f"pass {options}."
+        similar = _nearest(key, self.table)
+        cause = f"its nearest keys are {', '.join(similar)}." if similar else "it is empty."
+        skipping = ", or skip absent keys: strict=False" if self.strict else ""
+        return cause, f"load into the kind of object that was saved{skipping}."
+
+
+class _Restorer(TableDeserializer):
+    def require_same_numbering(self) -> None:
+        """The table is the object's own."""
+
+
+def _nearest(key: str, keys: Iterable[str]) -> list[str]:
+    ordered = sorted(keys)
+    at = bisect.bisect(ordered, key)
+    return difflib.get_close_matches(key, ordered[max(at - 250, 0) : at + 250], cutoff=0)
+
+
+class _Absence:
+    """The message for a missing key. It searches the table, so it waits until it is read.
+
+    Many keys are optional, and a search for each would make a load quadratic.
+    """
+
+    def __init__(self, loader: TableDeserializer, key: str, summary: str) -> None:
+        self._loader, self._key, self._summary, self._site = loader, key, summary, user_site()
+
+    def __repr__(self) -> str:
+        return explained(self._summary, *self._loader.advice_on(self._key), self._site)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (repr(self),)
+
+
+class _Rehearsal(_Group, Serializer, Checker):
     """Walks an object as if to save it, raising what loading it would, and keeps a backup."""
 
     def __init__(self, loader: TableDeserializer) -> None:
         self.path = loader.path
         self.backup: dict[str, Array] = {}
         self._loader = loader
-        self._changing: list[str] = []
+        self._changing: set[str] = set()
+        self._site = user_site()
 
     @property
     def rehearsed(self) -> TableDeserializer:
@@ -201,16 +275,31 @@ class _Rehearsal(_Group, Serializer):
     def __call__(self, key: str, value: Any) -> Any:
         key = self.path + key.lstrip("/")
         self.backup[key] = copy.copy(to_stored(key, value))
-        if not (self._loader.skips(key) or key.startswith(tuple(self._changing))):
-            stored = self._loader.checked(key, value)
+        if not (self._loader.skips(key) or self._is_changing(key)):
+            stored = self._try(self._loader.checked, key, value)
             # A string can list the keys that follow it, as a DictSummary's names do.
             if isinstance(value, str) and value != str(stored):
-                self._changing.append(self.path)
+                self._changing.add(self.path)
         return value
 
+    def require_dtype(self, key: str, dtype: Any) -> None:
+        self._try(self.rehearsed.require_dtype, key, dtype)
 
-def _describe(value: Any) -> str:
-    return f"{value.dtype} {value.shape}" if is_array(value) else "a single number"
+    def require_same_numbering(self) -> None:
+        self._try(self.rehearsed.require_same_numbering)
+
+    def _is_changing(self, key: str) -> bool:
+        ends = [0, *[at + 1 for at, letter in enumerate(key) if letter == "/"]]
+        return any(key[:end] in self._changing for end in ends)
+
+    def _try(self, check: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return check(*arguments)
+        except (KeyError, ValueError):
+            # A `serialize` of the user's may make room for what it reads. The load itself decides.
+            if user_site() == self._site:
+                raise
+            return None
 
 
 def load_table(

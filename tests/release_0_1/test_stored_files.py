@@ -63,10 +63,9 @@ def test_a_saved_schedule_predicts():
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("it downloads"))
-    before = sg.dataset.get_dataset_root()
-    sg.dataset.set_dataset_root(root := shutil.copytree(STORED / "cache", tmp_path / "cache"))
-    yield root
-    sg.dataset.set_dataset_root(before)
+    root = shutil.copytree(STORED / "cache", tmp_path / "cache")
+    monkeypatch.setenv("CHAINER_DATASET_ROOT", str(root))
+    return root
 
 
 def test_the_dataset_cache_needs_no_download(cache):

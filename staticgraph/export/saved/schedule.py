@@ -38,7 +38,7 @@ from staticgraph.export.saved.limits import Limits, TooLarge
 from staticgraph.ir import Array, Spec, interpret
 from staticgraph.ir.families import Unsupported
 from staticgraph.ir.printing import format_bytes
-from staticgraph.serializers.table import reading
+from staticgraph.serializers.entries import reading
 from staticgraph.support.aligned import aligned_empty
 from staticgraph.support.files import PathLike, atomic_write
 from staticgraph.support.tree import leaves, map_leaves
