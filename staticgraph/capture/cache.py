@@ -22,6 +22,7 @@ from staticgraph.capture.runners import Runner, Spares
 from staticgraph.capture.tracing.trace import ScalarInputs, Scalars, Trace
 from staticgraph.errors import Site
 from staticgraph.ir.families import Family, Numbers, Unsupported, generalize
+from staticgraph.ir.gradients import with_gradients_expanded
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.support.arrays import Array, is_gpu_array, loaded_cupy
 from staticgraph.support.forking import RenewedLock
@@ -241,7 +242,9 @@ class Cache:
                     structure.drop(old)
                 structure.families.insert(0, (code, compiled, Recent(_BOUND_SIZES)))
                 return runner
-        code.text = executable = compiler.compile_graph(graph, request.inputs)
+        code.text = executable = compiler.compile_graph(
+            with_gradients_expanded(graph), request.inputs
+        )
         if reason := getattr(executable, "reason", None):
             raise Unsupported(reason)
         if numbers in structure.exact:

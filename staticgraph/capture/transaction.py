@@ -52,6 +52,8 @@ class Owner(Protocol):
 class Call(CallRecording):
     """A recording that runs its traces as schedules."""
 
+    defers_gradients = True
+
     def __init__(self, owner: Owner, shapes: Shapes) -> None:
         super().__init__()
         self.owner, self.shapes = owner, shapes

@@ -332,6 +332,8 @@ def _carry_back(
     in_place = not taped and recorder is None
     private: dict[VariableNode, Box] = {}
     walking_tape()
+    if recorder is not None:
+        recorder.note_backward(gradients)
 
     def enqueue(node: VariableNode) -> None:
         creator = _creator_to_enter(node, stepwise, taped)

@@ -13,6 +13,7 @@ from typing import Any
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir.composite import Unexpanded
+from staticgraph.ir.gradients import Gradient
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.guesses import Guesses, Solved
 from staticgraph.ir.numbering import Numbers, map_op, split_op
@@ -44,6 +45,8 @@ def resolve(op: Op, evaluate: Callable[[Any], Any]) -> Op:
         return Constant.of(evaluate(op.value), op.dtype)
     if isinstance(op, Unexpanded):
         return resolve(op.composite, evaluate)
+    if isinstance(op, Gradient):
+        return Gradient(resolve(op.op, evaluate), op.wrt)
     return map_op(op, evaluate)
 
 

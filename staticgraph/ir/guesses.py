@@ -14,6 +14,7 @@ import numpy as np
 from staticgraph.errors import ShapeError
 from staticgraph.ir import ops
 from staticgraph.ir.composite import Composite, Unexpanded
+from staticgraph.ir.gradients import Gradient
 from staticgraph.ir.graph import Graph, Node, trace
 from staticgraph.ir.movement import Assemble, Broadcast, Reshape, Slice
 from staticgraph.ir.numbering import Numbers, map_numbers, map_op, split_op
@@ -168,6 +169,8 @@ class Guesses:
 
     def node(self, node: Node, operands: list[Node]) -> Node:
         op, positions = node.op, self.positions(node)
+        if type(op) is Gradient:
+            return self.gradient(op.wrt, *operands[:2])
         if positions:
             numbers = self.numbers(op, positions, operands)
             self.expected.update(zip(positions, numbers, strict=True))
@@ -183,6 +186,23 @@ class Guesses:
         except ShapeError:
             return self.typed(op, self.aligned(operands), node)
 
+    def gradient(self, wrt: int, gy: Node, y: Node) -> Node:
+        """Run a `vjp` on symbolic sizes, so that nothing about its numbers has to be guessed."""
+        op = y.op.composite if isinstance(y.op, Unexpanded) else y.op
+        self.agree(gy.shape, y.shape)
+        given = [ops.reshape(gy, y.shape), y, *y.inputs]
+        try:
+            with noting_zero_tests() as nonzero:
+                body = trace(Gradient(op, wrt).expand, *[x.spec for x in given])
+        except Undecided:
+            return Node(Unexpanded(Gradient(op, wrt)), given, y.site)
+        self.take_for_nonzero(nonzero)
+        nodes = dict(zip(body.inputs, given, strict=True))
+        for node in body.nodes[len(given) :]:
+            operands = [nodes[source] for source in node.inputs]
+            nodes[node] = self.typed(node.op, operands, Node(node.op, (), y.site, node.spec))
+        return nodes[body.outputs[0]]
+
     def filled(self, op: Op, numbers: Iterator[Any]) -> Op:
         return map_op(op, lambda _: next(numbers))
 
@@ -196,10 +216,13 @@ class Guesses:
             nonzero = _taken_for_nonzero(op, *specs)
         except Undecided:  # How many operations it stands for depends on a size.
             return Node(Unexpanded(op), operands, node.site)
-        if any(0 in self.column(size) for size in nonzero):
-            raise ValueError("it takes another way for an empty array")
-        self.nonzero.update(dict.fromkeys(nonzero))
+        self.take_for_nonzero(nonzero)
         return Node(op, operands, node.site)
+
+    def take_for_nonzero(self, sizes: Sequence[Size]) -> None:
+        if any(0 in self.column(size) for size in sizes):
+            raise ValueError("it takes another way for an empty array")
+        self.nonzero.update(dict.fromkeys(sizes))
 
     def numbers(self, op: Op, positions: range, operands: list[Node]) -> list[Any]:
         if isinstance(op, Input):

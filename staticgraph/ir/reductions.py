@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from staticgraph.errors import ShapeError
+from staticgraph.ir.boxes import whole_box
 from staticgraph.ir.elementwise import bitwise_and, common_dtype, equal, not_equal, where
 from staticgraph.ir.movement import Broadcast, Slice
 from staticgraph.ir.op import Kind, Op, Saves, operation
@@ -165,7 +166,7 @@ class Cumsum(Cumulative):
     saves = Saves.NOTHING
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
-        box = [range(size)[:: -1 if i == self.axis else 1] for i, size in enumerate(x.shape)]
+        box = [r[::-1] if i == self.axis else r for i, r in enumerate(whole_box(x.shape))]
         backwards = Slice(tuple(box))
         return backwards(self(backwards(gy)))
 

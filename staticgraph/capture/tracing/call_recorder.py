@@ -13,13 +13,14 @@ import numpy as np
 from staticgraph.capture import cpython
 from staticgraph.capture.origins import Origin, called_by_user, origin_of_class, origin_of_file
 from staticgraph.capture.tracing.array_recorder import ArrayRecording, is_liftable
+from staticgraph.capture.tracing.gradients import deferred_gradients, is_built_in
 from staticgraph.capture.tracing.memo import record_step
 from staticgraph.capture.tracing.trace import Signature
-from staticgraph.capture.tracing.tracer import Tracer, array_of, final_value, is_lost, read
+from staticgraph.capture.tracing.tracer import Tracer, array_of, final_value, is_lost, read, root_of
 from staticgraph.core import fields
 from staticgraph.core.link import Link
 from staticgraph.core.scalars import Setting
-from staticgraph.core.tape import Application, Creator, VariableNode
+from staticgraph.core.tape import Application, VariableNode
 from staticgraph.core.update_rule import UpdateRule
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import Device, device_of
@@ -47,9 +48,11 @@ class CallRecording(ArrayRecording):
     """The `Recorder` that `core` talks to."""
 
     updating = False  # Whether an optimizer is in the middle of its update.
+    defers_gradients = False  # Whether its traces may hold `Gradient`s.
 
     def __init__(self) -> None:
         super().__init__()
+        self._is_built_in_pass = False
         self.serial = next(_serials)
         self.made: list[weakref.ref[Variable]] = []
         self.uses: dict[int, Use] = {}
@@ -73,6 +76,10 @@ class CallRecording(ArrayRecording):
         self.pinned: list[Setting] = []
         self.reports: list[tuple[dict[str, Any], Any]] = []
         self.containers: dict[int, Any] = {}  # Lists and dictionaries that tracers were put into.
+
+    def _restart(self) -> None:
+        self._entry_of_step: dict[int, int] = {}  # By the step's id.
+        super()._restart()
 
     def note_new(self, variable: Variable) -> None:
         self.made.append(weakref.ref(variable))
@@ -102,6 +109,9 @@ class CallRecording(ArrayRecording):
 
     def note_tape_walk(self) -> None:
         self.walked_tape = True
+
+    def note_backward(self, ends: Iterable[VariableNode]) -> None:
+        self._is_built_in_pass = bool(self._entry_of_step) and is_built_in(ends)
 
     def note_update(self, is_under_way: bool) -> None:
         self.updating = is_under_way
@@ -241,20 +251,30 @@ class CallRecording(ArrayRecording):
 
     def note_step(self, step: Application, result: Array) -> None:
         self.steps.append((weakref.ref(step), getattr(result, "_signature", None)))
+        if self.defers_gradients and type(result) is Tracer and root_of(result)._real is None:
+            self._entry_of_step[id(step)] = self.index_of(result)
         if loaded_cupy() and any([node.requires_grad for node in step.inputs]):
             self.tape_devices.add(device_of(result))
 
-    def gradients_of(self, step: Creator, *arguments: Any) -> Any:
+    def gradients_of(self, step: Any, wanted: list[int], gys: list[Any], taped: bool) -> Any:
         """Record a step's gradients. A built-in `vjp` reads no state, so it need not be watched."""
         op = step.op if self.watched and type(step) is Application else None
         if op is None or origin_of_class(type(op)) is not Origin.FRAMEWORK:
-            return step.input_gradients(*arguments)
+            return self._gradients_of(step, wanted, gys, taped)
         watcher = sys.gettrace()
         try:
             sys.settrace(None)
-            return step.input_gradients(*arguments)
+            return self._gradients_of(step, wanted, gys, taped)
         finally:
             sys.settrace(watcher)
+
+    def _gradients_of(self, step: Any, wanted: list[int], gys: list[Any], taped: bool) -> Any:
+        entry = self._entry_of_step.get(id(step)) if self._is_built_in_pass else None
+        if entry is not None and not taped and len(self.entries) < self.max_nodes:
+            self.check_error_state()
+            if not self.plain and (found := deferred_gradients(self, step, entry, wanted, gys[0])):
+                return found
+        return step.input_gradients(wanted, gys, taped)
 
     def foreign(self, name: str, function: Any, operands: Any, run: Callable[..., Any]) -> Any:
         return run(operands)

@@ -43,21 +43,22 @@ def is_traced_dtype(dtype: np.dtype[Any]) -> bool:
 class Form:
     """An operation without its sizes, on given dtypes and ranks. There is one of each."""
 
-    __slots__ = ("__weakref__", "has_checks")
+    __slots__ = ("__weakref__", "gradients", "has_checks")
 
     def __init__(self) -> None:
         self.has_checks: bool | None = None
+        self.gradients: dict[int, Any] = {}  # Their forms, by operand.
 
 
 _forms: WeakValueDictionary[Any, Form] = WeakValueDictionary()
 
 
 class Signature:
-    """An operation on operands of given types. There is one of each, so identity compares them."""
+    """An operation on operands of given types. `signatures` keeps one of each."""
 
     __slots__ = (
         "checks", "dtype", "form", "is_effect", "is_traced", "is_view", "numbers", "op",
-        "scalar_dtype", "shape", "type", "work",
+        "scalar_dtype", "shape", "size", "type", "work",
     )  # fmt: skip
 
     def __init__(self, op: Op, operands: Sequence[Any]) -> None:
@@ -66,7 +67,8 @@ class Signature:
         self.type = type_token(self.shape, self.dtype)
         self.is_traced = is_traced_dtype(self.dtype)
         self.is_view = kind is Kind.VIEW
-        self.work = math.prod(self.shape) if operands and not self.is_view else 0  # In elements.
+        self.size = math.prod(self.shape)
+        self.work = self.size if operands and not self.is_view else 0  # In elements.
         sizeless, self.numbers = split_op(op)
         parts = [type(op), *op.settings()] if sizeless is op else [sizeless]
         self.scalar_dtype = self.dtype
@@ -88,6 +90,14 @@ class Signature:
             if self.checks is not None or all([spec.size for spec in specs]):
                 form.has_checks = self.checks is not None
         self.is_effect = self.checks is not None or kind in (Kind.OPAQUE, Kind.COLLECTIVE)
+
+    def retyped(self, op: Op, form: Form) -> Signature:
+        """Return one for an operation without numbers or effects, whose result has this type."""
+        new = Signature.__new__(Signature)
+        new.shape, new.dtype, new.type, new.work = self.shape, self.dtype, self.type, self.size
+        new.op, new.form, new.numbers, new.checks, new.size = op, form, (), None, self.size
+        new.is_traced, new.is_view, new.is_effect = True, False, False
+        return new
 
 
 def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:
