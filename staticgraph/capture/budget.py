@@ -19,6 +19,11 @@ _ENTRIES_IN_A_WAIT = 1000  # A longer trace counts as several waits.
 _OPTIMISM = 8  # A graph is expected to come this many times as often as it has.
 _HOPE = 50  # A schedule that has run again is expected to run this often.
 MAX_LOSS = 0.5
+"""What following may lose against eager mode, in rough seconds, before the plain function runs."""
+LONG_COMPILE = 0.5
+"""A compile of so many rough seconds waits if its graph may well not come again."""
+SHORT_COMPILE = 0.05
+"""Above this, a first family waits for a third example, as sizes may agree in two by chance."""
 _LONGEST_PAUSE = 512
 _REDECORATIONS = 16
 

@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any
 
 from staticgraph import compiler
-from staticgraph.capture.budget import RECURRENCE, Budget, cost_of, saving_of
+from staticgraph.capture.budget import RECURRENCE, SHORT_COMPILE, Budget, cost_of, saving_of
 from staticgraph.capture.differences import difference
 from staticgraph.capture.runners import Runner, Spares
 from staticgraph.capture.tracing.trace import ScalarInputs, Scalars, Trace
@@ -186,6 +186,12 @@ class Cache:
             structure.examples = [numbers]
             request.is_new = self.budget.allows_waiting(request.trace.entries)
             request.refusal = None if request.is_new else KEEPS_CHANGING
+            return None
+        is_second = structure.sightings == 2 and numbers not in structure.examples
+        is_long = cost_of(request.trace.entries) > SHORT_COMPILE
+        if request.sizes_change and is_second and is_long and structure.exact:
+            structure.examples.append(numbers)
+            request.is_new = True
             return None
         # A structure that keeps compiling has numbers that no family holds, so each stands alone.
         is_promising = structure.compiles < _REFINEMENTS

@@ -32,7 +32,7 @@ from staticgraph.support.recent import Recent
 MAX_REPLAYS = 16
 """For one set of argument shapes."""
 MAX_SHAPES = 256
-_MAX_ITEMS = 256
+_MAX_ITEMS, _MAX_ITEMS_IN_ALL, _MAX_DEPTH = 256, 1024, 48  # Of containers among the arguments.
 _WARM_UP_CALLS = 4
 _TOO_SMALL = "its sizes keep changing, and its arrays are too small to pay for tracing each call"
 _REDECORATED = "it is decorated anew for each call, so its compiled code is never used again"
@@ -140,7 +140,7 @@ class StaticFunction(Decoration):
                 self._code = None
             elif budget.is_decorated_for_each_call(self._code):
                 return self._call_plainly(_REDECORATED, args, kwargs)
-        key = _shapes_of((*args, *kwargs.values()))
+        key = _shapes_of((*args, *kwargs.values()), [_MAX_ITEMS_IN_ALL])
         shapes = self.shapes.get(key, lambda: self._new_shapes(key))
         shapes.sightings += 1
         for replay in shapes.replays:
@@ -154,6 +154,7 @@ class StaticFunction(Decoration):
         pause = self._pause if shapes.are_passing else shapes.pause
         if pause.calls > 0:
             pause.calls -= 1
+            shapes.note_plain_call()
             return self._call_plainly(pause.reason, args, kwargs)
         return self._follow(args, kwargs, shapes, pause)
 
@@ -193,8 +194,11 @@ class StaticFunction(Decoration):
 
     def _new_shapes(self, key: tuple[Any, ...] | None) -> Shapes:
         rank, self._shapes_seen = self._shapes_seen, self._shapes_seen + 1
-        calls = self.stats.traces + self.stats.replays if rank == 1 else 0
-        return Shapes(rank, calls, rank == 0 and _has_ragged_list(key))
+        with self._lock.current:
+            self._count_hits()
+        return Shapes(
+            rank, self._counts.traces + self._counts.replays, rank == 0 and _has_ragged_list(key)
+        )
 
     def _is_still_best(self, replay: Replay) -> bool:
         """Review a replay on a family's code. If it takes most calls, its sizes get their own."""
@@ -277,20 +281,24 @@ class StaticFunction(Decoration):
         self.fallback_reasons.add(reason)
 
 
-def _shapes_of(values: Any, depth: int = 3) -> tuple[Any, ...] | None:
+def _shapes_of(values: Any, room: list[int], depth: int = _MAX_DEPTH) -> tuple[Any, ...] | None:
     """Return a key that calls must share to share a replay. It runs none of the user's code."""
     found: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind is np.ndarray or is_gpu_array(value):
+        if kind is np.ndarray:
             found.append(value.shape)
+        elif kind is tuple or kind is list or kind is dict:
+            if len(value) <= _MAX_ITEMS:
+                items, room[0] = value.values() if kind is dict else value, room[0] - len(value)
+                inner = _shapes_of(items, room, depth - 1) if depth and room[0] >= 0 else None
+                if inner is None:  # A part of a large tree says nothing of the whole.
+                    return None
+                found.append(inner)
         elif issubclass(kind, Variable):
             found.append(getattr(value.stored_array, "shape", None))
-        elif kind in (list, tuple, dict) and len(value) <= _MAX_ITEMS:
-            items = value.values() if kind is dict else value
-            found.append(_shapes_of(items, depth - 1) if depth else None)
-            if found[-1] is None:  # A part of a deep tree says nothing of the whole.
-                return None
+        elif is_gpu_array(value):
+            found.append(value.shape)
     return tuple(found)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from staticgraph.capture import cpython
 from staticgraph.capture.backward.residuals import bundle
 from staticgraph.capture.backward.segment import Segment, Tape
-from staticgraph.capture.budget import MAX_LOSS, cost_of, loss_of_following
+from staticgraph.capture.budget import LONG_COMPILE, cost_of, loss_of_following
 from staticgraph.capture.cache import Cache, Request
 from staticgraph.capture.guards.prover import Proof, Prover, Shapes
 from staticgraph.capture.guards.replay import Replay, Run
@@ -104,7 +104,7 @@ class Call(CallRecording):
 
     def _runner_for(self, trace: Trace, inputs: list[Array]) -> Runner | None:
         # Sequences of uneven length seldom come twice, so a long compile waits until they have.
-        is_doubtful = self.shapes.are_ragged and cost_of(trace.entries) > MAX_LOSS
+        is_doubtful = self.shapes.are_ragged and cost_of(trace.entries) > LONG_COMPILE
         request = Request(
             trace, self.scalars, inputs, self.labels, self.sites,
             self.shapes.sightings, self.shapes.are_passing or is_doubtful, self.provisional,

@@ -82,7 +82,7 @@ def test_changing_sizes_run_plain_once_following_has_cost_too_much(monkeypatch, 
 
 @pytest.mark.parametrize(("lengths", "waits"), [((1, 2, 3), True), ((2, 2, 2), False)])
 def test_a_long_compile_waits_until_uneven_sequences_come_again(monkeypatch, lengths, waits):
-    monkeypatch.setattr(transaction, "MAX_LOSS", 0)
+    monkeypatch.setattr(transaction, "LONG_COMPILE", 0)
     f, xs = sg.static_graph(lambda xs: F.sin(F.concat(xs, 0))), [X[:n].copy() for n in lengths]
     compiled = []
     for _ in range(4):

@@ -31,6 +31,7 @@ from staticgraph.support.arrays import is_array
 
 _FREE_ATTEMPTS = 8
 _LONGEST_WAIT = 512
+_SIGHTINGS_AMONG_PLAIN_CALLS = 64  # A compile and a proof cost about that many calls.
 _OBSTRUCTED_CALLS = 2  # The first call often is, by initialization.
 
 _watching: dict[None, object] = {}  # Its one owner shadows names in modules, which threads share.
@@ -54,6 +55,11 @@ class Shapes:
     @property
     def are_passing(self) -> bool:
         return self.sightings < self._sightings_needed
+
+    def note_plain_call(self) -> None:
+        """Where most calls are not worth tracing, these have to come often to be."""
+        if self.are_passing:
+            self._sightings_needed = _SIGHTINGS_AMONG_PLAIN_CALLS
 
 
 def _is_lasting(finding: Finding | None) -> bool:
