@@ -77,7 +77,7 @@ def refusal(summary: str, cause: str, fix: str, site: Site | None = None) -> Exp
 
 
 class MissingKey(KeyError):
-    """A checkpoint lacks a key that the object needs."""
+    """A checkpoint lacks a key that the object needs, or an archive a file that is asked for."""
 
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would quote the message, and lose its lines.

@@ -8,6 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 
+def by_position(dataset: Any) -> Any:
+    """Return a pandas Series or DataFrame as an array, since its own `[]` looks up labels."""
+    return dataset.to_numpy() if hasattr(type(dataset), "iloc") else dataset
+
+
 class DatasetMixin:
     """Define `__len__` and `get_example`, and get indexing by slices and lists as well."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from staticgraph.data.base import DatasetMixin
+from staticgraph.data.base import DatasetMixin, by_position
 from staticgraph.data.gather import gather_rows
 from staticgraph.support.arrays import Array
 
@@ -32,7 +32,7 @@ class TupleDataset:
     """Example `i` is the tuple of each given dataset's example `i`."""
 
     def __init__(self, *datasets: Any) -> None:
-        self._datasets = datasets
+        self._datasets = tuple(map(by_position, datasets))
         self._length = _common_length(datasets)
 
     def __getitem__(self, index: Any) -> Any:
@@ -50,7 +50,7 @@ class DictDataset:
     """Example `i` is the dictionary of each given dataset's example `i`."""
 
     def __init__(self, **datasets: Any) -> None:
-        self._datasets = datasets
+        self._datasets = {key: by_position(dataset) for key, dataset in datasets.items()}
         self._length = _common_length(datasets.values())
 
     def __getitem__(self, index: Any) -> Any:
@@ -70,7 +70,7 @@ class TransformDataset(DatasetMixin):
     """Applies `transform` to an example each time that it is read."""
 
     def __init__(self, dataset: Any, transform: Callable[[Any], Any]) -> None:
-        self._dataset = dataset
+        self._dataset = by_position(dataset)
         self._transform = transform
 
     def __len__(self) -> int:
@@ -84,7 +84,7 @@ class ConcatenatedDataset(DatasetMixin):
     """The examples of each given dataset in turn."""
 
     def __init__(self, *datasets: Any) -> None:
-        self._datasets = datasets
+        self._datasets = tuple(map(by_position, datasets))
 
     def __len__(self) -> int:
         return sum(map(len, self._datasets))

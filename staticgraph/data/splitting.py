@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.data.base import DatasetMixin
+from staticgraph.data.base import DatasetMixin, by_position
 from staticgraph.data.gather import gather
 from staticgraph.support.arrays import Array
 
@@ -26,7 +26,7 @@ class SubDataset(DatasetMixin):
             raise ValueError(f"{start}:{finish} is not a part of {len(dataset)} examples")
         if order is not None and len(order) != len(dataset):
             raise ValueError(f"order has {len(order)} indices for {len(dataset)} examples")
-        self._dataset = dataset
+        self._dataset = by_position(dataset)
         self._start, self._finish, self._size = start, finish, finish - start
         self._order = None if order is None else np.asarray(order)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.data.base import DatasetMixin
+from staticgraph.data.base import DatasetMixin, by_position
 from staticgraph.data.convert import call_with, stack_values
 from staticgraph.support.arrays import is_array, working_on
 
@@ -38,7 +38,7 @@ class TabularDataset(DatasetMixin):
 
     def get_example(self, i: int) -> Any:
         columns = self.get_examples([_position(i, len(self))], None)
-        return _packed(self, [column[0] for column in columns])
+        return _packed(self, [by_position(column)[0] for column in columns])
 
     def fetch(self) -> Any:
         """Return all columns, arranged as `mode` says."""
@@ -138,7 +138,7 @@ def _view(base: TabularDataset, **changes: Any) -> TabularDataset:
 
 
 def _read(base: TabularDataset, rows: Indices, columns: Indices) -> Columns:
-    return base.get_examples(_as_indices(rows), tuple(columns))
+    return tuple(map(by_position, base.get_examples(_as_indices(rows), tuple(columns))))
 
 
 def _read_in_turn(
@@ -203,7 +203,7 @@ class _BatchTransform(_RowTransform):
         result = _unpacked(self.applied(rows), self.keys)
         if any(len(column) != len(rows) for column in result):
             raise ValueError("transform_batch must return as many rows as it is given")
-        return tuple(result[column] for column in columns)
+        return tuple(by_position(result[column]) for column in columns)
 
 
 class _Slicer:
@@ -242,9 +242,9 @@ def from_data(data: Any, *, size: int | None = None) -> TabularDataset:
     """Make a table from a column, a `(key, column)` pair, or a tuple or dictionary of those.
 
     A column is an array, a list, or a function of the row number, which needs a key or a tuple
-    of keys. `size` is needed if all columns are functions.
+    of keys. `size` is needed if all columns are functions. A pandas DataFrame is a dictionary.
     """
-    if isinstance(data, dict):
+    if isinstance(data, dict) or hasattr(type(data), "itertuples"):
         mode: Any = dict
         pairs = list(data.items())
     else:
@@ -265,7 +265,7 @@ def from_data(data: Any, *, size: int | None = None) -> TabularDataset:
 
 
 def _listed(key: str, column: Any) -> TabularDataset:
-    return _View(partial(_read_column, column), len(column), (key,), None)
+    return _View(partial(_read_column, by_position(column)), len(column), (key,), None)
 
 
 def _read_column(column: Any, rows: Indices, columns: Indices) -> Columns:
@@ -325,4 +325,5 @@ def _called(function: Callable[..., Any], dataset: TabularDataset, values: Seque
 
 
 def _as_array(column: Any) -> Any:
+    column = by_position(column)
     return column if is_array(column) else stack_values(column, None)

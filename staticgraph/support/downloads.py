@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from staticgraph.errors import explained
 from staticgraph.support import settings
 from staticgraph.support.files import PathLike, atomic_write
 
-_REQUEST = {"timeout": 10, "headers": {"Accept-Encoding": "identity"}}
 _root: str | None = None
 
 
@@ -39,7 +38,7 @@ def cached_download(url: str) -> str:
     name = hashlib.md5(url.encode(), usedforsecurity=False).hexdigest()
     path = os.path.join(get_dataset_directory("_dl_cache"), name)
     if not os.path.exists(path):
-        download(url, path)
+        download([url], path)
     return path
 
 
@@ -54,31 +53,31 @@ def cache_or_load_file(
 
 
 def md5_of(path: str) -> str:
-    import pooch
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
-    return pooch.file_hash(path, "md5")
 
+def download(urls: Sequence[str], path: str, md5: str | None = None) -> None:
+    """Fetch a file from the first of its mirrors that has it, with the checksum, to `path`.
 
-def download(url: str, path: str, md5: str | None = None) -> None:
-    """Fetch `url` to `path`, which appears only once it is complete and has the checksum."""
-    from urllib.request import urlretrieve
+    `path` appears only once it is complete.
+    """
+    from staticgraph.support.transfers import TransferError, fetch
 
-    import pooch
-    from tqdm.auto import tqdm
-
-    name = url.rpartition("/")[2]
+    causes = []
     try:
-        # Not `pooch.retrieve`, whose files only their owner can read: a cache may be shared.
-        with (
-            atomic_write(path) as draft,
-            tqdm(desc=name, total=1, unit="B", unit_scale=True, disable=None) as bar,
-        ):
-            if url.lower().startswith(("http:", "https:")):
-                pooch.HTTPDownloader(bar, 1 << 16, **_REQUEST)(url, draft, None)
-            else:
-                urlretrieve(url, draft)
-            if md5 is not None and (found := md5_of(draft)) != md5:
-                raise OSError(f"what arrived has the MD5 {found}, not {md5}")
+        with atomic_write(path) as draft:
+            for url in urls:
+                try:
+                    fetch(url, draft, is_verified=md5 is not None)
+                    if md5 is None or (found := md5_of(draft)) == md5:
+                        return
+                    raise TransferError(f"what arrived has the MD5 {found}, not {md5}")
+                except TransferError as error:
+                    causes.append(f"{url}: {error}" if len(urls) > 1 else str(error))
+            raise TransferError("; ".join(causes))
     except OSError as error:
         fix = f"try again, or fetch it another way and put it at {path}"
-        raise OSError(explained(f"could not download {url}.", f"{error}.", fix)) from error
+        if not isinstance(error, TransferError):
+            fix = "make room in the cache, or set CHAINER_DATASET_ROOT to a folder you can write."
+        raise OSError(explained(f"could not download {urls[0]}.", f"{error}.", fix)) from error

@@ -52,7 +52,7 @@ def test_text_reads_alike_however_it_was_saved(tmp_path, ending, mark):
 def test_text_errors_name_the_file(tmp_path):
     long, short = tmp_path / "long", tmp_path / "short"
     long.write_text("a\nb\n"), short.write_bytes("é\n".encode("latin1"))
-    with pytest.raises(ValueError, match="short is not utf-8"):
+    with pytest.raises(ValueError, match="short is not UTF-8"):
         D.TextDataset(short)
     with pytest.raises(ValueError, match="short has fewer lines"):
         D.TextDataset([long, short], "latin1")

@@ -1,9 +1,11 @@
 """Every address here is a temporary file, or a server that the test starts on the loopback."""
 
+import errno
 import hashlib
 import http.server
 import io
 import os
+import socket
 import threading
 
 import numpy as np
@@ -11,7 +13,8 @@ import pytest
 import scipy.io
 
 from staticgraph import dataset, datasets
-from staticgraph.data.public import cifar, mnist, ptb, svhn
+from staticgraph.data.public import cifar, mnist, origin, ptb, svhn
+from staticgraph.support import transfers
 from tests.data import samples
 
 SOURCES = mnist.MNIST, mnist.FASHION, mnist.KUZUSHIJI, cifar.CIFAR, svhn.SVHN, ptb.PTB
@@ -35,11 +38,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     monkeypatch.setenv("CHAINER_DATASET_ROOT", str(tmp_path))
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(transfers, "PAUSES_SECONDS", (0, 0, 0))
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.shortfall = {}, [], 0
         server.url = f"http://127.0.0.1:{server.server_port}/"
         for source in SOURCES:
-            monkeypatch.setattr(source, "url", server.url)
+            monkeypatch.setattr(source, "mirrors", [server.url])
 
         def publish(source, files):
             server.files.update(files)
@@ -96,7 +100,7 @@ def test_wrong_checksum_and_cut_transfer_keep_nothing(server, tmp_path):
     with pytest.raises(OSError, match="MD5"):
         datasets.get_mnist()
     server.shortfall = 5
-    with pytest.raises(OSError, match="5 more expected"):
+    with pytest.raises(OSError, match=r"ended after \d+ of \d+ bytes"):
         dataset.cached_download(server.url + "t10k-labels-idx1-ubyte.gz")
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
@@ -181,3 +185,97 @@ def test_cached_download_and_cache_or_load_file(server, tmp_path):
         dataset.cache_or_load_file(tmp_path / "a.npz", create, os.path.basename) for _ in "12"
     ]
     assert results == ["created", "a.npz"]
+
+
+def test_mirrors_are_tried_in_turn(server, monkeypatch):
+    server.publish(mnist.MNIST, files := samples.mnist_files())
+    server.files.update({f"wrong/{name}": b"a login page" for name in files})
+    mirrors = [f"{server.url}absent/", f"{server.url}wrong/", server.url]
+    monkeypatch.setattr(mnist.MNIST, "mirrors", mirrors[:2])
+    with pytest.raises(OSError, match="absent/.*404.*wrong/.*MD5"):
+        datasets.get_mnist()
+    monkeypatch.setattr(mnist.MNIST, "mirrors", mirrors)
+    assert len(datasets.get_mnist()[0]) == 6
+
+
+def test_a_read_only_cache_is_read(server, tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    server.publish(ptb.PTB, dict.fromkeys(ptb.PTB.files, b"a b"))
+    monkeypatch.setattr(origin, "save_npz", refuse)
+    monkeypatch.setattr(ptb, "write_text", refuse)
+    assert datasets.get_ptb_words()[2].tolist() == [0, 1, 2]
+
+
+def test_in_a_folder_the_published_files_come_before_arrays(tmp_path):
+    for name in "train.npz", "test.npz":
+        np.savez(tmp_path / name, x=samples.pixels(2, 784), y=np.uint8([7, 8]))
+    assert len(datasets.get_mnist(folder=tmp_path)[0]) == 2
+    np.savez(tmp_path / "test.npz", x=np.ones((2, 784)), y=np.uint8([7, 8]))
+    with pytest.raises(ValueError, match="test.npz is damaged, or is not this dataset"):
+        datasets.get_mnist(folder=tmp_path)
+    for name, data in samples.mnist_files().items():
+        (tmp_path / name).write_bytes(data)
+    assert len(datasets.get_mnist(folder=tmp_path)[0]) == 6
+
+
+OLD, NEW = bytes(range(100)), bytes(range(100, 190))
+
+
+class Unreliable(Handler):
+    """Each request gets the next answer: its tag, contents, last byte, and what the server does."""
+
+    def do_GET(self):
+        tag, data, stop, habit = self.server.answers.pop(0)
+        self.server.requests.append(start := int(self.headers.get("Range", "bytes=0-")[6:-1]))
+        if habit == "busy":
+            return self.send_error(503)
+        if habit == "no ranges" or (self.headers["If-Range"] != tag and habit != "no If-Range"):
+            start = 0
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", len(data) - start)
+        self.send_header("Content-Range", f"bytes {start}-{len(data) - 1}/{len(data)}")
+        if tag:
+            self.send_header("ETag", tag)
+        self.end_headers()
+        self.wfile.write(data[start:stop])
+        if habit == "pauses":
+            self.rfile.read()  # Until the client hangs up.
+
+
+DROPPED = "a", OLD, 30, ""
+
+
+@pytest.mark.parametrize(
+    ("answers", "starts"),
+    [
+        ([("a", OLD, stop, "") for stop in range(20, 101, 20)], [0, 20, 40, 60, 80]),
+        ([("a", OLD, 30, "pauses"), ("a", OLD, None, "")], [0, 30]),
+        ([DROPPED, ("a", OLD, 0, "busy"), ("a", OLD, None, "")], [0, 30, 30]),
+        ([DROPPED, ("a", OLD, None, "no ranges")], [0, 30]),
+        ([DROPPED, ("b", NEW, None, "")], [0, 30]),
+        ([DROPPED, *[("b", NEW, None, "no If-Range")] * 2], [0, 30, 0]),
+        ([(None, OLD, 95, ""), (None, NEW, None, "")], [0, 0]),
+    ],
+)
+def test_a_download_resumes_only_the_same_file(server, monkeypatch, answers, starts):
+    if answers[0][3] == "pauses":
+        monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 0.5)
+    server.RequestHandlerClass, server.answers = Unreliable, list(answers)
+    with open(dataset.cached_download(server.url + "file"), "rb") as file:
+        assert (file.read(), server.requests) == (answers[-1][1], starts)
+
+
+def test_a_download_that_gets_no_further_is_given_up(server):
+    server.RequestHandlerClass, server.answers = Unreliable, [DROPPED] * 9
+    with pytest.raises(OSError, match="ended after 30 of 100 bytes"):
+        dataset.cached_download(server.url + "file")
+    assert len(server.requests) == 4
+
+
+@pytest.mark.parametrize("scheme", ["http", "ftp"])
+def test_a_silent_server_is_given_up(scheme, monkeypatch):
+    monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(OSError, match="silent"):
+        dataset.cached_download(f"{scheme}://127.0.0.1:{silent.getsockname()[1]}/file")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.serializer import Deserializer, optional, serialize_if_able
-from staticgraph.data.base import Iterator
+from staticgraph.data.base import Iterator, by_position
 from staticgraph.data.iterators.order_samplers import ShuffleOrderSampler
 from staticgraph.support.arrays import Array
 
@@ -78,7 +78,7 @@ class CursorIterator(Iterator):
             raise ValueError("shuffle and order_sampler both decide the order; give only one")
         if order_sampler is None and (shuffle is None or shuffle):
             order_sampler = ShuffleOrderSampler()
-        self.dataset = dataset
+        self.dataset = by_position(dataset)
         self.batch_size = batch_size
         self.order_sampler = order_sampler
         self._repeat = repeat

@@ -18,7 +18,7 @@ __all__ = ["get_cifar10", "get_cifar100"]
 
 CIFAR = Source(
     "cifar",
-    "https://www.cs.toronto.edu/~kriz/",
+    ["https://cave.cs.toronto.edu/kriz/", "https://www.cs.toronto.edu/~kriz/"],
     {
         "cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a",
         "cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85",
@@ -38,7 +38,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def _read_cifar(origin: Origin, classes: int) -> dict[str, Array]:
-    path = origin.file(f"cifar-{classes}-python.tar.gz")
+    path = origin.file(*[f"cifar-{classes}-python.{suffix}" for suffix in ("tar.gz", "tar")])
     if classes == 10:
         parts = {"train": [f"data_batch_{i}" for i in range(1, 6)], "test": ["test_batch"]}
     else:
@@ -73,7 +73,8 @@ def _getter(classes: int) -> Any:
         if ndim not in (1, 3):
             raise ValueError(f"ndim must be 1 or 3, not {ndim}")
         origin, shape = Origin(CIFAR, folder), (-1, 3072) if ndim == 1 else (-1, 3, 32, 32)
-        raw = origin.arrays(f"cifar-{classes}.npz", lambda: _read_cifar(origin, classes))
+        keys = "train_x train_y test_x test_y"
+        raw = origin.arrays(f"cifar-{classes}.npz", keys, lambda: _read_cifar(origin, classes))
         return tuple(
             image_dataset(raw[x].reshape(shape), raw[y], withlabel, scale, dtype, np.int32)
             for x, y in (("train_x", "train_y"), ("test_x", "test_y"))

@@ -23,15 +23,18 @@ __all__ = [
 _SHAPES = {1: (784,), 2: (28, 28), 3: (1, 28, 28)}
 
 
-def _source(name: str, url: str, *checksums: str) -> Source:
+def _source(name: str, mirrors: list[str], *checksums: str) -> Source:
     kinds = "images-idx3", "labels-idx1"
     files = [f"{part}-{kind}-ubyte.gz" for part in ("train", "t10k") for kind in kinds]
-    return Source(name, url, dict(zip(files, checksums, strict=True)))
+    return Source(name, mirrors, dict(zip(files, checksums, strict=True)))
 
 
 MNIST = _source(
     "mnist",
-    "https://ossci-datasets.s3.amazonaws.com/mnist/",
+    [
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "https://storage.googleapis.com/cvdf-datasets/mnist/",
+    ],
     "f68b3c2dcbeaaa9fbdd348bbdeb94873",
     "d53e105ee54ea40749a09fcbcd1e9432",
     "9fb629c4189551a2d022fa330f9573f3",
@@ -39,7 +42,10 @@ MNIST = _source(
 )
 FASHION = _source(
     "fashion-mnist",
-    "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+    [
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+    ],
     "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
     "25c81989df183df01b3e8a0aad5dffbe",
     "bef4ecab320f06d8554ea6380940ec79",
@@ -47,7 +53,7 @@ FASHION = _source(
 )
 KUZUSHIJI = _source(
     "kuzushiji_mnist",
-    "http://codh.rois.ac.jp/kmnist/dataset/kmnist/",
+    [f"{scheme}://codh.rois.ac.jp/kmnist/dataset/kmnist/" for scheme in ("https", "http")],
     "bdb82020997e1d708af4cf47b453dcf7",
     "e144d726b3acfaa3e44228e80efcd344",
     "5c965bf0a639b31b8f53240b1b52f4d7",
@@ -95,7 +101,7 @@ def _getter(name: str, source: Source, contents: str) -> Any:
             raise ValueError(f"ndim must be 1, 2 or 3, not {ndim}")
         origin, datasets = Origin(source, folder), []
         for cached, part in ("train.npz", "train"), ("test.npz", "t10k"):
-            raw = origin.arrays(cached, functools.partial(_read_part, origin, part))
+            raw = origin.arrays(cached, "x y", functools.partial(_read_part, origin, part))
             pixels = raw["x"].reshape(-1, *_SHAPES[ndim])
             pixels = pixels.repeat(3, axis=1) if rgb_format and ndim == 3 else pixels
             datasets.append(image_dataset(pixels, raw["y"], withlabel, scale, dtype, label_dtype))

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-import zipfile
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from staticgraph.data.combining import TupleDataset
+from staticgraph.errors import explained
 from staticgraph.serializers.npz import save_npz
 from staticgraph.support.arrays import Array
 from staticgraph.support.configuration import get_dtype
@@ -23,10 +22,10 @@ from staticgraph.support.files import PathLike
 
 @dataclass
 class Source:
-    """A dataset's folder in Chainer's cache, its address, and the MD5 of each of its files."""
+    """A dataset's folder in Chainer's cache, its mirrors, and the MD5 of each of its files."""
 
     name: str
-    url: str
+    mirrors: Sequence[str]
     files: Mapping[str, str]
 
 
@@ -50,23 +49,45 @@ class Origin:
                 return candidate
         if not self.is_cache:
             raise FileNotFoundError(f"{self.folder} has no {' or '.join((name, *other_names))}")
-        download(self._source.url + name, path, md5)
+        download([mirror + name for mirror in self._source.mirrors], path, md5)
         return path
 
-    def arrays(self, name: str, read: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-        """Return the arrays that the cache keeps as `name`, reading them the first time."""
+    def arrays(
+        self, name: str, keys: str, read: Callable[[], dict[str, Array]]
+    ) -> dict[str, Array]:
+        """Return the arrays that the cache keeps as `name`, reading them the first time.
+
+        In a user's folder the published files come first, since `name` may be anything there.
+        """
         path = os.path.join(self.folder, name)
-        if os.path.exists(path):
-            try:
-                with open(path, "rb") as file, np.load(file) as cached:
-                    return dict(cached)
-            except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-                raise ValueError(f"{path} is damaged; delete it to have it made again") from error
-        arrays = read()
+        if self.is_cache and os.path.exists(path):
+            return _cached(path, keys.split())
+        try:
+            arrays = read()
+        except FileNotFoundError:
+            if not os.path.exists(path):
+                raise
+            return _cached(path, keys.split())  # The folder may be a copy of the cache.
         if self.is_cache:
-            with contextlib.suppress(PermissionError):  # A shared cache may be read-only.
+            with contextlib.suppress(OSError):  # A cache may be read-only, or full.
                 save_npz(path, arrays)
         return arrays
+
+
+def _cached(path: str, keys: Sequence[str]) -> dict[str, Array]:
+    with open(path, "rb") as file:
+        try:
+            with np.load(file) as cached:
+                arrays = {key: cached[key] for key in keys}
+            if any(array.dtype.kind not in "iu" for array in arrays.values()):
+                raise ValueError("its arrays do not hold integers")
+        except MemoryError:
+            raise
+        except Exception as error:
+            summary = f"{path} is damaged, or is not this dataset."
+            fix = "move it away, to have the published files read."
+            raise ValueError(explained(summary, f"{error}.", fix)) from error
+    return arrays
 
 
 def image_dataset(

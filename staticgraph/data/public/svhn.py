@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.data.public.origin import Origin, Source, image_dataset
+from staticgraph.serializers.entries import reading
 from staticgraph.support.arrays import Array
 from staticgraph.support.extras import require
 from staticgraph.support.files import PathLike
@@ -16,7 +17,7 @@ __all__ = ["get_svhn"]
 
 SVHN = Source(
     "svhn",
-    "http://ufldl.stanford.edu/housenumbers/",
+    ["http://ufldl.stanford.edu/housenumbers/"],
     {
         "train_32x32.mat": "e26dedcc434d2e4c54c9b2d4a06d8373",
         "test_32x32.mat": "eb5a983be6a315427106f1b164d9cef3",
@@ -26,8 +27,10 @@ SVHN = Source(
 
 
 def _read_svhn(origin: Origin, part: str) -> dict[str, Array]:
-    matlab = require("scipy.io", "special").loadmat(origin.file(f"{part}_32x32.mat"))
-    return {"x": matlab["X"], "y": matlab["y"]}
+    scipy, path = require("scipy.io", "special"), origin.file(f"{part}_32x32.mat")
+    with reading(path, "an SVHN"):
+        matlab = scipy.loadmat(path)
+        return {"x": matlab["X"], "y": matlab["y"]}
 
 
 def get_svhn(
@@ -42,7 +45,7 @@ def get_svhn(
     """Return the training, test and optionally extra sets of Street View house numbers."""
     origin, datasets = Origin(SVHN, folder), []
     for part in ("train", "test", "extra") if add_extra else ("train", "test"):
-        raw = origin.arrays(f"{part}.npz", functools.partial(_read_svhn, origin, part))
+        raw = origin.arrays(f"{part}.npz", "x y", functools.partial(_read_svhn, origin, part))
         pixels = raw["x"].transpose(3, 2, 0, 1)
         digits = raw["y"].ravel() % 10  # The files call zero 10.
         datasets.append(image_dataset(pixels, digits, withlabel, scale, dtype, label_dtype))

@@ -51,12 +51,21 @@ def decoding(path: Any) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError as error:
-        summary = f"{path} is not {error.encoding} text."
+        summary = f"{path} is not {error.encoding.upper()} text."
         cause = f"it has the byte {error.object[error.start]:#04x} where that cannot be."
         raise ValueError(explained(summary, cause, fix="save the file as UTF-8.")) from error
+
+
+def require_text(path: Any, line: str) -> str:
+    """Return `line`, unless it is UTF-16 without a byte order mark, which decodes as UTF-8."""
+    if "\0" in line:
+        cause = "it has zero bytes, as UTF-16 and binary files do."
+        raise ValueError(explained(f"{path} is not UTF-8 text.", cause, "save the file as UTF-8."))
+    return line
 
 
 def numbered_lines(path: PathLike) -> list[tuple[int, str]]:
     """Return the stripped lines that are not blank, with their line numbers."""
     with decoding(path), open(path, encoding=text_encoding(None)) as file:
-        return [(number, line.strip()) for number, line in enumerate(file, 1) if line.strip()]
+        lines = [require_text(path, line).strip() for line in file]
+    return [(number, line) for number, line in enumerate(lines, 1) if line]

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import io
 import os
-import zipfile
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from staticgraph.data.base import DatasetMixin
+from staticgraph.data.base import DatasetMixin, by_position
 from staticgraph.data.combining import ConcatenatedDataset
-from staticgraph.data.readers.files import SharedFile, numbered_lines
+from staticgraph.data.readers.lists import read_pairs, read_paths
+from staticgraph.data.readers.stores import Archive, Folder
 from staticgraph.errors import explained
 from staticgraph.support.arrays import Array
 from staticgraph.support.configuration import get_dtype
@@ -25,90 +23,119 @@ __all__ = [
     "ZippedImageDataset",
 ]  # fmt: skip
 
-
-def _read_image(source: Any, dtype: Any) -> Array:
-    with require("PIL.Image", "images").open(source) as image:
-        pixels = np.array(image, dtype)
-    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+_PLAIN_MODES = "L", "LA", "RGB", "RGBA", "I", "F"
 
 
-def _read_pairs(path: PathLike) -> list[tuple[str, int]]:
-    pairs = []
-    for number, line in numbered_lines(path):
-        try:
-            name, label = line.rsplit(None, 1)
-            pairs.append((name, int(label)))
-        except ValueError:
-            raise ValueError(
-                explained(
-                    f"line {number} of {os.fspath(path)} is not a path and a label.",
-                    cause=f"it reads {line!r}.",
-                    fix="end each line with a space or a tab and then a whole number.",
-                )
-            ) from None
-    return pairs
+def _as_it_looks(image: Any) -> Any:
+    require("PIL.ImageOps", "images").exif_transpose(image, in_place=True)
+    if image.mode.partition(";")[0] in _PLAIN_MODES:
+        return image
+    if image.mode == "1":
+        return image.convert("L")
+    return image.convert("RGBA" if image.has_transparency_data else "RGB")
+
+
+class _Images:
+    """Decodes the files of a folder or an archive."""
+
+    def __init__(self, store: Folder | Archive, dtype: Any, as_stored: bool) -> None:
+        require("PIL.Image", "images")
+        self._store, self._dtype, self._as_stored = store, get_dtype(dtype), as_stored
+
+    def read(self, name: Any) -> Array:
+        with self._store.open(name) as file:
+            try:
+                with require("PIL.Image", "images").open(file) as image:
+                    pixels = np.asarray(image if self._as_stored else _as_it_looks(image))
+            except MemoryError:
+                raise
+            except Exception as error:  # Each format's decoder raises its own kinds.
+                cause = f"{str(error).partition(' <')[0].rstrip('.')}."
+                fix = "save it again as a PNG or a JPEG, or leave it out."
+                raise OSError(explained(self._cannot_read(name), cause, fix)) from error
+        if not np.can_cast(pixels.dtype, self._dtype) and self._dtype.kind in "iuf":
+            limits = np.finfo(self._dtype) if self._dtype.kind == "f" else np.iinfo(self._dtype)
+            finite = pixels[np.isfinite(pixels)]
+            low, high = finite.min(initial=0).item(), finite.max(initial=0).item()
+            if low < float(limits.min) or high > float(limits.max):
+                cause = f"its values go from {low} to {high}, which {self._dtype} cannot hold."
+                raise ValueError(explained(self._cannot_read(name), cause, "give a wider dtype."))
+        pixels = pixels.astype(self._dtype)
+        return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+
+    def _cannot_read(self, name: Any) -> str:
+        return f"cannot read the image {name} in {self._store.name}."
 
 
 class ImageDataset(DatasetMixin):
-    """Images under `root`. `paths` is a list of them, or a file with one on each line."""
+    """Images under `root`. `paths` is a list of them, or a file with one on each line.
 
-    def __init__(self, paths: Any, root: PathLike = ".", dtype: Any = None) -> None:
-        require("PIL.Image", "images")
-        if isinstance(paths, str | os.PathLike):
-            paths = [line for _, line in numbered_lines(paths)]
-        self._paths, self._root, self._dtype = paths, root, get_dtype(dtype)
+    An image is read as it looks: upright, and as grey or RGB with its alpha channel if it has one.
+    `as_stored` gives the file's own numbers instead, such as the palette indices of a label mask.
+    """
+
+    def __init__(
+        self, paths: Any, root: PathLike = ".", dtype: Any = None, *, as_stored: bool = False
+    ) -> None:
+        self._images = _Images(Folder(root), dtype, as_stored)
+        is_file = isinstance(paths, str | os.PathLike)
+        self._paths = read_paths(paths) if is_file else by_position(paths)
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def get_example(self, i: int) -> Array:
-        return _read_image(os.path.join(self._root, self._paths[i]), self._dtype)
+        return self._images.read(self._paths[i])
 
 
 class LabeledImageDataset(DatasetMixin):
     """Images with labels. `pairs` is a list, or a file with a path and a label on each line."""
 
     def __init__(
-        self, pairs: Any, root: PathLike = ".", dtype: Any = None, label_dtype: Any = np.int32
+        self,
+        pairs: Any,
+        root: PathLike = ".",
+        dtype: Any = None,
+        label_dtype: Any = np.int32,
+        *,
+        as_stored: bool = False,
     ) -> None:
-        require("PIL.Image", "images")
-        self._pairs = _read_pairs(pairs) if isinstance(pairs, str | os.PathLike) else pairs
-        self._root, self._dtype, self._label_dtype = root, get_dtype(dtype), label_dtype
+        self._images, self._label_dtype = _Images(Folder(root), dtype, as_stored), label_dtype
+        is_file = isinstance(pairs, str | os.PathLike)
+        self._pairs = read_pairs(pairs) if is_file else by_position(pairs)
 
     def __len__(self) -> int:
         return len(self._pairs)
 
     def get_example(self, i: int) -> tuple[Array, Array]:
         name, label = self._pairs[i]
-        return self._image(name), np.array(label, self._label_dtype)
-
-    def _image(self, name: str) -> Array:
-        return _read_image(os.path.join(self._root, name), self._dtype)
+        return self._images.read(name), np.array(label, self._label_dtype)
 
 
 class ZippedImageDataset(DatasetMixin):
-    """Every file in a zip archive, by position or by name."""
+    """The images in a zip archive, by position or by name."""
 
-    def __init__(self, zipfilename: PathLike, dtype: Any = None) -> None:
-        self._archive = SharedFile(functools.partial(zipfile.ZipFile, os.path.abspath(zipfilename)))
-        self._dtype = get_dtype(dtype)
-        with self._archive.turn() as archive:
-            self._paths = [name for name in archive.namelist() if not name.endswith("/")]
+    def __init__(
+        self, zipfilename: PathLike, dtype: Any = None, *, as_stored: bool = False
+    ) -> None:
+        archive = Archive(zipfilename)
+        self._images, self._paths = _Images(archive, dtype, as_stored), archive.images
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def get_example(self, i: int | str) -> Array:
-        with self._archive.turn() as archive:
-            contents = archive.read(i if isinstance(i, str) else self._paths[i])
-        return _read_image(io.BytesIO(contents), self._dtype)
+        return self._images.read(i if isinstance(i, str) else self._paths[i])
 
 
 class MultiZippedImageDataset(ConcatenatedDataset):
     """The images of several zip archives in turn."""
 
-    def __init__(self, zipfilenames: Sequence[PathLike], dtype: Any = None) -> None:
-        super().__init__(*[ZippedImageDataset(name, dtype) for name in zipfilenames])
+    def __init__(
+        self, zipfilenames: Sequence[PathLike], dtype: Any = None, *, as_stored: bool = False
+    ) -> None:
+        parts = [ZippedImageDataset(name, dtype, as_stored=as_stored) for name in zipfilenames]
+        super().__init__(*parts)
 
 
 class LabeledZippedImageDataset(LabeledImageDataset):
@@ -120,9 +147,8 @@ class LabeledZippedImageDataset(LabeledImageDataset):
         labelfilename: PathLike,
         dtype: Any = None,
         label_dtype: Any = np.int32,
+        *,
+        as_stored: bool = False,
     ) -> None:
-        super().__init__(labelfilename, dtype=dtype, label_dtype=label_dtype)
-        self._images = ZippedImageDataset(zipfilename, dtype)
-
-    def _image(self, name: str) -> Array:
-        return self._images.get_example(name)
+        super().__init__(labelfilename, label_dtype=label_dtype)
+        self._images = _Images(Archive(zipfilename), dtype, as_stored)

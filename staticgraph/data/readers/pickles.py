@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import copyreg
 import functools
 import io
 import os
 import pickle
-import pickletools
+import weakref
 from typing import Any
 
 from staticgraph.data.base import DatasetMixin
 from staticgraph.data.readers.files import SharedFile
-from staticgraph.support.files import PathLike
+from staticgraph.serializers.entries import reading
+from staticgraph.support.files import PathLike, atomic_write
 
 __all__ = [
     "PickleDataset", "PickleDatasetWriter", "open_pickle_dataset", "open_pickle_dataset_writer",
@@ -39,6 +40,72 @@ class PickleDatasetWriter(contextlib.AbstractContextManager[Any]):
         self.close()
 
 
+class _Draft:
+    """A binary file that replaces `path` when it is first flushed or closed."""
+
+    def __init__(self, path: PathLike) -> None:
+        with contextlib.ExitStack() as draft:
+            self._file = open(draft.enter_context(atomic_write(path)), "wb", 0)  # noqa: SIM115
+            self._draft = draft.pop_all()
+        self._process, self._flushed, self._written = os.getpid(), 0, 0
+
+    def write(self, data: bytes) -> None:
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except BaseException as error:
+            self.abandon(error)
+            raise
+        self._written += len(data)
+
+    def flush(self) -> None:
+        self._draft.close()
+        self._flushed = self._written
+
+    def close(self) -> None:
+        if self._process == os.getpid():  # A forked process ends without finishing the file.
+            with self._draft:
+                self._file.close()
+
+    def abandon(self, error: BaseException) -> None:
+        """Go back to the last flush, or to the earlier file if there was none."""
+        if not self._file.closed:
+            with self._file, contextlib.suppress(OSError):
+                self._file.truncate(self._flushed)
+            self._draft.__exit__(type(error), error, error.__traceback__)
+
+
+class _FileWriter(PickleDatasetWriter):
+    def __init__(self, path: PathLike, protocol: int) -> None:
+        super().__init__(_Draft(path), protocol)
+        weakref.finalize(self, self._writer.close)  # As a plain file would be, if left open.
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self._writer.abandon(error)
+        self.close()
+
+
+class _Anything:
+    """Stands for each class and function that a pickle names, and does nothing."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> _Anything:
+        return self
+
+    __setstate__ = __setitem__ = append = extend = add = __call__
+
+
+class _Skipper(pickle.Unpickler):
+    """Finds the end of a pickle without running it."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        return _Anything
+
+
 class PickleDataset(DatasetMixin, contextlib.AbstractContextManager["PickleDataset"]):
     """Reads what a `PickleDatasetWriter` wrote, from an open binary file that can seek."""
 
@@ -46,10 +113,14 @@ class PickleDataset(DatasetMixin, contextlib.AbstractContextManager["PickleDatas
         self._starts: list[int] = []
         end = reader.seek(0, io.SEEK_END)
         reader.seek(0)
-        while (start := reader.tell()) < end:
-            collections.deque(pickletools.genops(reader), 0)  # Skips a pickle without running it.
-            self._starts.append(start)
         name = getattr(reader, "name", None)
+        with reading(str(name or "the file"), "a pickle dataset"):
+            try:
+                while (start := reader.tell()) < end:
+                    _Skipper(reader, encoding="latin1").load()
+                    self._starts.append(start)
+            finally:
+                copyreg.clear_extension_cache()  # It may have kept `_Anything` for a class.
         # Forked workers would share the position of a file on disk, so each opens its own.
         if isinstance(reader, io.BufferedReader) and isinstance(name, str | os.PathLike):
             self._file = SharedFile(functools.partial(open, os.path.abspath(name), "rb"))
@@ -80,5 +151,8 @@ def open_pickle_dataset(path: PathLike) -> PickleDataset:
 def open_pickle_dataset_writer(
     path: PathLike, protocol: int = pickle.HIGHEST_PROTOCOL
 ) -> PickleDatasetWriter:
-    """Return a writer of examples, which replaces the file."""
-    return PickleDatasetWriter(open(path, "wb"), protocol)
+    """Return a writer of examples, which replaces the file when it is closed or flushed.
+
+    If a write fails, or its `with` block does, the file stays as it was, or as last flushed.
+    """
+    return _FileWriter(path, protocol)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from staticgraph.data.base import DatasetMixin
-from staticgraph.data.readers.files import SharedFile, decoding, text_encoding
+from staticgraph.data.readers.files import SharedFile, decoding, require_text, text_encoding
 
 __all__ = ["TextDataset"]
 
@@ -45,7 +45,12 @@ class TextDataset(DatasetMixin):
         ]
         self._starts: list[tuple[int, ...]] = []
         with contextlib.ExitStack() as stack:
-            self._index([stack.enter_context(file.turn()) for file in self._files], filter_func)
+            files = [stack.enter_context(file.turn()) for file in self._files]
+            for file, codec in zip(files, options[0], strict=True):
+                if codec is None:
+                    require_text(file.name, _next_line(file) + _next_line(file)[:1])
+                    file.seek(0)
+            self._index(files, filter_func)
 
     def _index(self, files: list[Any], keep: Callable[..., Any] | None) -> None:
         while True:
