@@ -114,6 +114,10 @@ class Lanes:
     def fma(self, factor: Any, addend: Any) -> Lanes:
         return self.intrinsic("fmuladd", factor, addend)
 
+    def as_sum(self) -> Lanes:
+        """A sum is never -0, which `fma` gives when a negative product underflows."""
+        return self + 0 if self.dtype[0] == "f" else self
+
     def polynomial(self, coefficients: Sequence[float]) -> Lanes:
         """Evaluate `sum(c * self**i)` by Horner's rule."""
         total = self.like(coefficients[-1])

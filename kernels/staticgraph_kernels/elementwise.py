@@ -36,7 +36,8 @@ def cast(x: Lanes, dtype: str) -> Lanes:
     # Out of range the result is whatever the hardware gives, as in NumPy, and never poison.
     whole = x.convert("fptosi", "i8" if dtype in ("i8", "u4", "u8") else "i4").freeze()
     if dtype == "u8":
-        return (x < 0).choose(cast(whole, dtype), x.convert("fptoui", dtype).freeze())
+        upper = cast((x - 2.0**63).convert("fptosi", "i8").freeze(), dtype) ^ 1 << 63
+        return (x.like(2.0**63) <= x).choose(upper, cast(whole, dtype))
     return cast(whole, dtype)
 
 
@@ -120,7 +121,7 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "divide": operator.truediv,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
-    "power": lambda a, b: a.library("pow", b),
+    "power": lambda a, b: b.equals(0.5).choose(a.intrinsic("sqrt"), a.library("pow", b)),
     "negative": operator.neg,
     "absolute": _absolute,
     "sign": _sign,

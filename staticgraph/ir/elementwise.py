@@ -142,12 +142,20 @@ class Remainder(Elementwise):
 
 @operation
 class Power(Elementwise):
+    """An exponent of 0.5 gives the square root, which differs from C's `pow` at -0 and -inf."""
+
     accepts = "fiu"
     costly = True
 
     def reference(self, a: Any, b: Any) -> Array:
-        # The two differ at -0 and -inf, and NumPy takes the root only for some dtypes.
-        return np.sqrt(a) if type(b) is float and b == 0.5 else np.power(a, b)
+        # NumPy takes the root only for some dtypes and layouts.
+        is_half = b == 0.5
+        if type(b) in SCALAR_TYPES or b.dtype.kind != "f":
+            return np.sqrt(a) if is_half is True else np.power(a, b)
+        if array_module(b) is np and not is_half.any():  # Asking a GPU would wait for it.
+            return np.power(a, b)
+        root = np.sqrt(where.reference(is_half, a, abs(b)))
+        return where.reference(is_half, root, np.power(a, b))
 
     def vjp(self, wrt: int, gy: Any, y: Any, a: Any, b: Any) -> Value:
         if wrt == 0:

@@ -173,6 +173,69 @@ def test_signs_of_zero_are_eager_modes(mode, dtype):
     assert_identical(mode(zeros)(x, y), zeros(x, y))
 
 
+@each_dtype
+def test_a_sum_of_products_that_underflow_is_not_minus_zero(mode, dtype):
+    x = np.full((20, 20), np.finfo(dtype).tiny, dtype)
+    ys = mode(lambda x: (F.sum(x * -x, 0), F.sum(x * -x, 1), (x * -x).sum()))(x)
+    assert_identical(ys, [np.zeros(20), np.zeros(20), 0.0])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda-host"])
+def test_a_compiled_matrix_product_that_underflows_is_not_minus_zero(backend, monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_BACKEND", backend)
+    x = np.full((40, 40), 1e-30, np.float32)
+    assert_identical([sg.static_graph(F.matmul, strict=True)(x, -x)], [np.zeros_like(x)])
+
+
+@each_dtype
+def test_a_variable_to_the_power_of_a_half_is_its_square_root(mode, dtype):
+    @mode
+    def roots(x, halves):
+        v = sg.Variable(x)
+        return v**0.5, v**halves, v ** halves[:1], v ** sg.Variable(halves)[0]
+
+    x = np.array([-0.0, -np.inf, 0, 4], dtype)
+    assert_identical(roots(x, np.full_like(x, 0.5)), [np.sqrt(x)] * 4)
+    assert_identical(roots(x, np.full_like(x, 1.5))[1:], [[0.0, np.inf, 0, 8]] * 3)
+
+
+@each_dtype
+def test_numpys_powers_of_a_half_are_numpys(dtype):
+    def single(x, half):
+        y = x.copy()
+        y **= 0.5
+        halves = 0.5, half, half[0], np.float64(0.5)
+        bases = x, x[0], x[1], x[:1], x[1, ...]
+        return y, *[y for a in bases for b in halves for y in (a**b, np.power(a, b))]
+
+    def several(x, halves):
+        return x**halves, (-np.inf) ** halves, x ** halves[:, None]
+
+    x, halves = np.array([-0.0, -np.inf, 0, 4], dtype), np.full(4, 0.5, dtype)
+    decorated = sg.static_graph(single, strict=True)
+    assert_identical(decorated(x, halves[:1]), single(x, halves[:1]))
+    decorated = sg.static_graph(several)
+    spread = np.broadcast_to(halves[0], 4)
+    for arguments in [(abs(x), halves * 4)] * 3 + [(x, halves), (x, spread)]:
+        assert_identical(decorated(*arguments), several(*arguments))
+    assert sg.stats(decorated).replays > sg.stats(decorated).followed
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_numpys_mean_overflows_with_its_sum(mode, dtype):
+    x = np.finfo(dtype).max / np.array([[2] * 8, [-2] * 8, [16] * 8], dtype)
+    ys = mode(lambda x: (x.mean(1), x[:2].var(1), F.mean(x, 1)))(x)
+    assert_identical(ys, [[np.inf, -np.inf, x[2, 0]], [np.inf] * 2, x[:, 0]])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint32, np.uint64, np.int64])
+def test_every_float_that_fits_an_integer_is_cast_exactly(mode, dtype):
+    limits = np.iinfo(dtype)
+    end = np.nextafter(limits.max + 1.0, 0)
+    x = np.array([-0.9, 0.9, limits.min, limits.max // 2, limits.max // 2 + 1, end] * 3)
+    assert mode(lambda x: x.astype(dtype))(x).tolist() == [int(value) for value in x]
+
+
 def test_a_weight_that_is_not_finite_spoils_the_same_pixels(mode):
     x, W = np.ones((1, 2, 3, 3), np.float32), np.ones((2, 2, 3, 3), np.float32)
     W[0, 0, 0, 0] = np.inf

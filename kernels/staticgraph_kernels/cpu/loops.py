@@ -158,10 +158,7 @@ class _LoopNest:
         if not loops:
             for number in due:
                 value = frame.splat(self.emitter.value(row, terms[number].args[0]), lanes)
-                value = self._fold(value, op := terms[number].detail)
-                if op == "add" and value.dtype[0] == "f":
-                    value = (Lanes(frame, value) + 0).vector  # A sum is never -0.
-                row.values[number] = value
+                row.values[number] = self._finish(value, terms[number].detail, True)
             self.emitter.store(row, stores)
             return
         totals = {number: frame.variable(vector_type(terms[number].dtype, lanes)) for number in due}
@@ -189,7 +186,11 @@ class _LoopNest:
         self._nest(row, loops, roots, visit)
         for number, total in totals.items():
             value = self._read(total, terms[number].dtype, lanes)
-            row.values[number] = self._fold(value, terms[number].detail) if across else value
+            row.values[number] = self._finish(value, terms[number].detail, across)
+
+    def _finish(self, value: Vector, op: str, across: bool) -> Vector:
+        value = self._fold(value, op) if across else value
+        return Lanes(self.frame, value).as_sum().vector if op == "add" else value
 
     def _keep_long_terms(self, point: Point, rows: dict[int, str], earlier: dict[int, str]) -> None:
         """Leave costly values on the stack for later sweeps."""

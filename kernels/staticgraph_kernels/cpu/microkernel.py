@@ -119,7 +119,7 @@ class Microkernel(TableReader):
                     ours, earlier = (Lanes(self, self.load(p, dtype, lanes)) for p in (total, home))
                     self.store(total, (earlier + ours).vector)
         for total, home, lanes in cells:
-            self.store(home, self.load(total, dtype, lanes))
+            self.store(home, Lanes(self, self.load(total, dtype, lanes)).as_sum().vector)
         self.do("ret void")
 
     def _stage(self, stage: Index, stages: int) -> tuple[Index, Index]:

@@ -100,7 +100,7 @@ class _Block:
                 for extra in range(min(quads, _UNROLLED_QUADS)):
                     sums.set(self._add_quad(sums.get(), thread.affine([(first, 1)], extra)))
             thread.release_shared()
-        board = self._publish(sums.get())
+        board = self._publish(Lanes(thread, sums.get()).as_sum().vector)
         with thread.loop(0, self.rounds) as round_:
             self._finish(board, *(early or self._output(round_)))
 

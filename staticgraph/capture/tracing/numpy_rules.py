@@ -105,6 +105,8 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
         ]
         dtype = _loop_dtype(ufunc, *kinds)
         converted = [_converted(x, dtype) for x in operands]
+        if ufunc is np.power:
+            converted[0] = _base_of_power(converted, args, is_operator)
         result = function(*converted)
         if out is not None:
             return _store(result, *out)
@@ -118,6 +120,49 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
         return result
 
     return rule
+
+
+def _base_of_power(converted: list[Any], given: Any, is_operator: bool) -> Any:
+    """Return a base for which our power is NumPy's.
+
+    Ours takes a square root for 0.5. NumPy's often calls `pow`, to which -0 and -inf are positive.
+    """
+    base, exponent = converted
+    if not (_may_be(given[0], (0, -math.inf)) and _may_be(given[1], (0.5,))):
+        return base
+    on_gpu, is_single = any(map(is_gpu_array, given)), getattr(exponent, "size", 1) == 1
+    if is_single and not on_gpu and _takes_root(is_operator, *map(_kind_of, given)):
+        return base
+    base = ops.full((), base, exponent) if type(base) in SCALAR_TYPES else base
+    differs = ops.bitwise_or(ops.equal(base, 0), ops.equal(base, -math.inf))
+    if type(exponent) not in SCALAR_TYPES:
+        differs = ops.bitwise_and(differs, ops.equal(exponent, 0.5))
+    if not (is_single or on_gpu or current().is_export):
+        # It goes by the exponent's strides, so NumPy has to run if either value comes up.
+        is_negative = ops.bitwise_or(ops.less(base, 0), ops.less(elementwise.divide(1, base), 0))
+        CheckRange(0, 1)(ops.cast(ops.bitwise_and(differs, is_negative), np.dtype(np.int32)))
+        return base
+    return ops.where(differs, elementwise.absolute(base), base)
+
+
+def _may_be(x: Any, floats: tuple[float, ...]) -> bool:
+    return x in floats and type(x) is float if type(x) in SCALAR_TYPES else x.dtype.kind == "f"
+
+
+def _kind_of(x: Any) -> tuple[Any, ...]:
+    if _is_number(x) or isinstance(x, np.generic):
+        return (x.__class__,)
+    return x.dtype, tuple([min(size, 2) for size in x.shape])
+
+
+@functools.lru_cache(maxsize=256)
+def _takes_root(is_operator: bool, *kinds: tuple[Any, ...]) -> bool:
+    """Ask NumPy, as the answer varies with its version, the dtypes and what holds the numbers."""
+    operands = [
+        np.full(*shape, value, kind) if shape else kind(value)
+        for (kind, *shape), value in zip(kinds, (-0.0, 0.5), strict=True)
+    ]
+    return bool(np.signbit((operator.pow if is_operator else np.power)(*operands)).any())
 
 
 def _require_python_agrees(ufunc: np.ufunc, right: Any, result: Array) -> None:
@@ -197,6 +242,15 @@ def _require_little_drift(a: Array, axis: Any, dtype: np.dtype[Any]) -> None:
     _require(math.prod([a.shape[i] for i in axes]) <= longest)
 
 
+def _mean(a: Array, axis: Any, keepdims: bool) -> Array:
+    """NumPy divides a sum, so its mean overflows with that. It sums float16 in float32."""
+    mean = ops.mean(a, axis, keepdims)
+    if a.dtype.char == "e" or current().is_export:
+        return mean
+    total = mean * float(math.prod([a.shape[i] for i in ops.normalize_axes(axis, a)]))
+    return ops.where(ops.equal(elementwise.absolute(total), math.inf), total, mean)
+
+
 def _reduction(name: str) -> Rule:
     def rule(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
         a = _array(a)
@@ -207,6 +261,7 @@ def _reduction(name: str) -> Rule:
             _require_little_drift(a, axis, np.promote_types(result, "f" if name == "mean" else "e"))
         # NumPy's own product keeps no zero from an overflow.
         reduce = getattr(ops, {"any": "max", "all": "min", "prod": "ordered_prod"}.get(name, name))
+        reduce = _mean if name == "mean" else reduce
         return _fresh(reduce(ops.cast(a, result), _ints(axis), keepdims))
 
     return rule
@@ -219,8 +274,8 @@ def _position(function: Rule) -> Rule:
 def _variance(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
     _require(_array(a).dtype.char in "fd")
     _require_little_drift(_array(a), axis, a.dtype)
-    centered = _array(a) - ops.mean(_array(a), _ints(axis), keepdims=True)
-    return _fresh(ops.mean(centered * centered, axis, keepdims))
+    centered = _array(a) - _mean(_array(a), _ints(axis), keepdims=True)
+    return _fresh(_mean(centered * centered, axis, keepdims))
 
 
 def _norm(x: Any, *, axis: int | None = None, keepdims: bool = False) -> Array:

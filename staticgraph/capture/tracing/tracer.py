@@ -336,7 +336,7 @@ def _operators(name: str, ufunc: np.ufunc) -> dict[str, Any]:
             result = getattr(operator, f"__i{name}__")(array, operand)  # The operand may take over.
             return self if result is array else result
 
-        return dispatch(numpy_rules.UFUNCS.get(ufunc), on_real, (self, other), {"out": (self,)})
+        return dispatch(rule, on_real, (self, other), {"out": (self,)})
 
     if ufunc in numpy_rules.COMPARISONS:
         return {f"__{name}__": forward}
