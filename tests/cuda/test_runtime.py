@@ -76,6 +76,7 @@ def test_a_bad_index_changes_nothing(backend):
         lambda total, table: (total, table[:4]),
         lambda total, table: (total, table.reshape(5, 1)),
         lambda total, table: (total, table.astype("i4")),
+        lambda total, table: (total, table.view(np.dtype("f", metadata={"unit": "m"}))),
         lambda total, table: (total, table.tolist()),
         lambda total, table: (total, total),
         lambda total, table: (total, total[::-1]),

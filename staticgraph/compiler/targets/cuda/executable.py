@@ -21,7 +21,7 @@ from staticgraph.ir.families import Unsupported
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.sizes import Size, is_symbolic
 from staticgraph.ir.spec import Spec
-from staticgraph.support.arrays import Array, Sighting, is_gpu_array
+from staticgraph.support.arrays import Array, Sighting, is_gpu_array, is_same_dtype
 from staticgraph_kernels.cuda.device import Device
 from staticgraph_kernels.cuda.thread import ALIGNMENT
 
@@ -165,7 +165,8 @@ class CudaCode(Compiled):
     def _check(self, slot: int, array: Array) -> None:
         number = self._bound[slot]
         spec = Spec(self._shapes[slot], self._nodes[number].dtype)
-        if not self.device.holds(array) or (array.shape, array.dtype) != spec:
+        fits = self.device.holds(array) and array.shape == spec.shape
+        if not fits or not is_same_dtype(array.dtype, spec.dtype):
             raise Rejected(f"argument {number} is not an array of {spec} on this GPU")
         if self._written[slot] and isinstance(array, np.ndarray) and not array.flags.writeable:
             raise Rejected(f"argument {number} is read-only")
