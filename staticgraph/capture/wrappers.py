@@ -29,13 +29,49 @@ def wrapper_for(decoration: Any) -> Callable[..., Any]:
     if type(function) is not FunctionType or getattr(module, function.__name__, None) is function:
         return Decorated(decoration)
 
-    @functools.wraps(function)
     def decorated(*args: Any, **kwargs: Any) -> Any:
+        if len(args) < complete:
+            share_defaults()
         result = decoration.likeliest(args, kwargs)
         return decoration.call(args, kwargs) if result is MISS else result
 
-    decorated.decoration = decoration  # type: ignore[attr-defined]
-    return decorated
+    def padded(*args: Any, **kwargs: Any) -> Any:
+        nonlocal module  # One more free variable.
+        if len(args) < complete:
+            share_defaults()
+        result = decoration.likeliest(args, kwargs)
+        return decoration.call(args, kwargs) if result is MISS else result
+
+    # Code for the function must not fit the wrapper: Python then refuses it as its `__code__`.
+    code = function.__code__
+    fits = len(code.co_freevars) == len(decorated.__code__.co_freevars)
+    wrapper = functools.wraps(function)(padded if fits else decorated)
+    wrapper.decoration = decoration  # type: ignore[attr-defined]
+    complete = sys.maxsize if code.co_kwonlyargcount else code.co_argcount
+    share_defaults = _SharedDefaults(wrapper, function).update
+    return wrapper
+
+
+class _SharedDefaults:
+    """Nothing is told of an assignment to a function, so calls that need a default look for one."""
+
+    def __init__(self, wrapper: Any, function: Any) -> None:
+        self.wrapper, self.function = wrapper, function
+        self._copy()
+
+    def _copy(self) -> None:
+        self.positional = self.wrapper.__defaults__ = self.function.__defaults__
+        self.keyword = self.wrapper.__kwdefaults__ = self.function.__kwdefaults__
+
+    def update(self) -> None:
+        wrapper, function = self.wrapper, self.function
+        positional, keyword = wrapper.__defaults__, wrapper.__kwdefaults__
+        if positional is not self.positional:
+            function.__defaults__ = self.positional = positional
+        if keyword is not self.keyword:
+            function.__kwdefaults__ = self.keyword = keyword
+        if positional is not function.__defaults__ or keyword is not function.__kwdefaults__:
+            self._copy()
 
 
 class Decorated:

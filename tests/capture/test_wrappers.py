@@ -4,6 +4,7 @@ import copy
 import functools
 import io
 import pickle
+from unittest import mock
 
 import cloudpickle
 import numpy as np
@@ -203,3 +204,41 @@ def test_a_decorated_link_and_its_original_are_one_model():
 def test_a_class_of_links_is_refused():
     with pytest.raises(TypeError, match="decorate its forward method, or an instance"):
         sg.static_graph(Net)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_defaults_can_be_assigned_on_either_function(is_nested):
+    def original(x, scale=1.0, *, shift=0.0):
+        return x * scale + shift
+
+    wrapper = sg.static_graph(original)
+    call = sg.static_graph(lambda x: wrapper(x)) if is_nested else wrapper
+
+    def results():
+        return {call(np.ones(2))[0] for _ in range(5)}
+
+    assert results() == {1} and wrapper.__defaults__ == (1.0,)
+    with mock.patch.object(wrapper, "__defaults__", (2.0,)):
+        assert results() == {2}
+    assert results() == {1}
+    wrapper.__kwdefaults__ = {"shift": 10.0}
+    assert results() == {11}
+    wrapper.__kwdefaults__["shift"] = 20.0
+    assert results() == {21}
+    original.__defaults__ = (3.0,)
+    assert results() == {23}
+    assert sg.stats(call).replays > sg.stats(call).followed
+
+
+def test_a_function_without_defaults_can_be_given_some():
+    wrapper = sg.static_graph(lambda x, scale: x * scale)
+    for scale in 2.0, 3.0:
+        wrapper.__defaults__ = (scale,)
+        assert {wrapper(np.ones(2))[0] for _ in range(5)} == {scale}
+
+
+def test_the_wrapper_refuses_code_that_is_meant_for_the_function():
+    a = b = c = d = 1
+    for function in lambda: 0, lambda: a, lambda: a + b, lambda: a + b + c, lambda: a + b + c + d:
+        with pytest.raises(ValueError, match="free vars"):
+            sg.static_graph(function).__code__ = function.__code__

@@ -191,6 +191,9 @@ class DefinitionWalk:
         if origin in (Origin.LIBRARY, Origin.RUNTIME):
             if wrapped is not None:
                 self.visit(wrapped, source.part("__wrapped__"))
+                if "decoration" in vars(function):  # It passes its defaults on when it is called.
+                    for name in ("__defaults__", "__kwdefaults__"):
+                        code.require_identity(source.part(name), getattr(function, name))
                 self._visit_attributes(function, source)
             return
         if origin is Origin.USER:
