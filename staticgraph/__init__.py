@@ -41,6 +41,7 @@ from staticgraph.support.configuration import (
     set_debug,
     using_config,
 )
+from staticgraph.support.patches import watch as _watch_for_patches
 from staticgraph.support.submodules import submodule_getter as _submodule_getter
 
 __all__ = [
@@ -68,4 +69,5 @@ def print_runtime_info(out: Any = None) -> None:
         print(f"{label}: {value}", file=out, flush=True)
 
 
+_watch_for_patches()
 __getattr__ = _submodule_getter(__name__)  # The rest loads on first use, to keep import quick.

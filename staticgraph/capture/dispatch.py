@@ -24,6 +24,7 @@ from staticgraph.core.variable import Variable
 from staticgraph.errors import Site, explained, user_site
 from staticgraph.ir.obstacles import Finding, Obstacle
 from staticgraph.ir.op import slot
+from staticgraph.support import patches
 from staticgraph.support.arrays import is_gpu_array
 from staticgraph.support.configuration import config
 from staticgraph.support.forking import RenewedLock
@@ -134,6 +135,8 @@ class StaticFunction(Decoration):
         # Debug mode looks at every intermediate value, which a schedule never stores.
         if slot.recorder is not None or not config.use_static_graph or as_written or config.debug:
             return self.function(*args, **kwargs)
+        if patches.inner:
+            return self._call_plainly(f"{' and '.join(patches.inner)} is patched", args, kwargs)
         if self._code is not None:
             if self._counts != _NO_CALLS:
                 budget.note_second_call(self._code)

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from staticgraph.core.link import Link, decorations_of
 from staticgraph.core.recording import slot
 from staticgraph.core.scalars import Counter
@@ -21,6 +19,7 @@ from staticgraph.core.update_rule import (
     Stepping,
     UpdateRule,
 )
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import working_on
 
 __all__ = ["GradientMethod", "Hyperparameter", "HyperparameterProxy", "Optimizer", "UpdateRule"]
@@ -130,7 +129,7 @@ class Optimizer(Stepping):
         for path, param in self.target.namedparams():
             with working_on(param):
                 is_idle = not param.requires_grad or param.grad is None
-                is_finite = is_idle or np.isfinite(param.grad).all()
+                is_finite = is_idle or unpatched.isfinite(param.grad).all()
             if not is_finite:
                 self._overflowed = self._ever_overflowed = True
                 warnings.warn(

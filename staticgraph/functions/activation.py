@@ -11,6 +11,7 @@ from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_float, require, widened, without_negative_zero
 from staticgraph.ir import Array, Composite, Saves, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import common_dtype
+from staticgraph.support import unpatched
 
 __all__ = [
     "clipped_relu", "crelu", "elu", "gelu", "hard_sigmoid", "leaky_relu", "log_softmax", "maxout",
@@ -81,7 +82,7 @@ class Sigmoid(Activation):
         if x.dtype.char == "e":
             return self.reference(x.astype(np.float32)).astype(x.dtype)
         with np.errstate(over="ignore"):
-            y = np.exp(-x)
+            y = unpatched.exp(-x)
         y += 1
         return 1 / y
 
@@ -117,7 +118,7 @@ class Softmax(Activation):
 
     def reference(self, x: Any) -> Array:
         y = x - x.max(self.axis, keepdims=True)
-        np.exp(y, out=y)
+        unpatched.exp(y, out=y)
         y *= 1 / ops.sum(y, self.axis, keepdims=True)
         return y
 

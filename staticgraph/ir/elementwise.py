@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph.errors import ShapeError
 from staticgraph.ir.op import Kind, Op, Saves, operation
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES, Spec, Value, describe
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, Shape, array_module
 
 _KIND_NAMES = {"f": "floating-point", "fiu": "numeric", "biu": "boolean or integer"}
@@ -65,7 +66,7 @@ class Elementwise(Op):
         return Spec(broadcast_shape(self.name, operands), dtype)
 
     def reference(self, *arrays: Any) -> Array:
-        return getattr(np, self.name)(*arrays)  # CuPy answers NumPy's ufuncs too.
+        return getattr(unpatched, self.name)(*arrays)  # CuPy answers NumPy's ufuncs too.
 
 
 class Transcendental(Elementwise):
@@ -151,16 +152,16 @@ class Power(Elementwise):
         # NumPy takes the root only for some dtypes and layouts.
         is_half = b == 0.5
         if type(b) in SCALAR_TYPES or b.dtype.kind != "f":
-            return np.sqrt(a) if is_half is True else np.power(a, b)
+            return unpatched.sqrt(a) if is_half is True else unpatched.power(a, b)
         if array_module(b) is np and not is_half.any():  # Asking a GPU would wait for it.
-            return np.power(a, b)
-        root = np.sqrt(where.reference(is_half, a, abs(b)))
-        return where.reference(is_half, root, np.power(a, b))
+            return unpatched.power(a, b)
+        root = unpatched.sqrt(where.reference(is_half, a, abs(b)))
+        return where.reference(is_half, root, unpatched.power(a, b))
 
     def vjp(self, wrt: int, gy: Any, y: Any, a: Any, b: Any) -> Value:
         if wrt == 0:
             return gy * b * power(a, b - 1)
-        log_a = float(np.log(a)) if type(a) in SCALAR_TYPES else log(a)
+        log_a = float(unpatched.log(a)) if type(a) in SCALAR_TYPES else log(a)
         return gy * power(a, b) * log_a
 
 
@@ -339,7 +340,8 @@ class Where(Elementwise):
 
     def reference(self, condition: Any, a: Any, b: Any) -> Array:
         dtype = self.scalar_dtype((condition, a, b))
-        return array_module(condition, a, b).where(condition, a, b).astype(dtype, copy=False)
+        xp = array_module(condition, a, b)
+        return (unpatched if xp is np else xp).where(condition, a, b).astype(dtype, copy=False)
 
     def vjp(self, wrt: int, gy: Any, y: Any, condition: Any, a: Any, b: Any) -> Value:
         return where(condition, gy, 0) if wrt == 1 else where(condition, 0, gy)

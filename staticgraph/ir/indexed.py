@@ -10,6 +10,7 @@ from staticgraph.errors import ShapeError, explained
 from staticgraph.ir.op import Kind, Op, operation
 from staticgraph.ir.sizes import example
 from staticgraph.ir.spec import Spec, Value, describe
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, array_module
 
 
@@ -109,7 +110,7 @@ class ScatterAdd(Op):
 
 
 def _clamped(indices: Any, rows: int) -> Array:
-    return np.minimum(np.maximum(indices.astype(np.int64), 0), rows - 1)
+    return unpatched.minimum(unpatched.maximum(indices.astype(np.int64), 0), rows - 1)
 
 
 take = Take()

@@ -14,6 +14,7 @@ from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_variables, on_device_of, require
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import ops
+from staticgraph.support import unpatched
 
 __all__ = [
     "NStepBiGRU", "NStepBiLSTM", "NStepBiRNNReLU", "NStepBiRNNTanh", "NStepGRU", "NStepLSTM",
@@ -33,7 +34,7 @@ class _Packing:
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self.lengths = np.array(lengths)
-        self.order = np.argsort(-self.lengths, kind="stable")
+        self.order = unpatched.argsort(-self.lengths, kind="stable")
         running = np.arange(max(lengths))[:, None] < self.lengths[self.order]
         starts = self.lengths.cumsum() - self.lengths
         self.rows = (starts[self.order] + np.arange(max(lengths))[:, None])[running]
@@ -43,7 +44,7 @@ class _Packing:
         return self._regroup(sequences, self.rows, self.batches)
 
     def sequences(self, steps: Sequence[Variable]) -> Sequence[Variable]:
-        return self._regroup(steps, np.argsort(self.rows), self.lengths)
+        return self._regroup(steps, unpatched.argsort(self.rows), self.lengths)
 
     def _regroup(self, parts: Sequence[Variable], rows: Any, sizes: Any) -> Sequence[Variable]:
         if self.lengths.min() == self.lengths.max():
@@ -127,7 +128,7 @@ class _NStep(ChainList):
         *final, ys = self.rnn(
             self.n_layers, self.dropout, *initial, self.ws, self.bs, packing.steps(xs)
         )
-        back = np.argsort(packing.order)
+        back = unpatched.argsort(packing.order)
         return (*(_reordered(state, back, 1) for state in final), list(packing.sequences(ys)))
 
 

@@ -10,9 +10,12 @@ from staticgraph.optimizers.adaptive import (
     RMSpropGraves,
 )
 from staticgraph.optimizers.sgd import SGD, CorrectedMomentumSGD, MomentumSGD, NesterovAG
+from staticgraph.support.patches import watch as _watch_for_patches
 
 __all__ = [
     "AMSBound", "AMSGrad", "AdaBound", "AdaDelta", "AdaGrad", "Adam", "AdamW",
     "CorrectedMomentumSGD", "MSVAG", "MomentumSGD", "NesterovAG", "RMSprop", "RMSpropGraves", "SGD",
     "SMORMS3",
 ]  # fmt: skip
+
+_watch_for_patches()

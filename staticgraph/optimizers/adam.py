@@ -12,6 +12,7 @@ from staticgraph.core.update_rule import BuiltInRule, Hyperparameter
 from staticgraph.core.variable import Variable
 from staticgraph.optimizers.base import BuiltInOptimizer
 from staticgraph.optimizers.subnormals import clear_subnormals
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array
 
 
@@ -56,14 +57,14 @@ class AdamRule(BuiltInRule):
         m += (1 - number("beta1")) * (grad - m)
         v += (1 - number("beta2")) * (grad * grad - v)
         if hyperparam.amsgrad:
-            v = np.maximum(state["vhat"], v, out=state["vhat"])
-        root = np.sqrt(v.astype(np.float32) if half else v) + number("eps")
+            v = unpatched.maximum(state["vhat"], v, out=state["vhat"])
+        root = unpatched.sqrt(v.astype(np.float32) if half else v) + number("eps")
         eta, alpha_t = number("eta"), _corrected_alpha(number, t)
         if hyperparam.adabound:
             final = number("final_lr") * number("alpha") / self._initial_alpha.operand()
             lower = final * (1 - 1 / (number("gamma") * t + 1))
             upper = final * (1 + 1 / (number("gamma") * t))
-            change = eta * np.minimum(np.maximum(alpha_t / root, lower), upper) * m
+            change = eta * unpatched.minimum(unpatched.maximum(alpha_t / root, lower), upper) * m
         else:
             change = m / root * (eta * alpha_t)
         kept = 1 - eta * number("weight_decay_rate")

@@ -8,6 +8,7 @@ from staticgraph.core.update_rule import BuiltInRule
 from staticgraph.core.variable import Variable
 from staticgraph.optimizers.base import BuiltInOptimizer
 from staticgraph.optimizers.subnormals import clear_subnormals
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array
 
 
@@ -24,7 +25,7 @@ class AdaGradRule(BuiltInRule):
     def _step(self, data: Array, grad: Array) -> None:
         number, h = self.hyperparam.operand, self.state["h"]
         h += grad * grad
-        data -= number("lr") * grad / (np.sqrt(h) + number("eps"))
+        data -= number("lr") * grad / (unpatched.sqrt(h) + number("eps"))
 
 
 class AdaGrad(BuiltInOptimizer, rule=AdaGradRule):
@@ -40,7 +41,7 @@ class AdaDeltaRule(BuiltInRule):
     def _step(self, data: Array, grad: Array) -> None:
         state, rho, eps = self.state, self.hyperparam.operand("rho"), self.hyperparam.operand("eps")
         square = _blend(state["msg"], grad * grad, rho)
-        change = np.sqrt((state["msdx"] + eps) / (square + eps)) * grad
+        change = unpatched.sqrt((state["msdx"] + eps) / (square + eps)) * grad
         _blend(state["msdx"], change * change, rho)
         data -= change
         clear_subnormals(self._steps.operand(), square, state["msdx"])
@@ -59,7 +60,11 @@ class RMSpropRule(BuiltInRule):
     def _step(self, data: Array, grad: Array) -> None:
         number = self.hyperparam.operand
         square, eps = _blend(self.state["ms"], grad * grad, number("alpha")), number("eps")
-        root = np.sqrt(square + eps) if self.hyperparam.eps_inside_sqrt else np.sqrt(square) + eps
+        root = (
+            unpatched.sqrt(square + eps)
+            if self.hyperparam.eps_inside_sqrt
+            else unpatched.sqrt(square) + eps
+        )
         data -= number("lr") * grad / root
         clear_subnormals(self._steps.operand(), square)
 
@@ -81,7 +86,7 @@ class RMSpropGravesRule(BuiltInRule):
         square = _blend(state["n"], grad * grad, number("alpha"))
         mean, delta = _blend(state["g"], grad, number("alpha")), state["delta"]
         delta *= number("momentum")
-        delta -= number("lr") * grad / np.sqrt(square - mean * mean + number("eps"))
+        delta -= number("lr") * grad / unpatched.sqrt(square - mean * mean + number("eps"))
         data += delta
         clear_subnormals(self._steps.operand(), square, mean, delta)
 
@@ -108,7 +113,7 @@ class SMORMS3Rule(BuiltInRule):
         kept = memory / (memory + 1)
         mean, square = _blend(state["g"], grad, kept), _blend(state["g2"], grad * grad, kept)
         agreement = mean * mean / (square + eps)
-        data -= grad * np.minimum(agreement, number("lr")) / (np.sqrt(square) + eps)
+        data -= grad * unpatched.minimum(agreement, number("lr")) / (unpatched.sqrt(square) + eps)
         memory *= 1 - agreement
         memory += 1
         clear_subnormals(self._steps.operand(), mean, square)
@@ -135,10 +140,10 @@ class MSVAGRule(BuiltInRule):
         mean = _blend(state["m"], grad, beta) / (1 - power)
         square = _blend(state["v"], grad * grad, beta) / (1 - power)
         # The share of one gradient's variance that is left in the running mean.
-        rho = np.minimum((1 - beta) * (1 + power) / ((1 + beta) * (1 - power)), 0.9999)
+        rho = unpatched.minimum((1 - beta) * (1 + power) / ((1 + beta) * (1 - power)), 0.9999)
         signal = mean * mean
         total = signal + (square - signal) * (rho / (1 - rho)).astype(grad.dtype)
-        trust = np.minimum(signal / np.where(total > 0, total, np.inf), 1)
+        trust = unpatched.minimum(signal / unpatched.where(total > 0, total, np.inf), 1)
         data -= number("eta") * (number("lr") * mean * trust + number("weight_decay_rate") * data)
         clear_subnormals(self._steps.operand(), state["m"], state["v"])
 

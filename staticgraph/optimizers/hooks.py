@@ -11,7 +11,9 @@ from staticgraph.core import random
 from staticgraph.core.optimizer import Optimizer
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import sent_beside
+from staticgraph.errors import explained
 from staticgraph.ir.op import lift
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, Shape, working_on
 
 __all__ = [
@@ -53,7 +55,7 @@ class Lasso(_GradientHook):
         self.rate = rate
 
     def _change(self, grad: Array, param: Variable, rule: Any) -> None:
-        grad += self.rate * np.sign(param.array)
+        grad += self.rate * unpatched.sign(param.array)
 
 
 class GradientHardClipping(_GradientHook):
@@ -65,7 +67,7 @@ class GradientHardClipping(_GradientHook):
         self.lower_bound, self.upper_bound = lower_bound, upper_bound
 
     def _change(self, grad: Array, param: Variable, rule: Any) -> None:
-        grad[...] = np.minimum(np.maximum(grad, self.lower_bound), self.upper_bound)
+        grad[...] = unpatched.minimum(unpatched.maximum(grad, self.lower_bound), self.upper_bound)
 
 
 class GradientLARS(_GradientHook):
@@ -80,10 +82,10 @@ class GradientLARS(_GradientHook):
 
     def _change(self, grad: Array, param: Variable, rule: Any) -> None:
         data = param.array
-        size, grad_size = np.sqrt((data * data).sum()), np.sqrt((grad * grad).sum())
+        size, grad_size = unpatched.sqrt((data * data).sum()), unpatched.sqrt((grad * grad).sum())
         rate = size / (self.eps + grad_size + self.weight_decay * size)
         grad += self.weight_decay * data
-        grad *= np.where(size > self.threshold, rate, 1)
+        grad *= unpatched.where(size > self.threshold, rate, 1)
 
 
 class GradientNoise(_GradientHook):
@@ -102,6 +104,14 @@ class GradientNoise(_GradientHook):
     def _change(self, grad: Array, param: Variable, rule: Any) -> None:
         if self.noise_func is not None:
             grad += self.noise_func(param.xp, grad.shape, grad.dtype, self, rule)
+        elif not self.eta >= 0:
+            raise ValueError(
+                explained(
+                    f"GradientNoise's eta cannot be {self.eta}.",
+                    cause="it scales the variance of the noise.",
+                    fix="give 0 or more.",
+                )
+            )
         else:
             deviation = (self.eta / (1 + rule.t_operand()) ** 0.55) ** 0.5
             grad += deviation * lift(random.normal(grad.shape, grad.dtype, grad))
@@ -122,9 +132,13 @@ class GradientClipping:
         if not grads:
             return
         with working_on(grads[0]):
-            norm = np.sqrt(sum([sent_beside(grads[0], _sum_of_squares(grad)) for grad in grads]))
+            norm = unpatched.sqrt(
+                sum([sent_beside(grads[0], _sum_of_squares(grad)) for grad in grads])
+            )
             # A NaN norm compares false, and so leaves the gradients as they are.
-            rate = np.where(norm > self.threshold, self.threshold / np.maximum(norm, 1e-30), 1)
+            rate = unpatched.where(
+                norm > self.threshold, self.threshold / unpatched.maximum(norm, 1e-30), 1
+            )
         for grad in grads:
             with working_on(grad):
                 grad *= sent_beside(grad, rate)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array
 
 # Clearing takes eager mode three passes over each state, so it is not done at every update.
@@ -24,4 +23,4 @@ def clear_subnormals(t: Any, *states: Array) -> None:
         return
     for state in states:
         if smallest := _SMALLEST_NORMAL.get(state.dtype.itemsize):
-            state[...] = np.where(abs(state) < due * smallest, 0, state)
+            state[...] = unpatched.where(abs(state) < due * smallest, 0, state)

@@ -10,6 +10,7 @@ from numpy import bool_, float16, float32, float64, int8, int16, int32, int64, u
 
 from staticgraph.support.configuration import config as _config
 from staticgraph.support.configuration import force_backprop_mode, no_backprop_mode
+from staticgraph.support.patches import watch as _watch_for_patches
 from staticgraph.x import creation, devices, random, routines
 from staticgraph.x.arrays import grad, ndarray
 from staticgraph.x.creation import *
@@ -37,3 +38,6 @@ def __getattr__(name: str) -> Any:
     if name.startswith("_") or isinstance(found, type(_numpy)):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _fallback(name) if callable(found) and not isinstance(found, type) else found
+
+
+_watch_for_patches()

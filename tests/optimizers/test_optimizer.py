@@ -193,3 +193,18 @@ def test_settings_for_which_the_update_is_undefined_are_refused(kind, name, valu
         with pytest.raises(ValueError, match=f"{name} cannot be {value}"):
             setattr(holder, name, value)
         assert getattr(holder, name) == getattr(kind(), name)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, sg.static_graph])
+def test_noise_of_negative_variance_is_refused(wrap):
+    link, hook = sg.Link(), sg.optimizer_hooks.GradientNoise(0.1)
+    link.add_param("a", 3, initializer=0)
+    optimizer = sg.optimizers.SGD(1).setup(link)
+    optimizer.add_hook(hook)
+    step = wrap(lambda: optimizer.update(lambda: sg.functions.sum(link.a)))
+    for _ in range(4):
+        step()
+    before, hook.eta = link.a.array.copy(), -0.1
+    with pytest.raises(ValueError, match="eta cannot be -0.1"):
+        step()
+    np.testing.assert_array_equal(link.a.array, before)

@@ -9,6 +9,7 @@ from typing import Any
 
 from staticgraph.capture import cpython
 from staticgraph.capture.guards.codegen import Code
+from staticgraph.support import patches
 
 _ABSENT = object()
 _BOOKKEEPING = ("__annotations__", "__annotations_cache__", "__annotate_func__", "__slotnames__")
@@ -34,6 +35,12 @@ class ClassGuard:
             for cls in classes | bases
             if not cls.__flags__ & (1 << 8)  # Immutable.
         ]
+        self._is_expired = False
+        patches.dependents.add(self)
+
+    def expire(self) -> None:
+        """Fail from now on: no guard checks the functions that staticgraph's own code calls."""
+        self._is_expired, self.tags = True, b""
 
     def _tags(self) -> bytes:
         """Return the tags end to end, or nothing if a class has none."""
@@ -48,6 +55,8 @@ class ClassGuard:
 
     def holds(self) -> bool:
         """Look at what has changed, which may be nothing that the call could see."""
+        if self._is_expired:
+            return False
         tags = self._tags()
         for cls, order, name, kind, members in self.before:
             if (cls.__mro__, cls.__name__, type(cls)) != (order, name, kind):

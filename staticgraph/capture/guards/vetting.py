@@ -34,6 +34,7 @@ from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.core.variable import Variable
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.support.arrays import is_array
+from staticgraph.support.patches import MODULE_TYPES
 
 MAX_VALUES = 2000
 _ITEMS = 32  # Of a container. Of the rest, only those that could lead to code are vetted.
@@ -176,7 +177,7 @@ def _is_iterator(value: Any) -> bool:
 def _is_foreign(value: Any) -> bool:
     """Tell whether this may lead to code that is not watched, and not known to take tracers."""
     kind = type(value)
-    if kind is Tracer or is_array(value) or kind in (*PARTS, ModuleType, set, frozenset):
+    if kind is Tracer or is_array(value) or kind in (*PARTS, *MODULE_TYPES, set, frozenset):
         return False
     if kind is FunctionType:
         return origin_of_file(value.__code__.co_filename) is Origin.LIBRARY and not (

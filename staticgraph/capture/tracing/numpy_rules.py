@@ -22,6 +22,7 @@ from staticgraph.ir import elementwise, indexing, movement, ops
 from staticgraph.ir.indexed import CheckRange
 from staticgraph.ir.op import lift, slot
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, is_array, is_gpu_array, is_same_dtype, one_sequence
 
 if TYPE_CHECKING:
@@ -93,7 +94,7 @@ def _loop_dtype(ufunc: np.ufunc, *kinds: Any) -> np.dtype[Any]:
     *operands, _ = ufunc.resolve_dtypes((*(BOOL if kind is bool else kind for kind in kinds), None))
     _require(operands.count(operands[0]) == len(operands) and operands[0].kind in "fiub")
     # NumPy refuses negative powers of integers, which only the values can show.
-    _require(ufunc is not np.power or operands[0].kind == "f")
+    _require(ufunc is not unpatched.power or operands[0].kind == "f")
     return operands[0]
 
 
@@ -105,7 +106,7 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
         ]
         dtype = _loop_dtype(ufunc, *kinds)
         converted = [_converted(x, dtype) for x in operands]
-        if ufunc is np.power:
+        if ufunc is unpatched.power:
             converted[0] = _base_of_power(converted, args, is_operator)
         result = function(*converted)
         if out is not None:
@@ -159,10 +160,10 @@ def _kind_of(x: Any) -> tuple[Any, ...]:
 def _takes_root(is_operator: bool, *kinds: tuple[Any, ...]) -> bool:
     """Ask NumPy, as the answer varies with its version, the dtypes and what holds the numbers."""
     operands = [
-        np.full(*shape, value, kind) if shape else kind(value)
+        np.full(shape[0], value, kind) if shape else kind(value)
         for (kind, *shape), value in zip(kinds, (-0.0, 0.5), strict=True)
     ]
-    return bool(np.signbit((operator.pow if is_operator else np.power)(*operands)).any())
+    return bool(np.signbit((operator.pow if is_operator else unpatched.power)(*operands)).any())
 
 
 def _require_python_agrees(ufunc: np.ufunc, right: Any, result: Array) -> None:
@@ -171,7 +172,7 @@ def _require_python_agrees(ufunc: np.ufunc, right: Any, result: Array) -> None:
     The check fails now or in a later replay, and either way Python then does the arithmetic.
     """
     divides = ufunc in (np.divide, np.floor_divide, np.remainder)
-    may_fail = ufunc is np.power or (divides and not (type(right) in SCALAR_TYPES and right))
+    may_fail = ufunc is unpatched.power or (divides and not (type(right) in SCALAR_TYPES and right))
     if not may_fail or current().is_export or not called_by_user(sys._getframe()):
         return
     if result.dtype.kind == "f":

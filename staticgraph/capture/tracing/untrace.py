@@ -15,7 +15,6 @@ from types import (
     GeneratorType,
     MemberDescriptorType,
     MethodType,
-    ModuleType,
 )
 from typing import Any
 
@@ -31,6 +30,7 @@ from staticgraph.capture.origins import (
 )
 from staticgraph.capture.tracing.call_recorder import is_record, rebuilt
 from staticgraph.capture.tracing.tracer import Tracer
+from staticgraph.support.patches import MODULE_TYPES
 
 MAX_OBJECTS = 5000
 MAX_ITEMS = 256
@@ -156,7 +156,7 @@ def _places(holder: Any, queue: deque[Any], limit: int | None = MAX_ITEMS) -> It
         if origin_of_class(holder) is Origin.USER:
             queue.extend(holder.__bases__)
             yield from ((x, type.__setattr__, holder, key) for key, x in vars(holder).items())
-    elif kind is not ModuleType or origin_of_module(vars(holder).get("__name__")) is Origin.USER:
+    elif kind not in MODULE_TYPES or origin_of_module(vars(holder).get("__name__")) is Origin.USER:
         yield from _items(holder, limit)
         yield from _attributes(holder, queue)
 

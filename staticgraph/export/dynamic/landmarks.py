@@ -5,12 +5,13 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from staticgraph.capture.origins import Origin, origin_of_file, origin_of_module
+from staticgraph.support.patches import MODULE_TYPES
 
 _MOST_ITEMS = 64  # A longer container holds data, and no settings.
 _DEPTH = 3
@@ -74,8 +75,8 @@ def _parts(value: Any, names: tuple[str, ...]) -> list[Any]:
         return [*dict.keys(value), *dict.values(value)] if len(value) <= _MOST_ITEMS else []
     if issubclass(kind, tuple | list | set | frozenset):
         return list(value) if len(value) <= _MOST_ITEMS else []
-    if kind is ModuleType or issubclass(kind, type):
-        holders = getattr(value, "__mro__", [value]) if kind is not ModuleType else [value]
+    if kind in MODULE_TYPES or issubclass(kind, type):
+        holders = getattr(value, "__mro__", [value]) if kind not in MODULE_TYPES else [value]
     else:
         holders = [value] * bool(kind.__dictoffset__) + list(kind.__mro__)
     return [own[name] for own in map(vars, holders) for name in names if name in own]

@@ -18,6 +18,7 @@ from staticgraph.functions.arguments import (
 from staticgraph.functions.array.joining import separate
 from staticgraph.ir import ops
 from staticgraph.ir.movement import Assemble
+from staticgraph.support import unpatched
 
 __all__ = ["pad", "pad_sequence", "transpose_sequence"]
 
@@ -65,7 +66,7 @@ def _padded_parts(x: Variable, axis: int, width: Any, mode: Any, values: Any) ->
     elif mode == "edge":
         edges = [ops.slice_axis(x, axis, 0, 1), ops.slice_axis(x, axis, -1, None)]
     else:
-        runs = _runs(np.pad(np.arange(x.shape[axis]), width, mode).tolist())
+        runs = _runs(unpatched.pad(np.arange(x.shape[axis]), width, mode).tolist())
         return [ops.slice_axis(x, axis, *run) for run in runs]
     return [stretched(edges[0], width[0]), x, stretched(edges[1], width[1])]
 

@@ -17,6 +17,7 @@ from staticgraph.ir import Array, Spec, Value, operation, ops
 from staticgraph.ir.boxes import length, spaced, whole_box
 from staticgraph.ir.movement import Assemble, Slice
 from staticgraph.ir.sizes import fixed, is_symbolic, larger
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import array_module
 
 MAX_RANK = 8
@@ -166,7 +167,9 @@ class Deconvolution(Grouped):
         return self.channels_first(x, b)
 
     def reference(self, y: Any, W: Any, *b: Any) -> Array:
-        if not np.isfinite(W).all():  # As in a convolution, the zeros beyond the edge give NaN.
+        if not unpatched.isfinite(
+            W
+        ).all():  # As in a convolution, the zeros beyond the edge give NaN.
             return self.expand(y, W, *b)
         rank = len(self.size)
         columns = self.matrices(W).swapaxes(1, 2) @ self.matrices(y.swapaxes(0, 1))

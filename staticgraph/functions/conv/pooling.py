@@ -13,6 +13,7 @@ from staticgraph.functions.arguments import widened, without_negative_zero
 from staticgraph.functions.conv.sliding import Fold, Sizes, Sliding, as_images, with_rank
 from staticgraph.ir import Array, Saves, Spec, Value, describe, operation, ops
 from staticgraph.ir.sources import Iota
+from staticgraph.support import unpatched
 
 __all__ = [
     "average_pooling_1d", "average_pooling_2d", "average_pooling_3d", "average_pooling_nd",
@@ -64,7 +65,11 @@ class MaxPooling(Pooling):
         return without_negative_zero(ops.max(self.windows(x, -math.inf), self.tap_axes))
 
     def reference(self, x: Any) -> Array:
-        return self.combine(np.maximum, x, -math.inf) if self.has_small_windows else self.expand(x)
+        return (
+            self.combine(unpatched.maximum, x, -math.inf)
+            if self.has_small_windows
+            else self.expand(x)
+        )
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
         return self.sibling(MaxUnpooling)(gy, self.sibling(MaxPoolingIndices)(x, y))
@@ -115,10 +120,12 @@ class MaxUnpooling(Sliding):
         if math.prod(self.positions) == 1:
             return self.expand(y, indices)
         total = np.zeros_like(y, shape=y.shape[:2] + self.padded_size)
-        is_finite = bool(np.isfinite(y).all())  # Then a product selects, faster than `where`.
+        is_finite = bool(
+            unpatched.isfinite(y).all()
+        )  # Then a product selects, faster than `where`.
         for number, (_, met) in enumerate(self.taps()):
             chosen = indices == number
-            total[met] += y * chosen if is_finite else np.where(chosen, y, 0)
+            total[met] += y * chosen if is_finite else unpatched.where(chosen, y, 0)
         return total[self.interior]
 
     def vjp(self, wrt: int, gx: Any, x: Any, y: Any, indices: Any) -> Value:
@@ -138,8 +145,10 @@ class AveragePooling(Pooling):
         if not self.has_small_windows:
             return self.expand(x)
         if x.dtype.itemsize < 8:
-            return (self.combine(np.add, x, 0, "d") / math.prod(self.window)).astype(x.dtype)
-        total, *extremes = (self.combine(f, x, 0) for f in (np.add, np.minimum, np.maximum))
+            return (self.combine(unpatched.add, x, 0, "d") / math.prod(self.window)).astype(x.dtype)
+        total, *extremes = (
+            self.combine(f, x, 0) for f in (unpatched.add, unpatched.minimum, unpatched.maximum)
+        )
         return ops.ValueIfShared()(total / math.prod(self.window), *extremes)
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:

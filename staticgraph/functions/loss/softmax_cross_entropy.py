@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import Softmax, log_softmax, softmax_terms
 from staticgraph.functions.arguments import (
@@ -21,6 +19,7 @@ from staticgraph.functions.arguments import (
 )
 from staticgraph.ir import Array, Composite, Spec, Value, operation, ops
 from staticgraph.ir.sizes import larger
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import array_module
 
 __all__ = ["softmax_cross_entropy"]
@@ -58,7 +57,7 @@ class SoftmaxCrossEntropy(Composite):
     def reference(self, x: Any, t: Any) -> Array:
         shifted = x - x.max(1, keepdims=True)
         chosen = shifted[_label_index(t)]
-        return np.log(ops.sum(np.exp(shifted, out=shifted), 1)) - chosen
+        return unpatched.log(ops.sum(unpatched.exp(shifted, out=shifted), 1)) - chosen
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any, t: Any) -> Value:
         return SoftmaxCrossEntropyGradient()(x, t, gy)

@@ -7,12 +7,11 @@ import math
 import operator
 from typing import Any
 
-import numpy as np
-
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import Activation
 from staticgraph.functions.arguments import as_alike, as_float, as_variables, require
 from staticgraph.ir import Array, Saves, Value, operation, ops
+from staticgraph.support import unpatched
 
 __all__ = [
     "absolute", "add", "bias", "cast", "ceil", "clip", "cos", "cosh", "exp", "expm1", "fix",
@@ -196,7 +195,7 @@ class Hyperbolic(Activation):
     saves = Saves.INPUTS
 
     def reference(self, x: Any) -> Array:
-        return getattr(np, self.name)(x)
+        return getattr(unpatched, self.name)(x)
 
 
 @operation

@@ -12,6 +12,7 @@ from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.arguments import as_alike, as_float, require
 from staticgraph.functions.array.joining import separate, stack
 from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, operation, ops
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import array_module
 
 __all__ = ["batch_det", "batch_inv", "cholesky", "det", "fft", "ifft", "inv"]
@@ -29,8 +30,9 @@ class MatrixFunction(Op):
     def reference(self, a: Any) -> Array:
         xp = array_module(a)
         wide = a.astype(np.promote_types(a.dtype, np.float32), copy=False)
+        routine = getattr(unpatched if xp is np else xp.linalg, self.name)
         with _raising_as_numpy_does(xp):
-            return xp.asarray(getattr(xp.linalg, self.name)(wide), a.dtype)
+            return xp.asarray(routine(wide), a.dtype)
 
 
 def _raising_as_numpy_does(xp: Any) -> contextlib.AbstractContextManager[Any]:

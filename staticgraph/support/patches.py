@@ -1,0 +1,49 @@
+"""Notices when a program replaces one of staticgraph's functions, at no cost to a replay."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import weakref
+from types import ModuleType
+from typing import Any
+
+_COMPUTING = ("core", "distributions", "functions", "ir", "links", "optimizers", "x")
+
+inner: dict[str, Any] = {}
+"""The originals, by path, of what is patched inside a module. Cached graphs may still hold them.
+
+A package's own names are not among these: only code that runs in every trace looks them up.
+"""
+dependents: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Each has `expire` called at the next patch, or when one is undone."""
+
+
+class _Module(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
+        super().__setattr__(name, value)
+        path = f"{self.__name__}.{name}"
+        if old is value or not (callable(old) or path in inner):
+            return
+        if "__path__" not in vars(self) and inner.setdefault(path, old) is value:
+            del inner[path]
+        for dependent in list(dependents):
+            dependent.expire()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle knows a module only by its exact type."""
+        return importlib.import_module, (self.__name__,)
+
+
+MODULE_TYPES = (ModuleType, _Module)
+"""The types of modules that have no behaviour of their own."""
+
+
+def watch() -> None:
+    """Watch the modules that define what is computed, as far as they have been imported."""
+    for name, module in list(sys.modules.items()):
+        package, _, path = name.partition(".")
+        is_ours = package == "staticgraph" and type(module) is ModuleType
+        if is_ours and path.partition(".")[0] in _COMPUTING:
+            module.__class__ = _Module
