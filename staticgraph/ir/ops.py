@@ -397,10 +397,27 @@ def check_range(indices: Value, low: int, high: int, what: str = "index") -> Val
     return CheckRange(low, high, what)(indices)
 
 
+@operation
+class WrapIndices(Composite):
+    size: int
+    what: str
+    sized = ("size",)
+    differentiable = False
+
+    def infer(self, indices: Any) -> Spec:
+        return Spec(CheckRange(0, 0).infer(indices).shape, INDEX)
+
+    def checked(self, indices: Any) -> Value:
+        return check_range(indices, -self.size, self.size, self.what)
+
+    def expand(self, indices: Any) -> Value:
+        indices = cast(self.checked(indices), INDEX)
+        return where(less(indices, 0), add(indices, self.size), indices)
+
+
 def wrap_indices(indices: Value, size: int, what: str = "index") -> Value:
     """Check indices as NumPy would, and count the negative ones from the end."""
-    indices = cast(check_range(indices, -size, size, what), INDEX)
-    return where(less(indices, 0), add(indices, size), indices)
+    return WrapIndices(size, what)(indices)
 
 
 def scatter_add(updates: Value, indices: Value, rows: int) -> Value:

@@ -90,3 +90,28 @@ def test_a_long_compile_waits_until_uneven_sequences_come_again(monkeypatch, len
         compiled.append(len(f.decoration.cache.codes()))
     stats = sg.stats(f)
     assert compiled == [not waits, 1, 1, 1] and stats.replays > stats.followed
+
+
+def test_a_new_tree_is_not_compiled_and_a_rare_one_is_not_traced():
+    def fold(tree):
+        return F.sin(fold(tree[0]) * fold(tree[1])) if type(tree) is tuple else F.cos(tree)
+
+    def tree(leaves):
+        cut = rng.randint(1, leaves) if leaves > 1 else 0
+        return (tree(cut), tree(leaves - cut)) if cut else X
+
+    rng, f = np.random.RandomState(0), sg.static_graph(fold)
+    with pytest.warns(sg.FallbackWarning):
+        for call in range(300):
+            given = tree(12) if call < 40 or call % 10 else (X, X)
+            np.testing.assert_allclose(f(given).array, fold(given).array, 1e-5, 1e-7)
+    assert len(f.decoration.cache.codes()) == 1
+
+
+def test_a_costly_family_waits_for_a_third_example():
+    f, compiled = sg.static_graph(lambda x: repeated(x, 120)), []
+    for shape in (4, 7), (5, 7), (6, 9), (8, 3):
+        x = np.ones(shape, np.float32)
+        np.testing.assert_allclose(f(x).array, repeated(x, 120).array, 1e-4)
+        compiled.append(len(f.decoration.cache.codes()))
+    assert compiled == [1, 1, 2, 2] and sg.stats(f).traces == 3

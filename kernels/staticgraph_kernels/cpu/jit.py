@@ -123,16 +123,17 @@ def compiled_all(
 ) -> list[Compiled]:
     """Return the object code for each identity, calling its emitter only if it is not on disk."""
     keys = [key_for(identity, llvm.get_process_triple(), cpu_model()) for identity in emitters]
+    symbols = {key: f"kernel_{key}" for key in keys}
     entries = {key: entry for key in keys if (entry := cache.read(key)) is not None}
     pairs = zip(keys, emitters.values(), strict=True)
     if sources := {key: emit() for key, emit in pairs if key not in entries}:
-        texts = [source.text.replace(SYMBOL, f"kernel_{key}") for key, source in sources.items()]
+        texts = [source.text.replace(SYMBOL, symbols[key]) for key, source in sources.items()]
         codes = _object_codes(texts, min(threads, _MAX_THREADS))
         for (key, source), code in zip(sources.items(), codes, strict=True):
             entries[key] = _HEADER.pack(source.parts, source.scratch_bytes) + code
             cache.write(key, entries[key])
     return [
-        Compiled(f"kernel_{key}", entries[key][_HEADER.size :], *_HEADER.unpack_from(entries[key]))
+        Compiled(symbols[key], entries[key][_HEADER.size :], *_HEADER.unpack_from(entries[key]))
         for key in keys
     ]
 

@@ -107,6 +107,7 @@ class ArrayRecording:
         self.pending: list[weakref.ref[Tracer]] = []
         self.written: dict[int, Tracer] = {}
         self.peeked: dict[int, Array] = {}
+        self._passed: set[Entry] = set()  # Those whose checks have.
         self.has_effects = False
         # Reshapes that copy in eager mode, by their source's id. They pass for views until it may
         # change, so that a backward pass need not save them.
@@ -372,7 +373,8 @@ class ArrayRecording:
 
     def _check(self, signature: Signature, operands: list[int]) -> None:
         """Check indices and the like now, so that an error rises where it would in eager mode."""
-        if signature.checks is None or not self.checks_now:
+        key = signature, *operands
+        if signature.checks is None or not self.checks_now or key in self._passed:
             return
         pairs = list(zip(operands, used_inputs(signature.checks), strict=True))
         behind = needed_by(self.entries, [operand for operand, used in pairs if used], self.peeked)
@@ -385,6 +387,7 @@ class ArrayRecording:
         except Exception:
             self.keep_python(Obstacle.FAILS)
             raise
+        self._passed.add(key)
 
     def peek(self, operand: int, values: dict[int, Array] | None = None) -> Array:
         """Compute one value on the side, leaving it pending."""
