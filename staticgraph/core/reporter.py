@@ -126,6 +126,11 @@ def can_report_later(*observers: Any) -> bool:
     return is_plain and all([_key_of(x) in reporter._observer_names for x in observers])
 
 
+def current_observation() -> dict[str, Any] | None:
+    """Return the dictionary to which a report would go."""
+    return _active.reporters[-1].observation if _active.reporters else None
+
+
 def report_later(values: Mapping[str, Any], observer: Any) -> None:
     """Make a report that a recorder was told of. Its values are already as they are to be kept."""
     if _active.reporters:

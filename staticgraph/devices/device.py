@@ -171,6 +171,7 @@ class ChainerxDevice(Device):
         return self.fallback_device.send_array(array)
 
     def use(self) -> None:
+        keep_python(Obstacle.CHANGES, "the default device")
         self.fallback_device.use()
         config.default_device = self.name
 

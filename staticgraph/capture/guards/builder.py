@@ -26,7 +26,7 @@ from staticgraph.capture.guards.kinds import (
     keeps_its_identity,
     may_be_users,
 )
-from staticgraph.capture.guards.purity import READ_BY_NUMPY, is_plain
+from staticgraph.capture.guards.purity import READ_BY_C, is_plain
 from staticgraph.capture.origins import Origin, is_constant, origin_of_class
 from staticgraph.capture.tracing.array_recorder import is_liftable
 from staticgraph.capture.tracing.tracer import Tracer
@@ -53,7 +53,7 @@ class Walk(DefinitionWalk):
         super().__init__(coverage)
         self.instances: dict[type, list[Source]] = defaultdict(list)
         self.containers: dict[type, list[Source]] = defaultdict(list)
-        self.changeable: dict[type, list[Source]] = defaultdict(list)  # By the user's lines.
+        self.users_dicts: list[Source] = []
         self.variables: dict[int, dict[str, Any]] = {}  # By id: the attributes before the call.
         self.unchecked: dict[int, Array] = {}  # Arrays whose shape and dtype have no guard yet.
         self.state: dict[int, Array] = {}  # Arrays that are seen only through the recorder.
@@ -61,6 +61,8 @@ class Walk(DefinitionWalk):
         self.named_state: list[tuple[Link, str]] = []  # To be lifted before the call starts.
         # Unguarded attributes: the holder, the name, the value before, and its expression.
         self.overwritten: list[tuple[Any, str, Any, Source]] = []
+        self._state_tables: set[int] = set()  # The ids of the rules' dictionaries of state.
+        self._namespaces: list[tuple[SimpleNamespace, Source]] = []  # They may be read whole.
         self._members_of: dict[type, dict[str, Any]] = {}
         self._depth = self._count = self._compared_bytes = 0
 
@@ -87,22 +89,19 @@ class Walk(DefinitionWalk):
         for root in filter(None, roots):
             root()
         used = {name for reference in mentions.references for name in reference.names}
-        settings = [
-            "enable_backprop",
-            "function_hooks",
-            *["dtype"] * ("get_dtype" in used | mentions.attributes),
-        ]
         found = code.constant(config).called("config")
-        for name in settings:
+        for name in ("enable_backprop", "function_hooks", *sorted(mentions.coverage.settings)):
             self.visit(getattr(config, name), code.attribute(found, name))
-        if not {"is_debug", "set_debug"}.isdisjoint(used | mentions.attributes):
-            self.visit(config.debug, code.attribute(found, "debug"))
-            self.remember(found, vars(config).copy)
+        self.remember(found, vars(config).copy)
         ran = {each.code.co_name for each in mentions.coverage.functions.values()}
         if "xp" in used | mentions.users_attributes or "get_array_module" in ran:
             self.visit(np, code.constant(np).called("xp"))
         counter = random.generator.counter
         self.reached[id(counter)] = (counter, code.constant(counter))
+        while mentions.reads_whole_objects and self._namespaces:
+            self._visit_whole(*self._namespaces.pop())
+        for cls in self._named_classes if mentions.formats else ():
+            self._guard_names(cls)
         for key in self.state.keys() & self.compared.keys() if mentions.compares_objects else ():
             self.refuse(self.reached[key][1], "is reached both as a tracer and as itself")
         self._visit_class(Variable)  # Any call may make one.
@@ -113,6 +112,17 @@ class Walk(DefinitionWalk):
     @property
     def meets_real_arrays(self) -> bool:
         return any(array.ndim > 1 for array in self.compared.values())
+
+    def may_be_key(self, kind: type) -> bool:
+        """Tell whether the user's lines may file objects of this type in a dictionary or a set."""
+        if issubclass(kind, UpdateRule | Hyperparameter):
+            is_in_reach = not {"hyperparam", "update_rule"}.isdisjoint(
+                self.mentions.users_attributes
+            )
+        else:
+            is_in_reach = kind.__hash__ is not None
+        changes_one = any(issubclass(each, dict | set) for each in self.changeable)
+        return is_in_reach and (changes_one or self.mentions.makes_dicts)
 
     def visit(self, value: Any, source: Source, is_state: bool = False) -> None:
         """Guard `source`, whose value is `value`. Arrays in it are state if `is_state`."""
@@ -136,6 +146,9 @@ class Walk(DefinitionWalk):
             self._visit_fixed(value, self.code.require_identity(source, value).called(source.label))
         elif id(value) in self.reached:
             self.code.miss_if(f"{source} is not {self.reached[id(value)][1]}")
+            if id(value) in self._state_tables and not is_state:  # This way gives real arrays.
+                self._state_tables.remove(id(value))
+                self._visit_items(value, self.code.local(source), is_state=False)
         elif type(value) in (Setting, Counter):
             self.reached[id(value)] = (value, source)
             self.reached[id(value.array)] = (value.array, source.part("array"))
@@ -152,6 +165,10 @@ class Walk(DefinitionWalk):
         """Tell whether this is a table of the framework's, whose type it never changes."""
         is_table = source.field in fields.TABLES and type(value) in (dict, set, Hyperparameter)
         return is_table and not self._is_named(source)
+
+    def _is_frameworks(self, source: Source) -> bool:
+        is_ours = source.field in (*fields.TABLES, fields.PERSISTENT) or source.code == "kwargs"
+        return is_ours and not self._is_named(source)
 
     def _is_named(self, source: Source) -> bool:
         return source.field in self.mentions.users_attributes
@@ -187,6 +204,8 @@ class Walk(DefinitionWalk):
             content = array.tobytes()
             found = self.reached[id(array)][1]
             code.miss_if(f"{found}.tobytes() != {code.constant(content)}")
+            if type(array) is np.ndarray and array.flags.writeable:  # A write may leave no sign.
+                code.miss_if(f"not {found}.flags.writeable")
             if array.ndim > 1 or "strides" in self.mentions.users_attributes:
                 code.miss_if(f"{found}.strides != {code.constant(array.strides)}")
             if "flags" in self.mentions.users_attributes:
@@ -224,6 +243,9 @@ class Walk(DefinitionWalk):
         else:
             if isinstance(value, dict | list | tuple):
                 self.containers[kind].append(source)
+                self._state_tables.update([id(value)] * is_state)
+                if kind is dict and not self._is_frameworks(source):
+                    self.users_dicts.append(source)
                 self._visit_items(value, source, is_state)
             if kind not in (dict, list, tuple):
                 self.instances[kind].append(source)
@@ -237,10 +259,9 @@ class Walk(DefinitionWalk):
     def _is_changeable(self, value: Any, source: Source) -> bool:
         """Tell whether a line may change this and change it back, which leaves no sign."""
         mentions, kind = self.mentions, type(value)
-        if issubclass(kind, list | dict | set) and mentions.changes_containers:
-            is_ours = source.field in (*fields.TABLES, fields.PERSISTENT) or source.code == "kwargs"
-            if self._is_named(source) or not is_ours:
-                return True
+        is_container = issubclass(kind, list | dict | set) and not self._is_frameworks(source)
+        if is_container and mentions.changes_containers:
+            return True
         own = getattr(value, "__dict__", ()) if is_plain(kind) else ()
         slots = [
             k for k in mentions.assigned if type(self._members(kind).get(k)) is MemberDescriptorType
@@ -279,7 +300,9 @@ class Walk(DefinitionWalk):
         self.facts[source.label] = f"{len(items)} items"
         for index, (item, expression) in enumerate(zip(items, names, strict=True)):
             key = keys[index] if keys and is_constant(keys[index]) else index
-            self.visit(item, expression.called(f"{source.label}[{key!r}]"), is_state)
+            # Tracers take the place of a rule's own arrays, and not of those in a list of its.
+            is_lifted = is_state and is_liftable(item)
+            self.visit(item, expression.called(f"{source.label}[{key!r}]"), is_lifted)
 
     def _visit_attributes(self, value: Any, source: Source) -> None:
         code, kind = self.code, type(value)
@@ -290,10 +313,10 @@ class Walk(DefinitionWalk):
         present, absent = [], []
         names = self.mentions.attributes
         if origin_of_class(kind) is not Origin.FRAMEWORK:
-            names = names | READ_BY_NUMPY
-        if isinstance(value, SimpleNamespace) and self.mentions.reads_whole_objects:
-            code.miss_if(f"[*{source}.__dict__] != {code.constant([*vars(value)])}")
-            names = names | vars(value).keys()
+            # A library may call a method that no line names.
+            names = names | READ_BY_C | (self.class_names & members.keys())
+        if isinstance(value, SimpleNamespace):
+            self._namespaces.append((value, source))
         for key in self._names_on(value, names):
             member = members.get(key, ABSENT)
             if key in fields.RECORDED and isinstance(value, Variable):
@@ -314,6 +337,12 @@ class Walk(DefinitionWalk):
                 absent.append(key)
         if own is not None and (present or absent or "__getattr__" in members):
             self._visit_own(value, source, present, absent)
+
+    def _visit_whole(self, namespace: SimpleNamespace, source: Source) -> None:
+        own = vars(namespace)
+        self.code.miss_if(f"[*{source}.__dict__] != {self.code.constant([*own])}")
+        for key in sorted(own.keys() - self.mentions.attributes):
+            self.visit(own[key], self.code.attribute(source, key))
 
     def _visit_own(self, value: Any, source: Source, present: list[str], absent: list[str]) -> None:
         """Guard attributes through the instance's dictionary, which is the quickest way."""
@@ -364,7 +393,8 @@ class Walk(DefinitionWalk):
         functions = functions_of(member)
         owner = next(base for base in kind.__mro__ if key in vars(base))
         is_users = may_be_users(member, owner) and (is_named or not functions)
-        return is_users or any(map(self._ran, functions))
+        is_runtimes = (kind, key) in self.mentions.coverage.methods
+        return is_users or is_runtimes or any(map(self._ran, functions))
 
     def _visit_slot(self, member: Any, holder: Any, source: Source) -> None:
         def read() -> list[Any]:
@@ -385,8 +415,7 @@ class Walk(DefinitionWalk):
             return key == fields.RULE_STATE and isinstance(holder, UpdateRule) and not is_named
         if key not in vars(holder).get(fields.PERSISTENT, ()) or not is_liftable(vars(holder)[key]):
             return False
-        if is_named:
-            self.named_state.append((holder, key))
+        self.named_state.append((holder, key))  # Its link may be used without being called.
         return True
 
     def _visit_variable(self, variable: Variable, source: Source) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import itertools
 import re
 from collections import OrderedDict
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.capture.cpython import Instruction, Role, instructions
+from staticgraph.capture.guards.classes import is_special
 from staticgraph.capture.guards.purity import Impure, is_opaque_name
 from staticgraph.capture.origins import Origin, origin_of_file
 from staticgraph.errors import Site
@@ -38,13 +40,18 @@ class Coverage:
     probes: set[tuple[type, str, bool]] = field(default_factory=set)
     """What `getattr` and its kin were given: a holder's type, a name, and whether by the user."""
     handles_type_error: bool = False
+    settings: set[str] = field(default_factory=set)
+    """What the runtime read from `config`, beyond what every call depends on."""
+    methods: set[tuple[type, str]] = field(default_factory=set)
+    """The runtime's methods that ran on Variables from before the call."""
 
     def __or__(self, other: Coverage) -> Coverage:
         functions = dict(self.functions)
         for key, ran in other.functions.items():
             functions[key] = ran._replace(lines=ran.lines | functions.get(key, ran).lines)
         handles = self.handles_type_error or other.handles_type_error
-        return Coverage(functions, self.probes | other.probes, handles)
+        settings, methods = self.settings | other.settings, self.methods | other.methods
+        return Coverage(functions, self.probes | other.probes, handles, settings, methods)
 
 
 class GlobalUse(NamedTuple):
@@ -60,6 +67,8 @@ class Does(enum.Enum):
     LOAD_ATTRIBUTE = enum.auto()
     STORE_ATTRIBUTE = enum.auto()
     USE_CELL = enum.auto()
+    STORE_CELL = enum.auto()  # Of a function that encloses this one.
+    MAKE_DICT = enum.auto()
     COMPARE = enum.auto()
     TEST_IDENTITY = enum.auto()
     FORMAT = enum.auto()
@@ -89,13 +98,18 @@ class Mentions:
         self.attributes: set[str] = set()
         self.users_attributes: set[str] = set()
         self.cells: set[str] = set()
+        self.assigned_cells: set[str] = set()
         self.sites: dict[str, Site] = {}  # Where the user first wrote each name.
         self.loaded: set[str] = set()  # The attributes that are read, and not only assigned.
         self.assigned: set[str] = set()  # The attributes that the user's lines may assign.
         self.identified: set[str] = set()  # Those that lead to the right operand of an `is`.
         self.compares_objects = self.tests_identity = self.formats = self._mutates = False
+        self.makes_dicts = self.takes_classes = False
         for ran in coverage.functions.values():
             seen = set()
+            # Sequences compare their items by identity first, and call these only for the rest.
+            self.compares_objects |= ran.is_users and ran.code.co_name in _COMPARISONS
+            self.makes_dicts |= ran.is_users and bool(ran.code.co_flags & inspect.CO_VARKEYWORDS)
             for line, does, names in uses_of(ran.code):
                 if (line is None or line in ran.lines) and (does, names) not in seen:
                     seen.add((does, names))
@@ -103,7 +117,10 @@ class Mentions:
                     self._add(ran, does, names, site)
         probed = tuple(name for _, name, by_user in coverage.probes if by_user)
         self.add_attributes(probed, True)
+        self.add_attributes(tuple(name for _, name in coverage.methods), False)
         self.assigned.update(probed if self._names_setattr else ())
+        for name in filter(_is_kept_by_c, self.assigned):
+            self._refuse(Impure(f"it assigns to {name}", self.sites.get(name)))
 
     @property
     def _names_setattr(self) -> bool:
@@ -126,7 +143,7 @@ class Mentions:
         if does is Does.LOAD_GLOBAL:
             self.references.append(GlobalUse(ran, names, site))
             self.compares_objects |= is_users and names[0] in ("set", "frozenset", "dict")
-            self.formats |= is_users and names[0] in ("str", "repr", "format")
+            self.takes_classes |= is_users and names[0] == "type"
         elif does in (Does.LOAD_ATTRIBUTE, Does.STORE_ATTRIBUTE):
             self.add_attributes(names, is_users, site, does is Does.LOAD_ATTRIBUTE)
             self.assigned.update(names if is_users and does is Does.STORE_ATTRIBUTE else ())
@@ -134,6 +151,10 @@ class Mentions:
             self._mutates |= is_users
         elif does is Does.USE_CELL:
             self.cells.update(names)
+        elif does is Does.STORE_CELL:
+            self.assigned_cells.update(names if is_users else ())
+        elif does is Does.MAKE_DICT:
+            self.makes_dicts |= is_users
         elif does is Does.FORMAT:
             self.formats |= is_users
         elif does in (Does.COMPARE, Does.TEST_IDENTITY):
@@ -152,7 +173,8 @@ class Mentions:
         self.loaded.update(names if loads else ())
         if is_users:
             self.users_attributes.update(names)
-            self.compares_objects |= "index" in names or "count" in names
+            self.compares_objects |= not _SEARCHERS.isdisjoint(names)
+            self.takes_classes |= "__class__" in names
             for name in filter(is_opaque_name, names):
                 self._refuse(Impure(f"it uses {name}", site))
 
@@ -160,6 +182,20 @@ class Mentions:
 _MUTATORS = frozenset({*dir(list), *dir(set), *dir(OrderedDict)}).difference(
     dir(tuple), dir(frozenset), dir(MappingProxyType)
 )
+# The last seven search only a dictionary or a set, whose making or changing is noted.
+_BLIND_METHODS = """__getitem__ __iter__ __len__ __setitem__ append clear copy extend insert reverse
+    sort add get items keys pop update values"""
+_SEARCHERS = {*dir(list), *dir(set), *dir(dict)} - {*dir(object), *_BLIND_METHODS.split()} | {
+    "__eq__"
+}
+_COMPARISONS = ("__eq__", "__ge__", "__gt__", "__le__", "__lt__")
+
+
+def _is_kept_by_c(name: str) -> bool:
+    """Tell whether an assignment to this attribute may leave no sign in any dictionary."""
+    return is_special(name) or name == "default_factory"
+
+
 _DESCRIPTIONS = {
     "STORE_GLOBAL": "assigns to the global", "DELETE_GLOBAL": "deletes the global",
     "LOAD_BUILD_CLASS": "defines a class", "LOAD_NAME": "evaluates",
@@ -190,6 +226,8 @@ def uses_of(code: CodeType) -> list[Use]:
             chained = position + len(names)
             if name == "type":
                 uses.append(_operand_of_type(steps, position))
+            elif "ndarray" in names[:-1]:  # It refuses a tracer.
+                uses.append(Use(line, Does.BARRED_TO_USERS, ("takes a method from ndarray",)))
             uses += _bars(line, names[1:])
         elif role is Role.ATTRIBUTE and name in ("format", "format_map") and after_constant:
             fields = " ".join(_FORMAT_FIELD.findall(str(steps[position - 1].argument)))
@@ -203,6 +241,10 @@ def uses_of(code: CodeType) -> list[Use]:
                 uses.append(_target_of_store(steps, position))
             elif role is Role.DELETE_ATTRIBUTE:
                 uses.append(Use(line, Does.BARRED_TO_USERS, ("deletes the attribute", name)))
+            elif opcode == "STORE_DEREF" and name in code.co_freevars:
+                uses.append(Use(line, Does.STORE_CELL, (name,)))
+        elif role is Role.NEW_DICT:
+            uses.append(Use(line, Does.MAKE_DICT))
         elif role is Role.MUTATION:
             uses.append(Use(line, Does.MUTATE))
         elif role is Role.FORMAT:

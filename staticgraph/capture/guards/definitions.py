@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import builtins
+import contextlib
 import enum
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 from staticgraph.capture.guards.bytecode import Coverage, GlobalUse, Mentions
@@ -20,7 +22,15 @@ from staticgraph.capture.guards.kinds import (
     is_plumbing,
     may_be_users,
 )
-from staticgraph.capture.guards.purity import PROBES, READ_BY_NUMPY, Impure, is_pure
+from staticgraph.capture.guards.purity import (
+    FORMATTERS,
+    PROBES,
+    READ_BY_C,
+    Impure,
+    inherits_no_effect,
+    is_pure,
+    may_compare,
+)
 from staticgraph.capture.origins import (
     Origin,
     is_constant,
@@ -37,6 +47,7 @@ from staticgraph.ir.op import Op
 from staticgraph.support.configuration import GlobalConfig, LocalConfig, config
 
 ABSENT = object()
+_GENERATOR_CONTEXT = type(contextlib.contextmanager(iter)(()))
 
 
 class Snapshot(NamedTuple):
@@ -62,6 +73,8 @@ class DefinitionWalk:
         self._probes: dict[type, set[str]] = defaultdict(set)
         self.classes: set[type] = set()
         self.class_names: set[str] = set()  # The members that the call may look up.
+        self.changeable: dict[type, list[Source]] = defaultdict(list)  # By the user's lines.
+        self._named_classes: list[type] = []  # Only the walk's end can tell if they are formatted.
         for kind, name, _ in coverage.probes:
             self._probes[kind].add(name)
 
@@ -89,6 +102,8 @@ class DefinitionWalk:
             if name not in (*PROBES, "type") and not is_pure(builtin):
                 raise Impure(f"it uses {name}, which may have an effect", site)
             self.mentions.add_attributes(tuple(rest), ran.is_users, site)
+            if ran.is_users and is_pure(builtin):
+                self._note_library(builtin)
             shadowed = f"{code.constant(name)} in {code.constant(namespace)}"
             found = code.attribute(code.constant(builtins), name)
             shadowed += f" or {found} is not {code.constant(builtin)}"
@@ -109,6 +124,8 @@ class DefinitionWalk:
         if not ran.is_users:
             if name.isupper() or is_framework_fixture(value):
                 return None
+            if is_pure(value) and not isinstance(value, abc.ABCMeta):
+                return None
             modules.clear()
             if callable(value) or value is config:
                 expression = code.constant(value)
@@ -121,6 +138,11 @@ class DefinitionWalk:
                 self.visit(value, expression.called(path))
 
         return visit
+
+    def _note_library(self, function: Any) -> None:
+        """Note what a pure function may learn of objects. The user's name for it says nothing."""
+        self.mentions.formats |= any(function is each for each in FORMATTERS)
+        self.mentions.compares_objects |= may_compare(function)
 
     def _once(self, condition: str) -> None:
         if condition not in self._explored:
@@ -141,6 +163,8 @@ class DefinitionWalk:
         if isinstance(value, ModuleType):
             self._visit_module(value, source)
         elif isinstance(value, type) and origin_of_class(value) is not Origin.LIBRARY:
+            if not inherits_no_effect(value):
+                self.refuse(source, "inherits what may have an effect")
             self._visit_class(value, is_named=True)
             self._visit_class(type(value))
         elif isinstance(value, FunctionType):
@@ -150,8 +174,33 @@ class DefinitionWalk:
         elif isinstance(value, enum.Enum):
             if origin_of_class(type(value)) is Origin.USER:
                 self._visit_enum_member(value, source)
-        elif not isinstance(value, Op | Device) and not is_pure(value):
+        elif isinstance(value, Op | Device):
+            self._visit_tags(value, source)
+        else:
+            self._visit_library(value, source)
+
+    def _visit_library(self, function: Any, source: Source) -> None:
+        if not is_pure(function):
             self.refuse(source, "may have an effect")
+        self._note_library(function)
+        self._visit_tags(function, source)
+
+    def _visit_tags(self, value: Any, source: Source) -> None:
+        """Guard what the user's lines may find on, or put on, an object that is not the user's."""
+        kind, code = type(value), self.code
+        own = vars(value) if kind.__dictoffset__ else {}
+        if self.mentions.assigned:
+            self.remember(source, own.copy)
+        is_ours = origin_of_class(kind) is not Origin.LIBRARY
+        for name in self._names_on(value, self.mentions.users_attributes):
+            member = inspect.getattr_static(value, name, ABSENT) if is_ours else ABSENT
+            if member is not ABSENT:
+                self.classes.add(kind)
+            member = ABSENT if hasattr(type(member), "__get__") else member
+            if not isinstance(value, type) and (found := own.get(name, member)) is not ABSENT:
+                self.visit(found, code.attribute(source, name))
+            elif name in self._probes[kind] and not hasattr(value, name):
+                code.miss_if(f"hasattr({source}, {code.constant(name)})")
 
     def _visit_enum_member(self, member: enum.Enum, source: Source) -> None:
         if not is_constant(member._value_):
@@ -164,7 +213,9 @@ class DefinitionWalk:
 
     def _visit_module(self, module: ModuleType, source: Source) -> None:
         members = vars(module)
-        if origin_of_module(module.__name__) is Origin.USER:
+        if origin_of_class(type(module)) is Origin.USER:
+            self.refuse(source, "is a special kind of module")
+        if origin_of_module(module.__name__) is Origin.USER or self.mentions.assigned:
             self.remember(source, members.copy)
         for member in self._names_on(module, self.mentions.users_attributes):
             if member in members:
@@ -183,8 +234,7 @@ class DefinitionWalk:
         code, body = self.code, function.__code__
         origin, wrapped = origin_of_file(body.co_filename), vars(function).get("__wrapped__")
         if origin is Origin.LIBRARY and not body.co_filename.endswith("contextlib.py"):
-            if not is_pure(function):
-                self.refuse(source, "may have an effect")
+            self._visit_library(function, source)
             return
         if origin is Origin.USER or not source.is_constant:
             code.require_identity(source.part("__code__"), body)
@@ -195,9 +245,12 @@ class DefinitionWalk:
                     for name in ("__defaults__", "__kwdefaults__"):
                         code.require_identity(source.part(name), getattr(function, name))
                 self._visit_attributes(function, source)
+            else:
+                self._visit_tags(function, source)
+            if origin is Origin.LIBRARY and "self" in body.co_freevars:
+                self._visit_context(function, source)
             return
-        if origin is Origin.USER:
-            self._visit_attributes(function, source)
+        (self._visit_attributes if origin is Origin.USER else self._visit_tags)(function, source)
         if "__name__" in self.mentions.users_attributes:
             code.require_value(source.part("__name__"), function.__name__)
         if id(body) not in self.mentions.coverage.functions:
@@ -207,6 +260,8 @@ class DefinitionWalk:
         self.explored_code.update(map(id, nested(body)))
         if origin is Origin.USER:
             self._visit_defaults(function, source)
+        elif "." not in function.__qualname__:
+            self._compare_defaults(function, source)
         if function.__closure__ and origin is Origin.USER and not source.is_constant:
             code.require_identity(source.part("__globals__"), function.__globals__)
         for index, cell in enumerate(function.__closure__ or ()):
@@ -215,6 +270,28 @@ class DefinitionWalk:
                 self._visit_cell(
                     cell, (code.constant(cell) if source.is_constant else found).called(name)
                 )
+
+    def _visit_context(self, function: FunctionType, source: Source) -> None:
+        """Guard the context manager that has decorated a function."""
+        index = function.__code__.co_freevars.index("self")
+        manager = inspect.getclosurevars(function).nonlocals["self"]
+        found = self.code.local(source.part(f"__closure__[{index}].cell_contents"))
+        if type(manager) is not _GENERATOR_CONTEXT:
+            self.refuse(source, f"is decorated by a {type(manager).__name__}")
+        self.code.require_identity(f"type({found})", _GENERATOR_CONTEXT)
+        for part in ("func", "args", "kwds"):
+            self.visit(getattr(manager, part, ABSENT), found.part(part))
+
+    def _compare_defaults(self, function: FunctionType, source: Source) -> None:
+        """Guard the defaults of a function of ours, in one step while they are constants."""
+        given, by_name = function.__defaults__, function.__kwdefaults__ or {}
+        if not is_constant((given, *by_name.values())):
+            self._visit_defaults(function, source)
+            return
+        if given:
+            self.code.require_value(source.part("__defaults__"), given)
+        if by_name:
+            self.code.miss_if(f"{source}.__kwdefaults__ != {self.code.constant(by_name.copy())}")
 
     def _visit_defaults(self, function: FunctionType, source: Source) -> None:
         for name in ("__defaults__", "__kwdefaults__"):
@@ -231,19 +308,26 @@ class DefinitionWalk:
 
         if not read():
             self.refuse(source, "has no value yet")
+        if source.label in self.mentions.assigned_cells:  # Another function may share it.
+            if id(cell) in self.reached:
+                self.code.miss_if(f"{source} is not {self.reached[id(cell)][1]}")
+            else:
+                self.reached[id(cell)] = (cell, source)
+                self.changeable[CellType].append(source)
         self.remember(source, read)
         self.visit(cell.cell_contents, source.part("cell_contents"))
 
     def _visit_class(self, cls: type, is_named: bool = False) -> None:
         """Explore a class. Unless it `is_named`, its data is reached through instances."""
+        is_named |= self.mentions.takes_classes
         if (cls, is_named) in self._explored:
             return
         self._explored.add((cls, is_named))
         self.classes.add(cls)
         code, defined = self.code, set()
-        names = (
-            READ_BY_NUMPY | self.mentions.attributes | self._probes[cls] | self._probes[type(cls)]
-        )
+        names = READ_BY_C | self.mentions.attributes | self._probes[cls] | self._probes[type(cls)]
+        # Through `super` or `cls`, the user's class gets at what an instance hides.
+        inherited = self.mentions.users_attributes if origin_of_class(cls) is Origin.USER else ()
         self.class_names |= names
         self._guard_untagged(cls, is_named)
         if issubclass(cls, enum.Enum):  # Calling, indexing or iterating over it gives any member.
@@ -252,7 +336,7 @@ class DefinitionWalk:
         for base in cls.__mro__:
             origin = origin_of_class(base)
             is_users = origin is Origin.USER
-            if is_users or (is_named and origin is Origin.FRAMEWORK):
+            if is_users or is_named:
                 self.remember(code.constant(base).called(base.__name__), vars(base).copy)
             for name, member in vars(base).items() if origin is not Origin.LIBRARY else ():
                 holder = code.constant(base if name in defined else cls)
@@ -260,6 +344,9 @@ class DefinitionWalk:
                 source = code.attribute(holder.called(base.__name__), name)
                 functions = functions_of(member)
                 ran = any(map(self._ran, functions))
+                if is_users and name == "__new__" and issubclass(base, tuple):  # It is not watched.
+                    for function in filter(inspect.isfunction, functions):
+                        self._visit_defaults(function, code.constant(function).called(source.label))
                 if is_users and not ran and _computes(name, member, self.mentions.identified):
                     self.refuse(source, "may compute an operand of `is`")
                 if ran or (functions and name in names and may_be_users(member, base)):
@@ -272,18 +359,23 @@ class DefinitionWalk:
                     continue
                 elif hasattr(type(member), "__get__"):
                     self.visit(member, code.constant(member).called(source.label))
-                elif is_users or is_named:
+                elif is_users or is_named or name in inherited:
                     self.visit(member, source)
 
     def _guard_untagged(self, cls: type, is_named: bool) -> None:
         """Some versions of Python leave a class's tag as it is when these are assigned."""
         found, mentions = self.code.constant(cls), self.mentions
-        reads_name = (is_named and mentions.formats) or "__name__" in mentions.users_attributes
-        if reads_name and origin_of_class(cls) is Origin.USER:
-            for name in ("__name__", "__qualname__"):
-                self.code.require_value(found.part(name), getattr(cls, name))
+        if origin_of_class(cls) is Origin.USER and "__name__" in mentions.users_attributes:
+            self._guard_names(cls)
+        elif origin_of_class(cls) is Origin.USER and is_named:
+            self._named_classes.append(cls)
         if origin_of_class(type(cls)) is Origin.USER:
             self.code.require_identity(f"type({found})", type(cls))
+            self._visit_class(type(cls))
+
+    def _guard_names(self, cls: type) -> None:
+        for name in ("__name__", "__qualname__"):
+            self.code.require_value(self.code.constant(cls).part(name), getattr(cls, name))
 
     def _visit_special(self, name: str, member: Any, source: Source) -> None:
         """Python calls a special method with no line naming it, so it may run unseen."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.capture.guards.purity import is_plain
 from staticgraph.capture.origins import Origin, origin_of_class, origin_of_module
-from staticgraph.capture.wrappers import Decorated
+from staticgraph.capture.wrappers import Decorated, DecoratedLink
 from staticgraph.core.distribution import Distribution
 from staticgraph.core.link import Chain, Link
 from staticgraph.core.update_rule import UpdateRule
@@ -26,6 +26,13 @@ PARTS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     Decorated: ("__wrapped__",),
 }
+
+
+def sharing_attributes(holder: Any) -> list[Any]:
+    """Return an object, and those to which it passes the lookup of an attribute."""
+    forwards = {MethodType: "__func__", Decorated: "__wrapped__"}.get(type(holder))
+    forwards = "undecorated" if issubclass(type(holder), DecoratedLink) else forwards
+    return [holder, *sharing_attributes(getattr(holder, forwards))] if forwards else [holder]
 
 
 def is_built_in(value: Any) -> bool:
@@ -65,6 +72,8 @@ def is_framework_fixture(value: Any) -> bool:
 
 
 def functions_of(member: Any) -> list[Any]:
+    if origin_of_class(type(member)) is Origin.USER:  # A subclass may have state of its own.
+        return []
     if isinstance(member, classmethod | staticmethod):
         return [member.__func__]
     if isinstance(member, property):

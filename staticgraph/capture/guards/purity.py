@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import abc
 import argparse
 import builtins
 import collections
 import contextlib
 import functools
+import itertools
 import operator
 import sys
 import threading
@@ -19,6 +21,7 @@ import numpy as np
 from staticgraph.capture.origins import Origin, is_constant, origin_of_class
 from staticgraph.core import fields
 from staticgraph.errors import Site
+from staticgraph.support import configuration
 from staticgraph.support.arrays import is_array, loaded_cupy
 
 
@@ -105,6 +108,45 @@ def is_pure(function: Any) -> bool:
     return is_defined and function.__module__ in _PURE_MODULES
 
 
+_BLIND = {
+    builtins: """abs all any bin bool bytes callable chr complex divmod enumerate filter float hex
+        int isinstance issubclass iter len list map max min next object ord pow range reversed round
+        slice sorted sum super tuple zip""",
+    contextlib: "ExitStack nullcontext suppress",
+    functools: "partial reduce",
+    itertools: "accumulate chain combinations islice pairwise product repeat starmap zip_longest",
+    operator: "abs add call getitem index itemgetter matmul mul neg pow sub truediv",
+    types: "SimpleNamespace",
+    typing: "cast",
+}
+_BLIND_IDS = {id(getattr(x, name)) for x, names in _BLIND.items() for name in names.split()}
+FORMATTERS = (str, repr, format)
+
+
+def may_compare(function: Any) -> bool:
+    """Tell whether a pure callable may compare or hash the objects that it is given."""
+    if id(function) in _BLIND_IDS or any(function is each for each in FORMATTERS):
+        return False
+    if isinstance(function, type) and issubclass(function, BaseException):
+        return False
+    if type(function) is np.ufunc:
+        return function in (np.equal, np.not_equal)
+    package = str(getattr(function, "__module__", None)).partition(".")[0]
+    is_abstract = isinstance(function, abc.ABCMeta)
+    return not is_abstract and package not in ("cmath", "cupy", "math", "numpy")
+
+
+def inherits_no_effect(cls: type) -> bool:
+    """Tell whether all that a class has from libraries is known, as no line of that is watched."""
+    return all(
+        origin_of_class(base) is not Origin.LIBRARY
+        or base in (type, *_PLAIN_BASES)
+        or base.__module__ in ("abc", "contextlib", "enum", "typing")
+        or is_pure(base)
+        for base in cls.__mro__
+    )
+
+
 _UNWATCHED = {
     "abc", "collections", "contextlib", "cupy", "cupyx", "dataclasses", "enum", "functools",
     "numbers", "numpy", "reprlib", "types", "weakref", "_collections_abc", "_weakrefset",
@@ -118,6 +160,19 @@ def may_run_unwatched(module: str, name: str) -> bool:
     return module.partition(".")[0] in _UNWATCHED and not module.endswith("arrayprint")
 
 
+_SETTERS_AND_GETTERS = {
+    "__getattr__", "__setattr__", "force_backprop_mode", "get_dtype", "is_debug",
+    "no_backprop_mode", "set_debug", "using_config",
+}  # fmt: skip
+
+
+def may_call_runtime(module: str, name: str) -> bool:
+    """Tell whether all that a function of the runtime does is recorded, or shows in `config`."""
+    if module == configuration.__name__:
+        return name in _SETTERS_AND_GETTERS
+    return not module.startswith("staticgraph.compiler.")
+
+
 def is_inert(value: Any) -> bool:
     """Tell whether NumPy can learn nothing from a value but what the guards on it cover."""
     if type(value) in (list, tuple, dict):
@@ -129,10 +184,10 @@ def is_inert(value: Any) -> bool:
     return is_librarys or is_constant(value) or is_array(value) or isinstance(value, np.generic)
 
 
-READ_BY_NUMPY = frozenset(
-    {"dtype", "__array_interface__", "__array_priority__", "__array_struct__"}
+READ_BY_C = frozenset(
+    {"dtype", "keys", "__array_interface__", "__array_priority__", "__array_struct__"}
 )
-"""What NumPy's C code looks for on any object that it is given."""
+"""What the C code of NumPy and of `dict` looks for on any object that it is given."""
 
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
 _PLAIN_BASES = (

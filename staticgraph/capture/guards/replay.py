@@ -29,7 +29,7 @@ from staticgraph.capture.tracing.tracer import Tracer, root_of, view_of
 from staticgraph.compiler import Rejected
 from staticgraph.core import fields
 from staticgraph.core.fields import ARRAY, CALL, GRAD, GRAD_VAR, LOSS_SCALE, NAME, NODE
-from staticgraph.core.reporter import can_report_later, report_later
+from staticgraph.core.reporter import can_report_later, current_observation, report_later
 from staticgraph.core.tape import VariableNode
 from staticgraph.core.variable import Variable
 from staticgraph.errors import Site
@@ -197,6 +197,9 @@ class Writer:
             code.require_value("config.keep_graph_on_report", config.keep_graph_on_report)
             observers = {id(x): self._name_of(x) for _, x in recording.reports if x is not None}
             code.miss_if(f"not {code.constant(can_report_later)}({', '.join(observers.values())})")
+            if walk.users_dicts:  # The call may read a report back.
+                observation = code.local(f"{code.constant(current_observation)}()")
+                code.miss_if(" or ".join([f"{x} is {observation}" for x in walk.users_dicts]))
 
     def _guard_overwritten(self) -> None:
         """Storing the same object again leaves no sign, so it has to be there already."""
@@ -246,17 +249,20 @@ class Writer:
             or recording.walked_tape
             or any(x.grad_set or x.data_set or x.node_dropped for x in recording.uses.values())
         )
+        is_key = walk.may_be_key
         groups = [
             names
             for kind, names in walk.instances.items()
             if (
                 walk.mentions.compares_objects
+                or is_key(kind)
                 or kind in stored_on
                 or (changes_variables and issubclass(kind, Variable))
             )
             and not self._overwrites_each(names)
         ]
-        groups += walk.containers.values() if walk.mentions.compares_objects else ()
+        compares = walk.mentions.compares_objects
+        groups += [names for kind, names in walk.containers.items() if compares or is_key(kind)]
         groups += [names for names in walk.changeable.values() if names not in groups]
         for names in groups:
             if len(names) == 2:

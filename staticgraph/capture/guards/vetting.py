@@ -29,12 +29,13 @@ from staticgraph.capture.guards.purity import PROBES, Impure, is_plain, is_pure
 from staticgraph.capture.origins import Origin, is_constant, origin_of_class, origin_of_file
 from staticgraph.capture.tracing import array_recorder, numpy_rules
 from staticgraph.capture.tracing.call_recorder import CallRecording
-from staticgraph.capture.tracing.tracer import Tracer, read
+from staticgraph.capture.tracing.tracer import Tracer, read, tells_tracer
 from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.core.variable import Variable
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.support.arrays import is_array
 from staticgraph.support.patches import MODULE_TYPES
+from staticgraph.support.tree import leaves
 
 MAX_VALUES = 2000
 _ITEMS = 32  # Of a container. Of the rest, only those that could lead to code are vetted.
@@ -52,6 +53,7 @@ class Vetter:
 
     def __init__(self, recording: CallRecording) -> None:
         self.recording = recording
+        self.sees_probes = False  # Whether the watcher answers for `hasattr` and its kin.
         self._counts: dict[CodeType, int] = {}
 
     def vet(self, frame: FrameType, *found_by_name: Any) -> None:
@@ -141,6 +143,10 @@ class Vetter:
                     searches = mentions.compares_objects and issubclass(type(value), _CONTAINERS)
                     if searches and np.ndarray in map(type, parts):
                         yield Obstacle.SEES_TRACERS
+        if not self.sees_probes and not set(PROBES).isdisjoint(frame.f_code.co_names):
+            texts = leaves([frame.f_code.co_consts, *filter(is_constant, values)])
+            if any(type(x) is str and hasattr(Tracer, x) and tells_tracer(float, x) for x in texts):
+                yield Obstacle.SEES_TRACERS
         if self.recording.has_index_arguments and self.recording.meets_real_arrays:
             yield Obstacle.SEES_TRACERS
 

@@ -7,22 +7,31 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from staticgraph.capture import cpython
 from staticgraph.capture.guards.bytecode import Coverage, Ran, inspected_in
-from staticgraph.capture.guards.purity import PROBES, is_inert, may_run_unwatched
+from staticgraph.capture.guards.kinds import sharing_attributes
+from staticgraph.capture.guards.purity import PROBES, is_inert, may_call_runtime, may_run_unwatched
 from staticgraph.capture.guards.vetting import Vetter, interrupts_recording
 from staticgraph.capture.origins import Origin, origin_of_file
 from staticgraph.capture.tracing.call_recorder import CallRecording
-from staticgraph.capture.tracing.tracer import Tracer, read
+from staticgraph.capture.tracing.tracer import Tracer, read, tells_tracer
+from staticgraph.core.variable import Variable
+from staticgraph.devices.device import Device
 from staticgraph.ir.obstacles import Obstacle
+from staticgraph.support.configuration import get_dtype
 
 Hook = Callable[[FrameType, str, Any], Any]
 _TAPE_PROPERTIES = {"creator", "creator_node", "node", "rank"}
+_METHODS_OF_VARIABLES = {
+    id(member.__code__)
+    for name, member in vars(Variable).items()
+    if isinstance(member, FunctionType) and not name.startswith("_")
+}
 
 
 class Watcher:
@@ -66,7 +75,7 @@ class CoverageWatcher(Watcher):
     def __init__(self, recording: CallRecording, expected: Coverage) -> None:
         super().__init__(recording)
         self.expected, self.coverage = expected, Coverage()
-        self.surprised = False
+        self.surprised, self.vetter.sees_probes = False, True
         self.tests_identity = False  # Whether the expected lines do.
         self._hooks: dict[int, Hook] = {}
         self._spied: list[tuple[dict[str, Any], str]] = []
@@ -92,8 +101,7 @@ class CoverageWatcher(Watcher):
         code = frame.f_code
         origin = origin_of_file(code.co_filename)
         if origin is Origin.RUNTIME:
-            if code.co_name in _TAPE_PROPERTIES and _is_users(frame.f_back):
-                self.recording.keep_python(Obstacle.TAPE)
+            self._enter_runtime(frame)
             return None
         if origin is Origin.LIBRARY:
             if _is_users(frame.f_back):
@@ -111,15 +119,36 @@ class CoverageWatcher(Watcher):
             self.vetter.vet(frame)
         return hook
 
+    def _enter_runtime(self, frame: FrameType) -> None:
+        """Note what the runtime is about to depend on, or do, without telling the recorder."""
+        code, coverage, expected = frame.f_code, self.coverage, self.expected
+        if code is get_dtype.__code__:
+            coverage.settings.add("dtype")
+            self.surprised |= "dtype" not in expected.settings
+        elif id(code) in _METHODS_OF_VARIABLES:
+            variable = frame.f_locals["self"]
+            if not all(is_inert(x) or isinstance(x, Variable | Device) for x in _arguments(frame)):
+                self._keep_from_looking(code.co_name)
+            if issubclass(type(variable), Variable) and variable.made_in != self.recording.serial:
+                coverage.methods.add(method := (type(variable), code.co_name))
+                self.surprised |= method not in expected.methods
+        elif _is_users(frame.f_back):
+            module = str(frame.f_globals.get("__name__"))
+            if code.co_name in _TAPE_PROPERTIES:
+                self.recording.keep_python(Obstacle.TAPE)
+            elif not may_call_runtime(module, code.co_name):
+                self.recording.keep_python(Obstacle.UNGUARDED, f"it calls {code.co_name}")
+
     def _enter_library(self, frame: FrameType) -> None:
         """A library's code is not watched, so it may get only values with nothing to hide."""
         module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
         if not may_run_unwatched(module, name):
             self.recording.keep_python(Obstacle.UNGUARDED, f"it runs {module}.{name}")
         elif module.startswith("numpy") and not all(map(is_inert, _arguments(frame))):
-            self.recording.keep_python(
-                Obstacle.UNGUARDED, f"it gives {name} an object to look into"
-            )
+            self._keep_from_looking(name)
+
+    def _keep_from_looking(self, name: str) -> None:
+        self.recording.keep_python(Obstacle.UNGUARDED, f"it gives {name} an object to look into")
 
     def _hook_for(self, frame: FrameType) -> Hook:
         code, lines, is_users = frame.f_code, set[int](), _is_users(frame)
@@ -159,13 +188,14 @@ class CoverageWatcher(Watcher):
         if threading.get_ident() != self._thread or not (isinstance(name, str) and self._hook):
             return builtin(holder, name, *rest)
         caller = sys._getframe(1)
-        probe = (type(holder), name, by_user := _is_users(caller))
-        self.coverage.probes.add(probe)
-        if probe not in self.expected.probes:
+        by_user = _is_users(caller)
+        probes = {(type(each), name, by_user) for each in sharing_attributes(holder)}
+        self.coverage.probes |= probes
+        if not probes <= self.expected.probes:
             self._surprise(caller)
         if by_user and name in _TAPE_PROPERTIES and hasattr(type(holder), name):
             self.recording.keep_python(Obstacle.TAPE)
-        if type(holder) is Tracer and (builtin is setattr or name.startswith("_")):
+        if type(holder) is Tracer and (builtin is setattr or tells_tracer(holder.__class__, name)):
             holder = read(holder) if by_user else holder
         found = builtin(holder, name, *rest)
         if by_user and self.surprised and builtin is getattr:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import copy
 import enum
+import functools
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -155,6 +157,9 @@ class Tracer(Operand):
     def __setitem__(self, key: Any, value: Any) -> None:
         dispatch(numpy_rules.set_item, operator.setitem, (self, key, value), {})
 
+    def __delitem__(self, key: Any) -> None:
+        del read(self)[key]
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Array:
         if any([isinstance(x, Variable) for x in args]):
             return NotImplemented
@@ -174,12 +179,7 @@ class Tracer(Operand):
             raise AttributeError(f"'{self._acts_as.__name__}' object has no attribute {name!r}")
         if not callable(getattr(self._acts_as, name)):
             return getattr(read(self), name)
-
-        def on_real(array: Array, *args: Any, **kwargs: Any) -> Any:
-            return getattr(array, name)(*args, **kwargs)
-
-        rule = numpy_rules.METHODS.get(name)
-        return lambda *args, **kwargs: dispatch(rule, on_real, (self, *args), kwargs)
+        return MethodType(_method(name), self)
 
     def item(self, *index: Any) -> Any:
         return read(self, keeps=False).item(*index)
@@ -192,6 +192,25 @@ class Tracer(Operand):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return read(self, keeps=False).__reduce_ex__(min(protocol, 4))
+
+
+@functools.cache
+def _method(name: str) -> Callable[..., Any]:
+    rule = numpy_rules.METHODS.get(name)
+
+    def on_real(array: Array, *args: Any, **kwargs: Any) -> Any:
+        return getattr(array, name)(*args, **kwargs)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return dispatch(rule, on_real, args, kwargs)
+
+    method.__name__ = name
+    return method
+
+
+def tells_tracer(kind: type, name: str) -> bool:
+    """Tell whether `hasattr` may tell a tracer from the value of this type that it stands for."""
+    return name.startswith("_") or (hasattr(Tracer, name) and not hasattr(kind, name))
 
 
 def real_of(value: Any) -> Any:

@@ -40,7 +40,7 @@ Place = tuple[Any, Callable[[Any, Any, Any], None], Any, Any]
 """A value, and the function, holder and key with which to replace it."""
 _LEAVES = frozenset({type(None), bool, int, float, str, set})
 _FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
-_SEALED = (slice, itertools.accumulate, itertools.repeat, itertools.zip_longest)
+_SEALED = (slice, MethodType, itertools.accumulate, itertools.repeat, itertools.zip_longest)
 """These hold any value, and cannot be given another."""
 
 
@@ -75,6 +75,8 @@ class Sweep:
             if kind.__dictoffset__:
                 self._queue.append(vars(value))
             return value if new is value else self._tuples.setdefault(id(value), new)
+        if kind is MethodType and type(value.__self__) is Tracer:
+            return getattr(self._replacement(value.__self__), value.__name__, None)
         if kind is frozenset and Tracer in map(type, value):
             return self._tuples.setdefault(id(value), frozenset(map(self.replaced, value)))
         if kind is np.ndarray and value.dtype.kind != "O":
