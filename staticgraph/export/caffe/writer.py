@@ -11,7 +11,7 @@ import numpy as np
 
 from staticgraph.capture.export import Foreign
 from staticgraph.errors import ExportError, refusal
-from staticgraph.export.caffe.schema import messages, protobuf
+from staticgraph.export.caffe.schema import MAX_BYTES, messages, protobuf
 from staticgraph.export.freezing import Example, require_stateless
 from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.export.names import Names
@@ -28,7 +28,6 @@ __all__ = ["export"]
 Message = dict[str, Any]
 """The fields of one of the schema's messages."""
 
-_MAX_BYTES = 2**31 - 1
 _LAYERS = (
     "linear, 2-D convolution, deconvolution and pooling, fixed batch and local response "
     "normalization, relu, leaky_relu, sigmoid, tanh, softmax, concat, reshape and +"
@@ -57,7 +56,7 @@ def export(
     files = {"prototxt": protobuf("text_format").MessageToBytes(net)}
     if export_params:
         arrays = [(layer, x) for layer in net.layer for x in translation.arrays[layer.name]]
-        if sum(4 * x.size for _, x in arrays) + len(files["prototxt"]) > _MAX_BYTES:
+        if sum(4 * x.size for _, x in arrays) + len(files["prototxt"]) > MAX_BYTES:
             cause = "a caffemodel holds at most 2 GiB."
             raise refusal("the model is too large.", cause, "export it to ONNX.")
         for layer, x in arrays:

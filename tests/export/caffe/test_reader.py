@@ -45,10 +45,17 @@ def test_a_missing_blob_is_named():
         model({"x": np.ones((1, 4, 6, 6), np.float32)}, ["y"], disable=["Concat/8"])
 
 
-def test_an_unknown_layer_is_left_out_with_a_warning(tmp_path):
-    (tmp_path / "model").write_bytes(MODEL.replace(b"Sigmoid", b"Mystery"))
+def test_what_depends_on_an_unknown_layer_is_refused(tmp_path):
+    (tmp_path / "model").write_bytes(MODEL.replace(b"\x07Sigmoid", b"\x07Mystery"))
     with pytest.warns(UserWarning, match="Mystery, is not supported"):
-        assert len(CaffeFunction(tmp_path / "model").layers) == 17
+        model = CaffeFunction(tmp_path / "model")
+    inputs = {"x": np.ones((2, 4, 6, 6), np.float32)}
+    assert model(inputs, ["y"])[0].shape == (2, 3)
+    for blob in "l", "z":  # The layer works in place, on l.
+        with pytest.raises(RuntimeError, match="layer Sigmoid/16 cannot run"):
+            model(inputs, [blob])
+    (z,) = model({"l": np.ones((2, 2), "f")}, ["z"], ["BatchNorm/14", "Scale/15", "Sigmoid/16"])
+    assert z.array.tolist() == [[1, 1], [1, 1]]
 
 
 NOT_TEXT = MODEL.replace(b"Convolution/0", b"Convolution/\xff")
