@@ -20,6 +20,7 @@ class Obstacle(enum.Enum):
     SEES_TRACERS = "it runs code that needs real arrays, such as a library or a test of identity"
     SPECIAL_ARRAY = "it uses {}, for which there are no kernels"
     THREADS = "it works with other threads"
+    SIGNAL = "it stores a value after an update, and another thread may be waiting for that"
     ERROR_STATE = "np.errstate asks for more than warnings"
     UNKNOWN_PYTHON = "this interpreter is not one that replays are known to work on"
     TOO_LONG = "it records more operations than can be compiled"

@@ -129,7 +129,7 @@ class Mentions:
     @property
     def changes_containers(self) -> bool:
         """Whether the user's lines may change a list, a set or a dictionary, if only for a time."""
-        return self._mutates or not _MUTATORS.isdisjoint(self.users_attributes)
+        return self._mutates or not MUTATORS.isdisjoint(self.users_attributes)
 
     @property
     def reads_whole_objects(self) -> bool:
@@ -179,7 +179,7 @@ class Mentions:
                 self._refuse(Impure(f"it uses {name}", site))
 
 
-_MUTATORS = frozenset({*dir(list), *dir(set), *dir(OrderedDict)}).difference(
+MUTATORS = frozenset({*dir(list), *dir(set), *dir(OrderedDict)}).difference(
     dir(tuple), dir(frozenset), dir(MappingProxyType)
 )
 # The last seven search only a dictionary or a set, whose making or changing is noted.

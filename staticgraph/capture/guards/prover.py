@@ -6,6 +6,7 @@ by the lines that earlier calls ran, and the proof holds if this call runs no ot
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import sys
@@ -148,7 +149,10 @@ class Prover:
         recording.began_exposed = recording.exposed
         if not is_attempt:
             watches = can_watch and (self._met_threads or not recording.exposed)
-            return Watcher(recording) if watches else None, None, arguments, kwargs
+            watcher = Watcher(recording)
+            recording.on_write = functools.partial(watcher.watch_stores, can_watch)
+            undo.append(watcher.stop)  # A write may start it.
+            return watcher if watches else None, None, arguments, kwargs
         if walk is not None:
             recording.trusted, recording.is_proving = _unaliased(walk), True
             recording.meets_real_arrays = walk.meets_real_arrays
@@ -159,6 +163,7 @@ class Prover:
             undo.append(gc.enable)
             gc.disable()
         proof = Proof(recording, walk)
+        recording.on_write = functools.partial(proof.watcher.watch_stores, can_watch)
         return proof.watcher, proof, arguments, kwargs
 
     def _attempt(self, arguments: Arguments, kwargs: Arguments) -> Walk | None:

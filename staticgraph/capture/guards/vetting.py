@@ -93,8 +93,7 @@ class Vetter:
         recording.keep_python(obstacle)
         recording.exposed = True
         recording.distrust()
-        frames = (each for each, _ in traceback.walk_stack(frame))
-        sweep = self._untrace(itertools.takewhile(lambda x: x.f_code.co_filename != _ROOT, frames))
+        sweep = self._untrace(frames_of_call(frame))
         sweep.through_containers()
         sweep.through_objects()
 
@@ -218,6 +217,13 @@ def _parts(value: Any, names: set[str]) -> list[Any]:
             is_slot = inspect.ismemberdescriptor(table[name]) and not isinstance(value, type)
             found.append(getattr(value, name, None) if is_slot else table[name])
     return [x for x in found if not inspect.ismemberdescriptor(x)]
+
+
+def frames_of_call(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame and its callers, as far as the decorated function."""
+    while frame is not None and frame.f_code.co_filename != _ROOT:
+        yield frame
+        frame = frame.f_back
 
 
 def interrupts_recording() -> bool:

@@ -16,7 +16,8 @@ from staticgraph.capture import cpython
 from staticgraph.capture.guards.bytecode import Coverage, Ran, inspected_in
 from staticgraph.capture.guards.kinds import sharing_attributes
 from staticgraph.capture.guards.purity import PROBES, is_inert, may_call_runtime, may_run_unwatched
-from staticgraph.capture.guards.vetting import Vetter, interrupts_recording
+from staticgraph.capture.guards.signals import has_onlookers, storing_lines
+from staticgraph.capture.guards.vetting import Vetter, frames_of_call, interrupts_recording
 from staticgraph.capture.origins import Origin, origin_of_file
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import Tracer, read, tells_tracer
@@ -40,6 +41,7 @@ class Watcher:
     def __init__(self, recording: CallRecording) -> None:
         self.recording, self.vetter = recording, Vetter(recording)
         self._hook: Hook | None = None
+        self._has_onlookers: bool | None = None
 
     def start(self) -> None:
         self.recording.watched = True
@@ -54,12 +56,28 @@ class Watcher:
             self.recording.keep_python(Obstacle.DEBUGGER)
         self._hook = None
 
+    def watch_stores(self, can_watch: bool) -> None:
+        """From now on, have pending writes run before the user's code can tell a thread of them."""
+        if self._has_onlookers is None:
+            self._has_onlookers = has_onlookers()
+        if self._has_onlookers and not can_watch:
+            self._publish()
+        elif self._has_onlookers:
+            for frame in filter(_is_users, frames_of_call(sys._getframe())):
+                frame.f_trace = frame.f_trace or self._on_line
+            if self._hook is None:
+                self.start()
+
+    def _publish(self) -> None:
+        if self.recording.written and not self.recording.updating:
+            self.recording.flush(Obstacle.SIGNAL)
+
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Hook | None:
         code = frame.f_code
         origin = origin_of_file(code.co_filename)
         if origin is Origin.USER and not _is_boilerplate(frame):
             self.vetter.vet(frame)
-            return self._on_line if inspected_in(code) else None
+            return self._on_line if inspected_in(code) or self._has_onlookers else None
         if origin is Origin.LIBRARY and code.co_name == "__instancecheck__":
             cpython.replace_locals(frame, _of_its_type)
         return None
@@ -67,6 +85,12 @@ class Watcher:
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "line" and (chains := inspected_in(frame.f_code).get(frame.f_lineno)):
             self.vetter.check_operands(frame, chains)
+        if self._has_onlookers and self._hook is not None:
+            # The line that a function returns to may go on to store its result.
+            for each in frames_of_call(frame.f_back) if event == "return" else [frame]:
+                is_store = _is_users(each) and each.f_lineno in storing_lines(each.f_code)
+                if is_store and not interrupts_recording():
+                    self._publish()
 
 
 class CoverageWatcher(Watcher):
@@ -179,7 +203,7 @@ class CoverageWatcher(Watcher):
             elif event == "exception" and is_users and issubclass(argument[0], TypeError):
                 self.coverage.handles_type_error = True
                 self.surprised |= not self.expected.handles_type_error
-            if inspects:
+            if inspects or (is_users and self._has_onlookers):
                 self._on_line(frame, event, argument)
 
         return hook

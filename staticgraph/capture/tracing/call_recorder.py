@@ -54,6 +54,8 @@ class CallRecording(ArrayRecording):
         super().__init__()
         self._is_built_in_pass = False
         self.serial = next(_serials)
+        # Called after an optimizer's update or the user's own write, which may still be pending.
+        self.on_write: Callable[[], None] = lambda: None
         self.made: list[weakref.ref[Variable]] = []
         self.uses: dict[int, Use] = {}
         self.steps: list[tuple[weakref.ref[Application], Any]] = []
@@ -115,6 +117,8 @@ class CallRecording(ArrayRecording):
 
     def note_update(self, is_under_way: bool) -> None:
         self.updating = is_under_way
+        if not is_under_way:
+            self.on_write()
 
     def note_setting(self, setting: Setting) -> None:
         self.pinned.append(setting)

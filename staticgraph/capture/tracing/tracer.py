@@ -279,6 +279,7 @@ def dispatch(rule: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> 
     """Record by `rule` if it can. Otherwise NumPy does the work, or raises its own error."""
     recorder: Any = slot.recorder
     if rule and recorder and not recorder.plain and _suits_devices(rule, args, kwargs):
+        written = len(recorder.written)
         try:
             result = rule(*args, **kwargs)
         except numpy_rules.NOT_RECORDABLE:
@@ -290,6 +291,8 @@ def dispatch(rule: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> 
             if not recorder.watched or not called_by_user(sys._getframe()):
                 return result
             recorder.touched = True
+            if len(recorder.written) > written:
+                recorder.on_write()
             is_host_array = type(result) is Tracer and result._acts_as is np.ndarray
             return as_numpy_lays_it(result, on_real, args, kwargs) if is_host_array else result
     return on_real(*read(args), **read(kwargs))
