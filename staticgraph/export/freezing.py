@@ -18,6 +18,7 @@ from staticgraph.core.random import generator
 from staticgraph.core.variable import as_array, as_variable
 from staticgraph.devices.device import CPU
 from staticgraph.errors import ExportError, refusal
+from staticgraph.export.carrying import require_nothing_carried
 from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.ir import Array, Graph, Kind, Node, Shape, describe
 from staticgraph.support.configuration import force_backprop_mode, using_config
@@ -53,9 +54,9 @@ class Example:
         self.args, self.structure = args, _indices(args)
         self.arrays = [CPU.send(as_array(x)) for x in leaves(args) if is_tensor(x)]
 
-    def _call(self, function: Any, args: Any, *first: Any) -> Any:
+    def _call(self, function: Any, args: Any) -> Any:
         with using_config("train", self.train):
-            return function(*first, **args) if isinstance(args, dict) else function(*first, *args)
+            return function(**args) if isinstance(args, dict) else function(*args)
 
     def freeze(self) -> Frozen:
         """Record the model on the example, and make sure that another call would do the same."""
@@ -63,31 +64,40 @@ class Example:
             return self.schedule.at(self.schedule.sizes_of(self.arrays))
         first = self.record()
         _require_same(first, self.record())
+        require_nothing_carried(first, self._record_two_calls())
         return first
 
     def record(self, shapes: Sequence[Shape] | None = None) -> Frozen:
         """Record the model on the example, or as if its arrays had other shapes."""
         capture = capture_graph if shapes is None else functools.partial(capture_resized, shapes)
         results: list[Any] = []
+
+        def run(args: Any) -> Any:
+            results.append(_indices(result := self._call(self.model, args)))
+            return result
+
+        return Frozen(*self._captured(capture, run, self.args), *results)
+
+    def _record_two_calls(self) -> Frozen:
+        def run(*calls: Any) -> Any:
+            return [self._call(self.model, args) for args in calls][-1]
+
+        return Frozen(*self._captured(capture_graph, run, self.args, self.args), None)
+
+    def _captured(self, capture: Any, run: Any, *calls: Any) -> tuple[Graph, dict[Node, Array]]:
+        # The capture names parameters, and restores state, starting from this link.
+        run.__self__ = getattr(self.model, "__self__", self.model)
         try:
-            captured = self._call(capture, self.args, self._noting(results))
+            with using_config("train", self.train):
+                captured = capture(run, *calls)
         except CaptureError as error:
             raise ExportError(str(error)) from None
         graph = captured.graph
         if not graph.outputs:
             cause = "it returned no array or Variable."
             raise refusal("there is nothing to export.", cause, "return the model's results.")
-        weights = zip(graph.inputs[len(self.arrays) :], captured.arrays, strict=True)
-        return Frozen(graph, {node: CPU.send(x) for node, x in weights}, *results)
-
-    def _noting(self, results: list[Any]) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            results.append(_indices(result := self.model(*args, **kwargs)))
-            return result
-
-        # The capture names parameters, and restores state, starting from this link.
-        run.__self__ = getattr(self.model, "__self__", self.model)  # type: ignore[attr-defined]
-        return run
+        weights = zip(graph.inputs[len(calls) * len(self.arrays) :], captured.arrays, strict=True)
+        return graph, {node: CPU.send(x) for node, x in weights}
 
     def gradients(self, seeds: Sequence[Array] | None) -> dict[str, Array]:
         """Return the gradient of each parameter by its path, computed on a copy of the model."""

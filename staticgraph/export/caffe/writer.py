@@ -53,7 +53,7 @@ def export(
     require_stateless(frozen, "Caffe")
     translation = _Net(frozen)
     net = messages()["Net"](name=str(graph_name), layer=translation.layers)
-    files = {"prototxt": protobuf("text_format").MessageToBytes(net)}
+    files = {"prototxt": protobuf("text_format").MessageToString(net).encode()}
     if export_params:
         arrays = [(layer, x) for layer in net.layer for x in translation.arrays[layer.name]]
         if sum(4 * x.size for _, x in arrays) + len(files["prototxt"]) > MAX_BYTES:

@@ -36,7 +36,7 @@ def element_type(dtype: Any) -> int:
 
 
 def parameter_name(label: str) -> str:
-    return "param_" + re.sub(r"\W", "_", label, flags=re.ASCII)
+    return "param_" + re.sub(r"\W", "_", label)
 
 
 class Step(NamedTuple):
@@ -56,6 +56,7 @@ class Builder:
         self.steps: list[Step] = []
         self.outputs: list[str] = []
         self.weights: dict[str, Array] = {}
+        self.parameters: dict[str, str] = {}  # The name for each path in the model.
         self.literals: dict[str, Array] = {}
         self.values: dict[Node, str] = {}
         self._sizes: Sizes
@@ -136,7 +137,7 @@ class Builder:
 
     def _weight(self, label: str, array: Array) -> str:
         if label:
-            name = self.names.like(parameter_name(label))
+            name = self.parameters[label] = self.names.like(parameter_name(label))
             self.weights[name] = array
             return name
         if array.size and array.tobytes() == array.flat[0].tobytes() * array.size:

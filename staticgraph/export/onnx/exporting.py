@@ -7,7 +7,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from staticgraph.core.variable import Variable, as_array
 from staticgraph.export.dynamic.axes import with_dynamic_axes
@@ -18,7 +18,7 @@ from staticgraph.export.onnx import composites, primitives, routines  # noqa: F4
 from staticgraph.export.onnx.builder import Builder, parameter_name
 from staticgraph.export.onnx.converters import Converters
 from staticgraph.export.onnx.protos import Model, Port, tensor
-from staticgraph.ir import Node
+from staticgraph.ir import Array, Node
 from staticgraph.ir.sizes import is_symbolic
 from staticgraph.support.extras import require
 from staticgraph.support.files import PathLike, atomic_write, folder_for
@@ -57,6 +57,48 @@ def export(
     least and greatest size. With `return_named_inout`, the result is the model, and its inputs and
     outputs as Variables by name. `no_testcase` has no effect.
     """
+    translation = _translate(
+        model, args, export_params, graph_name, opset_version, input_names, output_names, train,
+        external_converters, external_opset_imports, input_shapes, size_ranges,
+    )  # fmt: skip
+    named = translation.named_values() if return_named_inout else None
+    with contextlib.ExitStack() as drafts:
+        proto = translation.model.finish(filename, save_text, drafts)
+    return proto if named is None else (proto, *named)
+
+
+class _Translation(NamedTuple):
+    model: Model
+    builder: Builder
+    frozen: Frozen
+    inputs: dict[str, Array]
+    outputs: list[str]
+
+    def named_values(self) -> tuple[dict[str, Variable], dict[str, Variable]]:
+        """Return the example's inputs and outputs."""
+        results = map(Variable, self.frozen.evaluate(self.inputs.values()))
+        inputs = {name: Variable(x) for name, x in self.inputs.items()}
+        return inputs, dict(zip(self.outputs, results, strict=True))
+
+    def parameter(self, path: str) -> str:
+        """Return a parameter's name in the file, or a new one if no result depends on it."""
+        return self.builder.parameters.get(path) or self.builder.names.like(parameter_name(path))
+
+
+def _translate(
+    model: Any,
+    args: Any,
+    export_params: bool = True,
+    graph_name: str = "Graph",
+    opset_version: int | None = None,
+    input_names: Any = None,
+    output_names: Any = None,
+    train: bool = False,
+    external_converters: Mapping[str, Callable[..., Any]] | None = None,
+    external_opset_imports: Mapping[str, int] | None = None,
+    input_shapes: Any = None,
+    size_ranges: Mapping[str, tuple[int, int]] | None = None,
+) -> _Translation:
     require("onnx", "onnx")
     opset = _DEFAULT_OPSET_VERSION if opset_version is None else operator.index(opset_version)
     if not MINIMUM_OPSET_VERSION <= opset <= MAXIMUM_OPSET_VERSION:
@@ -68,7 +110,6 @@ def export(
     frozen = example.freeze()
     if not train:
         require_stateless(frozen, "ONNX")
-    arrays = example.arrays
 
     inputs = listed("input_names", input_names, example.structure)
     outputs = listed("output_names", output_names, frozen.results)
@@ -86,11 +127,8 @@ def export(
     starts, ends = ports[: len(inputs)], ports[len(inputs) :]
     draft = Model(builder, starts, ends, graph_name, external_opset_imports, export_params)
     draft.check()
-    if not return_named_inout:
-        return draft.finish(filename, save_text)
-    named_inputs = dict(zip(inputs, map(Variable, arrays), strict=True))
-    named_outputs = dict(zip(outputs, map(Variable, frozen.evaluate(arrays)), strict=True))
-    return draft.finish(filename, save_text), named_inputs, named_outputs
+    arrays = dict(zip(inputs, example.arrays, strict=True))
+    return _Translation(draft, builder, frozen, arrays, outputs)
 
 
 def _ports(model: Frozen, names: Sequence[str], nodes: Sequence[Node]) -> list[Port]:
@@ -111,16 +149,18 @@ def export_testcase(
     With `output_grad`, also write each parameter's gradient: from ones if it is True, and
     otherwise from the array given for each output. The other keywords are those of `export`.
     """
-    groups: dict[str, dict[str, Any]] = {}
+    save_text = kwargs.pop("save_text", False)
+    kwargs.pop("no_testcase", None)
+    translation = _translate(model, args, **kwargs)
+    inputs, outputs = translation.named_values()
+    groups: dict[str, dict[str, Any]] = {"input": inputs, "output": outputs}
     if output_grad is not False and output_grad is not None:
         seeds = None if output_grad is True else leaves(output_grad)
         gradients = Example(model, args, kwargs.get("train", False)).gradients(seeds)
-        groups["gradient"] = {parameter_name(path[1:]): x for path, x in gradients.items()}
+        groups["gradient"] = {translation.parameter(path[1:]): x for path, x in gradients.items()}
     data = os.path.join(out_dir, "test_data_set_0")
     with folder_for(data), contextlib.ExitStack() as drafts:
-        path = os.path.join(out_dir, "model.onnx")
-        _, inputs, outputs = export(model, args, path, return_named_inout=True, **kwargs)
-        groups |= {"input": inputs, "output": outputs}
+        translation.model.finish(os.path.join(out_dir, "model.onnx"), save_text, drafts)
         stale = set(filter(_DATA_FILE.fullmatch, os.listdir(data)))
         for kind, named in groups.items():
             for index, (name, array) in enumerate(named.items()):

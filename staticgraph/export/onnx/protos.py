@@ -103,42 +103,84 @@ class Model:
                 fix="use float32 and int32 values, and give a custom operator its own domain.",
             ) from error
 
-    def finish(self, filename: Any, save_text: bool) -> Any:
-        """Add the large arrays, write the files if there is a name, and return the ModelProto."""
+    def finish(self, filename: Any, save_text: bool, drafts: contextlib.ExitStack) -> Any:
+        """Add the large arrays, write the files if there is a name, and return the ModelProto.
+
+        The files replace earlier ones when `drafts` closes.
+        """
         graph = self.proto.graph
         del graph.input[len(graph.input) - len(self.large) :]
         is_path = isinstance(filename, str | os.PathLike)
-        with contextlib.ExitStack() as drafts:
 
-            def create(suffix: str) -> Any:
-                draft = drafts.enter_context(atomic_write(os.fspath(filename) + suffix))
-                return open(draft, "wb")
+        def create(suffix: str) -> Any:
+            return open(drafts.enter_context(atomic_write(os.fspath(filename) + suffix)), "wb")
 
-            # Drafts replace their files in reverse order, so the model comes after its data.
-            with create("") if is_path else contextlib.nullcontext(filename) as main:
-                if sum(x.nbytes for x in self.large.values()) <= INLINE_BYTES:
-                    graph.initializer.extend(tensor(x, name) for name, x in self.large.items())
-                elif is_path:
-                    with create(".data") as file:
-                        self._write_externally(file, os.path.basename(filename) + ".data")
-                else:
+        # Drafts replace their files in reverse order, so the model comes after its data.
+        with create("") if is_path else contextlib.nullcontext(filename) as main:
+            inline, text_format = self.large, _text_format(filename) if is_path else None
+            if sum(x.nbytes for x in self.large.values()) > INLINE_BYTES:
+                if not is_path:
                     cause = "ONNX keeps weights past 2 GB in a second file, beside the model."
                     raise refusal("the model needs a file name.", cause, "give filename a path.")
-                if save_text and is_path:
-                    with create(".txt") as file:
-                        file.write(str(self.proto).encode())
-                if main is not None:
-                    main.write(self.proto.SerializeToString())
+                with create(".data") as file:
+                    self._write_externally(file, os.path.basename(filename) + ".data")
+                inline = {}
+            if main is not None and text_format is None:
+                self._write_with(inline, main)
+            for name, array in inline.items():
+                graph.initializer.add(**_header(name, array)).raw_data = bytes(_raw(array))
+            if text_format is not None:
+                main.write(text_format.serialize_proto(self.proto))
+        if save_text and is_path:
+            with create(".txt") as file:
+                file.write(str(self.proto).encode())
         return self.proto
+
+    def _write_with(self, arrays: Mapping[str, Array], file: Any) -> None:
+        """Write the model with more initializers, of which protobuf would make two more copies."""
+        onnx = require("onnx", "onnx")
+        graph, heads = self.proto.graph.SerializeToString(), []
+        for name, x in arrays.items():
+            head = onnx.TensorProto(**_header(name, x)).SerializeToString()
+            head += _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, x.nbytes)
+            heads.append(
+                _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(head) + x.nbytes) + head
+            )
+        rest = {f.name: value for f, value in self.proto.ListFields() if f.name != "graph"}
+        size = len(graph) + sum(map(len, heads)) + sum(x.nbytes for x in arrays.values())
+        file.write(onnx.ModelProto(**rest).SerializeToString())
+        file.write(_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
+        for head, x in zip(heads, arrays.values(), strict=True):
+            file.write(head)
+            file.write(_raw(x))
 
     def _write_externally(self, file: Any, location: str) -> None:
         for name, array in self.large.items():
             file.write(bytes(-file.tell() % _PAGE))
-            stored = self.proto.graph.initializer.add(
-                name=name, dims=array.shape, data_type=element_type(array.dtype)
-            )
+            stored = self.proto.graph.initializer.add(**_header(name, array))
             stored.data_location = stored.EXTERNAL
             place = {"location": location, "offset": file.tell(), "length": array.nbytes}
             for key, value in place.items():
                 stored.external_data.add(key=key, value=str(value))
-            file.write(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
+            file.write(_raw(array))
+
+
+def _text_format(path: Any) -> Any:
+    """Return the serializer that `onnx.load` would take for this suffix, unless it is binary."""
+    registry = require("onnx", "onnx").serialization.registry
+    name = registry.get_format_from_file_extension(os.path.splitext(path)[1])
+    return None if name in (None, "protobuf") else registry.get(name)
+
+
+def _header(name: str, array: Array) -> dict[str, Any]:
+    return {"name": name, "dims": array.shape, "data_type": element_type(array.dtype)}
+
+
+def _raw(array: Array) -> memoryview:
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).view("B").data
+
+
+def _field(number: int, size: int) -> bytes:
+    """Return what precedes `size` bytes in one of the first 15 fields of a message."""
+    groups = [size >> shift & 127 for shift in range(0, size.bit_length() or 1, 7)]
+    return bytes([number << 3 | 2, *[group | 128 for group in groups[:-1]], groups[-1]])

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
+
+import numpy as np
+from numpy.polynomial import chebyshev
 
 from staticgraph.export.onnx.builder import Builder, translates
 from staticgraph.functions.math import linalg, special
@@ -23,9 +27,34 @@ def _arctan2(b: Builder, node: Node, *xs: str) -> str:
     return b.formula(by_quadrant, node)
 
 
+_ERFC_FITTED, _ERFC_ZERO, _ERFC_KNEE = 26.5, 28.0, 3.0
+_ERFC_STRETCH = 2 * (_ERFC_FITTED + _ERFC_KNEE) / _ERFC_FITTED
+
+
+@functools.cache
+def _erfc_polynomial(degree: int) -> list[float]:
+    """Fit `erfc(x) * exp(x * x) * (x + knee)`, with the range of x mapped to [-1, 1]."""
+
+    def scaled(t: float) -> float:
+        x = _ERFC_KNEE * (t + 1) / (_ERFC_STRETCH - t - 1)
+        return math.erfc(x) * math.exp(x * x) * (x + _ERFC_KNEE)
+
+    return chebyshev.cheb2poly(chebyshev.chebinterpolate(np.vectorize(scaled), degree)).tolist()
+
+
 @translates(special.Erfc)
 def _erfc(b: Builder, node: Node, x: str) -> str:
-    return b.formula(lambda x: 1 - ops.erf(x), node)
+    def with_its_tail(x: Value) -> Value:  # `1 - erf(x)` is 0 from about 4 on.
+        size = abs(ops.cast(x, np.promote_types(node.dtype, np.float32)))
+        size = ops.where(ops.less(_ERFC_ZERO, size), _ERFC_ZERO, size)
+        t = size / (size + _ERFC_KNEE) * _ERFC_STRETCH - 1
+        *lower, total = _erfc_polynomial(20 if node.dtype == np.float64 else 10)
+        for coefficient in reversed(lower):
+            total = t * total + coefficient
+        y = total / (size + _ERFC_KNEE) * ops.exp(-size * size)
+        return ops.cast(ops.where(ops.less(x, 0), 2 - y, y), node.dtype)
+
+    return b.formula(with_its_tail, node)
 
 
 @translates(linalg.Fourier)

@@ -117,7 +117,12 @@ def test_state_that_feeds_later_calls_is_refused():
 
 @pytest.mark.parametrize("train", [False, True])
 def test_exporting_changes_nothing_in_the_model(train, tmp_path):
-    model = sg.Sequential(Residual(), L.LSTM(5, 2))
+    class Restarting(sg.Sequential):
+        def forward(self, x):
+            self[1].reset_state()
+            return super().forward(x)
+
+    model = Restarting(Residual(), L.LSTM(5, 2))
     model[1](normal(2, 5))
     state, before = (model[1].h, model[1].c), copy.deepcopy(model)
     sg.seed(1)
