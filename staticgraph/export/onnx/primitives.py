@@ -309,6 +309,8 @@ def _row_numbers(b: Builder, indices: Node, rows: int) -> str:
         ) if tested is moved is plain and (zero.value, size.value) == (0, rows):  # fmt: skip
             # ONNX counts negative indices from the end too, and rejects those out of range.
             return b.cast(b.values[plain], plain.dtype, INDEX)
+        case Node(ops.WrapIndices() as wrap, [plain]) if wrap.size == rows:
+            return b.cast(b.values[plain], plain.dtype, INDEX)
     wide = b.cast(b.values[indices], indices.dtype, INDEX)
     return b.emit("Clip", wide, b.literal(0), b.literal(rows - 1))
 
