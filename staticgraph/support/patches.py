@@ -19,7 +19,7 @@ dependents: weakref.WeakSet[Any] = weakref.WeakSet()
 """Each has `expire` called at the next patch, or when one is undone."""
 
 
-class _Module(ModuleType):
+class WatchedModule(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
         super().__setattr__(name, value)
@@ -36,7 +36,7 @@ class _Module(ModuleType):
         return importlib.import_module, (self.__name__,)
 
 
-MODULE_TYPES = (ModuleType, _Module)
+MODULE_TYPES = (ModuleType, WatchedModule)
 """The types of modules that have no behaviour of their own."""
 
 
@@ -46,4 +46,4 @@ def watch() -> None:
         package, _, path = name.partition(".")
         is_ours = package == "staticgraph" and type(module) is ModuleType
         if is_ours and path.partition(".")[0] in _COMPUTING:
-            module.__class__ = _Module
+            module.__class__ = WatchedModule

@@ -9,6 +9,15 @@ from typing import Any, NamedTuple
 
 from staticgraph.capture.origins import differs
 from staticgraph.capture.wrappers import MISS
+from staticgraph.support import patches
+from staticgraph.support.configuration import LocalConfig, config
+
+_BUILT_IN_SETTINGS = frozenset(LocalConfig.__annotations__)
+
+
+def read_setting(name: str) -> str:
+    """Return `config.<name>` for code that has `overrides = vars(config)`, which is quicker."""
+    return f"(overrides[{name!r}] if {name!r} in overrides else LocalConfig.{name})"
 
 
 class Source(NamedTuple):
@@ -62,8 +71,13 @@ class Code:
 
     def attribute(self, holder: Source, name: str, table: Source | None = None) -> Source:
         """Return an attribute, taken from the holder's dictionary if that is given as `table`."""
+        known = self.namespace.get(holder.code)
+        if type(known) is patches.WatchedModule and name in vars(known):
+            table = self.constant(vars(known))  # Python's quick lookup is only for plain modules.
         if table is not None:
             code = f"{table}[{self.constant(name)}]"
+        elif known is config and name in _BUILT_IN_SETTINGS:
+            code = read_setting(name)
         elif name.isidentifier() and name.isascii() and not keyword.iskeyword(name):
             code = f"{holder}.{name}"
         else:

@@ -16,7 +16,7 @@ from staticgraph.capture.backward.segment import Segment
 from staticgraph.capture.backward.tape_template import LONE_SPENT
 from staticgraph.capture.guards.builder import Walk
 from staticgraph.capture.guards.bytecode import Coverage
-from staticgraph.capture.guards.codegen import Source
+from staticgraph.capture.guards.codegen import Source, read_setting
 from staticgraph.capture.guards.definitions import ABSENT, Snapshot
 from staticgraph.capture.guards.kinds import is_rebuildable
 from staticgraph.capture.guards.purity import Impure
@@ -35,14 +35,15 @@ from staticgraph.core.variable import Variable
 from staticgraph.errors import Site
 from staticgraph.ir.op import slot
 from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array, loaded_cupy
-from staticgraph.support.configuration import config
+from staticgraph.support.configuration import LocalConfig, config
 
 FIRST_PATIENCE = 256
 _RUNTIME = {
     "LONE_SPENT": LONE_SPENT, "Rejected": Rejected, "Segment": Segment, "Variable": Variable,
     "VariableNode": VariableNode, "config": config, **cpython.HOLDERS_NAMES,
     "gettrace": sys.gettrace, "new": object.__new__, "report": report_later, "slot": slot,
-    "error_state": cpython.error_state, "numpy_may_raise": cpython.numpy_may_raise,
+    "LocalConfig": LocalConfig, "error_state": cpython.error_state,
+    "numpy_may_raise": cpython.numpy_may_raise,
 }  # fmt: skip
 
 
@@ -124,8 +125,9 @@ class Writer:
         usual = code.constant(cpython.error_state())
         lines = [
             "def replay(args, kwargs):",
-            "    if slot.recorder or not config.use_static_graph or gettrace(): return MISS",
-            "    if config.debug: return MISS",
+            "    overrides = config.__dict__",
+            f"    if slot.recorder or gettrace() or {read_setting('debug')}: return MISS",
+            f"    if not {read_setting('use_static_graph')}: return MISS",
             f"    if error_state() is not {usual} and numpy_may_raise(): return MISS",
             "    try:",
             *guards,
