@@ -34,7 +34,9 @@ MAX_BYTES = 1 << 30
 """What one decorated function may keep in spare outputs."""
 MAX_STRUCTURES = 256
 MAX_SYMBOLS = 12
-"""Sizes that vary apart. More are data, such as a list's lengths, and would never settle."""
+"""Settings that vary apart from the inputs' sizes. More are data, and would never settle."""
+MAX_INPUT_SYMBOLS = 160
+"""Sizes of inputs that vary apart, such as the lengths of a list of sequences."""
 _EXAMPLES = 8
 _REFINEMENTS = 8  # Of one structure, before each more has to be paid for.
 _BOUND_SIZES = 64
@@ -234,7 +236,7 @@ class Cache:
         stands_alone = numbers in structure.exact or numbers in structure.settled
         structure.examples = [*others[-_EXAMPLES + 1 :], numbers]
         family, has_all = (None, False) if stands_alone else _generalized(graph, others, nodes)
-        if family is not None and len(family.symbols) > MAX_SYMBOLS:
+        if family is not None and _has_too_many_symbols(family):
             if structure.unserved[numbers] < RECURRENCE:
                 raise _TooManySizes
             family = None
@@ -289,6 +291,12 @@ class Cache:
             elif spare_bytes > MAX_BYTES:
                 code.spares.are_kept = False
                 code.spares.forget()
+
+
+def _has_too_many_symbols(family: Family) -> bool:
+    sizes = {size for node in family.graph.inputs for size in node.shape}
+    settings = set(family.symbols) - sizes
+    return len(settings) > MAX_SYMBOLS or len(family.symbols) > MAX_INPUT_SYMBOLS
 
 
 def _generalized(

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.capture.loops import rolling
 from staticgraph.capture.tracing import cupy_calls
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.trace import Signature
@@ -16,12 +17,14 @@ from staticgraph.capture.tracing.tracer import Tracer, final_value, real_of, roo
 from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.core import fields, reporter
 from staticgraph.core.link import Link
+from staticgraph.core.stepping import Stepper
 from staticgraph.core.variable import Variable, apply, as_array, wrap
 from staticgraph.errors import explained
 from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.movement import Slice
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Kind, Op, operation, recording_with
+from staticgraph.ir.scan_gradient import untied
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, Shape, array_module, duplicate, is_array, working_on
 from staticgraph.support.tree import map_leaves
@@ -119,6 +122,9 @@ class DryRun(CallRecording):
             return self.record(next(steps), list(map(as_array, operands)))
 
         return _mapped(result, recorded)
+
+    def roll(self, stepper: Stepper, is_lean: bool) -> list[Variable] | None:
+        return rolling.roll(self, stepper, is_lean)
 
     def _contents(self, array: Array) -> Array:
         return duplicate(self.peek(self.index_of(array)))
@@ -256,7 +262,7 @@ def _capture(recording: DryRun, function: Callable[..., Any], args: Any, kwargs:
 def _captured(recording: DryRun, count: int, outputs: list[int], structure: Any) -> Captured:
     labels = recording.labels()
     trace = recording.trace(())._replace(outputs=tuple(outputs))
-    whole = trace.graph(recording.scalars, (), labels, recording.sites)
+    whole = untied(trace.graph(recording.scalars, (), labels, recording.sites))
     used, state = set(ancestry(whole.outputs)), set(whole.inputs[count:])
     writes: dict[Node, Node] = {}
     while more := {old: new for old, new in whole.writes if old in state and old in used}:

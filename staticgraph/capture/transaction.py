@@ -16,6 +16,7 @@ from staticgraph.capture.budget import LONG_COMPILE, cost_of, loss_of_following
 from staticgraph.capture.cache import Cache, Request
 from staticgraph.capture.guards.prover import Proof, Prover, Shapes
 from staticgraph.capture.guards.replay import Replay, Run
+from staticgraph.capture.loops import rolling
 from staticgraph.capture.origins import rose_in_users_code
 from staticgraph.capture.runners import Runner
 from staticgraph.capture.tracing import cupy_calls
@@ -25,6 +26,8 @@ from staticgraph.capture.tracing.trace import Trace
 from staticgraph.capture.tracing.tracer import array_of, final_value, real_of
 from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.compiler import Rejected
+from staticgraph.core.stepping import Stepper
+from staticgraph.core.variable import Variable
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Kind, slot
@@ -117,6 +120,9 @@ class Call(CallRecording):
         if request.refusal is not None:
             self.fallback, self.is_futile = request.refusal, not self.run.schedule
         return runner
+
+    def roll(self, stepper: Stepper, is_lean: bool) -> list[Variable] | None:
+        return rolling.roll(self, stepper, is_lean)
 
     def distrust(self) -> None:
         if self.proof is not None:

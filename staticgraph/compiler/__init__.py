@@ -6,6 +6,7 @@ from typing import Protocol
 from staticgraph.compiler.executable import Compiled, Executable, Interpreted, Rejected
 from staticgraph.ir.families import Unsupported
 from staticgraph.ir.graph import Graph
+from staticgraph.ir.scan import nested_nodes
 from staticgraph.ir.sizes import Size, Undecided
 from staticgraph.support.arrays import Array
 from staticgraph.support.forking import compiling
@@ -51,6 +52,7 @@ def _compile(graph: Graph, symbols: Sequence[Size], inputs: Sequence[Array]) -> 
         from staticgraph.compiler.targets import target_for
 
         target = target_for(graph, inputs)
-        if lacking := {str(x.dtype) for x in graph.nodes if code(x.dtype) not in target.dtypes}:
+        dtypes = {node.dtype for node in nested_nodes(graph)}
+        if lacking := {str(dtype) for dtype in dtypes if code(dtype) not in target.dtypes}:
             raise Unsupported(f"there are no kernels here for {min(lacking)}")
         return target.compile(graph, symbols)

@@ -11,6 +11,7 @@ from staticgraph.support.arrays import Array
 if TYPE_CHECKING:
     from staticgraph.core.link import Link
     from staticgraph.core.scalars import Setting
+    from staticgraph.core.stepping import Stepper
     from staticgraph.core.tape import Application, Creator, VariableNode
     from staticgraph.core.update_rule import UpdateRule
     from staticgraph.core.variable import Variable
@@ -36,6 +37,8 @@ class Recorder(op.ArrayRecorder, Protocol):
         self, step: Creator, wanted: list[int], gys: list[Any], taped: bool
     ) -> Any: ...
     def foreign(self, name: str, function: Any, operands: Any, run: Callable[..., Any]) -> Any: ...
+
+    def roll(self, stepper: Stepper, is_lean: bool) -> list[Variable] | None: ...
 
     def note_new(self, variable: Variable) -> None: ...
     def note_use(self, variable: Variable) -> None: ...

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from staticgraph.errors import Site
 from staticgraph.ir import Composite, Graph, Kind, Node, ops
+from staticgraph.ir.body import Body
 from staticgraph.ir.composite import expansion
+from staticgraph.ir.loops import without_dead_results
+from staticgraph.ir.scan import Scan
 
 
 def primitives_of(graph: Graph) -> Graph:
@@ -23,6 +27,10 @@ def primitives_of(graph: Graph) -> Graph:
                 inner = expansion(node.op, *[x.spec for x in operands])
                 result = copy(inner, operands, node.site or site)[inner.outputs[0]]
                 made[node] = ops.reshape(result, node.shape)  # Symbols may spell it otherwise.
+            elif isinstance(node.op, Scan):
+                body = Body.of(primitives_of(node.op.graph(operands)))
+                made[node] = Node(replace(node.op, body=body), operands, node.site or site)
+                checks.extend([made[node]] * bool(body.effects))
             else:
                 made[node] = Node(node.op, operands, node.site or site, node.spec)
                 if node.op.kind is Kind.CHECK:
@@ -30,4 +38,4 @@ def primitives_of(graph: Graph) -> Graph:
         return made
 
     flat = graph.with_roots(copy(graph, graph.inputs, None).__getitem__)
-    return Graph(flat.inputs, flat.outputs, flat.writes, tuple(checks))
+    return without_dead_results(Graph(flat.inputs, flat.outputs, flat.writes, tuple(checks)))

@@ -33,5 +33,6 @@ from staticgraph.functions.normalization.whitening import *
 from staticgraph.functions.recomputation import *
 from staticgraph.functions.rnn.n_step import *
 from staticgraph.functions.rnn.recurrent import *
+from staticgraph.functions.scanning import *
 
 __all__ = sorted(name for name, value in globals().items() if _inspect.isfunction(value))

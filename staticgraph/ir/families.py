@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from staticgraph.errors import ShapeError
@@ -19,6 +20,7 @@ from staticgraph.ir.guesses import Guesses, Solved
 from staticgraph.ir.numbering import Numbers, map_op, split_op
 from staticgraph.ir.op import Op
 from staticgraph.ir.printing import node_names
+from staticgraph.ir.scan import Scan
 from staticgraph.ir.sizes import (
     Size,
     evaluator,
@@ -47,6 +49,9 @@ def resolve(op: Op, evaluate: Callable[[Any], Any]) -> Op:
         return resolve(op.composite, evaluate)
     if isinstance(op, Gradient):
         return Gradient(resolve(op.op, evaluate), op.wrt)
+    if isinstance(op, Scan):
+        body = op.body.with_ops(lambda inner: resolve(inner, evaluate))
+        return replace(op, length=evaluate(op.length), body=body)
     return map_op(op, evaluate)
 
 

@@ -7,18 +7,22 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from staticgraph.errors import ShapeError
 from staticgraph.ir import ops
+from staticgraph.ir.body import Body
 from staticgraph.ir.composite import Composite, Unexpanded
 from staticgraph.ir.gradients import Gradient
 from staticgraph.ir.graph import Graph, Node, trace
 from staticgraph.ir.movement import Assemble, Broadcast, Reshape, Slice
 from staticgraph.ir.numbering import Numbers, map_numbers, map_op, split_op
 from staticgraph.ir.op import Op
+from staticgraph.ir.scan import Result, Scan
+from staticgraph.ir.scan_gradient import Tie
 from staticgraph.ir.sizes import (
     Formula,
     Size,
@@ -171,7 +175,14 @@ class Guesses:
         op, positions = node.op, self.positions(node)
         if type(op) is Gradient:
             return self.gradient(op.wrt, *operands[:2])
-        if positions:
+        if isinstance(op, Scan):
+            return self.scan(node, op, operands)
+        if isinstance(op, Result):
+            op = Result.of(operands[0], op.index)
+            self.expected.update(zip(positions, op.spec.shape, strict=True))
+        elif isinstance(op, Tie):  # It is there for the tape, so its numbers do not matter.
+            return Node(Constant.of(0, node.dtype))
+        elif positions:
             numbers = self.numbers(op, positions, operands)
             self.expected.update(zip(positions, numbers, strict=True))
             if isinstance(op, Constant) and is_symbolic(numbers[0]):
@@ -202,6 +213,29 @@ class Guesses:
             operands = [nodes[source] for source in node.inputs]
             nodes[node] = self.typed(node.op, operands, Node(node.op, (), y.site, node.spec))
         return nodes[body.outputs[0]]
+
+    def scan(self, node: Node, op: Scan, operands: list[Node]) -> Node:
+        """A body's numbers follow the length, and are guessed at like any others."""
+        position, end = self.positions(node)[0], op.carries + op.sliced
+        length = self.guess(position, *[x.shape[0] for x in operands[op.carries : end]])
+        self.expected[position] = length
+        for i, x in enumerate(operands[op.carries : end], op.carries):
+            self.agree(x.shape[:1], [length])
+            operands[i] = ops.reshape(x, (length, *x.shape[1:]))
+        values = [Node(Input(spec)) for spec in op.step_types(operands)]
+        concrete, position = op.body.values(*op.step_types(node.inputs)), position + 1
+        for inner, sources in zip(concrete[len(values) :], op.body.operands, strict=True):
+            self.starts[inner] = position
+            position += len(self.positions(inner))
+            values.append(self.node(inner, [values[source] for source in sources]))
+            self.learn(values[-1].shape)
+        outputs = [values[number] for number in op.body.outputs]
+        for i, x in enumerate(operands[: op.carries]):
+            self.agree(outputs[i].shape, x.shape)
+            outputs[i] = ops.reshape(outputs[i], x.shape)
+        effects = tuple([values[number] for number in op.body.effects])
+        body = Body.of(Graph(tuple(values[: len(operands)]), tuple(outputs), effects=effects))
+        return Node(replace(op, length=length, body=body), operands, node.site)
 
     def filled(self, op: Op, numbers: Iterator[Any]) -> Op:
         return map_op(op, lambda _: next(numbers))

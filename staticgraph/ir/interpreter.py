@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.op import assign_now, evaluate, suspended
+from staticgraph.ir.op import Kind, assign_now, evaluate, suspended
 from staticgraph.support.arrays import Array, array_module
 
 
@@ -51,5 +51,7 @@ def interpret(
 
 
 def _on_one_device(node: Node, operands: list[Array]) -> list[Array]:
+    if not node.inputs or node.op.kind is Kind.RESULT:
+        return operands
     xp = array_module(*operands)
-    return [xp.asarray(operand) for operand in operands] if node.inputs else operands
+    return [xp.asarray(operand) for operand in operands]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from staticgraph.ir.body import Body
 from staticgraph.ir.boxes import Span, spaced
 from staticgraph.ir.op import Op
 from staticgraph.ir.spec import Spec
@@ -27,7 +29,9 @@ def map_numbers(setting: Any, change: Callable[[Any], Any], join: Any = spaced) 
     if type(setting) is bytes:
         number = change(int.from_bytes(setting, "little"))
         return number if number is None else number.to_bytes(len(setting), "little")
-    return change(setting)
+    if type(setting) is Body:
+        return setting.with_ops(lambda op: map_op(op, change))
+    return map_op(setting, change) if isinstance(setting, Op) else change(setting)
 
 
 def map_op(op: Op, change: Callable[[Any], Any]) -> Op:
@@ -42,8 +46,20 @@ def split_op(op: Op) -> tuple[Any, Numbers]:
     numbers: list[int] = []
     settings = dict(zip(vars(op), op.settings(), strict=True))
     for name in op.sized:
-        settings[name] = map_numbers(settings[name], numbers.append, _step)
+        if isinstance(setting := settings[name], Body | Op):
+            split: Any = split_op if isinstance(setting, Op) else _split_body
+            settings[name], inner = split(setting)
+            numbers += inner
+        else:
+            settings[name] = map_numbers(setting, numbers.append, _step)
     return (type(op), *settings.values()), tuple(numbers)
+
+
+@functools.lru_cache(maxsize=256)
+def _split_body(body: Body) -> tuple[Any, Numbers]:
+    parts = list(map(split_op, body.ops))
+    forms = tuple([form for form, _ in parts])
+    return (forms, body.wiring), tuple([number for _, numbers in parts for number in numbers])
 
 
 def _step(start: None, length: None, step: int) -> int:

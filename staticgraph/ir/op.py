@@ -29,6 +29,8 @@ class Kind(enum.Enum):
     INDEXED = enum.auto()  # Addresses that depend on data.
     CHECK = enum.auto()  # Passes its operand on, or raises.
     COLLECTIVE = enum.auto()  # Involves other processes, so it runs exactly once, in its turn.
+    LOOP = enum.auto()  # Runs a graph that it holds, and has several results.
+    RESULT = enum.auto()  # One of those.
     COMPOSITE = enum.auto()
     OPAQUE = enum.auto()  # No kernel: its reference runs as a step of the schedule.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import Op
+from staticgraph.ir.scan import Scan
 from staticgraph.ir.sources import Constant, Input
 from staticgraph.ir.spec import describe
 
@@ -38,6 +39,8 @@ def format_graph(graph: Graph) -> str:
             continue
         call = f"{format_op(node.op)}({', '.join(names[source] for source in node.inputs)})"
         lines.append(f"  {names[node]}: {describe(node)} = {call}    {node.site or ''}".rstrip())
+        if isinstance(node.op, Scan):
+            lines += [f"    {line}" for line in str(node.op.graph(node.inputs)).splitlines()]
     lines += [f"  {names[target]} <- {names[value]}" for target, value in graph.writes]
     lines.append(f"  return {', '.join(names[node] for node in graph.outputs)}".rstrip())
     return "\n".join(lines)

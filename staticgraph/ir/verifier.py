@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from staticgraph.ir.graph import Graph
+from staticgraph.ir.scan import Result, Scan
 from staticgraph.ir.sources import Input
 
 
@@ -24,6 +25,10 @@ def verify(graph: Graph) -> None:
             raise MalformedGraph(f"{node!r} cannot take {list(node.inputs)}: {error}") from error
         if spec != node.spec:
             raise MalformedGraph(f"{node!r} should be {spec}")
+        if isinstance(node.op, Result) != any(isinstance(x.op, Scan) for x in node.inputs):
+            raise MalformedGraph(f"{node!r} takes a scan and is no result, or the reverse")
+        if isinstance(node.op, Result) and node.op != Result.of(node.inputs[0], node.op.index):
+            raise MalformedGraph(f"{node!r} is not of the type that its scan gives")
     if len({target for target, _ in graph.writes}) != len(graph.writes):
         raise MalformedGraph("an input is overwritten twice")
     for target, value in graph.writes:

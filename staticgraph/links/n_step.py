@@ -12,6 +12,7 @@ from staticgraph.core.link import ChainList, Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_variables, on_device_of, require
+from staticgraph.functions.rnn import n_step
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import ops
 from staticgraph.support import unpatched
@@ -23,8 +24,6 @@ __all__ = [
 
 
 def _reordered(x: Variable, order: Any, axis: int = 0) -> Variable:
-    if (order == np.arange(len(order))).all():
-        return x
     swap = (1, 0, 2) if axis else range(x.ndim)
     return ops.transpose(ops.take(ops.transpose(x, swap), on_device_of(x, order)), swap)
 
@@ -38,18 +37,30 @@ class _Packing:
         running = np.arange(max(lengths))[:, None] < self.lengths[self.order]
         starts = self.lengths.cumsum() - self.lengths
         self.rows = (starts[self.order] + np.arange(max(lengths))[:, None])[running]
-        self.batches = running.sum(axis=1)
+        self.batches, self.are_equal = running.sum(axis=1), min(lengths) == max(lengths)
 
-    def steps(self, sequences: Sequence[Variable]) -> Sequence[Variable]:
-        return self._regroup(sequences, self.rows, self.batches)
+    def sorted(self, state: Variable) -> Variable:
+        return state if self.are_equal else _reordered(state, self.order, 1)
 
-    def sequences(self, steps: Sequence[Variable]) -> Sequence[Variable]:
-        return self._regroup(steps, unpatched.argsort(self.rows), self.lengths)
+    def unsorted(self, state: Variable) -> Variable:
+        return state if self.are_equal else _reordered(state, unpatched.argsort(self.order), 1)
 
-    def _regroup(self, parts: Sequence[Variable], rows: Any, sizes: Any) -> Sequence[Variable]:
-        if self.lengths.min() == self.lengths.max():
-            return F.separate(F.stack(parts), axis=1)
-        return F.split_axis(_reordered(F.concat(parts, 0), rows), sizes.cumsum()[:-1].tolist(), 0)
+    def packed(self, sequences: Sequence[Variable]) -> Variable:
+        """Return the rows of all the steps in turn."""
+        if not self.are_equal:
+            return _reordered(F.concat(sequences, 0), self.rows)
+        steps = F.swapaxes(F.stack(sequences), 0, 1)
+        return ops.reshape(steps, (len(self.rows), *steps.shape[2:]))
+
+    def sequences(self, packed: Variable) -> Sequence[Variable]:
+        if self.are_equal:
+            steps = ops.reshape(packed, (len(self.batches), len(self.lengths), *packed.shape[1:]))
+            return F.separate(steps, axis=1)
+        return _cut(_reordered(packed, unpatched.argsort(self.rows)), self.lengths)
+
+
+def _cut(rows: Variable, sizes: Any) -> Sequence[Variable]:
+    return F.split_axis(rows, sizes.cumsum()[:-1].tolist(), 0)
 
 
 class _NStep(ChainList):
@@ -59,6 +70,7 @@ class _NStep(ChainList):
     n_cells: ClassVar[int] = 1
     use_bi_direction: ClassVar[bool] = False
     _functions: ClassVar[tuple[Any, Any]] = F.n_step_rnn, F.n_step_birnn  # One way, and both.
+    _cell: ClassVar[n_step.Cell] = n_step.TANH
     _options: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
@@ -124,12 +136,18 @@ class _NStep(ChainList):
                 continue
             summary = "a state is (layers * directions, sequences, out_size)."
             require(state.shape == shape, summary, f"give it the shape {shape}.", state=state)
-            initial.append(_reordered(as_variable(state), packing.order, 1))
-        *final, ys = self.rnn(
-            self.n_layers, self.dropout, *initial, self.ws, self.bs, packing.steps(xs)
-        )
-        back = unpatched.argsort(packing.order)
-        return (*(_reordered(state, back, 1) for state in final), list(packing.sequences(ys)))
+            initial.append(packing.sorted(as_variable(state)))
+        rows, ws, bs = packing.packed(xs), self.ws, self.bs
+        # A subclass may expect its `rnn` to be called.
+        is_ours = getattr(self.rnn, "__func__", None) is _NStep.rnn
+        if is_ours and n_step.fits_a_scan(self._cell, ws, bs, initial, rows):
+            settings = self._cell, self.direction, self.dropout, ws, bs
+            *final, rows = n_step.run_packed(*settings, rows, packing.batches.tolist(), initial)
+        else:
+            steps = _cut(rows, packing.batches)
+            *final, ys = self.rnn(self.n_layers, self.dropout, *initial, ws, bs, steps)
+            rows = F.concat(ys, 0)
+        return (*map(packing.unsorted, final), list(packing.sequences(rows)))
 
 
 class NStepLSTM(_NStep):
@@ -138,6 +156,7 @@ class NStepLSTM(_NStep):
     n_weights = 8
     n_cells = 2
     _functions = F.n_step_lstm, F.n_step_bilstm
+    _cell = n_step.LSTM
 
     def forward(self, hx: Any, cx: Any, xs: Sequence[VariableLike]) -> Any:
         """Return `(hy, cy, ys)`: the last states, and the top layer's output for each sequence.
@@ -153,6 +172,7 @@ class NStepGRU(_NStep):
 
     n_weights = 6
     _functions = F.n_step_gru, F.n_step_bigru
+    _cell = n_step.GRU
 
 
 class NStepRNNTanh(_NStep):
@@ -165,6 +185,7 @@ class NStepRNNReLU(_NStep):
     """Plain recurrent layers with ReLU, and dropout between them."""
 
     _options = ("relu",)
+    _cell = n_step.RELU
 
 
 class NStepBiLSTM(NStepLSTM):

@@ -7,7 +7,6 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
-import staticgraph.links as L
 from staticgraph.capture import budget, transaction
 from staticgraph.ir.op import slot
 
@@ -44,16 +43,6 @@ def test_a_structure_that_never_recurs_is_seldom_even_recorded():
             f(np.ones(count, np.float32), count)
     assert sum(recorded) <= 24 and any(recorded[50:])
     assert len(f.decoration.cache.codes()) == 1
-
-
-def test_lists_of_sequences_of_any_lengths_are_not_compiled_again():
-    lstm, rng = L.NStepLSTM(1, 2, 2, 0.0), np.random.RandomState(0)
-    f = sg.static_graph(lambda xs: lstm(None, None, xs)[0])
-    with pytest.warns(sg.FallbackWarning):
-        for _ in range(20):
-            xs = [np.ones((length, 2), np.float32) for length in [3, *rng.randint(1, 4, 15)]]
-            np.testing.assert_allclose(f(xs).array, lstm(None, None, xs)[0].array, 1e-4, 1e-6)
-    assert len(f.decoration.cache.codes()) <= 2
 
 
 def test_a_function_that_is_decorated_anew_in_a_loop_stops_compiling():

@@ -55,7 +55,20 @@ def n_step(function, gates, layers, directions, **settings):
     )
 
 
+def decaying(h, x):
+    return F.tanh(h * x) + x, h * h
+
+
+def scanned(body, h, xs, reverse=False):
+    ys = []
+    for x in xs[:: -1 if reverse else 1]:
+        h, ys = np.tanh(h * x) + x, [*ys, h * h]
+    return h, np.stack(ys[:: -1 if reverse else 1])
+
+
 CASES = [
+    Case(F.scan, decaying, normal(3), normal(4, 3), expect=scanned, chainer=False),
+    Case(F.scan, decaying, normal(3), normal(4, 3), reverse=True, expect=scanned, chainer=False),
     Case(F.lstm, normal(3, 9), normal(3, 36), expect=lstm),
     Case(F.lstm, normal(3, 2, 3), normal(2, 8, 3), expect=lstm),
     Case(F.slstm, normal(3, 2), normal(3, 2), normal(3, 8), normal(3, 8), expect=slstm),

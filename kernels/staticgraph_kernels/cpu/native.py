@@ -9,6 +9,7 @@ time but never correctness, and the parts, hence the results, do not depend on t
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from staticgraph_kernels.cpu.frame import KernelText
@@ -18,7 +19,7 @@ from staticgraph_kernels.llvm import Function, Index, module_text
 
 class Header:
     ARGUMENTS, DESCRIPTIONS, STEP_COUNT, STEPS, ARENA_BYTES, SHARED, THREADED = range(7)
-    ALONE, CALLS, USUAL_TIME, TRIAL_TIME, ADDRESSES_BUSY, WORDS = range(7, 13)
+    ALONE, CALLS, USUAL_TIME, TRIAL_TIME, ADDRESSES_BUSY, KERNEL_RUNS, WORDS = range(7, 14)
 
 
 class Argument:
@@ -27,6 +28,16 @@ class Argument:
 
 class Step:
     FUNCTION, PARTS, REFERENCES, WORDS = range(4)
+
+
+class Repetition:
+    """The references of a step with no function. A `Moved` for each argument follows."""
+
+    LENGTH, ARGUMENTS, STEP_COUNT, STEPS, WORDS = range(5)
+
+
+class Moved:
+    BASE, OFFSET, START, STRIDE, WORDS = range(5)
 
 
 class Mailbox:
@@ -170,6 +181,42 @@ def _share() -> Function:
     return f
 
 
+def _perform(f: _Routine, step: str, bases: str, boxes: str, failed: Callable[[str], None]) -> None:
+    """Run one step. `boxes` is null if the caller has no team."""
+    with f.when(f.compare("eq", f.word(step, Step.FUNCTION), 0)):  # A loop has no parts.
+        repetition = f.word(step, Step.REFERENCES, "ptr")
+        f.do(f"call void @repeat(ptr {repetition}, ptr {bases}, ptr {boxes})")
+    parts, has_team = f.word(step, Step.PARTS), f.let(f"icmp ne ptr {boxes}, null")
+    together = f.let(f"and i1 {has_team}, {f.compare('sgt', parts, 1)}")
+    with f.when(together):
+        f.call("void", "share", f"ptr {step}", f"ptr {bases}", f"ptr {boxes}", f"i64 {parts}")
+    with f.loop(0, f.let(f"select i1 {together}, i64 0, i64 {parts}")) as part:
+        failed(f.run_part(step, bases, part))
+
+
+def _repeat() -> Function:
+    """Run a loop's steps on bases of their own. None of them is a check, so none fails."""
+    f = _Routine("internal void @repeat(ptr %loop, ptr %outer, ptr %boxes) nounwind")
+    count, steps = f.word("%loop", Repetition.ARGUMENTS), f.word("%loop", Repetition.STEPS, "ptr")
+    bases = f.let(f"alloca i64, i64 {f.affine([(count, 1)], 1)}, align 64")
+    arguments, moves = f.field(bases, 1), f.field("%loop", Repetition.WORDS)
+    f.set_word(bases, 0, f"i64 {f.word('%outer', 0)}")
+    with f.loop(0, count) as number:
+        moved = f.row(moves, number, Moved.WORDS)
+        parts = [f.word("%outer", f.word(moved, Moved.BASE))]
+        parts += f.word(moved, Moved.OFFSET), f.word(moved, Moved.START)
+        f.set_word(arguments, number, f"i64 {f.affine([(part, 1) for part in parts])}")
+    with f.loop(0, f.word("%loop", Repetition.LENGTH)):
+        with f.loop(0, f.word("%loop", Repetition.STEP_COUNT)) as number:
+            _perform(f, f.row(steps, number, Step.WORDS), bases, "%boxes", lambda status: None)
+        with f.loop(0, count) as number:
+            stride = f.word(f.row(moves, number, Moved.WORDS), Moved.STRIDE)
+            address = f.let(f"add i64 {f.word(arguments, number)}, {stride}")
+            f.set_word(arguments, number, f"i64 {address}")
+    f.do("ret void")
+    return f
+
+
 def _walk() -> Function:
     """Run steps [first, end). If `times` is given, it receives a timespec at each boundary."""
     arguments = "ptr %header, ptr %bases, i64 %first, i64 %end, ptr %times, i1 %alone"
@@ -184,19 +231,16 @@ def _walk() -> Function:
         with f.when(f.let("icmp ne ptr %times, null")):
             f.read_clock(shared, f.row("%times", boundary, 2))
 
+    def stop_if_failed(result: str) -> None:
+        f.set_word(status, 0, f"i32 {result}")
+        f.leave_if(f.let(f"icmp ne i32 {result}, 0"), done)
+
+    team = f.word(shared, Shared.MAILBOXES, "ptr")
+    boxes = f.let(f"select i1 {has_team}, ptr {team}, ptr null")
     with f.forever() as done:
         with f.loop("%first", "%end") as number:
             note_time(number)
-            step = f.row(steps, number, Step.WORDS)
-            parts = f.word(step, Step.PARTS)
-            together = f.let(f"and i1 {has_team}, {f.compare('sgt', parts, 1)}")
-            with f.when(together):
-                boxes = f.word(shared, Shared.MAILBOXES, "ptr")
-                f.call("void", "share", f"ptr {step}", "ptr %bases", f"ptr {boxes}", f"i64 {parts}")
-            with f.loop(0, f.let(f"select i1 {together}, i64 0, i64 {parts}")) as part:
-                result = f.run_part(step, "%bases", part)
-                f.set_word(status, 0, f"i32 {result}")
-                f.leave_if(f.let(f"icmp ne i32 {result}, 0"), done)
+            _perform(f, f.row(steps, number, Step.WORDS), "%bases", boxes, stop_if_failed)
         note_time("%end")
         f.leave_if("true", done)
     with f.when(has_team):
@@ -242,7 +286,7 @@ def _run() -> Function:
     )
     f.set_word("%header", word, f"i64 {best}")
     # Long kernels always gain, and a trial would cost them as many times as there are threads.
-    step_count = f.word("%header", Header.STEP_COUNT)
+    step_count = f.word("%header", Header.KERNEL_RUNS)
     is_long = f.compare("sgt", elapsed, f.affine([(step_count, _LONG_STEP_NANOSECONDS)]))
     with f.when(is_long), f.when(f.let(f"xor i1 {alone}, true")):
         f.set_word("%header", Header.CALLS, "i64 0")
@@ -385,5 +429,5 @@ PYTHON_SYMBOLS = (
 
 
 def emit_runtime(fields: ArrayFields) -> KernelText:
-    routines = _worker(), _share(), _walk(), _run(), _claim(), _release()
+    routines = _worker(), _share(), _repeat(), _walk(), _run(), _claim(), _release()
     return KernelText(module_text(*routines, _accept(fields), _entry(fields)))

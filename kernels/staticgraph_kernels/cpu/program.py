@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from staticgraph_kernels.body import cycles_per_vector
 from staticgraph_kernels.cpu.frame import parts_for_each
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.jit import Library, compile_kernels
-from staticgraph_kernels.cpu.native import Argument, Header, Step
+from staticgraph_kernels.cpu.native import Argument, Header, Moved, Repetition, Step
 from staticgraph_kernels.cpu.runtime import runtime
 from staticgraph_kernels.description import (
     Contract,
@@ -30,8 +30,19 @@ ARENA = 0
 """The base that stands for the arena. Argument i is base i + 1."""
 
 
+class Loop(NamedTuple):
+    """Launches that run `length` times. Their arguments are the operands of the loop's own launch.
+
+    Each is moved by a start, and by a stride after every pass. All these numbers may be open.
+    """
+
+    length: Any
+    launches: Sequence[Launch]
+    moves: Sequence[tuple[Any, Any]]
+
+
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: Kernel | Loop
     operands: Sequence[tuple[int, Any, int]]
     """For each a base, and two byte offsets that are added. The first may be open."""
 
@@ -40,6 +51,16 @@ class Parameter(NamedTuple):
     shape: tuple[Any, ...]
     dtype: np.dtype[Any]
     written: bool
+
+
+def kernels_of(launches: Sequence[Launch]) -> Iterator[Kernel]:
+    for kernel, _ in launches:
+        yield from kernels_of(kernel.launches) if isinstance(kernel, Loop) else [kernel]
+
+
+def _runs(launches: Sequence[Launch]) -> Any:
+    """Count how many kernels run."""
+    return sum(k.length * _runs(k.launches) if isinstance(k, Loop) else 1 for k, _ in launches)
 
 
 def _cycles(kernel: Any, cpu: Cpu) -> Any:
@@ -70,7 +91,7 @@ class CpuProgram:
         margin: int = 0,
     ) -> None:
         self.runtime = runtime()
-        forms = {k: tabulated(k) for k in dict.fromkeys(launch.kernel for launch in launches)}
+        forms = {k: tabulated(k) for k in dict.fromkeys(kernels_of(launches))}
         kernels = compile_kernels((form for form, _ in forms.values()), cpu)
         self._library = Library(kernels.values())
         addresses = {code: self._library.address(code.symbol) for code in kernels.values()}
@@ -102,21 +123,45 @@ class CpuProgram:
             words[place] = 8 * at
             pointers.append(place)
 
-        for row, (kernel, operands) in zip(
-            range(steps, arguments, Step.WORDS), launches, strict=True
-        ):
-            form, numbers = forms[kernel]
-            code = kernels[form]
-            words[row + Step.FUNCTION], words[row + Step.PARTS] = addresses[code], code.parts
-            for number in (*reversed(numbers), code.parts):
-                append(number)
-            if numbers:
-                work = unknown(_cycles(kernel, cpu)), unknown(math.prod(results_of(kernel)))
-                cuts.append((row + Step.PARTS, len(words) - 1, code.parts, *work))
-            point(row + Step.REFERENCES, len(words))
-            for base, start, offset in (*operands, (ARENA, buffer_bytes, 0)):
-                words.append(base)
-                append(start, offset)
+        def reserve(count: int) -> int:
+            words.extend([0] * count)
+            return len(words) - count
+
+        def link_loop(row: int, loop: Loop, operands: Sequence[tuple[int, Any, int]]) -> None:
+            point(row + Step.REFERENCES, head := reserve(Repetition.WORDS))
+            for (base, start, offset), (move, stride) in zip(operands, loop.moves, strict=True):
+                at = reserve(Moved.WORDS)
+                words[at + Moved.BASE] = base
+                put(at + Moved.OFFSET, start, offset)
+                put(at + Moved.START, move)
+                put(at + Moved.STRIDE, stride)
+            put(head + Repetition.LENGTH, loop.length)
+            words[head + Repetition.ARGUMENTS] = len(operands)
+            words[head + Repetition.STEP_COUNT] = len(loop.launches)
+            point(head + Repetition.STEPS, first := reserve(len(loop.launches) * Step.WORDS))
+            link(first, loop.launches)
+
+        def link(first: int, launches: Sequence[Launch]) -> None:
+            for number, (kernel, operands) in enumerate(launches):
+                row = first + number * Step.WORDS
+                if isinstance(kernel, Loop):
+                    link_loop(row, kernel, operands)
+                    continue
+                form, numbers = forms[kernel]
+                code = kernels[form]
+                words[row + Step.FUNCTION], words[row + Step.PARTS] = addresses[code], code.parts
+                for number in (*reversed(numbers), code.parts):
+                    append(number)
+                if numbers:
+                    work = unknown(_cycles(kernel, cpu)), unknown(math.prod(results_of(kernel)))
+                    cuts.append((row + Step.PARTS, len(words) - 1, code.parts, *work))
+                point(row + Step.REFERENCES, len(words))
+                for base, start, offset in (*operands, (ARENA, buffer_bytes, 0)):
+                    words.append(base)
+                    append(start, offset)
+
+        link(steps, launches)
+        put(Header.KERNEL_RUNS, _runs(launches))
         for number, (shape, dtype, written) in enumerate(parameters):
             row = arguments + number * Argument.WORDS
             words[row : row + Argument.SHAPE] = ord(dtype.char), dtype.itemsize, len(shape)

@@ -20,6 +20,7 @@ from staticgraph.capture.tracing.tracer import Tracer, array_of, final_value, is
 from staticgraph.core import fields
 from staticgraph.core.link import Link
 from staticgraph.core.scalars import Setting
+from staticgraph.core.stepping import Stepper
 from staticgraph.core.tape import Application, VariableNode
 from staticgraph.core.update_rule import UpdateRule
 from staticgraph.core.variable import Variable
@@ -282,6 +283,9 @@ class CallRecording(ArrayRecording):
 
     def foreign(self, name: str, function: Any, operands: Any, run: Callable[..., Any]) -> Any:
         return run(operands)
+
+    def roll(self, stepper: Stepper, is_lean: bool) -> list[Variable] | None:
+        return None
 
     def concrete(self, array: Array) -> Array:
         self.steps_before_read = len(self.steps)

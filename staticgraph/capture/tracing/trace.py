@@ -20,12 +20,15 @@ from staticgraph.errors import Site
 from staticgraph.ir.composite import Composite, expansion
 from staticgraph.ir.families import Numbers, split_op
 from staticgraph.ir.graph import Graph, Node, ancestry, trace
+from staticgraph.ir.loops import Loop, bound, pruned
 from staticgraph.ir.op import Kind, Op
+from staticgraph.ir.scan import Scan
 from staticgraph.ir.sources import Constant, Input
 from staticgraph.ir.spec import SCALAR_TYPES, Spec
 from staticgraph.support.arrays import Array, Shape
 
 Entry = tuple[Any, ...]
+_CALL = 4000  # The elements that NumPy works through in the time of one call.
 MAX_SIGNATURES = 1 << 15
 # One of each kind and size: a twin such as `longlong` would come back as `int64`.
 _TRACED = frozenset(np.dtype(np.dtype(char).str).char for char in "?bBhHiIlLqQefd")
@@ -69,6 +72,8 @@ class Signature:
         self.is_view = kind is Kind.VIEW
         self.size = math.prod(self.shape)
         self.work = self.size if operands and not self.is_view else 0  # In elements.
+        if isinstance(op, Scan):  # Each operation of each step counts as a call of NumPy does.
+            self.work = op.length * sum([x.size + _CALL for x in op.graph(operands).nodes])
         sizeless, self.numbers = split_op(op)
         parts = [type(op), *op.settings()] if sizeless is op else [sizeless]
         self.scalar_dtype = self.dtype
@@ -105,6 +110,13 @@ def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:
     if op.kind is Kind.CHECK or (op.kind is Kind.OPAQUE and op.may_fail):
         inputs = tuple([Node(Input(spec)) for spec in specs])
         return Graph(inputs, (), effects=(Node(op, inputs),))
+    if isinstance(op, Scan):
+        inputs = tuple([Node(Input(spec)) for spec in specs])
+        loop = Loop.of(op, inputs)
+        loop.effects = [x for x in loop.effects if _checks(x.op, [y.spec for y in x.inputs])]
+        return (
+            Graph(inputs, (), effects=(*bound(pruned(loop, ())[0])[1],)) if loop.effects else None
+        )
     if not isinstance(op, Composite):
         return None
     whole = (

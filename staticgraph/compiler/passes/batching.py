@@ -11,9 +11,10 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from staticgraph.ir import ops
-from staticgraph.ir.boxes import Box, Span
+from staticgraph.ir.boxes import Box, Span, length
 from staticgraph.ir.elementwise import Add
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import ScatterAdd
@@ -30,7 +31,19 @@ def _stack(values: Sequence[Node]) -> Node:
     return ops.concat([ops.reshape(value, (1, *value.shape)) for value in values], 0)
 
 
+def _follow_each_other(ranges: Sequence[Any]) -> bool:
+    """Tell whether each starts where another ends, as the pieces of a split do."""
+    ends = {r.start: r.start + length(r) for r in ranges if r.step == 1}
+    firsts, count = ends.keys() - ends.values(), 0
+    position = firsts.pop() if len(firsts) == 1 else None
+    while position in ends:
+        position, count = ends.pop(position), count + 1
+    return count == len(ranges)
+
+
 def _disjoint(boxes: Sequence[Box]) -> bool:
+    if any(map(_follow_each_other, zip(*boxes, strict=True))):
+        return True
     fixed_axes = [ranges for ranges in zip(*boxes, strict=True) if Span not in map(type, ranges)]
     varying = [ranges for ranges in fixed_axes if len(set(ranges)) > 1]
     if any(len(set().union(*ranges)) == sum(map(len, ranges)) for ranges in varying):

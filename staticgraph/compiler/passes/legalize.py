@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from staticgraph.compiler.passes.internal_ops import StopIf
+from staticgraph.compiler.passes.internal_ops import Contiguous, StopIf
 from staticgraph.compiler.passes.rewriting import Rules, rewrite
 from staticgraph.ir import ops
 from staticgraph.ir.graph import Graph, Node
@@ -16,6 +16,14 @@ from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import LONGEST_RUN, Contract, Sum
 from staticgraph.ir.sizes import is_symbolic, typical
 from staticgraph.ir.spec import INDEX
+from staticgraph_kernels import elementwise
+
+
+def has_kernel(node: Node) -> bool:
+    if node.op.kind is Kind.ELEMENTWISE and not isinstance(node.op, Contiguous):
+        codes = [x.dtype.str[x.dtype.isnative :] for x in (*node.inputs, node)]
+        return elementwise.supports(node.op.name, codes)
+    return node.op.kind is not Kind.OPAQUE
 
 
 def hoist_checks(graph: Graph) -> Graph:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from staticgraph.compiler.passes import batching, legalize
 from staticgraph.compiler.passes.collectives import chain_collectives
 from staticgraph.compiler.passes.layouts import LAYOUTS
+from staticgraph.compiler.passes.loops import optimize_loops
 from staticgraph.compiler.passes.mixing import mark_mixed_convolutions
 from staticgraph.compiler.passes.rewriting import Pass, Rules, rewrite
 from staticgraph.compiler.passes.simplify import SIMPLIFY
@@ -28,7 +29,7 @@ _LEGALIZE = _joined(
 TIDY = _joined(SIMPLIFY, LAYOUTS)
 FINAL = _joined(TIDY, _LEGALIZE)
 
-_REQUIRED = ("chain-collectives", "simplify", "hoist-checks", "legalize")
+_REQUIRED = ("chain-collectives", "simplify", "hoist-checks", "loops", "legalize")
 
 
 def replacing(find: Callable[[Graph], dict[Node, Node]], rules: Rules = TIDY) -> Pass:
@@ -41,12 +42,17 @@ def replacing(find: Callable[[Graph], dict[Node, Node]], rules: Rules = TIDY) ->
     return run
 
 
+def _prepared(graph: Graph) -> Graph:
+    return legalize.hoist_checks(rewrite(graph, TIDY))
+
+
 def optimize(graph: Graph, early: Mapping[str, Pass], late: Mapping[str, Pass]) -> Graph:
     """Return an equal graph of primitives, ready for fusion. A target adds `early` and `late`."""
     passes: dict[str, Pass] = {
         "chain-collectives": chain_collectives,
         "simplify": lambda graph: rewrite(graph, TIDY, mark_mixed_convolutions(graph)),
         "hoist-checks": legalize.hoist_checks,
+        "loops": lambda graph: optimize_loops(graph, _prepared),
         "merge-sums": replacing(batching.merge_sums),
         "batch-early": replacing(batching.batch_early_products),
         "batch-late": replacing(batching.batch_late_products),

@@ -247,4 +247,5 @@ SIMPLIFY: Rules = {
     Kind.CUMULATIVE: (drop_empty,),
     Kind.INDEXED: (drop_empty, scatter_in_float32),
     Kind.CHECK: (drop_empty,),
+    Kind.RESULT: (drop_empty,),
 }

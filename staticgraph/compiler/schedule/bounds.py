@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from staticgraph.compiler.schedule.steps import ReferenceCall, Step
+from staticgraph.compiler.schedule.steps import ReferenceCall, Repeat, Step, nested_steps
 from staticgraph.ir.families import Unsupported
 from staticgraph.ir.sizes import is_never_negative, is_symbolic
 from staticgraph.ir.verifier import MalformedGraph
@@ -20,11 +20,14 @@ class Bounds:
         self.margins: dict[Any, dict[Shape, Step]] = {}
         """For each, the accesses that need it, by the extents that would make them empty."""
         reaches_of: dict[object, list[Reach]] = {}
-        for step in steps:
+        for step in nested_steps(steps):
             for buffer, _ in step.operands:
                 self.require(buffer.spec.shape, (), step)
             if isinstance(step.work, ReferenceCall):
                 continue  # NumPy checks its views.
+            if isinstance(step.work, Repeat):
+                self._require_rows(step.work, step)
+                continue
             if step.work not in reaches_of:
                 reaches_of[step.work] = list(reaches(step.work))
             for operand, first, end, extents, premises in reaches_of[step.work]:
@@ -32,6 +35,17 @@ class Bounds:
                 room = offset + first, buffer.spec.nbytes - offset - end
                 self.require(extents, (), step)
                 self.require((*room, *premises), extents, step)
+
+    def _require_rows(self, loop: Repeat, step: Step) -> None:
+        """Its steps stay within its arguments, which have to stay within its operands."""
+        self.require([loop.length], (), step)
+        places = zip(step.operands, loop.arguments, loop.moves, strict=True)
+        for (buffer, offset), argument, (start, stride) in places:
+            size = argument.spec.nbytes
+            for first in (offset + start, offset + start + (loop.length - 1) * stride):
+                if size != 0 and loop.length != 0:
+                    room = first, buffer.spec.nbytes - first - size
+                    self.require(room, (loop.length, size), step)
 
     def require(self, margins: Iterable[Any], extents: Shape, step: Step) -> None:
         for margin in margins:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from staticgraph.compiler.passes.internal_ops import Contiguous
@@ -13,7 +14,7 @@ from staticgraph.compiler.schedule.fusion import fuse
 from staticgraph.compiler.schedule.lowering import lower
 from staticgraph.compiler.schedule.memory import Arena, canary_bytes, lifetimes
 from staticgraph.compiler.schedule.statements import Statements
-from staticgraph.compiler.schedule.steps import Step
+from staticgraph.compiler.schedule.steps import Buffer, Repeat, Step, nested_steps
 from staticgraph.compiler.target import Target
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.printing import format_bytes
@@ -36,23 +37,38 @@ class Schedule:
         room = dict(zip(self.arena.open_sizes, plan.room, strict=True))
         apart = format_bytes(sum(room.get(b.spec.nbytes, b.spec.nbytes) for b in plan.places))
         head = f"{len(self.steps)} kernels, arena {format_bytes(plan.total)}"
-        lines = (f"  {step}    {step.site or ''}".rstrip() for step in self.steps)
-        return "\n".join([f"{head} ({apart} without reuse)", *lines])
+        return "\n".join([f"{head} ({apart} without reuse)", *_lines(self.steps)])
+
+
+def _lines(steps: list[Step]) -> Iterator[str]:
+    for step in steps:
+        yield f"  {step}    {step.site or ''}".rstrip()
+        if isinstance(step.work, Repeat):
+            yield from (f"  {line}" for line in _lines(step.work.steps))
 
 
 @without_collections()
 def make_schedule(graph: Graph, target: Target) -> Schedule:
     """Optimise, fuse and plan a graph."""
-    optimized = optimize(graph, target.early_passes, target.late_passes)
-    statements = Statements(_with_staged_writes(optimized))
-    steps = lower(statements, fuse(statements), target.overlaps_collectives)
-    spans = lifetimes([step] for step in steps)
+
+    def plan(graph: Graph) -> tuple[list[Step], list[Buffer]]:
+        optimized = optimize(graph, target.early_passes, target.late_passes)
+        statements = Statements(_with_staged_writes(optimized))
+        steps = lower(statements, fuse(statements), target.overlaps_collectives, plan)
+        return steps, statements.placement.arguments
+
+    steps, arguments = plan(graph)
+    spans = lifetimes([step] for step in nested_steps(steps))
     for number, buffer in enumerate(spans):
         buffer.name = f"h{number}"
     labels = [getattr(node.op, "label", "") or f"in{i}" for i, node in enumerate(graph.inputs)]
     names = itertools.chain(labels, (f"out{i}" for i in itertools.count()))
-    for buffer, name in zip(statements.placement.arguments, names, strict=False):
+    for buffer, name in zip(arguments, names, strict=False):
         buffer.name = name
+    for step in nested_steps(steps):
+        if isinstance(loop := step.work, Repeat):
+            for inner, (outer, _), move in zip(loop.arguments, step.operands, loop.moves):  # noqa: B905
+                inner.name = outer.name + "[t]" * (move[1] != 0)
     arena = Arena(spans, canary_bytes(), target.has_private_caches)
     schedule = Schedule(graph, steps, arena, Bounds(steps))
     if debugging("schedule"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from staticgraph.compiler.passes.internal_ops import Contiguous, PartialReductio
 from staticgraph.compiler.passes.legalize import contraction_of
 from staticgraph.compiler.schedule.fusion import Group, on_grid, result_axes
 from staticgraph.compiler.schedule.materialize import Role, code
+from staticgraph.compiler.schedule.repeating import loop_step
 from staticgraph.compiler.schedule.statements import (
     Axes,
     Statement,
@@ -27,7 +28,7 @@ from staticgraph.compiler.schedule.steps import (
     contiguous_strides,
     summarize,
 )
-from staticgraph.ir.graph import Node
+from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Cumulative
@@ -40,7 +41,13 @@ from staticgraph_kernels.description import Access, Body, Store, Term
 _NO_OPERAND = -1
 
 
-def lower(statements: Statements, groups: list[Group], overlaps_collectives: bool) -> list[Step]:
+def lower(
+    statements: Statements,
+    groups: list[Group],
+    overlaps_collectives: bool,
+    plan: Callable[[Graph], tuple[list[Step], list[Buffer]]],
+) -> list[Step]:
+    """`plan` gives the steps and the arguments of a loop's body."""
     gaps = dict(statements.placement.gaps)
     # A value that only its own kernel reads never reaches memory.
     needed: set[Statement] = set()
@@ -55,10 +62,12 @@ def lower(statements: Statements, groups: list[Group], overlaps_collectives: boo
     steps: list[Step] = []
     for group in groups:
         for statement in group.members:
-            if statement.target is not None:
-                steps += (fill_step(*gap) for gap in gaps.pop(statement.target.buffer, ()))
+            for target in statements.targets_of(statement):
+                steps += (fill_step(*gap) for gap in gaps.pop(target.buffer, ()))
         if group.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION):
             steps += _FusedKernel(statements, group, needed).steps()
+        elif group.kind is Kind.LOOP:
+            steps.append(loop_step(statements, next(iter(group.members)), plan))
         elif group.kind is Kind.COLLECTIVE:
             steps += _collective_step(statements, next(iter(group.members)), overlaps_collectives)
         else:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.compiler.passes.internal_ops import Contiguous
+from staticgraph.compiler.passes.legalize import has_kernel
 from staticgraph.compiler.passes.simplify import squeezed
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Broadcast, Reshape, Transpose
 from staticgraph.ir.op import Kind
+from staticgraph.ir.scan import Scan
 from staticgraph.ir.sizes import typical
 from staticgraph.ir.sources import Input, Iota
-from staticgraph_kernels import elementwise
 
 _MOST_OPERATIONS = 48
 _MOST_ARRAYS = 8
@@ -38,12 +39,6 @@ def code(dtype: np.dtype[Any]) -> str:
     return dtype.str[1:] if dtype.isnative else dtype.str
 
 
-def _has_kernel(node: Node) -> bool:
-    if node.op.kind is Kind.ELEMENTWISE and not isinstance(node.op, Contiguous):
-        return elementwise.supports(node.op.name, [code(x.dtype) for x in (*node.inputs, node)])
-    return node.op.kind is not Kind.OPAQUE
-
-
 def _role(node: Node) -> Role:
     op = node.op
     if isinstance(op, Input):
@@ -57,7 +52,7 @@ def _role(node: Node) -> Role:
         )
     if op.kind is Kind.ASSEMBLY:
         return Role.ASSEMBLY
-    if not _has_kernel(node):
+    if not has_kernel(node):
         return Role.REFERENCE
     return Role.TERM if op.kind is Kind.ELEMENTWISE or isinstance(op, Take) else Role.KERNEL
 
@@ -86,7 +81,8 @@ class Roles:
         """Tell whether a node reads an operand by address, so that it cannot be inlined."""
         role = self.of[node]
         if role is Role.KERNEL:
-            return node.op.kind is not Kind.REDUCTION
+            is_copied = isinstance(node.op, Scan) and position < node.op.carries
+            return node.op.kind is not Kind.REDUCTION and not is_copied
         if role is Role.TERM:
             return isinstance(node.op, Take) and position == 0
         return role in (Role.MEMORY_VIEW, Role.REFERENCE)

@@ -19,7 +19,7 @@ from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.op import Kind
 
 _WIDEST_INTERLEAVE = 4
-_WRITTEN_DENSE = (Kind.CUMULATIVE, Kind.INDEXED, Kind.COLLECTIVE)
+_WRITTEN_DENSE = (Kind.CUMULATIVE, Kind.INDEXED, Kind.COLLECTIVE, Kind.RESULT)
 
 
 class Copy(NamedTuple):

@@ -16,6 +16,7 @@ from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
 from staticgraph.ir.op import Kind
+from staticgraph.ir.scan import Scan
 from staticgraph.ir.spec import INDEX, Spec
 from staticgraph.support.arrays import Shape
 from staticgraph_kernels.elementwise import LONG_OPERATIONS
@@ -75,7 +76,12 @@ class Statements:
             n for n in graph.nodes if n.op.kind is Kind.CHECK or roles.of[n] is Role.REFERENCE
         ]
         early = ancestry(may_stop)
-        self.placement = placement = Placement(graph, roles, set(early))
+        # A loop writes all its results, whichever of them a check needs.
+        siblings = [x for node in early if node.op.kind is Kind.LOOP for x in graph.users[node]]
+        self.placement = placement = Placement(graph, roles, {*early, *siblings})
+        self._users = graph.users
+        self.results: dict[Node, list[Layout]] = {}
+        """Where each loop's results lie."""
         self.ordered: list[Statement] = []
         self.producers: dict[Node, list[Statement]] = {}
         self._readers: dict[Buffer, list[Statement]] = {b: [] for b in placement.arguments}
@@ -108,6 +114,11 @@ class Statements:
     def operand_layout(self, node: Node, position: int) -> Layout:
         return self._dense.get((node, position)) or self.placement.layouts[node.inputs[position]]
 
+    def targets_of(self, statement: Statement) -> list[Layout]:
+        if statement.value in self.results:
+            return self.results[statement.value]
+        return [] if statement.target is None else [statement.target]
+
     def is_inlined(self, node: Node) -> bool:
         role = self.roles.of[node]
         if role is Role.TERM:
@@ -120,6 +131,10 @@ class Statements:
         made = [self._add(value, target) for value, target in copies]
         if node.op.kind is Kind.COLLECTIVE:
             made = [self._communicate(node)]
+        elif node.op.kind is Kind.LOOP:
+            made = [self._repeat(node)]
+        elif node.op.kind is Kind.RESULT:
+            made = self.producers[node.inputs[0]]
         elif node in self.roles.stored and role is not Role.ASSEMBLY:
             made = [self._add(node, layouts[node], True)] if node.size != 0 or node.inputs else []
         elif role is Role.ASSEMBLY or (node.op.kind is Kind.VIEW and not made):
@@ -174,6 +189,33 @@ class Statements:
         self._starts[node], self.requests[node] = start, Buffer(Spec((1,), INDEX))
         self._waits.append(wait)
         return wait
+
+    def _repeat(self, node: Node) -> Statement:
+        """A loop updates each carry in place, in its result, which starts as a copy."""
+        scan, layouts = node.op, self.placement.layouts
+        assert isinstance(scan, Scan)
+        taken = {user.op.index: layouts[user] for user in self._users[node]}  # type: ignore[attr-defined]
+        specs = enumerate(scan.results(node.inputs))
+        results = self.results[node] = [taken.get(i) or Layout.whole(Buffer(x)) for i, x in specs]
+        loop = Statement(node, None, True, kind=Kind.LOOP)
+        for position, source in enumerate(node.inputs):
+            if position < scan.carries:
+                loop.after += [self._add(source, results[position])] if source.size != 0 else []
+                continue
+            layout = layouts[source]
+            if position < scan.carries + scan.sliced:  # Its rows may lie at any distance.
+                layout = Layout(layout.buffer, layout.shape[1:], layout.strides[1:])
+            if source.size == 0 or strides.is_dense(layout):
+                loop.reads.append(Read(source, None))
+                loop.after += self.producers[source]
+                self._readers.get(layout.buffer, []).append(loop)
+            else:
+                dense = self._dense[node, position] = Layout.whole(Buffer(source.spec))
+                loop.after.append(self._add(source, dense))
+        if self._gate is not None and any(x.buffer.argument is not None for x in results):
+            loop.after.append(self._gate)
+        self._append(loop)
+        return loop
 
     def _make_dense(self, node: Node) -> Iterator[Statement]:
         """Copy the operands of a library kernel that are not in C order."""

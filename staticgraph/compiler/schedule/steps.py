@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,9 +70,23 @@ class ReferenceCall(NamedTuple):
         view(self.output)[...] = result
 
 
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """A loop. Its `steps` have `arguments` of their own, and temporaries in the same arena.
+
+    In pass t, argument i lies `start + t * stride` bytes into operand i of the loop's step.
+    """
+
+    length: Any
+    steps: list[Step]
+    arguments: list[Buffer]
+    moves: list[tuple[Any, Any]]
+    """For each argument, the start and the stride."""
+
+
 class Step(NamedTuple):
     work: Any
-    """A kernel description, or a `ReferenceCall`."""
+    """A kernel description, a `ReferenceCall` or a `Repeat`."""
     operands: tuple[tuple[Buffer, int], ...]
     """A buffer and a byte offset for each of the kernel's pointers."""
     results: tuple[Buffer, ...]
@@ -87,6 +101,15 @@ class Step(NamedTuple):
         results = ", ".join(f"{b.name}: {b.spec}{_place(b)}" for b in self.results)
         sources = ", ".join(buffer.name for buffer in self.sources)
         return f"{results}{' = ' * bool(results)}{self.summary} ({sources})"
+
+
+def nested_steps(steps: Iterable[Step]) -> Iterator[Step]:
+    """Yield the steps, with a loop both before and after its own: its operands last so long."""
+    for step in steps:
+        yield step
+        if isinstance(step.work, Repeat):
+            yield from nested_steps(step.work.steps)
+            yield step
 
 
 def _place(buffer: Buffer) -> str:

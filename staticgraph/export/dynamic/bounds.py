@@ -11,12 +11,13 @@ from staticgraph.ir.boxes import Box, length
 from staticgraph.ir.indexed import CheckRange, ScatterAdd, Take
 from staticgraph.ir.movement import Assemble, Reshape, Slice, Window
 from staticgraph.ir.reductions import Reduction
+from staticgraph.ir.scan import Scan, nested_nodes
 from staticgraph.ir.sizes import Size
 
 
 def bounds_of(primitives: Graph) -> list[Size]:
     """Return the sizes that must not be negative."""
-    found = (size for node in primitives.nodes for size in _bounds(node))
+    found = (size for node in nested_nodes(primitives) for size in _bounds(node))
     return list(dict.fromkeys([size for size in found if type(size) is Size]))
 
 
@@ -42,6 +43,8 @@ def _bounds(node: Node) -> Iterator[Any]:
             yield rows - 1
         case CheckRange(low, high):
             yield high - low
+        case Scan(count):
+            yield count
         case Fourier():
             yield x.shape[-1] - 1
 

@@ -17,6 +17,7 @@ from staticgraph.ir.families import Unsupported, generalize, numbers_of
 from staticgraph.ir.movement import Slice
 from staticgraph.ir.numbering import split_op
 from staticgraph.ir.reductions import Sum
+from staticgraph.ir.scan import Scan, nested_nodes
 from staticgraph.ir.sizes import Atom, Formula, Size, evaluator, is_symbol
 from staticgraph.ir.sources import Scalar
 
@@ -49,7 +50,7 @@ class Run:
 
 
 def _clamps(graph: Graph) -> Iterator[bool]:
-    for node in graph.nodes:
+    for node in nested_nodes(graph):
         if isinstance(node.op, Slice):
             for taken, size in zip(node.op.box, node.inputs[0].shape, strict=True):
                 low, high = (0, size) if taken.step > 0 else (-1, size - 1)
@@ -85,7 +86,7 @@ class Candidate:
 
     def atoms(self) -> list[Atom]:
         """Return the quotients and maxima in the graph's settings."""
-        ops = [node.op for node in self.model.graph.nodes]
+        ops = [node.op for node in nested_nodes(self.model.graph)]
         numbers = [number for op in ops for number in split_op(op)[1]]
         numbers += [op.value for op in ops if isinstance(op, Scalar)]
         found: dict[Atom, None] = {}
@@ -128,10 +129,12 @@ def _result_shapes(model: Frozen) -> list[Shape]:
 
 def _positive(graph: Graph, primitives: Graph) -> Iterator[Any]:
     """Yield what must not be 0: runtimes differ on empty arrays, and Python divides by none."""
-    for node in graph.nodes:
+    for node in nested_nodes(graph):
+        if isinstance(node.op, Scan):
+            yield node.op.length
         if node.op.kind not in _TAKE_EMPTY_ARRAYS and not isinstance(node.op, Sum):
             yield from (size for x in node.inputs for size in x.shape)
-    formulas = [node.op.value for node in primitives.nodes if isinstance(node.op, Scalar)]
+    formulas = [node.op.value for node in nested_nodes(primitives) if isinstance(node.op, Scalar)]
     while formulas:
         if type(formula := formulas.pop()) is Formula and formula.function is not wrapping_product:
             formulas += formula.operands

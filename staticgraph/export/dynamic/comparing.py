@@ -14,9 +14,11 @@ from staticgraph.errors import Site
 from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.ir import Array, Graph, Kind, Node, Shape, ops
 from staticgraph.ir.boxes import Box
+from staticgraph.ir.loops import Loop, bound, unrolled, with_loops_changed
 from staticgraph.ir.movement import Assemble, Broadcast, Reshape, Slice, Transpose
 from staticgraph.ir.numbering import split_op
 from staticgraph.ir.reductions import Contract, Reduction
+from staticgraph.ir.scan import Result, Scan
 from staticgraph.ir.sources import Constant, Iota
 
 
@@ -97,12 +99,19 @@ class Comparison:
         numbers: dict[Any, int] = {}
 
         def results(model: Frozen) -> Any:
+            model = model.with_graph(with_loops_changed(model.graph, _unrolled_if_single))
             values = _Values(model.graph, self._origins(model), numbers)
             checks = {values[x] for x in model.graph.effects if x.op.kind is Kind.CHECK}
             writes = {(values[old], values[new]) for old, new in model.graph.writes}
             return [values[y] for y in model.graph.outputs], checks, writes, model.results
 
         return results(a) == results(b)
+
+
+def _unrolled_if_single(node: Node, loop: Loop) -> tuple[list[Node], list[Node]]:
+    """A single step is recorded as it is."""
+    loop = loop.with_graph(with_loops_changed(loop.graph(), _unrolled_if_single))
+    return unrolled(loop) if loop.length == 1 else bound(loop)
 
 
 def _digest(array: Array) -> bytes:
@@ -114,6 +123,7 @@ class _Values(dict[Node, int]):
 
     def __init__(self, graph: Graph, origins: dict[Node, Any], numbers: dict[Any, int]) -> None:
         self._fills: dict[Node, bytes] = {}
+        self._numbers = numbers
         for node in graph.nodes:
             if (source := _same_elements(node)) is not None:
                 self[node] = self[source]
@@ -130,6 +140,18 @@ class _Values(dict[Node, int]):
         match op:
             case Constant(bits):
                 return self._fills.setdefault(node, bits)
+            case Scan(length, _, carries, sliced, reverse):
+                body = op.graph(node.inputs)
+                inputs = {
+                    x: ("carry", i, self[outer])
+                    if i < carries
+                    else (i < carries + sliced, self[outer])
+                    for i, (x, outer) in enumerate(zip(body.inputs, node.inputs, strict=True))
+                }
+                values = _Values(body, inputs, self._numbers)
+                return Scan, length, reverse, carries, *[values[y] for y in body.outputs]
+            case Result(index):
+                return Result, index, self[node.inputs[0]]
             case Iota(1):
                 return self._fills.setdefault(node, bytes(node.dtype.itemsize))
             case Broadcast() if node.inputs[0] in self._fills:

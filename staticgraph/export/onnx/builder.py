@@ -12,7 +12,7 @@ from staticgraph.errors import ExportError, Site, refusal
 from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.export.names import Names
 from staticgraph.export.onnx.sizes import Sizes
-from staticgraph.ir import Array, Composite, Graph, Node, Op, Shape, trace
+from staticgraph.ir import Array, Composite, Graph, Node, Op, Shape, Spec, trace
 from staticgraph.ir.composite import Unexpanded, expansion
 from staticgraph.ir.sizes import is_symbolic
 from staticgraph.support.extras import require
@@ -45,6 +45,54 @@ class Step(NamedTuple):
     outputs: tuple[str, ...]
     attributes: dict[str, Any]
     domain: str = ""
+    body: Subgraph | None = None  # Of a `Scan`.
+
+    @property
+    def reads(self) -> set[str]:
+        return set(self.inputs).union(*[x.reads for x in self.body.steps] if self.body else ())
+
+    @property
+    def is_random(self) -> bool:
+        is_inside = self.body is not None and any(step.is_random for step in self.body.steps)
+        return self.kind.startswith("Random") or is_inside
+
+    def giving(self, needed: set[str]) -> Step:
+        """Return this step without the results of a scan that nobody reads."""
+        if (body := self.body) is None:
+            return self
+        kept = {i for i, name in enumerate(self.outputs) if name in needed}
+        while True:
+            read = {body.outputs[i][0] for i in kept}
+            steps = needed_steps(body.steps, read)
+            if not (more := {i for i in range(body.carries) if body.inputs[i][0] in read} - kept):
+                break
+            kept |= more
+        taken = [i for i in range(len(self.inputs)) if i in kept or i >= body.carries]
+        inputs, outputs = [body.inputs[i] for i in taken], [body.outputs[i] for i in sorted(kept)]
+        carries = sum(i < body.carries for i in kept)
+        return self._replace(
+            inputs=tuple([self.inputs[i] for i in taken]),
+            outputs=tuple([self.outputs[i] for i in sorted(kept)]),
+            body=Subgraph(inputs, outputs, steps, carries, body.reverse),
+        )
+
+
+class Subgraph(NamedTuple):
+    inputs: list[tuple[str, Spec]]
+    outputs: list[tuple[str, Spec]]
+    steps: list[Step]
+    carries: int
+    reverse: bool
+
+
+def needed_steps(steps: Sequence[Step], needed: set[str]) -> list[Step]:
+    """Drop all that the `needed` names do not depend on, and add to them those that are left."""
+    kept = []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.outputs):
+            kept.append(step.giving(needed))
+            needed.update(kept[-1].reads)
+    return kept[::-1]
 
 
 class Builder:
@@ -59,6 +107,7 @@ class Builder:
         self.parameters: dict[str, str] = {}  # The name for each path in the model.
         self.literals: dict[str, Array] = {}
         self.values: dict[Node, str] = {}
+        self.results: dict[str, tuple[str, ...]] = {}  # Of each scan.
         self._sizes: Sizes
         self.site: Site | None = None
         self._refusals: dict[str, ExportError] = {}
@@ -114,7 +163,7 @@ class Builder:
         self.values.update(zip(model.arguments, input_names, strict=True))
         for node, array in model.weights.items():
             self.values[node] = self._weight(label_of(node), array)
-        self._run(model.graph)
+        self.run(model.graph)
         self.outputs = [self.values[node] for node in model.graph.outputs]
         if model.axes:
             self.outputs = self._sizes.guarded(self.outputs, model.graph.outputs)
@@ -125,12 +174,7 @@ class Builder:
 
     def _prune(self) -> set[str]:
         """Drop all that no output depends on, and return the names that are left."""
-        needed, kept = set(self.outputs), []
-        for step in reversed(self.steps):
-            if not needed.isdisjoint(step.outputs):
-                needed.update(step.inputs)
-                kept.append(step)
-        self.steps = kept[::-1]
+        self.steps = needed_steps(self.steps, needed := set(self.outputs))
         self.weights = {name: x for name, x in self.weights.items() if name in needed}
         self.literals = {name: x for name, x in self.literals.items() if name in needed}
         return needed
@@ -144,7 +188,7 @@ class Builder:
             return self.full(array.shape, array.flat[0], array.dtype)
         return self.literal(array, array.dtype)
 
-    def _run(self, graph: Graph) -> None:
+    def run(self, graph: Graph) -> None:
         inputs = set(graph.inputs)
         for node in graph.nodes:
             if node not in inputs:
@@ -172,5 +216,5 @@ class Builder:
 
     def _inline(self, graph: Graph, node: Node) -> str:
         self.values.update(zip(graph.inputs, [self.values[x] for x in node.inputs], strict=True))
-        self._run(graph)
+        self.run(graph)
         return self.values[graph.outputs[0]]

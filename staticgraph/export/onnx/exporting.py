@@ -14,7 +14,7 @@ from staticgraph.export.dynamic.axes import with_dynamic_axes
 from staticgraph.export.freezing import Example, listed, require_stateless
 from staticgraph.export.frozen import Frozen
 from staticgraph.export.names import Names
-from staticgraph.export.onnx import composites, primitives, routines  # noqa: F401 (they register)
+from staticgraph.export.onnx import composites, loops, primitives, routines  # noqa: F401 (they register)
 from staticgraph.export.onnx.builder import Builder, parameter_name
 from staticgraph.export.onnx.converters import Converters
 from staticgraph.export.onnx.protos import Model, Port, tensor

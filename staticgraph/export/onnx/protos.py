@@ -11,8 +11,9 @@ import numpy as np
 
 from staticgraph._version import __version__
 from staticgraph.errors import refusal
-from staticgraph.export.onnx.builder import Builder, Step, element_type
-from staticgraph.ir import Array
+from staticgraph.export.onnx.builder import Builder, Step, Subgraph, element_type
+from staticgraph.ir import Array, Spec
+from staticgraph.ir.sizes import is_symbolic
 from staticgraph.support.extras import require
 from staticgraph.support.files import atomic_write
 
@@ -39,10 +40,27 @@ def _node(step: Step, renamed: Mapping[str, str]) -> Any:
     onnx = require("onnx", "onnx")
     inputs, outputs = ([renamed.get(x, x) for x in names] for names in (step.inputs, step.outputs))
     node = onnx.helper.make_node(step.kind, inputs, outputs, step.outputs[0], None, step.domain)
-    for key, value in step.attributes.items():
+    for key, value in (step.attributes | _scan_attributes(step.body, renamed)).items():
         is_ready = isinstance(value, onnx.AttributeProto)
         node.attribute.append(value if is_ready else onnx.helper.make_attribute(key, value))
     return node
+
+
+def _scan_attributes(body: Subgraph | None, renamed: Mapping[str, str]) -> dict[str, Any]:
+    if body is None:
+        return {}
+
+    def info(name: str, spec: Spec) -> Any:
+        shape: Any = [None if is_symbolic(size) else size for size in spec.shape]
+        return _value_info(Port(name, spec.dtype, shape))
+
+    inputs, outputs = ([info(*port) for port in ports] for ports in (body.inputs, body.outputs))
+    nodes = [_node(step, renamed) for step in body.steps]
+    sliced, stacked = len(inputs) - body.carries, len(outputs) - body.carries
+    counts = {"scan_input_directions": sliced, "scan_output_directions": stacked}
+    directions = {key: [1] * count for key, count in counts.items() if count and body.reverse}
+    graph = require("onnx", "onnx").helper.make_graph(nodes, "Step", inputs, outputs)
+    return {"body": graph, "num_scan_inputs": sliced, **directions}
 
 
 def tensor(array: Array, name: str) -> Any:

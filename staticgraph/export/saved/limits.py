@@ -13,9 +13,11 @@ from staticgraph.export.patterns import concatenation_axis
 from staticgraph.export.saved.fields import MAX_SIZE, Malformed, check
 from staticgraph.export.saved.vocabulary import MAX_RANK, Overlaps
 from staticgraph.ir import Graph, Kind, Node, Shape
+from staticgraph.ir.loops import Loop
 from staticgraph.ir.movement import Assemble, Window
 from staticgraph.ir.numbering import map_numbers, split_op
 from staticgraph.ir.printing import format_bytes
+from staticgraph.ir.scan import Scan, nested_nodes
 from staticgraph.ir.sizes import evaluator, is_symbolic
 from staticgraph.ir.sources import Constant, Scalar
 
@@ -39,18 +41,19 @@ class Limits:
     def __init__(self, model: Frozen, max_bytes: float) -> None:
         graph = model.graph
         self._axes, self._max_bytes = model.axes, max_bytes
-        self._lives = _lifetimes(graph)
-        self._shapes = list(dict.fromkeys([node.shape for node in graph.nodes]))
+        self._lives, nodes = _lifetimes(graph), list(nested_nodes(graph))
+        self._loops = [(step, x) for step, x in enumerate(graph.nodes) if isinstance(x.op, Scan)]
+        self._shapes = list(dict.fromkeys([node.shape for node in nodes]))
         self._conditions = [*model.conditions, *bounds_of(graph)] if model.axes else []
-        self._scalars = [node.op for node in graph.nodes if isinstance(node.op, Scalar)]
+        self._scalars = [node.op for node in nodes if isinstance(node.op, Scalar)]
         self._interleaved = [
             node.op.boxes
-            for node in graph.nodes
+            for node in nodes
             if isinstance(node.op, Assemble)
             and len(node.inputs) > 1
             and concatenation_axis(node.op) is None
         ]
-        settings = [n for node in graph.nodes for n in split_op(node.op)[1] if is_symbolic(n)]
+        settings = [n for node in nodes for n in split_op(node.op)[1] if is_symbolic(n)]
         self._extents = [*settings, *filter(is_symbolic, itertools.chain(*self._shapes))]
         values = [op.value for op in self._scalars]
         self._numbers = list(dict.fromkeys([*self._conditions, *self._extents, *values]))
@@ -82,8 +85,24 @@ class Limits:
         for node, start, end in self._lives:
             changes[start] += (nbytes := counts[node.shape] * node.dtype.itemsize)
             changes[end + 1] -= nbytes
+        for step, node in self._loops:
+            changes[step] += (nbytes := _loop_bytes(node, counts, values))
+            changes[step + 1] -= nbytes
         if (needed := max(itertools.accumulate(changes))) > self._max_bytes:
             raise TooLarge(f"its values take {format_bytes(needed)} at once")
+
+
+def _loop_bytes(node: Node, counts: dict[Shape, int], values: dict[Any, Any]) -> int:
+    """Count one step's values, and the largest that varies for all steps, as it may be batched."""
+    loop = Loop.of(node.op, node.inputs)  # type: ignore[arg-type]
+    sizes = {
+        x: _loop_bytes(x, counts, values)
+        if isinstance(x.op, Scan)
+        else counts[x.shape] * x.dtype.itemsize
+        for x in loop.graph().nodes
+    }
+    largest = max([sizes[x] for x in loop.depending_on([*loop.carried, *loop.sliced])], default=0)
+    return sum(sizes.values()) + values.get(loop.length, loop.length) * largest
 
 
 def _lifetimes(graph: Graph) -> list[tuple[Node, int, int]]:

@@ -44,7 +44,7 @@ from staticgraph.support.files import PathLike, atomic_write
 from staticgraph.support.tree import leaves, map_leaves
 
 MAGIC = b"\x89SGRAPH\n"
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 32 << 20
 DEFAULT_MAX_BYTES = 8 << 30
 _BOUND_SIZES = 64
@@ -68,7 +68,7 @@ def save_schedule(
     """
     example = Example(model, args)
     frozen = with_dynamic_axes(example, example.freeze(), input_shapes, size_ranges)
-    version = VERSION if frozen.axes else 1  # Earlier releases can read what needs nothing new.
+    version = graph_json.version_for(frozen)
     described = graph_json.encode(frozen)
     try:
         graph_json.decode(described, version, lambda spec: None, math.inf)

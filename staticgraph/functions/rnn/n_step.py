@@ -7,19 +7,19 @@ the weights that act on the input, then those that act on the state.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from staticgraph.core.variable import Variable, VariableLike
-from staticgraph.functions.activation import relu, sigmoid
+from staticgraph.functions.activation import Relu, Sigmoid
 from staticgraph.functions.arguments import as_alike, as_variables, require, require_choice
-from staticgraph.functions.array.joining import concat, separate, split_axis, stack
+from staticgraph.functions.array.joining import concat, separate, stack
 from staticgraph.functions.dense import linear
 from staticgraph.functions.noise import dropout
+from staticgraph.functions.rnn.packed import can_scan, scan_packed
 from staticgraph.functions.rnn.recurrent import leading_rows, with_leading_rows
-from staticgraph.ir import ops
+from staticgraph.ir import Value, ops
 
 __all__ = [
     "n_step_bigru",
@@ -34,57 +34,97 @@ Weights: TypeAlias = Sequence[Sequence[VariableLike]]
 Steps: TypeAlias = Sequence[VariableLike]
 
 
-class _Cell(NamedTuple):
+class Cell(NamedTuple):
     gates: int
-    advance: Callable[..., Sequence[Variable]]
+    advance: Callable[..., Sequence[Value]]
     """(projected input, projected h, *states) -> new states, of which h is the first."""
 
 
-def _advance_lstm(from_x: Variable, from_h: Variable, h: Variable, c: Variable) -> list[Variable]:
-    i, f, a, o = split_axis(from_x + from_h, 4, 1)
-    c = ops.tanh(a) * sigmoid(i) + sigmoid(f) * c
-    return [sigmoid(o) * ops.tanh(c), c]
+def _gates(x: Value, count: int) -> list[Value]:
+    units = x.shape[1] // count
+    return [ops.slice_axis(x, 1, i * units, (i + 1) * units) for i in range(count)]
 
 
-def _advance_gru(from_x: Variable, from_h: Variable, h: Variable) -> list[Variable]:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (
-        split_axis(v, 3, 1) for v in (from_x, from_h)
-    )
-    keep = sigmoid(x_keep + h_keep)
-    return [(1 - keep) * ops.tanh(x_new + sigmoid(x_reset + h_reset) * h_new) + keep * h]
+def _advance_lstm(from_x: Value, from_h: Value, h: Value, c: Value) -> list[Value]:
+    i, f, a, o = _gates(from_x + from_h, 4)
+    c = ops.tanh(a) * _sigmoid(i) + _sigmoid(f) * c
+    return [_sigmoid(o) * ops.tanh(c), c]
 
 
-_LSTM, _GRU = _Cell(4, _advance_lstm), _Cell(3, _advance_gru)
+def _advance_gru(from_x: Value, from_h: Value, h: Value) -> list[Value]:
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = _gates(from_x, 3), _gates(from_h, 3)
+    keep = _sigmoid(x_keep + h_keep)
+    return [(1 - keep) * ops.tanh(x_new + _sigmoid(x_reset + h_reset) * h_new) + keep * h]
 
 
-def _plain(activation: str) -> _Cell:
+_sigmoid = Sigmoid()
+LSTM, GRU = Cell(4, _advance_lstm), Cell(3, _advance_gru)
+TANH = Cell(1, lambda from_x, from_h, h: [ops.tanh(from_x + from_h)])
+RELU = Cell(1, lambda from_x, from_h, h: [Relu()(from_x + from_h)])
+
+
+def _plain(activation: str) -> Cell:
     require_choice("activation", activation, "tanh", "relu")
-    return _Cell(
-        1, lambda from_x, from_h, h: [(relu if activation == "relu" else ops.tanh)(from_x + from_h)]
-    )
+    return RELU if activation == "relu" else TANH
 
 
-def _scan(
-    cell: _Cell, states: Sequence[Variable], ws: Steps, bs: Steps, xs: Sequence[Variable]
-) -> tuple[Sequence[Variable], list[Variable]]:
-    """Run one cell over the steps, and return its last states and all its outputs."""
+def _joined(cell: Cell, ws: Steps, bs: Steps) -> list[tuple[Variable, Variable]]:
+    """Return the weight and the bias that act on the input, and those that act on the state."""
     if not len(ws) == len(bs) == 2 * cell.gates:
         raise ValueError(f"a cell takes {2 * cell.gates} weights and as many biases")
-    on_x, on_h = (
-        functools.partial(linear, W=concat(ws[half], 0), b=concat(bs[half], 0))
-        for half in (slice(cell.gates), slice(cell.gates, None))
-    )
+    halves = slice(cell.gates), slice(cell.gates, None)
+    return [(concat(ws[half], 0), concat(bs[half], 0)) for half in halves]
+
+
+def _step_by_step(
+    cell: Cell, states: Sequence[Variable], ws: Steps, bs: Steps, xs: Sequence[Variable]
+) -> tuple[Sequence[Variable], list[Variable]]:
+    """Run one cell over the steps, and return its last states and all its outputs."""
+    on_x, on_h = _joined(cell, ws, bs)
     ys = []
     for x in xs:
         active = [leading_rows(state, len(x)) for state in states]
-        advanced = cell.advance(on_x(x), on_h(active[0]), *active)
+        advanced = cell.advance(linear(x, *on_x), linear(active[0], *on_h), *active)
         states = list(map(with_leading_rows, states, advanced))
         ys.append(advanced[0])
     return states, ys
 
 
+def fits_a_scan(cell: Cell, ws: Weights, bs: Weights, states: Steps, rows: Variable) -> bool:
+    """Tell whether a call is recorded, and so regular that it need not go step by step."""
+    if not can_scan() or any(len(each) != 2 * cell.gates for each in (*ws, *bs)):
+        return False
+    weights = [w for each in ws for w in each]
+    dtypes = {x.dtype for x in (*weights, *[b for each in bs for b in each], *states, rows)}
+    return len(dtypes) == 1 and all(w.shape[:1] == states[0].shape[2:] for w in weights)
+
+
+def run_packed(
+    cell: Cell,
+    directions: int,
+    ratio: float,
+    ws: Weights,
+    bs: Weights,
+    rows: Variable,
+    batches: Sequence[int],
+    initial: Sequence[Variable],
+) -> Any:
+    """Do as the n-step functions do, with all the steps joined into `rows`, and likewise `ys`."""
+    starts, ends = list(zip(*map(separate, initial), strict=True)), []
+    for first in range(0, len(ws), directions):
+        rows, outputs = dropout(rows, ratio) if first and ratio else rows, []
+        for index in range(first, first + directions):
+            on_x, on_h = _joined(cell, ws[index], bs[index])
+            projected, reverse = linear(rows, *on_x), index > first
+            end, ys = scan_packed(cell.advance, starts[index], *on_h, projected, batches, reverse)
+            ends.append(end)
+            outputs.append(ys)
+        rows = outputs[0] if directions == 1 else concat(outputs)
+    return (*map(stack, zip(*ends, strict=True)), rows)
+
+
 def _run(
-    cell: _Cell,
+    cell: Cell,
     directions: int,
     n_layers: int,
     ratio: float,
@@ -113,7 +153,7 @@ def _run(
             steps = [dropout(x, ratio) for x in steps]
         outputs = []
         for index, order in enumerate((1, -1)[:directions], layer * directions):
-            end, ys = _scan(cell, starts[index], ws[index], bs[index], steps[::order])
+            end, ys = _step_by_step(cell, starts[index], ws[index], bs[index], steps[::order])
             ends.append(end)
             outputs.append(ys[::order])
         steps = outputs[0] if directions == 1 else list(map(concat, zip(*outputs, strict=True)))
@@ -130,7 +170,7 @@ def n_step_lstm(
     xs: Steps,
 ) -> Any:
     """Return `(hy, cy, ys)`. A cell's weights come in the order input, forget, cell, output."""
-    return _run(_LSTM, 1, n_layers, dropout_ratio, ws, bs, xs, hx=hx, cx=cx)
+    return _run(LSTM, 1, n_layers, dropout_ratio, ws, bs, xs, hx=hx, cx=cx)
 
 
 def n_step_bilstm(
@@ -143,21 +183,21 @@ def n_step_bilstm(
     xs: Steps,
 ) -> Any:
     """Run `n_step_lstm` in both directions, joining the two outputs of each layer."""
-    return _run(_LSTM, 2, n_layers, dropout_ratio, ws, bs, xs, hx=hx, cx=cx)
+    return _run(LSTM, 2, n_layers, dropout_ratio, ws, bs, xs, hx=hx, cx=cx)
 
 
 def n_step_gru(
     n_layers: int, dropout_ratio: float, hx: VariableLike, ws: Weights, bs: Weights, xs: Steps
 ) -> Any:
     """Return `(hy, ys)`. A cell's weights come in the order reset, update, candidate."""
-    return _run(_GRU, 1, n_layers, dropout_ratio, ws, bs, xs, hx=hx)
+    return _run(GRU, 1, n_layers, dropout_ratio, ws, bs, xs, hx=hx)
 
 
 def n_step_bigru(
     n_layers: int, dropout_ratio: float, hx: VariableLike, ws: Weights, bs: Weights, xs: Steps
 ) -> Any:
     """Run `n_step_gru` in both directions, joining the two outputs of each layer."""
-    return _run(_GRU, 2, n_layers, dropout_ratio, ws, bs, xs, hx=hx)
+    return _run(GRU, 2, n_layers, dropout_ratio, ws, bs, xs, hx=hx)
 
 
 def n_step_rnn(

@@ -178,7 +178,7 @@ LONG_SUM = [*QUOTIENTS, ["sum", *[[1, i] for i in range(11)]]]
     [
         (b"", "signature"),
         (b"\x80\x04" + bytes(40), "signature"),
-        (sealed({}, version=3), "newer staticgraph"),
+        (sealed({}, version=4), "newer staticgraph"),
         (b"\x89SGRAPH\n" + struct.pack("<III", 1, 2**31, 0), "over 32 MiB"),
         (sealed(b"[" * 100_000), "damaged"),
         (graph_of() + b"x", "goes on after"),

@@ -21,11 +21,16 @@ from staticgraph.compiler.schedule.steps import (
     Buffer,
     Layout,
     ReferenceCall,
+    Repeat,
+    Step,
     final_error,
     may_stop_after_communicating,
 )
 from staticgraph.compiler.target import Target
-from staticgraph.compiler.targets.cpu.transposes import share_transposed_operands
+from staticgraph.compiler.targets.cpu.transposes import (
+    share_transposed_operands,
+    transpose_before_loops,
+)
 from staticgraph.compiler.targets.cpu.winograd import transform_convolutions
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.sizes import Size, is_symbolic
@@ -34,7 +39,15 @@ from staticgraph.support.arrays import Array, is_same_dtype
 from staticgraph.support.settings import debugging
 from staticgraph_kernels.cpu.host import converts_float16, current_cpu
 from staticgraph_kernels.cpu.jit import text_of
-from staticgraph_kernels.cpu.program import ARENA, CpuProgram, Launch, Parameter, Table
+from staticgraph_kernels.cpu.program import (
+    ARENA,
+    CpuProgram,
+    Launch,
+    Loop,
+    Parameter,
+    Table,
+    kernels_of,
+)
 from staticgraph_kernels.description import tabulated
 
 _CANARY = 0xA5
@@ -54,7 +67,10 @@ class CpuTarget(Target):
             "winograd": replacing(transform_convolutions),
             "split-k": replacing(lambda graph: split_k(graph, threads)),
         }
-        self.late_passes = {"share-transposes": replacing(share_transposed_operands, FINAL)}
+        self.late_passes = {
+            "share-transposes": replacing(share_transposed_operands, FINAL),
+            "transpose-before-loops": transpose_before_loops,
+        }
 
     def compile(self, graph: Graph, symbols: Sequence[Size] = ()) -> Compiled:
         return CpuCode(make_schedule(graph, self), symbols)
@@ -77,9 +93,15 @@ class CpuCode(Compiled):
             argument = buffer.argument
             return (ARENA, buffer, offset) if argument is None else (argument + 1, 0, offset)
 
-        launches = [Launch(s.work, list(itertools.starmap(operand, s.operands))) for s in kernels]
+        def launch(step: Step) -> Launch:
+            work, operands = step.work, list(itertools.starmap(operand, step.operands))
+            if isinstance(work, Repeat):
+                work = Loop(work.length, list(map(launch, work.steps)), work.moves)
+            return Launch(work, operands)
+
+        launches = list(map(launch, kernels))
         if debugging("source"):
-            for kernel in dict.fromkeys(tabulated(launch.kernel)[0] for launch in launches):
+            for kernel in dict.fromkeys(tabulated(kernel)[0] for kernel in kernels_of(launches)):
                 print(text_of(kernel, cpu).text, file=sys.stderr)
         self.program = CpuProgram(launches, self.parameters, arena, cpu, self.margin)
         self.code_bytes = self.program.code_bytes

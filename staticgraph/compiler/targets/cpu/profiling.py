@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from staticgraph.compiler.schedule.binding import Binding
 from staticgraph.compiler.schedule.build import Schedule
-from staticgraph.compiler.schedule.steps import ReferenceCall, Step
+from staticgraph.compiler.schedule.steps import ReferenceCall, Repeat, Step
 from staticgraph.support.files import write_text
 from staticgraph_kernels.description import Contract, Map, Reduce, reaches
 
@@ -37,6 +37,8 @@ class KernelTime(NamedTuple):
 def _flops(step: Step) -> Any:
     """Count a multiply-add as two operations, and every other term, `exp` included, as one."""
     kernel = step.work
+    if isinstance(kernel, Repeat):
+        return kernel.length * sum(map(_flops, kernel.steps))
     if not isinstance(kernel, Map | Reduce | Contract):
         return 0
     each = sum(term.op not in _FREE_TERMS for term in kernel.body.terms)
@@ -46,6 +48,8 @@ def _flops(step: Step) -> Any:
 
 def _bytes(step: Step) -> Any:
     """Count the memory that each load and store spans, once."""
+    if isinstance(step.work, Repeat):
+        return step.work.length * sum(map(_bytes, step.work.steps))
     if isinstance(step.work, ReferenceCall):
         return sum(buffer.spec.nbytes for buffer, _ in step.operands)
     return sum(reach.end - reach.first for reach in reaches(step.work))

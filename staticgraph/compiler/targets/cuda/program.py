@@ -7,8 +7,8 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,19 @@ from staticgraph.compiler.schedule.steps import (
     Buffer,
     Layout,
     ReferenceCall,
+    Repeat,
+    Step,
     may_stop_after_communicating,
 )
 from staticgraph.compiler.target import Target
-from staticgraph.compiler.targets.cuda.tasks import Task, tasks_for
-from staticgraph.compiler.targets.cuda.waves import Wave, gather_waves, writes_argument
+from staticgraph.compiler.targets.cuda.tasks import Task
+from staticgraph.compiler.targets.cuda.waves import (
+    Wave,
+    launch_count,
+    stages_of,
+    waves_for,
+    writes_argument,
+)
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.printing import format_bytes
 from staticgraph.ir.sizes import Size
@@ -41,6 +49,16 @@ from staticgraph_kernels.description import Check, Kernel, ceil_div, open_number
 
 _SPINS = 2000
 _BLOCK_ALIGNMENT = 256
+_MOST_LAUNCHES = 20_000
+
+Places = Mapping[Buffer, tuple[Buffer, int]]
+"""Where a loop's arguments lie in one pass."""
+Stretch = tuple[Any, range]
+
+
+class _DrivenLoop(NamedTuple):
+    step: Step
+    stretches: list[Stretch]
 
 
 class CudaProgram:
@@ -54,17 +72,19 @@ class CudaProgram:
         self.device, gpu, tf32 = device, device.gpu, allows_tf32()
         steps = make_schedule(graph, Target()).steps
         self.can_repeat = not may_stop_after_communicating(steps)
-        self.waves = gather_waves([t for step in steps for t in tasks_for(step, gpu, tf32)], gpu)
-        steps = [task.step for wave in self.waves for task in wave]
+        self.waves = waves_for(steps, gpu, tf32)
+        steps = [step for stage in stages_of(self.waves) for step in stage]
         # Buffers are placed again, now that a wave's are all in use at once.
-        arena = Arena(lifetimes([task.step for task in wave] for wave in self.waves))
+        arena = Arena(lifetimes(stages_of(self.waves)))
         planned, movable = (0, list(arena.spans)) if symbols else (arena.plan.total, [])
         self._block_start = ceil_div(planned, _BLOCK_ALIGNMENT) * _BLOCK_ALIGNMENT
         self.checks = sum(isinstance(step.work, Check) for step in steps)
         self.has_references = any(isinstance(step.work, ReferenceCall) for step in steps)
 
         opened = [s for s in steps if isinstance(s.work, Kernel) and open_numbers(s.work)]
-        bounds = Bounds(step for step in steps if not isinstance(step.work, Gemm))
+        bounds = Bounds(
+            task.step for w in self.waves for task in w if type(task.step.work) is not Gemm
+        )
         numbers: list[Any] = []
         self._tables: dict[Kernel, int] = {}
         for step in opened:
@@ -82,7 +102,13 @@ class CudaProgram:
         self._slots = {number: slot for slot, number in enumerate(bound)}
         self._buffer_slots = {buffer: slot for slot, buffer in enumerate(movable, len(bound))}
         self._first_number = launch.ADDRESSES + len(bound) + len(movable)
-        table_end = size = 8 * (self._first_number + len(numbers))
+        # A recording holds every pass of its loops, unless they are too many or may change.
+        self._drives_loops = bool(symbols) or launch_count(self.waves) > _MOST_LAUNCHES
+        loops = [s.work for s in steps if isinstance(s.work, Repeat) and self._drives_loops]
+        moving = dict.fromkeys(argument for loop in loops for argument in loop.arguments)
+        end = self._first_number + len(numbers)
+        self._loop_slots = {b: slot for slot, b in enumerate(moving, end - launch.ADDRESSES)}
+        table_end = size = 8 * (end + len(moving))
         self._offsets: dict[int, int] = {}
         for number in in_block:
             nbytes = nodes[number].spec.nbytes
@@ -91,7 +117,7 @@ class CudaProgram:
             size += nbytes
         block = np.zeros(size, np.uint8)
         self._words = block[:table_end].view(np.int64).data
-        self._per_size = block[:table_end].view(np.int64)[launch.ADDRESSES + len(bound) :]
+        self._per_size = block[:table_end].view(np.int64)[launch.ADDRESSES + len(bound) : end]
         self.addresses = self._words[launch.ADDRESSES :][: len(bound)]
         """Of the bound arguments, for the caller to set."""
         self.sent = [
@@ -101,7 +127,11 @@ class CudaProgram:
         self._queue = queue = device.queue(self._block_start, block, self.checks)
         self._verdicts, self._serial = queue.verdicts.data, 0
         self._memory = queue.arena
-        self._stretches = self._record()
+        self._checks_placed = 0
+        self._stretches = self._record(self.waves)
+        # A reference may read the call block, which only a submission sends.
+        if self.has_references and isinstance(self._stretches[0][0], ReferenceCall):
+            self._stretches.insert(0, (self._queue.record([]), range(0)))
         self.arena_bytes, self.code_bytes = self._block_start + size, queue.code_bytes
 
     def select(self, binding: Binding) -> None:
@@ -116,24 +146,49 @@ class CudaProgram:
         self._per_size[:count] = [start + offset for offset in binding.plan.offsets[:count]]
         self._per_size[count:] = binding.values[: len(self._per_size) - count]
 
-    def _record(self) -> list[tuple[Any, range]]:
-        """Return references, and recordings with the checks that they hold."""
-        self._checks_placed = 0
-        stretches: list[tuple[Any, range]] = []
-        runs = itertools.groupby(
-            self.waves, lambda wave: isinstance(wave[0].step.work, ReferenceCall)
-        )
-        for are_references, waves in runs:
+    def _record(self, all_waves: Sequence[Wave]) -> list[Stretch]:
+        """Return references, loops that the host drives, and recordings with their checks."""
+        stretches: list[Stretch] = []
+        hosted = (ReferenceCall, Repeat) if self._drives_loops else ReferenceCall
+        runs = itertools.groupby(all_waves, lambda wave: isinstance(wave[0].step.work, hosted))
+        for are_hosted, waves in runs:
             first = self._checks_placed
-            if are_references:
-                stretches += [(wave[0].step.work, range(0)) for wave in waves]
-            else:
-                recording = self._queue.record(list(map(self._command, waves)))
+            if not are_hosted:
+                recording = self._queue.record(list(self._commands(waves, {})))
                 stretches.append((recording, range(first, self._checks_placed)))
-        # A reference may read the call block, which only a submission sends.
-        if self.has_references and isinstance(stretches[0][0], ReferenceCall):
-            stretches.insert(0, (self._queue.record([]), range(0)))
+                continue
+            for ((step, _, inner),) in waves:
+                is_loop = isinstance(step.work, Repeat)
+                work = _DrivenLoop(step, self._record(inner)) if is_loop else step.work
+                stretches.append((work, range(0)))
         return stretches
+
+    def _commands(self, waves: Iterable[Wave], places: Places) -> Iterator[Command]:
+        for wave in waves:
+            step, _, inner = wave[0]
+            if not isinstance(loop := step.work, Repeat):
+                yield self._command(wave, places)
+                continue
+            operands = [_placed(*operand, places) for operand in step.operands]
+            for t in range(loop.length):
+                rows = zip(operands, loop.moves, strict=True)
+                moved = [(b, offset + start + t * stride) for (b, offset), (start, stride) in rows]
+                yield from self._commands(inner, dict(zip(loop.arguments, moved, strict=True)))
+
+    def _address(self, buffer: Buffer, offset: int) -> int:
+        """Return where an operand lies in the present run."""
+        slot = self._slot(buffer)
+        if slot is None:
+            return self._word(buffer, offset)[1]
+        return self._words[launch.ADDRESSES + slot] + offset
+
+    def _slot(self, buffer: Buffer) -> int | None:
+        """Return the place of a buffer's address in the call block, unless that never changes."""
+        if buffer in self._loop_slots:
+            return self._loop_slots[buffer]
+        if buffer.argument is None:
+            return self._buffer_slots.get(buffer)
+        return self._slots.get(buffer.argument)
 
     def _in_arena(self, buffer: Buffer) -> int | None:
         if buffer.argument is None:
@@ -142,21 +197,18 @@ class CudaProgram:
         return None if offset is None else self._block_start + offset
 
     def _word(self, buffer: Buffer, offset: int) -> tuple[launch.Operand, int]:
-        start = self._in_arena(buffer)
-        if start is None:
-            slots: Any = self._buffer_slots if buffer.argument is None else self._slots
-            word = launch.argument_word(
-                slots[buffer if buffer.argument is None else buffer.argument], offset
-            )
+        if (slot := self._slot(buffer)) is not None:
+            word = launch.argument_word(slot, offset)
         else:
-            word = self.device.address(self._queue.arena) + start + offset
+            word = self.device.address(self._queue.arena) + (self._in_arena(buffer) or 0) + offset
         # Few distinct alignments keep kernels that differ only in an offset equal.
         aligned = buffer.spec.size != 1 and math.gcd(word, ALIGNMENT) == ALIGNMENT
+        aligned &= buffer not in self._loop_slots
         alignment = ALIGNMENT if aligned else buffer.spec.dtype.itemsize
-        return launch.Operand(start is None, alignment), word
+        return launch.Operand(slot is not None, alignment), word
 
-    def _part(self, task: Task, words: list[int]) -> launch.Part:
-        pairs = list(itertools.starmap(self._word, task.step.operands))
+    def _part(self, task: Task, words: list[int], places: Places) -> launch.Part:
+        pairs = [self._word(*_placed(*operand, places)) for operand in task.step.operands]
         if isinstance(task.step.work, Check):
             verdict = self._queue.verdict_address + 8 * self._checks_placed
             pairs.append((launch.Operand(False, 8), verdict))
@@ -170,9 +222,9 @@ class CudaProgram:
         gated = bool(self.checks) and writes_argument(task.step)
         return launch.Part(kernel, tuple(o for o, _ in pairs), task.tile, gated, likely)
 
-    def _command(self, wave: Wave) -> Command:
+    def _command(self, wave: Wave, places: Places) -> Command:
         words = [self._queue.call_address]
-        parts = tuple([self._part(task, words) for task in wave])
+        parts = tuple([self._part(task, words, places) for task in wave])
         if isinstance(gemm := wave[0].step.work, Gemm):
             return GemmCall(gemm, tuple(words[1:]))
         if debugging("source"):
@@ -184,7 +236,14 @@ class CudaProgram:
         if self.checks:
             self._words[launch.SERIAL] = self._serial = self._serial + 1
             upload = True
-        for work, checks in self._stretches:
+        self._run(self._stretches, bound, upload)
+
+    def _run(self, stretches: list[Stretch], bound: Sequence[Array], upload: bool) -> None:
+        for work, checks in stretches:
+            if type(work) is _DrivenLoop:
+                self._drive(*work, bound)
+                upload = True
+                continue
             if type(work) is ReferenceCall:
                 with self.device.current():
                     self.binding.reference(work).run(functools.partial(self._view, bound))
@@ -194,6 +253,24 @@ class CudaProgram:
             for check in checks:
                 if self._verdict(check):
                     raise Rejected("an index is out of range")
+
+    def _drive(self, step: Step, stretches: list[Stretch], bound: Sequence[Array]) -> None:
+        """Submit each pass with its own addresses. The host does not wait for any."""
+        loop, value = step.work, self.binding.value
+        moves = [
+            (
+                launch.ADDRESSES + self._loop_slots[inner],
+                self._address(*outer) + value(at),
+                value(by),
+            )
+            for inner, outer, (at, by) in zip(
+                loop.arguments, step.operands, loop.moves, strict=True
+            )
+        ]
+        for t in range(value(loop.length)):
+            for word, start, stride in moves:
+                self._words[word] = start + t * stride
+            self._run(stretches, bound, upload=True)
 
     def _verdict(self, check: int) -> int:
         verdicts, serial = self._verdicts, self._serial
@@ -222,9 +299,18 @@ class CudaProgram:
 
     def __str__(self) -> str:
         count, arena = sum(map(len, self.waves)), format_bytes(self.arena_bytes)
-        lines = [f"{count} kernels in {len(self.waves)} launches, arena {arena}"]
-        for number, wave in enumerate(self.waves, 1):
-            for task in wave:
-                label = number if task is wave[0] else ""
-                lines.append(f"  {label:>3} {task}    {task.step.site or ''}".rstrip())
-        return "\n".join(lines)
+        head = f"{count} kernels in {launch_count(self.waves)} launches, arena {arena}"
+        return "\n".join([head, *_lines(self.waves)])
+
+
+def _lines(waves: Sequence[Wave]) -> Iterator[str]:
+    for number, wave in enumerate(waves, 1):
+        for task in wave:
+            label = number if task is wave[0] else ""
+            yield f"  {label:>3} {task}    {task.step.site or ''}".rstrip()
+            yield from (f"    {line}" for line in _lines(task.waves))
+
+
+def _placed(buffer: Buffer, offset: int, places: Places) -> tuple[Buffer, int]:
+    outer, start = places.get(buffer, (buffer, 0))
+    return outer, start + offset

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +46,8 @@ class Task(NamedTuple):
 
     step: Step
     tile: Tile | None = None
+    waves: Sequence[list[Task]] = ()
+    """Of one pass, if it is a loop."""
 
     def __str__(self) -> str:
         if self.tile is None:
@@ -54,18 +56,19 @@ class Task(NamedTuple):
         return f"{self.step} in {self.tile.rows}x{self.tile.columns}x{self.tile.depth}{splits}"
 
 
-def tasks_for(step: Step, gpu: Gpu, tf32: bool) -> Iterator[Task]:
+def tasks_for(step: Step, gpu: Gpu, tf32: bool, is_in_loop: bool = False) -> Iterator[Task]:
+    """In a loop, addresses move and Python does not run, so only our own kernels will do."""
     kernel = step.work
     if isinstance(kernel, ScatterAdd) and not scatters_in_order(assumed(kernel)):
         table, start = step.operands[0]
         rows = Layout(table, (kernel.rows * kernel.width,), (1,), start // itemsize(kernel.dtype))
         yield Task(fill_step(rows, 0))
-    if isinstance(kernel, Cumulative) and _has_few_long_lines(kernel):
+    if isinstance(kernel, Cumulative) and _has_few_long_lines(kernel) and not is_in_loop:
         yield Task(_by_reference(step))
     elif not isinstance(kernel, Contract):
         yield Task(step)
-    elif not open_numbers(kernel) and suits_blas(kernel, matrices := as_matrices(kernel), tf32):
-        yield from map(Task, _through_blas(step, matrices, tf32))
+    elif not (is_in_loop or open_numbers(kernel)) and suits_blas(kernel, as_matrices(kernel), tf32):
+        yield from map(Task, _through_blas(step, as_matrices(kernel), tf32))
     else:
         yield from tiled(step, choose_tile(assumed(kernel), gpu))
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from staticgraph.compiler.schedule.steps import Buffer, ReferenceCall, Step
-from staticgraph.compiler.targets.cuda.tasks import Task
+from staticgraph.compiler.schedule.steps import Buffer, ReferenceCall, Repeat, Step
+from staticgraph.compiler.targets.cuda.tasks import Task, tasks_for
 from staticgraph_kernels.cuda.blas import Gemm
 from staticgraph_kernels.cuda.launch import MAX_WORDS, assumed, block_count
 from staticgraph_kernels.cuda.thread import Gpu
@@ -41,6 +42,10 @@ class _Touch(NamedTuple):
 
 def _touches(step: Step) -> Iterator[_Touch]:
     kernel = step.work
+    if isinstance(kernel, Repeat):
+        yield from (_Touch(buffer, 0, math.inf, False) for buffer, _ in step.operands)
+        yield from (_Touch(buffer, 0, math.inf, True) for buffer in step.results)
+        return
     if not isinstance(kernel, Map | Reduce | Contract):
         for number, (buffer, _) in enumerate(step.operands):
             yield _Touch(buffer, 0, math.inf, number == 0 and bool(step.results))
@@ -113,7 +118,7 @@ def _weight(task: Task) -> int:
 def _runs_alone(task: Task, gpu: Gpu) -> bool:
     """A large kernel fills the GPU anyway, and should not have to share its registers."""
     work = task.step.work
-    if isinstance(work, Gemm | ReferenceCall):
+    if isinstance(work, Gemm | ReferenceCall | Repeat):
         return True
     return block_count(assumed(work), task.tile, gpu) > _MOST_BLOCKS_PER_PROCESSOR * gpu.processors
 
@@ -134,3 +139,31 @@ def gather_waves(tasks: list[Task], gpu: Gpu) -> list[Wave]:
                 words, terms = own_words, _weight(task)
             waves[-1].append(task)
     return waves
+
+
+def waves_for(steps: list[Step], gpu: Gpu, tf32: bool, is_in_loop: bool = False) -> list[Wave]:
+    tasks: list[Task] = []
+    for step in steps:
+        if isinstance(step.work, Repeat):
+            waves = waves_for(step.work.steps, gpu, tf32, True)
+            loop = replace(step.work, steps=[task.step for wave in waves for task in wave])
+            tasks.append(Task(step._replace(work=loop), None, waves))
+        else:
+            tasks += tasks_for(step, gpu, tf32, is_in_loop)
+    return gather_waves(tasks, gpu)
+
+
+def stages_of(waves: Sequence[Wave]) -> Iterator[list[Step]]:
+    """Yield the steps that run at once, with a loop both before and after its own."""
+    for wave in waves:
+        yield (steps := [task.step for task in wave])
+        if isinstance(wave[0].step.work, Repeat):
+            yield from stages_of(wave[0].waves)
+            yield steps
+
+
+def launch_count(waves: Sequence[Wave]) -> Any:
+    return sum(
+        first.step.work.length * launch_count(first.waves) if first.waves else 1
+        for first, *_ in waves
+    )

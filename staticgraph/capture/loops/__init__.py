@@ -1,0 +1,1 @@
+"""Records `F.scan` as one loop, once its first steps show that the rest would repeat them."""
