@@ -157,7 +157,7 @@ def _check_stored_state(param: Any, serializer: Any) -> None:
         trial.serialize(loader)
         if isinstance(trial, BuiltInRule) and param.array is not None:
             for name in trial._state or ():
-                serializer(name, param.array)
+                serializer.require_fit(name, param.array)
 
 
 # By the optimizer's count of steps, which `setup` replaces.

@@ -8,7 +8,7 @@ import numpy as np
 
 from staticgraph.core.recording import slot
 from staticgraph.core.scalars import Counter, Setting
-from staticgraph.core.serializer import Deserializer
+from staticgraph.core.serializer import Checker, Deserializer
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import device_of, move_beside
 from staticgraph.errors import explained
@@ -260,6 +260,8 @@ class UpdateRule(Stepping):
             self.init_state(Variable(np.zeros(1, np.float32)))
         finally:
             self._state = None
+        if isinstance(serializer, Checker):
+            serializer.on_failure(lambda: setattr(self, "_state", None))
         state, missing = {}, None
         for name in names:
             try:

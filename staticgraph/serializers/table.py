@@ -275,12 +275,19 @@ class _Rehearsal(_Group, Serializer, Checker):
     def __call__(self, key: str, value: Any) -> Any:
         key = self.path + key.lstrip("/")
         self.backup[key] = copy.copy(to_stored(key, value))
+        self._check(key, value)
+        return value
+
+    def require_fit(self, key: str, like: Array) -> None:
+        """Check a value that the object does not have yet, and so must not get back on failure."""
+        self._check(self.path + key, like)
+
+    def _check(self, key: str, value: Any) -> None:
         if not (self._loader.skips(key) or self._is_changing(key)):
             stored = self._try(self._loader.checked, key, value)
             # A string can list the keys that follow it, as a DictSummary's names do.
             if isinstance(value, str) and value != str(stored):
                 self._changing.add(self.path)
-        return value
 
     def require_dtype(self, key: str, dtype: Any) -> None:
         self._try(self.rehearsed.require_dtype, key, dtype)

@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import resource
+import types
 import unicodedata
 import zipfile
 
@@ -176,6 +177,19 @@ def test_opening_a_pickle_dataset_runs_nothing(protocol, tmp_path):
     path.write_bytes(path.read_bytes()[:-1])
     with pytest.raises(ValueError, match="data is truncated"):
         D.open_pickle_dataset(path)
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_opening_a_pickle_dataset_does_not_read_item_by_item(protocol):
+    file = io.BufferedReader(io.BytesIO(pickle.dumps(list(range(1000)), protocol) * 5))
+    reads = []
+    names = "peek", "readinto", "readline", "seek", "tell"
+    counting = types.SimpleNamespace(
+        read=lambda size: reads.append(size) or file.read(size),
+        close=file.close,
+        **{name: getattr(file, name) for name in names},
+    )
+    assert len(D.PickleDataset(counting)) == 5 and len(reads) < 50
 
 
 def test_a_pickle_dataset_is_written_whole_or_as_last_flushed(tmp_path):

@@ -179,6 +179,22 @@ def test_a_serialize_method_may_make_room_and_is_undone_on_failure():
     assert wider.values.tolist() == [9] and wider.a.W.array is None
 
 
+def test_a_fresh_optimizer_under_a_users_serialize_is_undone():
+    class Run:
+        def __init__(self, size):
+            self.optimizer, self.scores = sg.optimizers.Adam().setup(L.Linear(1, 1)), np.zeros(size)
+
+        def serialize(self, serializer):
+            self.optimizer.serialize(serializer["optimizer"])
+            serializer("scores", self.scores)
+
+    saved, fresh = Run(1), Run(2)
+    saved.optimizer.update(saved.optimizer.target, np.ones((1, 1), "f"))
+    with pytest.raises(ValueError, match="scores in the file does not fit"):
+        load_from(saved, fresh)
+    assert fresh.optimizer.t == 0 and fresh.optimizer.target.W.update_rule.state is None
+
+
 def test_absent_optional_keys_do_not_search_the_file():
     class Counting(dict):
         walks = 0
