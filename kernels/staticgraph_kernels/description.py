@@ -166,6 +166,32 @@ class ScatterAdd(NamedTuple):
     index_dtype: str
 
 
+class Put(NamedTuple):
+    """Operands: an array, values for `updates` of its rows, and the rows' numbers as "i8".
+
+    Rows lie on a grid with the extents `rows` and the strides `pitches`. Their numbers count along
+    it in C order, and are clamped. `copy` takes one row from operand 1 to operand 0. Which of
+    several values for a row stays is up to the backend.
+    """
+
+    updates: Any
+    rows: Shape
+    pitches: Shape
+    source_pitch: Any
+    copy: Map
+
+
+class Hash(NamedTuple):
+    """Operands: `slots + keys` words, of which the first `slots` hold -1, and `keys` of "i8".
+
+    Each distinct key gets a slot, which is left with the position of its last occurrence. The words
+    after the slots get each key's slot. There are more slots than keys.
+    """
+
+    keys: Any
+    slots: Any
+
+
 class Cumulative(NamedTuple):
     """Operands: a result and a source, both [rows, length, width].
 
@@ -198,7 +224,7 @@ class Allreduce(NamedTuple):
     waits: bool
 
 
-Kernel = Map | Reduce | Contract | Cumulative | ScatterAdd | Check
+Kernel = Map | Reduce | Contract | Cumulative | ScatterAdd | Put | Hash | Check
 """What every backend takes."""
 
 
@@ -216,6 +242,10 @@ def results_of(kernel: Kernel | Allreduce) -> Shape:
         return tuple([kernel.shape[axis] for axis in kept_axes(kernel)])
     if isinstance(kernel, Cumulative):
         return kernel.rows, kernel.length, kernel.width
+    if isinstance(kernel, Put):
+        return kernel.updates, *kernel.copy.shape
+    if isinstance(kernel, Hash):
+        return (kernel.keys,)
     return (kernel.rows, kernel.width) if isinstance(kernel, ScatterAdd) else ()
 
 
@@ -245,6 +275,12 @@ def reaches(kernel: Kernel | Allreduce) -> Iterator[Reach]:
         yield Reach(0, 0, rows * width * itemsize(dtype), (rows, width))
         yield Reach(1, 0, count * width * itemsize(dtype), (count, width), (rows - 1,))
         yield Reach(2, 0, count * itemsize(index_dtype), (count,))
+    elif isinstance(kernel, Put):
+        yield from _reaches_of_put(kernel)
+    elif isinstance(kernel, Hash):
+        keys, slots = kernel
+        yield Reach(0, 0, 8 * (slots + keys), (keys,), (slots - keys - 1,))
+        yield Reach(1, 0, 8 * keys, (keys,))
     else:
         shape, body, kept = kernel.shape, kernel.body, frozenset(kept_axes(kernel))
         for access, _ in body.stores:
@@ -260,6 +296,16 @@ def reaches(kernel: Kernel | Allreduce) -> Iterator[Reach]:
                 yield _reach(term.access, shape, kept)
         for access in (kernel.a, kernel.b) if isinstance(kernel, Contract) else ():
             yield _reach(access, shape + kernel.depth, range(len(access.strides)))  # type: ignore[union-attr]
+
+
+def _reaches_of_put(kernel: Put) -> Iterator[Reach]:
+    count, rows, pitches, source_pitch, (shape, body) = kernel
+    load, store = body.accesses()
+    for access, grid, steps in (store, rows, pitches), (load, (count,), (source_pitch,)):
+        whole = access._replace(strides=steps + access.strides)
+        premises = tuple([extent - 1 for extent in grid])
+        yield _reach(whole, grid + shape, ())._replace(extents=(count, *shape), premises=premises)
+    yield Reach(2, 0, 8 * count, (count,))
 
 
 def _reach(access: Access, grid: Shape, within: Container[int]) -> Reach:

@@ -21,6 +21,7 @@ from staticgraph.ir.graph import Graph, Node, trace
 from staticgraph.ir.movement import Assemble, Broadcast, Reshape, Slice
 from staticgraph.ir.numbering import Numbers, map_numbers, map_op, split_op
 from staticgraph.ir.op import Op
+from staticgraph.ir.puts import Put
 from staticgraph.ir.scan import Result, Scan
 from staticgraph.ir.scan_gradient import Tie
 from staticgraph.ir.sizes import (
@@ -269,6 +270,8 @@ class Guesses:
             return self.sliced(positions, op, operands[0])
         if isinstance(op, Assemble):
             return self.assembled(positions, len(op.shape), operands)
+        if isinstance(op, Put):
+            return self.put(positions, op, *operands[:2])
         if isinstance(op, Broadcast):
             given = (1,) * (len(positions) - operands[0].ndim) + operands[0].shape
             axes = zip(positions, given, self.shape(positions, ()), strict=True)
@@ -343,6 +346,15 @@ class Guesses:
             numbers += start, self.guess(at + 1, to_the_end, offsets_from=[size - start])
             for number in numbers[-2:]:
                 self.known.setdefault(self.column(number), number)
+        return numbers
+
+    def put(self, positions: range, op: Put, x: Node, values: Node) -> list[Any]:
+        """The box has the sizes of the values, and tends to lie at one end of an axis."""
+        lengths = dict(zip(op.other_axes[::-1], values.shape[::-1], strict=False))
+        numbers: list[Any] = []
+        for axis, (at, size) in enumerate(zip(positions[::2], x.shape, strict=True)):
+            count = lengths[axis] if axis in lengths else self.guess(at + 1, offsets_from=[size])
+            numbers += self.guess(at, offsets_from=[size, size - count]), count
         return numbers
 
     def assembled(self, positions: range, rank: int, parts: list[Node]) -> list[Any]:

@@ -67,7 +67,7 @@ class Take(Op):
         return Spec(indices.shape + table.shape[1:], table.dtype)
 
     def reference(self, table: Any, indices: Any) -> Array:
-        rows = _clamped(indices, len(table))
+        rows = clamped(indices, len(table))
         # `take` is the quicker, but would copy all of a strided table.
         return table.take(rows, axis=0) if table.flags.c_contiguous else table[rows, ...].copy()
 
@@ -102,14 +102,14 @@ class ScatterAdd(Op):
         dtype = updates.dtype if xp is np or updates.dtype.kind == "f" else np.uint64
         dtype = np.float32 if dtype == np.float16 else dtype
         table = xp.zeros(self.infer(updates, indices).shape, dtype)
-        xp.add.at(table, _clamped(indices, self.rows), updates.astype(dtype, copy=False))
+        xp.add.at(table, clamped(indices, self.rows), updates.astype(dtype, copy=False))
         return table.astype(updates.dtype, copy=False)
 
     def vjp(self, wrt: int, gy: Any, y: Any, updates: Any, indices: Any) -> Value:
         return take(gy, indices)
 
 
-def _clamped(indices: Any, rows: int) -> Array:
+def clamped(indices: Any, rows: int) -> Array:
     return unpatched.minimum(unpatched.maximum(indices.astype(np.int64), 0), rows - 1)
 
 

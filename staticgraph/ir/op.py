@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     VIEW = enum.auto()  # Other strides over the same memory.
     ASSEMBLY = enum.auto()  # Operands placed side by side in one array.
     INDEXED = enum.auto()  # Addresses that depend on data.
+    PUT = enum.auto()  # Its first operand with a part replaced, in place if that is safe.
     CHECK = enum.auto()  # Passes its operand on, or raises.
     COLLECTIVE = enum.auto()  # Involves other processes, so it runs exactly once, in its turn.
     LOOP = enum.auto()  # Runs a graph that it holds, and has several results.

@@ -8,9 +8,11 @@ import numpy as np
 from staticgraph.compiler import compile_family
 from staticgraph.errors import InvalidType
 from staticgraph.ir import Graph, Kind, Node, Spec, elementwise, interpret, ops, verify
+from staticgraph.ir.boxes import box_shape
 from staticgraph.ir.families import Unsupported, generalize, numbers_of, split_op
 from staticgraph.ir.graph import ancestry
 from staticgraph.ir.movement import Assemble, Slice
+from staticgraph.ir.puts import Put, last_equal
 from staticgraph.ir.sources import Input
 
 SIZES = [0, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 5, 7, 8, 13, 16, 17, 31, 37, 64, 67, 131, 257]
@@ -37,32 +39,40 @@ class RandomProgram:
 
     Many axes take one of `sizes`, if those are given. A program that is made `like` another takes
     its decisions, so the two differ in little but sizes. It may then be ill formed, and raise.
+    `puts` adds writes to part of an array, which no export holds.
     """
 
-    def __init__(self, seed, steps=14, sizes=(), like=None):
+    def __init__(self, seed, steps=14, sizes=(), like=None, puts=False):
         self.rng, self.sizes = np.random.default_rng(seed), sizes
         self.data = np.random.default_rng([*np.ravel(seed), *sizes]) if sizes else self.rng
         self.decisions, self.given = [], like and iter(like.decisions)
         self.inputs, self.arrays, self.values, self.inexact = [], [], [], set()
+        self.revised = {}
         self.special = self.rng.random() < 0.25
         self.new_input(self.shape(), self.pick(DTYPES))
         makers = [getattr(self, name) for name in dir(self) if name.startswith("make_")]
         makers += [self.make_binary] * 3 + [self.make_reduction, self.make_contraction]
+        makers += [self.some_puts] * 3 * puts + [self.repeats] * puts
         for _ in range(self.rng.integers(1, steps)):
             x = self.values[-min(len(self.values), self.rng.geometric(0.5))]
-            y = self.pick(makers)(x)
-            if y is not None and self.decide(y.size <= LARGEST):
-                if not self.inexact.isdisjoint(ancestry([y])):
-                    self.inexact.add(y)
-                self.values.append(y)
+            self.note(self.pick(makers)(x))
         outputs = [self.values[-1], *(self.pick(self.values) for _ in range(self.rng.integers(3)))]
         writes = []
         for target in self.inputs:
             fitting = self.having(lambda value, target=target: value.spec == target.spec)
-            if fitting and self.rng.random() < 0.4:
+            if target in self.revised:
+                writes.append((target, self.revised[target]))
+            elif fitting and self.rng.random() < 0.4:
                 writes.append((target, self.pick(fitting)))
         checks = [node for node in ancestry(self.values) if node.op.kind is Kind.CHECK]
         self.graph = Graph(tuple(self.inputs), tuple(outputs), tuple(writes), tuple(checks))
+
+    def note(self, y):
+        if y is not None and self.decide(y.size <= LARGEST):
+            if not self.inexact.isdisjoint(ancestry([y])):
+                self.inexact.add(y)
+            self.values.append(y)
+        return y
 
     def pick(self, options):
         return options[self.rng.integers(len(options))]
@@ -111,7 +121,7 @@ class RandomProgram:
             )
         )
         chance = self.rng.random()
-        if chance < 0.5:
+        if chance < 0.5 and earlier:
             return self.pick(earlier)
         if chance < 0.65:
             return ops.full((), self.pick([0, 1, 2, 3]), x)
@@ -306,6 +316,43 @@ class RandomProgram:
         indices = self.new_input(x.shape[: self.rng.integers(3)], "i4")
         return self.rounded(ops.scatter_add(x, indices, self.size(SIZES[1:])))
 
+    def some_puts(self, x):
+        """A few in a row, with reads in between. They mostly revise an input, which they write."""
+        start = x = self.pick(self.inputs) if self.rng.random() < 0.6 else x
+        for _ in range(self.rng.integers(1, 4)):
+            if self.rng.random() < 0.5:
+                self.note(self.pick([self.make_slice, self.make_binary, self.make_take])(x))
+            shaped = self.make_reshape(x) if self.rng.random() < 0.2 else x
+            x = self.note(ops.reshape(self.put_into(shaped), x.shape))
+        if start in self.inputs and self.rng.random() < 0.8:
+            self.revised[start] = x
+        return x
+
+    def put_into(self, x):
+        box = self.box(x.shape)
+        put = Put(box, tuple(self.rng.permutation(x.ndim).tolist()[: self.pick([0, 0, 1, 1, 2])]))
+        extents, row = put.split(box_shape(box))
+        if not put.axes or self.decide(0 in extents):
+            old = self.note(Slice(box)(x))
+            values = self.pick([self.partner(old), old + old, self.mirrored(old)])
+            return Put(box)(x, ops.broadcast_to(values, old.shape))
+        limit, count = math.prod(extents), self.size(SIZES[:21])
+        rows = self.new_input((count,), "i8", (-limit, limit))
+        rows = ops.wrap_indices(rows, limit) if self.rng.random() < 0.7 else rows
+        old = ops.transpose(Slice(box)(x), [*put.axes, *put.other_axes])
+        old = self.note(ops.take(ops.reshape(old, (limit, *row)), rows))
+        values = self.partner(old)
+        values = ops.maximum(old, values) if self.rng.random() < 0.4 else values
+        return put(x, ops.broadcast_to(values, old.shape), rows)
+
+    def mirrored(self, x):
+        return ops.slice_axis(x, 0, None, None, -1) if x.ndim else x
+
+    def repeats(self, x):
+        if x.dtype.kind not in "iu" or x in self.inexact:
+            return None
+        return last_equal(ops.cast(ops.reshape(x, (x.size,)), "i8"))
+
     def make_ramp(self, x):
         return ops.cast(ops.iota(x, int(self.rng.integers(x.ndim))), x.dtype) if x.ndim else None
 
@@ -322,8 +369,8 @@ def strided(array, rng):
     return np.repeat(array[::-1], 2, axis=-1)[::-1, ...][..., ::2]
 
 
-def check_program(seed, compile_graph):
-    program = RandomProgram(seed)
+def check_program(seed, compile_graph, puts=True):
+    program = RandomProgram(seed, puts=puts)
     check_run(program, compile_graph(program.graph), seed)
 
 
@@ -359,12 +406,12 @@ CHANGING_SIZES = [0, 1, 1, 2, 3, 4, 6, 7, 8, 9, 15, 16, 17, 23, 31, 32, 33, 40, 
 
 def programs_of_changing_sizes(seed, count):
     """Yield one program at many sizes, some of them equal. Skip those that it cannot take."""
-    model, rng = RandomProgram(seed, sizes=(6, 19, 11)), np.random.default_rng(seed)
+    model, rng = RandomProgram(seed, sizes=(6, 19, 11), puts=True), np.random.default_rng(seed)
     for _ in range(4 * count):
         sizes = rng.choice(CHANGING_SIZES, 3)
         sizes = rng.choice(sizes, 3) if rng.random() < 0.25 else sizes
         try:
-            program = RandomProgram(seed, sizes=sizes.tolist(), like=model)
+            program = RandomProgram(seed, sizes=sizes.tolist(), like=model, puts=True)
             verify(program.graph)
         except (InvalidType, ValueError, IndexError, OverflowError):
             continue

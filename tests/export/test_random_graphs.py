@@ -23,7 +23,7 @@ def test_a_saved_graph_gives_the_same_results_and_writes(tmp_path):
         return call
 
     for seed in SEEDS:
-        check_program(seed, through_a_file)
+        check_program(seed, through_a_file, puts=False)
 
 
 def is_defined_by_onnx(program):
@@ -50,4 +50,4 @@ def test_onnx_runtime_gives_the_same_results():
     seeds = [seed for seed in [*SEEDS, 287, 361, 848] if is_defined_by_onnx(RandomProgram(seed))]
     assert len(seeds) > len(SEEDS) // 2
     for seed in seeds:
-        check_program(seed, through_onnx)
+        check_program(seed, through_onnx, puts=False)

@@ -16,7 +16,13 @@ from staticgraph_kernels.cache import DiskCache, key_for
 from staticgraph_kernels.cpu.contract import emit_contract
 from staticgraph_kernels.cpu.frame import SYMBOL, KernelText
 from staticgraph_kernels.cpu.host import Cpu, cpu_model, is_x86
-from staticgraph_kernels.cpu.library import emit_check, emit_cumulative, emit_scatter_add
+from staticgraph_kernels.cpu.library import (
+    emit_check,
+    emit_cumulative,
+    emit_hash,
+    emit_put,
+    emit_scatter_add,
+)
 from staticgraph_kernels.cpu.loops import emit_loops
 from staticgraph_kernels.cpu.mpi import emit_allreduce
 from staticgraph_kernels.cpu.packing import Transposition
@@ -25,7 +31,9 @@ from staticgraph_kernels.description import (
     Check,
     Contract,
     Cumulative,
+    Hash,
     Kernel,
+    Put,
     ScatterAdd,
     itemsize,
 )
@@ -48,6 +56,10 @@ def text_of(kernel: Kernel | Allreduce, cpu: Cpu) -> KernelText:
         return emit_cumulative(kernel, cpu)
     if isinstance(kernel, ScatterAdd):
         return emit_scatter_add(kernel, cpu)
+    if isinstance(kernel, Put):
+        return emit_put(kernel, cpu)
+    if isinstance(kernel, Hash):
+        return emit_hash(kernel)
     if isinstance(kernel, Allreduce):
         return emit_allreduce(kernel)
     if isinstance(kernel, Check):

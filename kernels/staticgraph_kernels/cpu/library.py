@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from typing import Any
 
 from staticgraph_kernels import elementwise
-from staticgraph_kernels.body import clamped_row
+from staticgraph_kernels.body import Point, clamped_row
 from staticgraph_kernels.cpu.frame import PARTS, Frame, KernelText, parts_for
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cumulative import emit_lines
-from staticgraph_kernels.description import Cumulative, ScatterAdd, is_open, itemsize, open_numbers
+from staticgraph_kernels.description import (
+    Cumulative,
+    Hash,
+    Put,
+    ScatterAdd,
+    is_open,
+    itemsize,
+    open_numbers,
+)
 from staticgraph_kernels.llvm import Index, Vector, module_text
+from staticgraph_kernels.rows import emit_insertion, row_copier, row_to_put
 
 
 def emit_check() -> KernelText:
@@ -88,3 +99,42 @@ def emit_scatter_add(kernel: ScatterAdd, cpu: Cpu) -> KernelText:
                 add(tail, rest)
     frame.finish()
     return KernelText(module_text(frame), most)
+
+
+def put_cycles(kernel: Put, cpu: Cpu) -> Any:
+    return kernel.updates * (4 + 3 * math.prod(kernel.copy.shape) // cpu.lanes(4))
+
+
+def emit_put(kernel: Put, cpu: Cpu) -> KernelText:
+    """Each thread owns a band of rows, so that the last value for a row stays."""
+    frame, shape = Frame(), kernel.copy.shape
+    lanes = cpu.lanes(max(itemsize(kernel.copy.body.terms[0].dtype), 4))
+    parts: Index
+    if open_numbers(kernel):
+        most, parts = cpu.threads, PARTS
+    else:
+        most = parts = min(kernel.updates, parts_for(put_cycles(kernel, cpu), cpu))
+    pointers = list(map(frame.operand, range(3)))
+    first, end = frame.share(frame.part, parts, frame.product(kernel.rows))
+    with frame.loop(0, kernel.updates) as number, contextlib.ExitStack() as nest:
+        row = row_to_put(frame, kernel, pointers[2], number)
+        is_mine = frame.both(frame.compare("sge", row, first), frame.compare("slt", row, end))
+        nest.enter_context(frame.when(is_mine))
+        emitter = row_copier(frame, kernel, pointers, number, row)
+        indices = [nest.enter_context(frame.loop(0, size)) for size in shape[:-1]]
+        point, stores = Point(dict(enumerate(indices))), list(kernel.copy.body.stores)
+        if shape:
+            emitter.along_vectors(point, shape[-1], lanes, lambda at: emitter.store(at, stores))
+        else:
+            emitter.store(point, stores)
+    frame.finish()
+    return KernelText(module_text(frame), most)
+
+
+def emit_hash(kernel: Hash) -> KernelText:
+    frame = Frame()
+    pointers = [frame.operand(0), frame.operand(1)]
+    with frame.loop(0, kernel.keys) as number:
+        emit_insertion(frame, kernel, pointers, number, has_rivals=False)
+    frame.finish()
+    return KernelText(module_text(frame))

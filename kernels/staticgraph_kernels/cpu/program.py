@@ -12,13 +12,16 @@ from staticgraph_kernels.body import cycles_per_vector
 from staticgraph_kernels.cpu.frame import parts_for_each
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.jit import Library, compile_kernels
+from staticgraph_kernels.cpu.library import put_cycles
 from staticgraph_kernels.cpu.native import Argument, Header, Moved, Repetition, Step
 from staticgraph_kernels.cpu.runtime import runtime
 from staticgraph_kernels.description import (
     Contract,
     Cumulative,
+    Hash,
     Kernel,
     Map,
+    Put,
     Reduce,
     is_open,
     itemsize,
@@ -71,7 +74,9 @@ def _cycles(kernel: Any, cpu: Cpu) -> Any:
         return (math.prod(grid) + 8 * packed) // cpu.lanes(itemsize(kernel.a.dtype))
     if isinstance(kernel, Map | Reduce):
         return math.prod(kernel.shape) * math.ceil(cycles_per_vector(kernel.body)) // cpu.lanes(4)
-    if isinstance(kernel, Cumulative):
+    if isinstance(kernel, Put):
+        return put_cycles(kernel, cpu)
+    if isinstance(kernel, Cumulative | Hash):
         return math.prod(results_of(kernel))
     return (kernel.rows + 3 * kernel.updates) * kernel.width // cpu.lanes(4)
 

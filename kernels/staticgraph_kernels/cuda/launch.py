@@ -13,16 +13,20 @@ from typing import Any, NamedTuple
 from staticgraph_kernels.cuda import library
 from staticgraph_kernels.cuda.contract import emit_contract
 from staticgraph_kernels.cuda.loops import choose_teams, emit_loops
-from staticgraph_kernels.cuda.thread import Gpu, Thread, power_of_two
+from staticgraph_kernels.cuda.thread import THREADS, Gpu, Thread, power_of_two
 from staticgraph_kernels.cuda.tiling import Tile, as_matrices
 from staticgraph_kernels.description import (
     AnyKernel,
     Check,
     Contract,
     Cumulative,
+    Hash,
     Kernel,
+    Put,
     ScatterAdd,
+    ceil_div,
     open_numbers,
+    results_of,
     with_numbers,
 )
 
@@ -80,6 +84,8 @@ def block_count(kernel: Kernel, tile: Tile | None, gpu: Gpu) -> int:
         return library.cumulative_blocks(kernel)
     if isinstance(kernel, ScatterAdd):
         return library.scatter_blocks(kernel)
+    if isinstance(kernel, Put | Hash):
+        return ceil_div(math.prod(results_of(kernel)), THREADS)
     return 1 if isinstance(kernel, Check) else choose_teams(kernel, gpu).blocks
 
 
@@ -141,6 +147,10 @@ def _emit_part(thread: Thread, part: Part, pointers: list[str], call: str, gpu: 
         library.emit_cumulative(thread, kernel, pointers)
     elif isinstance(kernel, ScatterAdd):
         library.emit_scatter_add(thread, kernel, likely, pointers)
+    elif isinstance(kernel, Put):
+        library.emit_put(thread, kernel, pointers)
+    elif isinstance(kernel, Hash):
+        library.emit_hash(thread, kernel, pointers)
     elif isinstance(kernel, Contract):
         assert part.tile is not None
         emit_contract(thread, kernel, likely, part.tile, pointers)
@@ -154,5 +164,9 @@ def points_of(kernel: Kernel) -> list[Any]:
         return [kernel.rows * kernel.width, kernel.updates * kernel.width]
     if isinstance(kernel, Cumulative):
         return [kernel.rows * kernel.width]
+    if isinstance(kernel, Put):
+        return [math.prod(results_of(kernel)), math.prod(kernel.rows)]
+    if isinstance(kernel, Hash):
+        return [kernel.slots]
     depth = kernel.depth if isinstance(kernel, Contract) else ()
     return [] if isinstance(kernel, Check) else [math.prod(kernel.shape), math.prod(depth)]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.body import clamped_row
+from staticgraph_kernels.body import Point, clamped_row
 from staticgraph_kernels.cuda.thread import THREADS, WARP, Thread
 from staticgraph_kernels.cumulative import emit_lines
-from staticgraph_kernels.description import Cumulative, ScatterAdd, ceil_div
+from staticgraph_kernels.description import Cumulative, Hash, Put, ScatterAdd, ceil_div
 from staticgraph_kernels.llvm import Index, constant, element_type
+from staticgraph_kernels.rows import emit_insertion, row_copier, row_to_put
 
 _MOST_SCANS = 1 << 25
 _LANES = 4
@@ -38,6 +39,26 @@ def emit_cumulative(thread: Thread, kernel: Cumulative, pointers: list[str]) -> 
         line = thread.affine([(thread.block, THREADS), (thread.index, 1)])
         with thread.when(thread.compare("slt", line, lines)):
             emit_lines(thread, kernel, pointers, *thread.divide(line, kernel.width), 1)
+
+
+def emit_put(thread: Thread, kernel: Put, pointers: list[str]) -> None:
+    """Each thread takes one element, so all values for a row have to be equal."""
+    grid = [kernel.updates, *kernel.copy.shape]
+    elements = thread.product(grid)
+    with thread.blocks(thread.divide_up(elements, THREADS)):
+        flat = thread.affine([(thread.block, THREADS), (thread.index, 1)])
+        with thread.when(thread.compare("slt", flat, elements)):
+            number, *indices = thread.unflatten(flat, grid)
+            row = row_to_put(thread, kernel, pointers[2], number)
+            emitter = row_copier(thread, kernel, pointers, number, row)
+            emitter.store(Point(dict(enumerate(indices))), list(kernel.copy.body.stores))
+
+
+def emit_hash(thread: Thread, kernel: Hash, pointers: list[str]) -> None:
+    with thread.blocks(thread.divide_up(kernel.keys, THREADS)):
+        number = thread.affine([(thread.block, THREADS), (thread.index, 1)])
+        with thread.when(thread.compare("slt", number, kernel.keys)):
+            emit_insertion(thread, kernel, pointers, number, has_rivals=True)
 
 
 def _lanes(kernel: ScatterAdd) -> int:

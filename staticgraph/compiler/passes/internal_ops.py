@@ -8,9 +8,10 @@ import numpy as np
 
 from staticgraph.ir.elementwise import Elementwise
 from staticgraph.ir.op import Kind, Op, operation
+from staticgraph.ir.puts import Put
 from staticgraph.ir.reductions import Contract, Reduction
 from staticgraph.ir.spec import Spec
-from staticgraph.support.arrays import Array, array_module
+from staticgraph.support.arrays import Array, Shape, array_module
 
 
 @operation
@@ -52,6 +53,22 @@ class PartialReduction(Op):
         xp, axis = array_module(x), self.axes[0]
         pieces = xp.split(x, list(range(self.chunk, x.shape[axis], self.chunk)), axis)
         return xp.concatenate([self.whole.reference(piece) for piece in pieces], axis)
+
+
+@operation
+class PutInPlace(Op):
+    """A put that overwrites its first operand, taken in `shape`. It follows any extra operands."""
+
+    put: Put
+    shape: Shape
+    kind = Kind.PUT
+
+    @property
+    def operand_count(self) -> int:
+        return 3 if self.put.axes else 2
+
+    def infer(self, memory: Any, *operands: Any) -> Spec:
+        return self.put.infer(Spec(self.shape, memory.dtype), *operands[: self.operand_count - 1])
 
 
 @operation

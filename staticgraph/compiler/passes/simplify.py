@@ -25,6 +25,7 @@ from staticgraph.ir.movement import (
     inverse_axes,
 )
 from staticgraph.ir.op import Kind
+from staticgraph.ir.puts import Put
 from staticgraph.ir.reductions import Cumprod, Prod, Sum
 from staticgraph.ir.sizes import is_symbolic
 from staticgraph.ir.sources import Constant
@@ -185,6 +186,14 @@ def scatter_in_float32(node: Node) -> Node | None:
     return None
 
 
+def drop_trivial_put(node: Node) -> Node | None:
+    op, (x, values, *_) = node.op, node.inputs
+    assert isinstance(op, Put)
+    if 0 in values.shape:
+        return x
+    return values if not op.axes and op.box == whole_box(x.shape) else None
+
+
 def multiply_in_order(node: Node) -> Node | None:
     """Lanes or chunks of a product could overflow and underflow where the whole does neither."""
     op, (x,) = node.op, node.inputs
@@ -246,6 +255,7 @@ SIMPLIFY: Rules = {
     Kind.ASSEMBLY: (drop_empty, rejoin_slices),
     Kind.CUMULATIVE: (drop_empty,),
     Kind.INDEXED: (drop_empty, scatter_in_float32),
+    Kind.PUT: (drop_trivial_put,),
     Kind.CHECK: (drop_empty,),
     Kind.RESULT: (drop_empty,),
 }

@@ -11,6 +11,7 @@ from staticgraph.compiler.passes.internal_ops import Contiguous
 from staticgraph.compiler.passes.pipeline import optimize
 from staticgraph.compiler.schedule.bounds import Bounds
 from staticgraph.compiler.schedule.fusion import fuse
+from staticgraph.compiler.schedule.in_place import with_equal_repeats, with_puts_in_place
 from staticgraph.compiler.schedule.lowering import lower
 from staticgraph.compiler.schedule.memory import Arena, canary_bytes, lifetimes
 from staticgraph.compiler.schedule.statements import Statements
@@ -52,8 +53,9 @@ def make_schedule(graph: Graph, target: Target) -> Schedule:
     """Optimise, fuse and plan a graph."""
 
     def plan(graph: Graph) -> tuple[list[Step], list[Buffer]]:
+        graph = graph if target.puts_in_order else with_equal_repeats(graph)
         optimized = optimize(graph, target.early_passes, target.late_passes)
-        statements = Statements(_with_staged_writes(optimized))
+        statements = Statements(with_puts_in_place(_with_staged_writes(optimized)))
         steps = lower(statements, fuse(statements), target.overlaps_collectives, plan)
         return steps, statements.placement.arguments
 

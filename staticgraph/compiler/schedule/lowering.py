@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.passes.internal_ops import Contiguous, PartialReduction
+from staticgraph.compiler.passes.internal_ops import Contiguous, PartialReduction, PutInPlace
 from staticgraph.compiler.passes.legalize import contraction_of
 from staticgraph.compiler.schedule.fusion import Group, on_grid, result_axes
+from staticgraph.compiler.schedule.library_steps import fill_step, last_equal_steps, put_step
 from staticgraph.compiler.schedule.materialize import Role, code
 from staticgraph.compiler.schedule.repeating import loop_step
 from staticgraph.compiler.schedule.statements import (
@@ -31,6 +32,7 @@ from staticgraph.compiler.schedule.steps import (
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.op import Kind
+from staticgraph.ir.puts import LastEqual
 from staticgraph.ir.reductions import Cumulative
 from staticgraph.ir.sizes import Formula, is_symbolic
 from staticgraph.ir.sources import Constant, Scalar
@@ -79,16 +81,6 @@ def _pointer(layout: Layout) -> tuple[Buffer, int]:
     return layout.buffer, layout.offset * layout.dtype.itemsize
 
 
-def fill_step(layout: Layout, value: float) -> Step:
-    dtype = code(layout.dtype)
-    term = Term("constant", dtype, detail=np.array(value).astype(layout.dtype).tobytes())
-    start, offset = (0, layout.offset) if is_symbolic(layout.offset) else (layout.offset, 0)
-    body = Body((term,), (Store(Access(0, dtype, layout.strides, offset), 0),))
-    pointer = _pointer(layout._replace(offset=start))
-    kernel = normalize.loops(layout.shape, (), body)
-    return Step(kernel, (pointer,), (layout.buffer,), f"fill {value:g}", None)
-
-
 def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
     node, target = statement.value, statement.target
     if node is None or target is None:
@@ -97,6 +89,12 @@ def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
     work: Any
     if statement.kind is Kind.CHECK:
         yield Step(description.Check(), (_pointer(inputs[0]),), (), "check", node.site)
+        return
+    if isinstance(node.op, PutInPlace):
+        yield put_step(node.op.put, target, inputs[1], inputs[2], node.site)
+        return
+    if isinstance(node.op, LastEqual):
+        yield from last_equal_steps(target, inputs[0], node.site)
         return
     if statement.kind is Kind.INDEXED:
         rows, width, indices = node.shape[0], math.prod(node.shape[1:]), node.inputs[1]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.compiler.passes.internal_ops import Contiguous
+from staticgraph.compiler.passes.internal_ops import Contiguous, PutInPlace
 from staticgraph.compiler.passes.legalize import has_kernel
 from staticgraph.compiler.passes.simplify import squeezed
 from staticgraph.ir.graph import Graph, Node
@@ -30,7 +30,7 @@ class Role(enum.Enum):
     AXIS_VIEW = enum.auto()  # Only renames axes, so terms can be inlined through it.
     MEMORY_VIEW = enum.auto()  # Needs its source in memory.
     ASSEMBLY = enum.auto()
-    KERNEL = enum.auto()  # Reductions, contractions, scatters and checks.
+    KERNEL = enum.auto()  # Reductions, contractions, scatters, puts and checks.
     REFERENCE = enum.auto()
 
 
@@ -39,7 +39,7 @@ def code(dtype: np.dtype[Any]) -> str:
     return dtype.str[1:] if dtype.isnative else dtype.str
 
 
-def _role(node: Node) -> Role:
+def role_of(node: Node) -> Role:
     op = node.op
     if isinstance(op, Input):
         return Role.INPUT
@@ -57,6 +57,11 @@ def _role(node: Node) -> Role:
     return Role.TERM if op.kind is Kind.ELEMENTWISE or isinstance(op, Take) else Role.KERNEL
 
 
+def may_stop(node: Node) -> bool:
+    """Tell whether a run can be refused here, so that nothing may have been written yet."""
+    return node.op.kind is Kind.CHECK or role_of(node) is Role.REFERENCE
+
+
 class _Cost(NamedTuple):
     """Of computing a term where it is used."""
 
@@ -67,7 +72,7 @@ class _Cost(NamedTuple):
 
 class Roles:
     def __init__(self, graph: Graph) -> None:
-        self.of = {node: _role(node) for node in graph.nodes}
+        self.of = {node: role_of(node) for node in graph.nodes}
         self.size = {node: typical(node.size) for node in graph.nodes}
         self.base: dict[Node, Node] = {}
         """Each node without its axis views."""
@@ -80,6 +85,8 @@ class Roles:
     def needs_memory(self, node: Node, position: int) -> bool:
         """Tell whether a node reads an operand by address, so that it cannot be inlined."""
         role = self.of[node]
+        if isinstance(node.op, PutInPlace):
+            return position != 1 or bool(node.op.put.axes)
         if role is Role.KERNEL:
             is_copied = isinstance(node.op, Scan) and position < node.op.carries
             return node.op.kind is not Kind.REDUCTION and not is_copied

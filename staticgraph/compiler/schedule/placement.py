@@ -42,7 +42,7 @@ class Placement:
         """What to fill, and with what, before anything else is written to a buffer."""
 
         for node, buffer in zip(graph.outputs, self.arguments[len(graph.inputs) :], strict=True):
-            if node.size != 0 and not self._claim(node, Layout.whole(buffer)):
+            if node.size != 0 and not self._claim(node, Layout.whole(buffer), True):
                 self.output_copies.append(Copy(node, Layout.whole(buffer)))
         for node in reversed(graph.nodes):
             if isinstance(node.op, Assemble):
@@ -52,11 +52,17 @@ class Placement:
         for node in graph.nodes:
             self._settle(node)
 
-    def _claim(self, node: Node, layout: Layout) -> bool:
+    def _claim(self, node: Node, layout: Layout, is_output: bool = False) -> bool:
         """Have `node` computed into `layout`, if nothing stands against that."""
         source: Layout | None = layout
         while node.op.kind is Kind.VIEW and node not in self.roles.stored and source is not None:
             node, source = node.inputs[0], strides.unviewed(node, source)
+        if node.op.kind is Kind.PUT:  # It lies where its first version does, and may be revised.
+            if not is_output or source is None or not strides.is_dense(source):
+                return False
+            while node.op.kind is Kind.PUT:
+                node = node.inputs[0]
+            source = strides.densely(source, node.shape)
         if source is None or node in self.layouts or node not in self.roles.stored:
             return False
         if node in self._early and layout.buffer.argument is not None:
@@ -91,7 +97,10 @@ class Placement:
         return layout is None
 
     def _settle(self, node: Node) -> None:
-        if node in self.roles.stored:
+        if node.op.kind is Kind.PUT:
+            self.layouts[node] = strides.densely(self.layouts[node.inputs[0]], node.shape)
+            self.layouts[node].buffer.is_revised = True
+        elif node in self.roles.stored:
             self.layouts.setdefault(node, Layout.whole(Buffer(node.spec)))
         elif node.op.kind is Kind.VIEW and node.inputs[0] in self.layouts:
             layout = strides.viewed(node, self.layouts[node.inputs[0]])

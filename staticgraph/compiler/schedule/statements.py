@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from staticgraph.compiler.passes.collectives import with_early_collectives
+from staticgraph.compiler.passes.internal_ops import PutInPlace
 from staticgraph.compiler.schedule import strides
-from staticgraph.compiler.schedule.materialize import Role, Roles
+from staticgraph.compiler.schedule.materialize import Role, Roles, may_stop
 from staticgraph.compiler.schedule.placement import Placement
 from staticgraph.compiler.schedule.steps import Buffer, Layout
 from staticgraph.ir.graph import Graph, Node, ancestry
@@ -72,10 +73,8 @@ class Statements:
 
     def __init__(self, graph: Graph) -> None:
         self.roles = roles = Roles(graph)
-        may_stop = [
-            n for n in graph.nodes if n.op.kind is Kind.CHECK or roles.of[n] is Role.REFERENCE
-        ]
-        early = ancestry(may_stop)
+        stops = list(filter(may_stop, graph.nodes))
+        early = ancestry(stops)
         # A loop writes all its results, whichever of them a check needs.
         siblings = [x for node in early if node.op.kind is Kind.LOOP for x in graph.users[node]]
         self.placement = placement = Placement(graph, roles, {*early, *siblings})
@@ -94,7 +93,7 @@ class Statements:
 
         for node in early:
             self._produce(node)
-        stoppers = [statement for node in may_stop for statement in self.producers[node]]
+        stoppers = [statement for node in stops for statement in self.producers[node]]
         self._gate = Statement(None, kind=Kind.OPAQUE, after=stoppers)
         self._append(self._gate)
         for node in with_early_collectives(graph):
@@ -135,6 +134,8 @@ class Statements:
             made = [self._repeat(node)]
         elif node.op.kind is Kind.RESULT:
             made = self.producers[node.inputs[0]]
+        elif isinstance(node.op, PutInPlace):
+            made = [self._put(node, node.op)]
         elif node in self.roles.stored and role is not Role.ASSEMBLY:
             made = [self._add(node, layouts[node], True)] if node.size != 0 or node.inputs else []
         elif role is Role.ASSEMBLY or (node.op.kind is Kind.VIEW and not made):
@@ -169,6 +170,23 @@ class Statements:
             self.ordered.append(wait)
         self.ordered.append(statement)
 
+    def _put(self, node: Node, op: PutInPlace) -> Statement:
+        """A put into a box is a copy, which fuses as any other does."""
+        target, (memory, values, *rest) = self.placement.layouts[node], node.inputs
+        assert target.buffer.argument is None or self._gate is not None
+        if op.put.axes:
+            dense = list(self._make_dense(node, [2]))
+            statement = self._add(node, target, True)
+            statement.after += dense
+            return statement
+        statement = self._add(values, strides.boxed(target, op.put.box))
+        statement.overwrites = True
+        statement.reads.append(Read(memory, None))
+        statement.after += [s for source in (memory, *rest) for s in self.producers[source]]
+        self._readers.get(target.buffer, []).append(statement)
+        self._append(self.ordered.pop())
+        return statement
+
     def _communicate(self, node: Node) -> Statement:
         """Start a collective, and return the statement that waits for it."""
         target, operands = self.placement.layouts[node], node.inputs[:2]
@@ -194,7 +212,8 @@ class Statements:
         """A loop updates each carry in place, in its result, which starts as a copy."""
         scan, layouts = node.op, self.placement.layouts
         assert isinstance(scan, Scan)
-        taken = {user.op.index: layouts[user] for user in self._users[node]}  # type: ignore[attr-defined]
+        picks = [user for user in self._users[node] if user.op.kind is Kind.RESULT]
+        taken = {user.op.index: layouts[user] for user in picks}  # type: ignore[attr-defined]
         specs = enumerate(scan.results(node.inputs))
         results = self.results[node] = [taken.get(i) or Layout.whole(Buffer(x)) for i, x in specs]
         loop = Statement(node, None, True, kind=Kind.LOOP)
@@ -217,9 +236,10 @@ class Statements:
         self._append(loop)
         return loop
 
-    def _make_dense(self, node: Node) -> Iterator[Statement]:
-        """Copy the operands of a library kernel that are not in C order."""
-        for position, source in enumerate(node.inputs):
+    def _make_dense(self, node: Node, positions: Iterable[int] = ()) -> Iterator[Statement]:
+        """Copy the operands of a library kernel, or those at `positions`, if not in C order."""
+        for position in positions or range(len(node.inputs)):
+            source = node.inputs[position]
             if not strides.is_dense(self.placement.layouts[source]):
                 dense = self._dense[node, position] = Layout.whole(Buffer(source.spec))
                 yield self._add(source, dense)

@@ -26,6 +26,8 @@ class Buffer:
     offset: int = 0
     """In the latest plan, for printing."""
     name: str = ""
+    is_revised: bool = False
+    """Whether puts overwrite values in it."""
 
 
 class Layout(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from staticgraph.compiler.schedule.steps import Layout
+from staticgraph.compiler.schedule.steps import Layout, contiguous_strides
 from staticgraph.ir.boxes import Box, box_shape
 from staticgraph.ir.graph import Node
 from staticgraph.ir.movement import Broadcast, Reshape, Slice, Transpose, Window, inverse_axes
@@ -17,6 +17,11 @@ def boxed(layout: Layout, box: Box) -> Layout:
     offset = layout.offset + sum([indices.start * stride for indices, stride in pairs])
     strides = tuple([indices.step * stride for indices, stride in pairs])
     return Layout(layout.buffer, box_shape(box), strides, offset)
+
+
+def densely(layout: Layout, shape: Shape) -> Layout:
+    """Return a dense layout under another shape."""
+    return layout._replace(shape=shape, strides=contiguous_strides(shape))
 
 
 def _transposed(layout: Layout, axes: tuple[int, ...]) -> Layout:

@@ -14,6 +14,7 @@ from staticgraph import ir
 from staticgraph.compiler.schedule.build import make_schedule
 from staticgraph.compiler.target import Target
 from staticgraph.export.onnx import builder, protos
+from staticgraph.ir import puts
 from staticgraph.onnx import ExportError, export, export_testcase
 from staticgraph.onnx.replace_func import as_funcnode
 from tests.export.models import Cube, Residual, branching
@@ -40,6 +41,7 @@ def test_every_primitive_has_a_translation():
     public = [op for op in ir.op.OPS.values() if op.__module__.startswith("staticgraph.ir.")]
     primitives = [op for op in public if not op.__subclasses__() and op.name != "input"]
     primitives = [op for op in primitives if op.kind is not ir.Kind.COMPOSITE]
+    primitives = [op for op in primitives if op.__module__ != puts.__name__]  # No export has any.
     assert len(primitives) > 40
     assert [op.name for op in primitives if op not in builder.RULES] == []
 

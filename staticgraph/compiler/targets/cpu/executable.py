@@ -58,6 +58,7 @@ observers: list[Callable[[Schedule, Binding, list[float]], None]] = []
 
 class CpuTarget(Target):
     overlaps_collectives = True
+    puts_in_order = True
 
     def __init__(self, threads: int | None = None) -> None:
         threads = threads or current_cpu().threads

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from staticgraph.compiler.schedule.lowering import fill_step
+from staticgraph.compiler.schedule.library_steps import fill_step
 from staticgraph.compiler.schedule.steps import (
     Buffer,
     Layout,

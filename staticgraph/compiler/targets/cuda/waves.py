@@ -71,7 +71,7 @@ def writes_argument(step: Step) -> bool:
 
 
 def _prerequisites(steps: list[Step]) -> list[set[int]]:
-    """Only a fill is ever written over, and only an argument is written after it was read."""
+    """Puts aside, only a fill is written over, and only an argument is written after a read."""
     writers: dict[Buffer, list[tuple[int, int, int]]] = defaultdict(list)
     readers: dict[Buffer, list[tuple[int, int, int]]] = defaultdict(list)
     stoppers: set[int] = set()
@@ -81,12 +81,13 @@ def _prerequisites(steps: list[Step]) -> list[set[int]]:
         touches = {touch.widened() for touch in _touches(step)}
         for buffer, first, end, writes in touches:
             earlier = writers[buffer]
-            if writes:
+            if writes and not buffer.is_revised:
                 earlier = [w for w in earlier if fills[w[0]] not in (None, fills[number])]
-                earlier += readers[buffer]
+            if writes:
+                earlier = earlier + readers[buffer]
             needs.update(other for other, low, high in earlier if low < end and first < high)
         for buffer, first, end, writes in touches:
-            if writes or buffer.argument is not None:
+            if writes or buffer.argument is not None or buffer.is_revised:
                 (writers if writes else readers)[buffer].append((number, first, end))
         if isinstance(step.work, Check | ReferenceCall):
             # A reference runs between launches, once the host has seen every earlier check pass.
