@@ -116,6 +116,28 @@ def instructions(code: CodeType) -> Iterator[Instruction]:
             role, joined = Role.LOCAL if opcode == "STORE_FAST_LOAD_FAST" else role, False
 
 
+@functools.lru_cache(maxsize=2048)
+def just_assigned(code: CodeType) -> dict[int, list[str]]:
+    """Return, by `f_lasti`, variables that have just been assigned, so are not on the stack."""
+    found: dict[int, list[str]] = {}
+    names: list[str] = []
+    for each in dis.get_instructions(code):
+        is_jump = each.opname in ("JUMP_FORWARD", "JUMP_BACKWARD")
+        for offset in [each.offset, *[each.argval] * is_jump] if names else ():
+            found.setdefault(offset, []).extend(names)
+        if each.opname in ("STORE_FAST", "STORE_FAST_STORE_FAST", "STORE_DEREF"):
+            names += each.argval if type(each.argval) is tuple else [each.argval]
+        elif each.opname != "EXTENDED_ARG":
+            names = []
+    return found
+
+
+def is_sole_holder(frame: FrameType, name: str) -> bool:
+    """Tell whether nothing but a variable refers to its value. Until 3.13, `f_locals` does too."""
+    variables = frame.f_locals
+    return holders(variables, name) == 1 + (type(variables) is dict)
+
+
 def raises_or_calls(frame: FrameType) -> bool:
     """Tell whether a frame stands at a `raise` or a call, and so at no lookup of its own."""
     opcode = dis.opname[frame.f_code.co_code[frame.f_lasti]]
@@ -254,6 +276,12 @@ def _traces_lines() -> bool:
         sys.settrace(earlier)
 
 
+def _finds_sole_holders() -> bool:
+    value, frame = object(), sys._getframe()
+    alone, others = is_sole_holder(frame, "value"), [value]
+    return alone and not is_sole_holder(frame, "value") and len(others) == 1
+
+
 def _notices_error_states() -> bool:
     before = error_state()
     with np.errstate(all="raise"):
@@ -266,6 +294,7 @@ SELF_TESTS = (
     _lays_out_tuples,
     _names_operands,
     _traces_lines,
+    _finds_sole_holders,
     _notices_error_states,
 )
 

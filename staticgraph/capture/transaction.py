@@ -29,7 +29,7 @@ from staticgraph.compiler import Rejected
 from staticgraph.core.stepping import Stepper
 from staticgraph.core.variable import Variable
 from staticgraph.ir.interpreter import interpret
-from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.obstacles import SHARED_WRITES, Obstacle
 from staticgraph.ir.op import Kind, slot
 from staticgraph.support.arrays import Array, duplicate
 from staticgraph.support.configuration import config
@@ -63,8 +63,6 @@ class Call(CallRecording):
         self.loss = 0.0  # Against eager mode, if its shapes are unlikely to earn a replay.
         self.is_futile = False  # Whether nothing of it was worth compiling.
         self.compiled = self.failing = self.finished = False
-        # Set by a graph break that a proof would remove, so the pieces are not compiled yet.
-        self.provisional = False
         self.proof: Proof | None = None
         self.fallback: str | None = None
         self.error: BaseException | None = None  # Of a run that must not be tried again.
@@ -79,7 +77,7 @@ class Call(CallRecording):
         if self.error is not None:
             raise self.error
         is_proving = self.proof is not None and self.proof.holds
-        self.provisional |= graph_break is Obstacle.SHARED_WRITE and not is_proving
+        self.provisional |= graph_break in SHARED_WRITES and not is_proving
         for tracer in self.written.values() if self.updating or self._overwritten else ():
             if id(array := tracer._real) not in self._overwritten:
                 self._overwritten[id(array)] = array, duplicate(array)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,37 @@ from staticgraph.ir.spec import Value, describe
 from staticgraph.support.arrays import array_module, working_on
 
 
+class Selection(NamedTuple):
+    """What a key selects: a view, and perhaps some of its rows along several of its axes."""
+
+    view: Value
+    rows: Value = None
+    """Checked, and counted in C order along `axes`."""
+    axes: tuple[int, ...] = ()
+    rows_at: int = 0
+    """How many of the view's other axes come before those of `rows`, in what is selected."""
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The transposition from the rows' axes and then the others, to NumPy's order."""
+        rank, before = len(self.rows.shape), self.rows_at
+        after = range(rank + before, rank + len(self.view.shape) - len(self.axes))
+        return *range(rank, rank + before), *range(rank), *after
+
+
 def get_item(x: Value, key: Any) -> Value:
     """Return `x[key]`. A boolean mask is read, since the result's shape depends on it."""
+    selection = select(x, key)
+    x, rows, axes, _ = selection
+    if rows is None:
+        return x
+    others = [axis for axis in range(len(x.shape)) if axis not in axes]
+    shape = [math.prod(x.shape[axis] for axis in axes), *(x.shape[axis] for axis in others)]
+    table = ops.reshape(ops.transpose(x, [*axes, *others]), shape)
+    return ops.transpose(ops.take(table, rows), selection.order)
+
+
+def select(x: Value, key: Any) -> Selection:
     box: list[range] = []
     shape: list[int] = []
     lookups: dict[int, Value] = {}  # Axis of the sliced array -> indices into it.
@@ -47,28 +76,18 @@ def get_item(x: Value, key: Any) -> Value:
             lookups[len(shape)] = ops.wrap_indices(item, len(axis))
             box.append(axis)
             shape.append(len(axis))
-    x = ops.reshape(Slice(tuple(box))(x), shape)
-    if not advanced:
-        return x
-    return _look_up(x, lookups, adjacent=positions[-1] - positions[0] < len(positions))
-
-
-def _look_up(x: Value, lookups: dict[int, Value], adjacent: bool) -> Value:
-    flat = None
-    for axis, indices in lookups.items():
+    # A lookup in a whole parameter has a gradient that is only some rows.
+    cuts = [item for item in items if isinstance(item, int | slice) and item != slice(None)]
+    x = ops.reshape(Slice(tuple(box))(x) if cuts or not advanced else x, shape)
+    rows = None
+    for place, indices in lookups.items():
         if indices is not None:
-            flat = indices if flat is None else add(multiply(flat, x.shape[axis]), indices)
-    assert flat is not None
-    others = [axis for axis in range(len(x.shape)) if axis not in lookups]
-    rows = math.prod(x.shape[axis] for axis in lookups)
-    table = ops.reshape(
-        ops.transpose(x, [*lookups, *others]), [rows, *(x.shape[i] for i in others)]
-    )
-    y = ops.take(table, flat)
+            rows = indices if rows is None else add(multiply(rows, x.shape[place]), indices)
+    if rows is None:
+        return Selection(x)
     # NumPy puts the index axes where the indexed ones were, if those were side by side.
-    rank, before = len(flat.shape), min(lookups) if adjacent else 0
-    order = [*range(rank, rank + before), *range(rank), *range(rank + before, len(y.shape))]
-    return ops.transpose(y, order)
+    are_adjacent = positions[-1] - positions[0] < len(positions)
+    return Selection(x, rows, tuple(lookups), min(lookups) if are_adjacent else 0)
 
 
 def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:

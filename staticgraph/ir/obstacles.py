@@ -13,8 +13,9 @@ class Obstacle(enum.Enum):
 
     READ = "it reads the contents of an array"
     READS_COUNT = "it reads a count of updates"
-    PARTIAL_WRITE = "it writes to part of an array, or fills a new one"
+    PARTIAL_WRITE = "it writes to part of an array"
     SHARED_WRITE = "it updates an array that other code can reach, not as an argument or persistent"
+    SHARED_PARTIAL_WRITE = "it writes to part of an array that other code can reach"
     REAL_ARRAYS = "it runs {}, which computes with real arrays"
     FAILS = "an operation fails on its values"
     SEES_TRACERS = "it runs code that needs real arrays, such as a library or a test of identity"
@@ -34,6 +35,10 @@ class Obstacle(enum.Enum):
     CHANGES = "it changes {}"
     DEBUGGER = "a debugger or a coverage tool is tracing it"
     UNGUARDED = "{}"
+
+
+SHARED_WRITES = (Obstacle.SHARED_WRITE, Obstacle.SHARED_PARTIAL_WRITE)
+"""These go away if a proof finds that the call reaches the array in one way only."""
 
 
 class Finding(NamedTuple):

@@ -27,7 +27,7 @@ from staticgraph.capture.guards.watcher import CoverageWatcher, Watcher
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import real_of
 from staticgraph.capture.tracing.untrace import Sweep
-from staticgraph.ir.obstacles import Finding, Obstacle
+from staticgraph.ir.obstacles import SHARED_WRITES, Finding, Obstacle
 from staticgraph.support.arrays import is_array
 
 _FREE_ATTEMPTS = 8
@@ -64,12 +64,13 @@ class Shapes:
 
 
 def _is_lasting(finding: Finding | None) -> bool:
-    return finding is not None and finding.obstacle is not Obstacle.SHARED_WRITE
+    return finding is not None and finding.obstacle not in SHARED_WRITES
 
 
 def _is_read(finding: Finding | None) -> bool:
     """NumPy's work that is read straight back, or written into an array, had better just run."""
-    return finding is not None and finding.obstacle in (Obstacle.READ, Obstacle.PARTIAL_WRITE)
+    reads = Obstacle.READ, Obstacle.PARTIAL_WRITE, Obstacle.SHARED_PARTIAL_WRITE
+    return finding is not None and finding.obstacle in reads
 
 
 class Proof:

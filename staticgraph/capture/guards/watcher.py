@@ -14,6 +14,7 @@ import numpy as np
 
 from staticgraph.capture import cpython
 from staticgraph.capture.guards.bytecode import Coverage, Ran, inspected_in
+from staticgraph.capture.guards.fresh_arrays import Filling, filled_on
 from staticgraph.capture.guards.kinds import sharing_attributes
 from staticgraph.capture.guards.purity import PROBES, is_inert, may_call_runtime, may_run_unwatched
 from staticgraph.capture.guards.signals import has_onlookers, storing_lines
@@ -181,6 +182,7 @@ class CoverageWatcher(Watcher):
         misses = (AttributeError, NameError) if is_users else ()
         may_decline = code.co_name == "__getattr__"
         inspects = is_users and inspected_in(code)
+        filling = Filling(self.recording, code) if is_users and filled_on(code) else None
         # A computed name shows only in the call, so these builtins are shadowed meanwhile.
         for name in PROBES:
             if name in code.co_names and name not in frame.f_globals:
@@ -203,6 +205,8 @@ class CoverageWatcher(Watcher):
             elif event == "exception" and is_users and issubclass(argument[0], TypeError):
                 self.coverage.handles_type_error = True
                 self.surprised |= not self.expected.handles_type_error
+            if filling:
+                filling.observe(frame, event)
             if inspects or (is_users and self._has_onlookers):
                 self._on_line(frame, event, argument)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture import cpython
-from staticgraph.capture.tracing import parts
+from staticgraph.capture.tracing import partial_writes, parts
 from staticgraph.capture.tracing.aliasing import reshaping_copies
 from staticgraph.capture.tracing.gpus import GpuWork
 from staticgraph.capture.tracing.inputs import TraceInput, fits
@@ -90,6 +90,9 @@ class ArrayRecording:
         self.began_exposed = False
         self.exposed = False  # Whether the user's code gets real arrays, and never tracers.
         self.touched = False  # Whether that code has computed with a tracer, or asked for one.
+        self.breaks = 0  # Graph breaks and reads, with or without anything pending.
+        # Set by a graph break that a proof would remove, so the pieces are not compiled yet.
+        self.provisional = False
         self.version = 0  # Advances whenever the entry that holds an array's value may change.
         self.running = threading.RLock()
         self._error_state = cpython.error_state()
@@ -426,6 +429,8 @@ class ArrayRecording:
         real = tracer._real
         if (value.shape, value.dtype) != (tracer.shape, tracer.dtype):
             raise ValueError(f"cannot overwrite {tracer.dtype}{tracer.shape} with another type")
+        if tracer._base is not None and partial_writes.write_to_view(self, tracer, value):
+            return
         if tracer._base is not None or not _is_writable(real) or self._initializes(tracer, value):
             self._write_through(tracer, value)
             return
@@ -435,6 +440,9 @@ class ArrayRecording:
         self.overwrite(tracer, index)
         if tracer._shared and id(real) not in self.trusted:
             self.flush(Obstacle.SHARED_WRITE)
+
+    def set_item(self, array: Tracer, key: Any, value: Any) -> None:
+        partial_writes.set_item(self, self.lift(array), key, value)
 
     def _initializes(self, tracer: Tracer, value: Array) -> bool:
         """Tell whether this is part of a link's lazy set-up, which later calls will not repeat."""
@@ -467,6 +475,7 @@ class ArrayRecording:
             self.catch_up()
             return
         self.keep_python(obstacle)
+        self.breaks += 1
         if self.copies_to_make:
             self.make_copies(id(root))
             root = root_of(tracer)
@@ -515,6 +524,7 @@ class ArrayRecording:
         """Run what is pending. Return the tracers that were waiting for a value."""
         if graph_break is not None:
             self.keep_python(graph_break)
+            self.breaks += 1
             for key in list(self.copies_to_make):
                 self.make_copies(key)
         outputs = [tracer for reference in self.pending if (tracer := reference()) is not None]

@@ -385,19 +385,49 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Array:
     return ops.full(a.shape, fill_value, _array(a), dtype)
 
 
+def _is_integer(item: Any) -> bool:
+    return type(item) is int or isinstance(item, np.integer)
+
+
+def _is_traced_scalar(item: Any) -> bool:
+    return isinstance(item, np.integer) and hasattr(item, "_recorder")
+
+
 def get_item(a: Any, key: Any) -> Array:
     items = key if isinstance(key, tuple) else (key,)
     _require(not any(getattr(item, "dtype", None) == BOOL for item in items))
+    copies = any(is_array(item) or isinstance(item, list | tuple | range) for item in items)
+    is_element = len(items) == a.ndim and not is_gpu_array(a) and all(map(_is_integer, items))
+    if copies or is_element:  # Otherwise a scalar gives a view, and so has to be read.
+        key = tuple([current().copy(x) if _is_traced_scalar(x) else x for x in items])
     result = indexing.get_item(_viewable(a), key)
     # NumPy gives a scalar for one element, and CuPy a view.
     if not (result.shape or is_gpu_array(result) or any(item is ... for item in items)):
         return _fresh(result)
-    copies = any(is_array(item) or isinstance(item, list | tuple | range) for item in items)
     return current().copy(result) if copies else result
 
 
+def stored_as(a: Any, value: Any) -> Array:
+    """Return a value as assigning it to items of `a` converts it."""
+    if type(value) in SCALAR_TYPES:
+        return ops.full((), value, a)
+    if type(value) in (list, tuple) and all([type(x) in SCALAR_TYPES for x in value]):
+        _require(not is_gpu_array(a))
+        return lift(np.array(value, a.dtype))
+    value = _operand(value)
+    _require(is_gpu_array(a) == is_gpu_array(value))
+    is_single = not (value.shape or is_gpu_array(a))
+    if is_single and a.dtype.kind in "iu" and not np.can_cast(value.dtype, a.dtype):
+        _require(value.dtype.kind in "iu")  # NumPy may check that a single number fits.
+        own, limits = np.iinfo(value.dtype), np.iinfo(a.dtype)
+        CheckRange(max(limits.min, own.min), min(limits.max, own.max) + 1)(value)
+    return ops.cast(value, _real_valued(a).dtype)
+
+
 def set_item(a: Any, key: Any, value: Any) -> None:
-    _require(key is ... or (type(key) is slice and key == slice(None) and a.ndim > 0))
+    if not (key is ... or (type(key) is slice and key == slice(None) and a.ndim > 0)):
+        current().set_item(_viewable(a), key, value)
+        return
     if isinstance(value, np.generic) and a.dtype.kind in "iu":  # NumPy checks that it fits.
         _require(np.can_cast(value.dtype, a.dtype))
     value = _full_like(a, value) if type(value) in SCALAR_TYPES else _operand(value)

@@ -74,6 +74,8 @@ class Signature:
         self.work = self.size if operands and not self.is_view else 0  # In elements.
         if isinstance(op, Scan):  # Each operation of each step counts as a call of NumPy does.
             self.work = op.length * sum([x.size + _CALL for x in op.graph(operands).nodes])
+        if kind is Kind.PUT:
+            self.work = math.prod(operands[1].shape)
         sizeless, self.numbers = split_op(op)
         parts = [type(op), *op.settings()] if sizeless is op else [sizeless]
         self.scalar_dtype = self.dtype

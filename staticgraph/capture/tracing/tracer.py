@@ -304,6 +304,8 @@ def _suits_devices(rule: Any, args: Any, kwargs: Any) -> bool:
     operands = gpus.arrays_among([*args, *kwargs.values()])
     if rule is numpy_rules.get_item and is_gpu_array(args[0]):  # CuPy takes indices from the host.
         operands = list(filter(is_gpu_array, operands))
+    if rule is numpy_rules.set_item and is_gpu_array(args[0]):
+        operands = [*filter(is_gpu_array, operands), *gpus.arrays_among(args[2:])]
     if gpus.is_for_cupy_to_judge(operands):
         return False
     current().turn_to_gpu_of(operands)

@@ -28,7 +28,8 @@ EXPRESSIONS = """
 WRITES = """
     A+=1  A*=B  A-=B.sum()  A[...]=B  A[0]=5  A[1:]+=1  A.fill(3)  np.multiply(B,2,out=A)
     A[A>0]=0  A[...]=A[::-1]  np.copyto(A,B)  link.w.array+=1  link.w.array[...]=A  link.state+=1
-    link.state=A  table[0]+=1
+    link.state=A  table[0]+=1  A[0]=B[-1]  A[[1,0,-1]]=B.max()  A[[1,1]]+=1  A[...,:2]*=B.min()
+    A[1:]=A[:-1]  A[B.argmax()%2]=7  link.state[0,::2]=A.sum()  link.w.array[:,[2,0]]-=A.max()
 """
 # What the second argument is, from some call on.
 ALIASES = [
