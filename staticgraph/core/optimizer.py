@@ -8,9 +8,12 @@ from collections.abc import Callable
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
+from staticgraph.core.changes import Changes
+from staticgraph.core.followed import note_first_update, own_settings, settings_of
 from staticgraph.core.link import Link, decorations_of
 from staticgraph.core.recording import slot
 from staticgraph.core.scalars import Counter
+from staticgraph.core.serializer import Deserializer, optional
 from staticgraph.core.update_rule import (
     BuiltInRule,
     Hyperparameter,
@@ -19,6 +22,7 @@ from staticgraph.core.update_rule import (
     Stepping,
     UpdateRule,
 )
+from staticgraph.core.variable import Variable
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import working_on
 
@@ -50,7 +54,17 @@ class Optimizer(Stepping):
         self.target = link
         self.epoch = 0
         self._reset()
+        self._changes.note_early(own_settings(self))
         return self
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._changes = Changes(with_arrays=False)
+
+    def note_settings(self) -> None:
+        """Take the present settings for the script's own, and later changes for the run's."""
+        self._changes.note(settings_of(self))
+        self._changes.has_begun = True
 
     def require_target(self) -> None:
         if self.target is None:
@@ -98,8 +112,17 @@ class Optimizer(Stepping):
             hook(self)
 
     def serialize(self, serializer: Any) -> None:
-        """Save or load the counts and every rule's state, but not the target."""
+        """Save or load the counts, every rule's state and the settings, but not the target.
+
+        A load restores the settings that the saved run changed, unless this script gives others.
+        """
         self.require_target()
+        if isinstance(serializer, Deserializer):
+            self._changes.note(settings_of(self))
+        self._changes.serialize(serializer["_changes"], settings_of(self))
+        if self._loss_scale_growth is not None:
+            self._loss_scale = optional(serializer, "_loss_scale", self._loss_scale)
+            self._ever_overflowed = optional(serializer, "_ever_overflowed", self._ever_overflowed)
         self.t = serializer("t", self.t)
         self.epoch = serializer("epoch", self.epoch)
         for path, param in self.target.namedparams():
@@ -110,6 +133,7 @@ class Optimizer(Stepping):
                 except NoStoredState:
                     if param.array is not None:  # One that was never sized counts steps too.
                         raise
+                _serialize_fp32_copy(param, serializer[path[1:]])
 
     def loss_scaling(self, interval: int = 1000, scale: float | None = None) -> None:
         """Scale gradients by `scale`, or by a factor that doubles every `interval` good steps."""
@@ -147,6 +171,16 @@ class Optimizer(Stepping):
             growth = self._loss_scale_growth if self._ever_overflowed else 2.0
             scale = self._loss_scale * (0.5 if self._overflowed else growth)
             self._loss_scale = min(max(scale, 1), 65504)
+
+
+def _serialize_fp32_copy(param: Any, serializer: Any) -> None:
+    rule = param.update_rule
+    if isinstance(serializer, Deserializer):
+        stored = optional(serializer, "_fp32_param", None) if rule._use_fp32_update else None
+        fits = stored is not None and (param.array is None or stored.shape == param.shape)
+        rule._fp32_param = Variable(stored, name=param.name) if fits else None
+    elif rule._fp32_param is not None:
+        optional(serializer, "_fp32_param", rule._fp32_param.array)
 
 
 def _check_stored_state(param: Any, serializer: Any) -> None:
@@ -207,6 +241,7 @@ class GradientMethod(Optimizer):
     def update(self, lossfun: Callable[..., Any] | None = None, *args: Any, **kwds: Any) -> None:
         """Update every parameter, from the gradients of `lossfun(*args, **kwds)` if it is given."""
         self.require_target()
+        note_first_update(self)
         if lossfun is not None:
             self.backpropagate(lossfun(*args, **kwds))
         if slot.recorder is None:

@@ -51,6 +51,13 @@ def optional(serializer: Any, key: str, value: Any) -> Any:
         return value
 
 
+def serialize_amount(serializer: Any, key: str, value: float) -> float:
+    """Save or load a float. A whole one is saved as an integer, since Chainer may ask for one."""
+    is_whole = isinstance(serializer, Serializer) and value.is_integer() and abs(value) < 2**53
+    loader = getattr(serializer, "rehearsed", None)
+    return float(serializer(key, int(value) if is_whole and loader is None else value))
+
+
 def serialize_if_able(obj: Any, serializer: Any, name: str) -> None:
     """Save or load `obj` under `name`, unless it is a plain function or has no state."""
     if hasattr(obj, "serialize"):

@@ -70,11 +70,11 @@ class DictSummary:
         for key, entry in d.items():
             if isinstance(entry, tuple):
                 value, weight = map(as_array, entry)
-                if not _is_scalar(weight):
+                if not is_scalar(weight):
                     raise ValueError(f"the weight of {key!r} is not a scalar")
             else:
                 value, weight = as_array(entry), 1
-            if _is_scalar(value):
+            if is_scalar(value):
                 self._summaries[key].add(value, weight)
 
     def compute_mean(self) -> dict[str, Any]:
@@ -102,5 +102,5 @@ class DictSummary:
             summary.serialize(serializer["_summaries"][str(index)])
 
 
-def _is_scalar(value: Any) -> bool:
+def is_scalar(value: Any) -> bool:
     return getattr(value, "ndim", None) == 0 or isinstance(value, int | float)

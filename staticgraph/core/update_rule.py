@@ -15,6 +15,7 @@ from staticgraph.errors import explained
 from staticgraph.ir import ops
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import keep_python, suspended
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, working_on
 
 
@@ -200,6 +201,9 @@ class UpdateRule(Stepping):
             master = self._fp32_param
             if device_of(master._data) is not device_of(param._data):
                 master.to_device(param.device)
+            # Where a load or an assignment has changed the parameter, the copy follows.
+            is_current = master.array.astype(np.float16) == param.array
+            master.array[...] = unpatched.where(is_current, master.array, param.array)
             master.grad = None if param.grad is None else param.grad.astype(np.float32)
             self._update(master, param._loss_scale)
             param.array[...] = master.array
@@ -245,11 +249,17 @@ class UpdateRule(Stepping):
         raise NotImplementedError(f"{type(self).__name__} must define update_core")
 
     def serialize(self, serializer: Any) -> None:
-        """Save or load the count and the state. Hyperparameters are not saved."""
+        """Save or load the count and the state. The optimizer looks after the settings."""
         self.t = serializer("t", self.t)
         if self._state is not None:
-            for name, value in self.state.items():
-                self._state[name] = serializer(name, value)
+            try:
+                for name, value in self.state.items():
+                    self._state[name] = serializer(name, value)
+            except KeyError:
+                if getattr(serializer, "rehearsed", serializer)("t", self.t):
+                    raise
+                if isinstance(serializer, Deserializer):  # It was saved before its first update.
+                    self._state = None
         elif isinstance(serializer, Deserializer):
             self._state = self._load_state(serializer)
 

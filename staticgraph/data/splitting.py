@@ -17,6 +17,8 @@ __all__ = [
     "split_dataset", "split_dataset_n", "split_dataset_n_random", "split_dataset_random",
 ]  # fmt: skip
 
+_MOST_PARTS = 1000
+
 
 class SubDataset(DatasetMixin):
     """The examples from `start` to before `finish`, of the dataset permuted by `order`."""
@@ -28,7 +30,7 @@ class SubDataset(DatasetMixin):
             raise ValueError(f"order has {len(order)} indices for {len(dataset)} examples")
         self._dataset = by_position(dataset)
         self._start, self._finish, self._size = start, finish, finish - start
-        self._order = None if order is None else np.asarray(order)
+        self._order = None if order is None else np.asanyarray(order)
 
     def __len__(self) -> int:
         return self._size
@@ -39,14 +41,45 @@ class SubDataset(DatasetMixin):
 
     def _gather(self, indices: Array) -> Any:
         if self._order is not None:
-            return gather(self._dataset, self._order[self._start : self._finish][indices])
+            return gather(
+                self._dataset, np.asarray(self._order)[self._start : self._finish][indices]
+            )
         if indices.min() < 0 or indices.max() >= self._size:
             return None
         return gather(self._dataset, indices + self._start)
 
 
+class UnseededOrder(np.ndarray):
+    """An order that another run may draw differently, so that a snapshot must hold it."""
+
+
 def _shuffled(dataset: Any, seed: int | None) -> Array:
+    if seed is None:
+        return np.random.permutation(len(dataset)).view(UnseededOrder)
     return np.random.RandomState(seed).permutation(len(dataset))
+
+
+def unseeded_orders(dataset: Any) -> list[Array]:
+    """Return the orders of the random splits without a seed that `dataset` is made from."""
+    orders, seen, waiting = {}, set(), [dataset]
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen.add(id(each))
+            if isinstance(each, SubDataset) and isinstance(each._order, UnseededOrder):
+                orders[id(each._order)] = np.asarray(each._order)
+            waiting += _datasets_in(each)
+    return list(orders.values())
+
+
+def _datasets_in(dataset: Any) -> list[Any]:
+    """Return what a dataset holds that can be indexed: in an attribute, or among a few in one."""
+    held = []
+    for value in getattr(dataset, "__dict__", {}).values():
+        if type(value) not in (list, tuple, dict):
+            held.append(value)
+        elif len(value) <= _MOST_PARTS:
+            held += value.values() if isinstance(value, dict) else value
+    return [each for each in held if hasattr(type(each), "__getitem__")]
 
 
 def split_dataset(dataset: Any, split_at: int, order: Any = None) -> tuple[SubDataset, SubDataset]:
@@ -58,7 +91,7 @@ def split_dataset(dataset: Any, split_at: int, order: Any = None) -> tuple[SubDa
 def split_dataset_random(
     dataset: Any, first_size: int, seed: int | None = None
 ) -> tuple[SubDataset, SubDataset]:
-    """Split in two at random. Only `seed` makes it repeatable, not `numpy.random.seed`."""
+    """Split in two at random. Without `seed`, it draws from `numpy.random`."""
     return split_dataset(dataset, first_size, _shuffled(dataset, seed))
 
 
@@ -80,7 +113,7 @@ def get_cross_validation_datasets(
     if n_folds is None or n_folds < 1:
         raise ValueError(f"n_folds must be at least 1, not {n_folds}")
     size = len(dataset)
-    order = np.arange(size) if order is None else np.asarray(order)
+    order = np.arange(size) if order is None else np.asanyarray(order)
     edges = [size * fold // n_folds for fold in range(n_folds + 1)]
     return [
         split_dataset(dataset, size - (stop - start), np.roll(order, -stop))

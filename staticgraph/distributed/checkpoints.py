@@ -11,7 +11,7 @@ from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.errors import explained
 from staticgraph.support.files import PathLike
 from staticgraph.training.extensions.base import Extension
-from staticgraph.training.extensions.retention import find_snapshots, prune_snapshots
+from staticgraph.training.extensions.retention import Ownership, find_snapshots
 
 
 def create_multi_node_checkpointer(
@@ -24,7 +24,7 @@ def create_multi_node_checkpointer(
     """Return an extension that saves every rank's trainer, and whose `maybe_load` resumes them.
 
     Files go to `path`, or to the trainer's `out`. After every `gc_interval` snapshots, all but the
-    newest `cp_interval` are deleted.
+    newest `cp_interval` of this run's are deleted.
     """
     if min(cp_interval, gc_interval) < 1:
         raise ValueError("cp_interval and gc_interval must be at least 1")
@@ -36,12 +36,14 @@ def create_multi_node_checkpointer(
 class _Checkpointer(Extension):
     trigger = 1, "epoch"
     priority = -100
+    saves_trainer = True
 
     def __init__(
         self, name: str, comm: CommunicatorBase, kept: int, period: int, path: PathLike | None
     ) -> None:
         self._prefix, self._comm, self._path = name, comm, path
         self._kept, self._period, self._saves = kept, period, 0
+        self._ownership = Ownership()
 
     def _folder(self, target: Any) -> PathLike:
         folder = getattr(target, "out", None) if self._path is None else self._path
@@ -64,13 +66,16 @@ class _Checkpointer(Extension):
         """Save a trainer, or any object with `serialize`, and wait until all ranks have."""
         folder = self._folder(target)
         os.makedirs(folder, exist_ok=True)
-        serializers.save_npz(file := self._file(folder, iteration), target, compression=False)
+        self._ownership.claim(folder, os.path.basename(file := self._file(folder, iteration)))
+        try:
+            serializers.save_npz(file, target, compression=False)
+        finally:
+            self._ownership.release_unwritten(folder)
         if len(iterations := set(self._comm.allgather(iteration))) > 1:
             raise ValueError(f"the ranks are saving different iterations: {sorted(iterations)}")
         self._saves += 1
         if self._saves % self._period == 0:
-            pattern = self._pattern(self._comm.size)
-            prune_snapshots(folder, pattern, os.path.basename(file), self._kept)
+            self._ownership.prune(folder, self._kept)
 
     def maybe_load(
         self, trainer: Any, optimizer: Any = None, path: PathLike | None = None
@@ -80,6 +85,7 @@ class _Checkpointer(Extension):
         The trainer's optimizers are loaded with it, so `optimizer` is not needed.
         """
         comm, folder = self._comm, self._folder(trainer) if path is None else path
+        own_folder = self._path or getattr(trainer, "out", folder)
         mine = find_snapshots(folder, self._pattern(r"\d+"))
         found = comm.allgather([(int(match[1]), int(match[2])) for match in mine])
         if sizes := {size for files in found for size, _ in files} - {comm.size}:
@@ -93,6 +99,9 @@ class _Checkpointer(Extension):
             raise _unusable(f"rank {rank} has no file for iteration {max(unfinished)}.")
         if newest >= 0:
             serializers.load_npz(self._file(folder, newest), trainer)
+            if path is None or os.path.realpath(path) == os.path.realpath(own_folder):
+                own = {match.string: 0 for match in mine if int(match[2]) <= newest}
+                self._ownership = Ownership.resumed(folder, own, ())
         # Left in place, it could later pass for part of a snapshot of the resumed run.
         for iteration in unfinished & iterations[comm.rank]:
             os.replace(file := self._file(folder, iteration), f"{file}.unfinished")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 from staticgraph.core.link import Link
 from staticgraph.devices.device import CPU, overwrite
 from staticgraph.distributed.gradients import Averager, require_same_models
-from staticgraph.distributed.transport import Transport
+from staticgraph.distributed.transport import Transport, free_with
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Operand, concrete, slot, suspended
 from staticgraph.support.arrays import Array, is_array
@@ -24,6 +26,10 @@ def run_pending() -> None:
 def _real(value: Any) -> Any:
     """Return a traced array's values. Inside a container, pickling does that."""
     return concrete(value) if isinstance(value, Operand) and is_array(value) else value
+
+
+def _refuse_closed(*_: Any) -> NoReturn:
+    raise RuntimeError("this communicator has been finalized; split another")
 
 
 class CommunicatorBase:
@@ -52,14 +58,16 @@ class CommunicatorBase:
         self._uses_nccl, self._averages = uses_nccl, averages
         self._config = {"allreduce_grad_dtype": None, **(config or {})}
         self._messages = pkl5.Intracomm(self.mpi_comm)
-        self._on_host = self.mpi_comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank)
-        self.intra_rank: int = self._on_host.rank
-        self.intra_size: int = self._on_host.size
-        hosts = self._messages.allgather(self._on_host.bcast(self.rank))
+        on_host = self.mpi_comm.Split_type(MPI.COMM_TYPE_SHARED, self.rank)
+        self.intra_rank: int = on_host.rank
+        self.intra_size: int = on_host.size
+        self._hosts = hosts = self._messages.allgather(on_host.bcast(self.rank))
+        on_host.free()
         self.inter_rank = sorted(set(hosts)).index(hosts[self.rank])
         self.inter_size = len(set(hosts))
-        self._transport = Transport(self.mpi_comm, uses_nccl)
-        self._allreduce = self._transport.allreduce
+        self._transport: Any = Transport(self.mpi_comm, uses_nccl)
+        self._allreduce: Any = self._transport.new_allreduce()
+        self._freeing: Any = None
         self._averager = Averager()
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -70,15 +78,22 @@ class CommunicatorBase:
 
     def split(self, color: int, key: int) -> CommunicatorBase:
         """Return a communicator of the ranks that give the same `color`, ordered by `key`."""
-        run_pending()
+        self._turn()
         part = self.mpi_comm.Split(color, key)
-        return CommunicatorBase(
+        comm = CommunicatorBase(
             part, uses_nccl=self._uses_nccl, averages=self._averages, config=self._config
         )
+        comm._freeing = free_with(part, part)
+        return comm
 
     def finalize(self) -> None:
-        """Release what NCCL holds on the GPU."""
-        self._transport.release_nccl()
+        """Release what NCCL holds on the GPU. A communicator that `split` made is closed."""
+        run_pending()
+        if self._transport is not None:
+            self._transport.release_nccl()
+        if self._freeing is not None and self._freeing.detach():
+            self.mpi_comm.free()
+            self._transport, self._allreduce = None, _refuse_closed
 
     def set_config(self, name: str, **kwargs: Any) -> None:
         """Change a setting, as in `set_config('allreduce_grad_dtype', value=numpy.float64)`."""
@@ -92,6 +107,8 @@ class CommunicatorBase:
 
     def _turn(self, *ranks: int) -> Any:
         """Return the MPI communicator, once everything earlier has been sent."""
+        if self._transport is None:
+            _refuse_closed()
         for rank in ranks:
             if not 0 <= rank < self.size:
                 raise ValueError(f"there is no rank {rank} among {self.size}; see mpiexec's -n")
@@ -149,7 +166,7 @@ class CommunicatorBase:
 
     def allreduce_obj(self, obj: Any) -> Any:
         """Return every rank's `obj`, joined with `+` in the order of the ranks."""
-        return self._turn().allreduce(_real(obj))
+        return functools.reduce(operator.add, self.allgather(obj))  # Its messages have no limit.
 
     def bcast_data(self, model: Link) -> None:
         """Give every rank the parameters of rank 0. Those without values yet are left out."""

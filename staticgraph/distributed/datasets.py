@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
+import zlib
 from typing import Any
 
 import numpy as np
 
-from staticgraph.data.splitting import SubDataset
+from staticgraph.data.splitting import SubDataset, UnseededOrder
 from staticgraph.distributed.communicator import CommunicatorBase
 
 __all__ = ["create_empty_dataset", "scatter_dataset", "scatter_index"]
@@ -39,7 +41,10 @@ def scatter_dataset(
     """Send the root's dataset to every rank, and return this rank's share of it."""
     order = None
     if comm.rank == root and shuffle:
-        order = np.random.RandomState(seed).permutation(len(dataset))
+        # NumPy's state is not advanced, so ranks with one seed still draw the same weights.
+        derived = zlib.crc32(pickle.dumps(np.random.get_state(legacy=False)))
+        order = np.random.RandomState(derived if seed is None else seed).permutation(len(dataset))
+        order = order.view(UnseededOrder) if seed is None else order
     dataset, order = comm.bcast_obj((dataset, order), root=root)
     share = scatter_index(len(dataset), comm, root, force_equal_length=force_equal_length)
     return SubDataset(dataset, *share, order)

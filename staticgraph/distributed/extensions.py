@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from staticgraph import serializers
 from staticgraph.core import fields
 from staticgraph.core.link import Link
 from staticgraph.core.reporter import silenced
@@ -17,6 +16,7 @@ from staticgraph.data.convert import call_converter, call_with, concat_examples
 from staticgraph.data.convert import converter as as_converter
 from staticgraph.devices.device import CPU
 from staticgraph.distributed.communicator import CommunicatorBase
+from staticgraph.distributed.replicas import multi_node_snapshot
 from staticgraph.support.arrays import is_array, working_on
 from staticgraph.training.extensions import Evaluator
 from staticgraph.training.extensions.base import PRIORITY_WRITER, Extension
@@ -97,46 +97,3 @@ class AllreducePersistent(Extension):
                     with working_on(array):
                         wide = array.astype(np.promote_types(array.dtype, np.float32))
                         array[...] = self.comm.allreduce(wide) / self.comm.size
-
-
-def multi_node_snapshot(
-    comm: CommunicatorBase, snapshot: Any, replica_sets: Sequence[Sequence[int]]
-) -> Extension:
-    """Return a `snapshot` extension that only the first rank of each set of replicas writes.
-
-    Ranks that are not listed form one more set. With `autoload`, the first rank loads for its set.
-    """
-    listed = [rank for ranks in replica_sets for rank in ranks]
-    if len(set(listed)) < len(listed) or not set(listed) <= set(range(comm.size)):
-        raise ValueError(f"replica_sets must list ranks below {comm.size}, none of them twice")
-    sets = [*map(list, replica_sets), list(range(comm.size))]
-    color = next(color for color, ranks in enumerate(sets) if comm.rank in ranks)
-    return _SharedSnapshot(snapshot, comm.split(color, sets[color].index(comm.rank)))
-
-
-class _SharedSnapshot(Extension):
-    def __init__(self, snapshot: Any, replicas: CommunicatorBase) -> None:
-        self._snapshot, self._replicas = snapshot, replicas
-        self.trigger, self.priority = snapshot.trigger, snapshot.priority
-        self.name = snapshot.default_name
-
-    def autoload_snapshot(self, trainer: Any) -> bool:
-        target, saved = self._snapshot.saved_object(trainer), None
-        if self._replicas.rank == 0 and self._snapshot.autoload_snapshot(trainer):
-            (serializer := serializers.DictionarySerializer()).save(target)
-            saved = serializer.target
-        saved = self._replicas.bcast_obj(saved)
-        if saved is not None and self._replicas.rank:
-            serializers.NpzDeserializer(saved).load(target)
-        return saved is not None
-
-    def __call__(self, trainer: Any) -> None:
-        if self._replicas.rank == 0:
-            self._snapshot(trainer)
-
-    def on_error(self, trainer: Any, exc: BaseException, tb: Any) -> None:
-        if self._replicas.rank == 0:
-            self._snapshot.on_error(trainer, exc, tb)
-
-    def finalize(self) -> None:
-        self._snapshot.finalize()

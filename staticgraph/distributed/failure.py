@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
-import builtins
+import ctypes
 import functools
+import gc
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 _SECONDS_FOR_OUTPUT = 0.2
@@ -32,35 +33,39 @@ def end_job_on_failure() -> None:
         finally:
             MPI.COMM_WORLD.Abort(1)
 
-    class Exit(SystemExit):
+    status_of = vars(SystemExit)["code"]
+
+    def read_status(request: SystemExit) -> Any:
         """Python has no hook for exits, but to carry one out it reads `code` with no frame left."""
-
-        def __getattribute__(self, name: str) -> Any:
-            value = super().__getattribute__(name)
-            if name == "code" and sys._getframe().f_back is None and _is_failure(value):
-                print(notice, file=sys.stderr)
-                atexit.register(_let_output_through)
-                set_abort_status(value)  # It takes effect after Python's usual clean-up.
-            return value
-
-    def watched(exit: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(exit)
-        def wrapper(*args: Any, **kwargs: Any) -> None:
-            try:
-                exit(*args, **kwargs)
-            except SystemExit as request:
-                # Another thread's exit, or a forked loader's, does not end the rank.
-                in_main = threading.current_thread() is threading.main_thread()
-                if in_main and os.getpid() == process and _is_failure(request.code):
-                    raise Exit(*request.args) from None
-                raise
-
-        return wrapper
+        status = status_of.__get__(request)
+        # Another thread's exit, or a forked loader's, does not end the rank.
+        is_main = threading.current_thread() is threading.main_thread() and os.getpid() == process
+        if is_main and sys._getframe().f_back is None and _is_failure(status):
+            print(notice, file=sys.stderr)
+            atexit.register(_let_output_through)
+            set_abort_status(status)  # It takes effect after Python's usual clean-up.
+        return status
 
     sys.excepthook = on_exception
-    for module, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
-        if hasattr(module, name):
-            setattr(module, name, watched(getattr(module, name)))
+    # `raise SystemExit` calls nothing that could be wrapped, so the class itself has to tell.
+    (members,) = gc.get_referents(vars(SystemExit))
+    members["code"] = property(read_status, status_of.__set__, status_of.__delete__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    if sys.version_info < (3, 12):
+        _have_exit_make_an_instance()
+
+
+def _have_exit_make_an_instance() -> None:
+    """Python 3.11's `sys.exit` makes no exception object unless something handles it."""
+    original = sys.exit
+
+    @functools.wraps(original)
+    def exit(status: Any = None, /) -> None:
+        raise SystemExit(status)
+
+    for module in list(sys.modules.values()):  # With those that have imported it by name.
+        names = vars(module) if type(module) is ModuleType else {}
+        names.update({name: exit for name, value in list(names.items()) if value is original})
 
 
 def _is_failure(status: Any) -> bool:

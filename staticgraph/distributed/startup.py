@@ -27,7 +27,7 @@ def create_communicator(
 
     The name matters only for arrays on a GPU: 'naive', 'flat' and 'non_cuda_aware' add them in
     host memory, the others with NCCL. 'dummy' leaves gradients unaveraged, to time the rest.
-    From now on, an uncaught exception, or `sys.exit` with a failure, ends every process.
+    From now on, an uncaught exception, or an exit with a failure, ends every process.
     """
     if communicator_name not in (names := _WITH_NCCL + _THROUGH_HOST):
         raise ValueError(f"the communicators are {', '.join(names)}; not {communicator_name!r}")
@@ -44,7 +44,8 @@ def create_communicator(
         averages=communicator_name != "dummy",
         config=config,
     )
-    cores = comm._on_host.allgather(host.allowed_cores())
+    everywhere = zip(comm._hosts, comm.allgather(host.allowed_cores()), strict=True)
+    cores = [allowed for place, allowed in everywhere if place == comm._hosts[comm.rank]]
     host.share_cores(cores[: comm.intra_rank] + cores[comm.intra_rank + 1 :])
     return comm
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import weakref
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,16 @@ from staticgraph.support.arrays import Array
 from staticgraph_kernels.cpu.mpi import MPI_HANDLES
 
 
+def free_with(owner: Any, mpi_comm: Any) -> weakref.finalize[Any, Any]:
+    """Free a communicator once `owner` is gone, since a library has only about two thousand."""
+    alias, process = type(mpi_comm)(mpi_comm), os.getpid()
+    finalizer = weakref.finalize(owner, lambda: os.getpid() == process and alias.free())
+    finalizer.atexit = False
+    return finalizer
+
+
 class Transport:
-    """Owns a copy of the communicator, so that schedules can rely on its handle for ever."""
+    """Owns a copy of the communicator, which lasts as long as any schedule has its handle."""
 
     def __init__(self, mpi_comm: Any, uses_nccl: bool) -> None:
         from mpi4py import MPI
@@ -29,7 +39,11 @@ class Transport:
         for name in set(MPI_HANDLES) - set(objects):  # The rest are the library's functions.
             handles[name] = ctypes.cast(library[name], ctypes.c_void_p).value
         words = [handles[name] for name in MPI_HANDLES]
-        self.allreduce = Allreduce(Sums(self._add, np.array(words, np.uint64)))
+        self._handles = np.array(words, np.uint64)
+        free_with(self._handles, self._comm)
+
+    def new_allreduce(self) -> Allreduce:
+        return Allreduce(Sums(self._add, self._handles))
 
     def _add(self, array: Array) -> Array:
         device = device_of(array)

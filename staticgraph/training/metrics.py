@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
+
+from staticgraph.core.stored_values import serialize_values
 
 
 class Metrics(dict[str, list[float]]):
@@ -15,6 +17,12 @@ class Metrics(dict[str, list[float]]):
 
     def __missing__(self, name: str) -> NoReturn:
         raise KeyError(f"there is no metric named {name!r}; there are {list(self)}")
+
+    def serialize(self, serializer: Any) -> None:
+        arrays = {name: np.array(series, np.float64) for name, series in self.items()}
+        if (stored := serialize_values(serializer, arrays)) is not None:
+            self.clear()
+            self.update({name: series.tolist() for name, series in stored.items()})
 
     def mean(self, name: str) -> float:
         return float(np.mean(self[name]))

@@ -10,15 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph.core.followed import note_first_update
 from staticgraph.core.link import Link
+from staticgraph.core.serializer import Deserializer, serialize_if_able
+from staticgraph.core.stored_values import serialize_values
 from staticgraph.core.summary import DictSummary
 from staticgraph.core.variable import Variable, as_array
 from staticgraph.data.convert import call_with, concat_examples
-from staticgraph.data.iterators.serial import SerialIterator, next_converted
+from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import get_device
 from staticgraph.initializers import as_initializer
+from staticgraph.serializers.random_state import serialize_global_state
 from staticgraph.support.configuration import get_dtype, using_config
 from staticgraph.training.metrics import Metrics
+from staticgraph.training.model_state import LinkAttributes, serialize_gradients
+from staticgraph.training.passes import Passes
 from staticgraph.training.steps import compiled, inference
 
 
@@ -133,8 +139,10 @@ class Session(contextlib.AbstractContextManager["Session"]):
         self._epoch = self._iteration = 0
         self._summary = DictSummary()
         self._last_epoch: dict[str, float] = {}
-        self._has_gradients = self._closed = False
+        self._has_gradients = self._has_begun = self._closed = False
         self._awaits_initializer = config.initializer is not None
+        self._links, self._passes = LinkAttributes(), Passes()
+        self._is_validating = False
         self.notify_listeners("on_training_begin")
 
     def initialize(self, *shapes: Any) -> None:
@@ -160,12 +168,14 @@ class Session(contextlib.AbstractContextManager["Session"]):
         self, dataset: Any, batch_size: int, shuffle: bool = True
     ) -> Iterator[tuple[Any, Any]]:
         """Yield one pass of `(inputs, labels)`. Labels are each example's last field."""
-        iterator = SerialIterator(dataset, batch_size, repeat=False, shuffle=shuffle)
-        while len(dataset) and iterator.epoch == 0:
-            arrays = next_converted(iterator, concat_examples, self.devices[0])
-            if not isinstance(arrays, tuple) or len(arrays) < 2:
-                raise TypeError("each example must be a tuple of one or more inputs and a label")
-            yield arrays[0] if len(arrays) == 2 else arrays[:-1], arrays[-1]
+        with self._passes.over(dataset, batch_size, shuffle) as iterator:
+            while len(dataset) and iterator.epoch == 0:
+                arrays = next_converted(iterator, concat_examples, self.devices[0])
+                if not isinstance(arrays, tuple) or len(arrays) < 2:
+                    raise TypeError(
+                        "each example must be a tuple of one or more inputs and a label"
+                    )
+                yield arrays[0] if len(arrays) == 2 else arrays[:-1], arrays[-1]
 
     def forward(self, inputs: Any) -> Any:
         """Run the model for training, on an array or a tuple of arrays."""
@@ -213,8 +223,11 @@ class Session(contextlib.AbstractContextManager["Session"]):
 
     def end_epoch(self) -> None:
         """Close this epoch's means, add them to `metrics` and tell the listeners."""
+        self._begin()
         self._last_epoch, self._summary = self._summary.float_means(), DictSummary()
         self._epoch += 1
+        self._passes.forget_loaded()
+        self._is_validating = False
         self.optimizer.new_epoch(auto=self.optimizer.use_auto_new_epoch)
         for name, mean in self._last_epoch.items():
             self.add_metric(name, mean)
@@ -223,11 +236,14 @@ class Session(contextlib.AbstractContextManager["Session"]):
     def fit(
         self, dataset: Any, epochs: int, batch_size: int, validation: Any = None
     ) -> TrainingResult:
-        """Train for whole epochs, validating after each."""
+        """Train for whole epochs, validating after each. A resumed epoch counts as the first."""
         for _ in range(epochs):
-            for batch in self.iterate_dataset(dataset, batch_size):
-                self.train_batch(*batch)
+            if not (self._is_validating and self._passes.are_loaded):
+                self._is_validating = False
+                for batch in self.iterate_dataset(dataset, batch_size):
+                    self.train_batch(*batch)
             if validation is not None:
+                self._is_validating = True
                 for batch in self.iterate_dataset(validation, batch_size, shuffle=False):
                     self.validate_batch(*batch)
             self.end_epoch()
@@ -251,6 +267,33 @@ class Session(contextlib.AbstractContextManager["Session"]):
             elif hasattr(listener, event):
                 getattr(listener, event)(self)
 
+    def serialize(self, serializer: Any) -> None:
+        """Save or load all that the session needs to go on, even in the midst of an epoch."""
+        models = {"model": self.model}
+        if is_loading := isinstance(serializer, Deserializer):
+            self._links.note(models)
+        self.optimizer.serialize(serializer["optimizer"])
+        self.model.serialize(serializer["model"])
+        self._links.serialize(serializer["links"], models)
+        self._epoch = serializer("epoch", self._epoch)
+        self._iteration = serializer("iteration", self._iteration)
+        self._is_validating = serializer("is_validating", self._is_validating)
+        self._has_gradients = serializer("has_gradients", self._has_gradients)
+        self._summary.serialize(serializer["summary"])
+        self._passes.serialize(serializer["passes"])
+        last_epoch = serialize_values(serializer["last_epoch"], self._last_epoch)
+        self._last_epoch = self._last_epoch if last_epoch is None else last_epoch
+        self.metrics.serialize(serializer["metrics"])
+        for number, listener in enumerate(self.config.listeners):
+            serialize_if_able(listener, serializer["listeners"], str(number))
+        if is_loading:
+            self.model.cleargrads()
+        has_gradients = any(param.grad is not None for param in self.model.params())
+        serialize_gradients(serializer["gradients"], models, has_gradients)
+        self._awaits_initializer = serializer("awaits_initializer", self._awaits_initializer)
+        # Last, because sizing a parameter from the file draws numbers.
+        serialize_global_state(serializer["random"])
+
     def close(self) -> None:
         """Tell the listeners, and drop uncommitted gradients. The model keeps its parameters."""
         if not self._closed:
@@ -261,12 +304,20 @@ class Session(contextlib.AbstractContextManager["Session"]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _begin(self) -> None:
+        """From here on, what changes is part of the run, and no longer of the script."""
+        if not self._has_begun:
+            note_first_update(self.optimizer)
+            self._links.note({"model": self.model})
+            self._has_begun = True
+
     @contextlib.contextmanager
     def _timing(self, name: str) -> Iterator[None]:
         if self._closed:
             raise RuntimeError("this Session is closed; make another to go on")
         if self._awaits_initializer:
             raise RuntimeError("the config has an initializer; call initialize(shape) to apply it")
+        self._begin()
         start = time.perf_counter()
         yield
         self.metrics.add_metric(name, time.perf_counter() - start)

@@ -13,20 +13,27 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from staticgraph.core.changes import Changes, Holder
+from staticgraph.core.link import Link
 from staticgraph.core.reporter import Reporter
-from staticgraph.core.serializer import optional, serialize_if_able
-from staticgraph.core.summary import DictSummary
+from staticgraph.core.serializer import Deserializer, optional, serialize_if_able
+from staticgraph.core.stored_values import serialize_values
+from staticgraph.core.summary import DictSummary, is_scalar
+from staticgraph.core.variable import as_array
 from staticgraph.serializers.random_state import serialize_global_state
 from staticgraph.support.files import PathLike
 from staticgraph.training.extensions.base import Extension
 from staticgraph.training.intervals import get_trigger
+from staticgraph.training.model_state import LinkAttributes, serialize_gradients
 from staticgraph.training.steps import observe_links
 
 
 @dataclass(slots=True)
 class _Entry:
+    name: str
     extension: Any
     trigger: Callable[[Any], bool]
+    is_due: Callable[[Any], bool]
     priority: int
     call_before_training: bool
 
@@ -55,6 +62,11 @@ class Trainer:
         self._snapshot_elapsed_time = 0.0
         self._start_at: float | None = None
         self._end_at: float | None = None
+        self._has_stopped = False
+        self._calling: _Entry | None = None
+        self._awaited: list[tuple[str, bool]] | None = None
+        """The extensions that a resumed iteration owes a turn, and whether they are due anyway."""
+        self._links, self._batch_sizes = LinkAttributes(), Changes()
         updater.connect_trainer(self)
         for extension in extensions or ():
             self.extend(extension)
@@ -92,7 +104,10 @@ class Trainer:
             trigger = getattr(extension, "trigger", Extension.trigger)
         if priority is None:
             priority = getattr(extension, "priority", Extension.priority)
-        entry = _Entry(extension, get_trigger(trigger), priority, call_before_training)
+        is_due = trigger = get_trigger(trigger)
+        if hasattr(type(extension), "on_all_ranks"):
+            is_due = extension.on_all_ranks(trigger)
+        entry = _Entry(name, extension, trigger, is_due, priority, call_before_training)
         with contextlib.suppress(AttributeError):  # A bound method takes no attributes.
             extension.name = name
         self._extensions[name] = entry
@@ -107,7 +122,7 @@ class Trainer:
         if self._start_at is not None:
             raise RuntimeError("a Trainer runs only once; make another to go on")
         os.makedirs(self.out, exist_ok=True)
-        entries = sorted(self._extensions.values(), key=lambda entry: -entry.priority)
+        entries = self._in_order()
         self._start_at = time.perf_counter()
         # Each of these runs, last registered first, even if an earlier one raises.
         with contextlib.ExitStack() as ending:
@@ -115,6 +130,10 @@ class Trainer:
             ending.callback(self.updater.finalize)
             for finalize in reversed(_methods(entries, "finalize")):
                 ending.callback(finalize)
+            for optimizer in self.updater.get_all_optimizers().values():
+                if hasattr(optimizer, "note_settings"):
+                    optimizer.note_settings()
+            self._note_attributes()
             # Loading comes first, so that every extension starts from the restored state.
             for start in _methods(entries, "autoload_snapshot") + _methods(entries, "initialize"):
                 start(self)
@@ -128,19 +147,28 @@ class Trainer:
                 self._notify_of(error, entries)
                 raise
 
+    def _in_order(self) -> list[_Entry]:
+        return sorted(self._extensions.values(), key=lambda entry: -entry.priority)
+
     def _loop(self, entries: list[_Entry]) -> None:
         reporter, update = self.reporter, self.updater.update
-        calls = [(entry.trigger, entry.extension) for entry in entries]
+        if self._awaited is None:
+            first = entries if self.is_before_training else []
+            self._awaited = [(entry.name, True) for entry in first if entry.call_before_training]
         with reporter.scope(self.observation):
-            for entry in entries if self.is_before_training else ():
-                if entry.call_before_training:
-                    entry.extension(self)
+            while self._awaited:
+                name, is_due = self._awaited.pop(0)
+                if (owed := self._extensions.get(name)) and (is_due or owed.is_due(self)):
+                    owed.extension(self)
             while not self.stop_trigger(self):
                 self.observation = reporter.observation = {}
                 update()
-                for is_due, extension in calls:
-                    if is_due(self):
-                        extension(self)
+                for entry in entries:
+                    if entry.is_due(self):
+                        self._calling = entry
+                        entry.extension(self)
+                self._calling = None
+        self._has_stopped = True
 
     def _notify_of(self, error: Exception, entries: list[_Entry]) -> None:
         for on_error in _methods(entries, "on_error"):
@@ -151,6 +179,8 @@ class Trainer:
 
     def serialize(self, serializer: Any) -> None:
         """Save or load all that a run needs to go on as if it had not been interrupted."""
+        if isinstance(serializer, Deserializer):
+            self._note_attributes()
         self.updater.serialize(serializer["updater"])
         serialize_if_able(self.stop_trigger, serializer, "stop_trigger")
         for name, entry in self._extensions.items():
@@ -158,13 +188,77 @@ class Trainer:
             serialize_if_able(entry.trigger, serializer["extension_triggers"], name)
         elapsed = self._snapshot_elapsed_time if self._start_at is None else self.elapsed_time
         self._snapshot_elapsed_time += serializer("_snapshot_elapsed_time", elapsed) - elapsed
-        # The stop trigger has not yet seen the iteration in which a snapshot is taken.
-        (scalars := DictSummary()).add(self.observation)
-        text = json.dumps(scalars.float_means())
-        if (stored := optional(serializer["observation"], "scalars", text)) != text:
-            self.observation = json.loads(stored)
+        self._serialize_attributes(serializer)
+        self._serialize_iteration(serializer)
         # Last, because sizing a parameter from the file draws numbers.
         serialize_global_state(serializer["random"])
+
+    def _models(self) -> dict[str, Link]:
+        """Return the models that are trained, the updater's copies, and the evaluated ones."""
+        found = {name: each.target for name, each in self.updater.get_all_optimizers().items()}
+        owners = {name: entry.extension for name, entry in self._extensions.items()}
+        for owner, each in {"updater": self.updater, **owners}.items():
+            if hasattr(type(each), "get_all_targets"):
+                found |= {f"{owner}:{name}": x for name, x in each.get_all_targets().items()}
+        return {name: model for name, model in found.items() if isinstance(model, Link)}
+
+    def _iterators(self) -> dict[str, Holder]:
+        has_them = hasattr(type(self.updater), "get_all_iterators")
+        return {
+            name: Holder(each, {"batch_size": each.batch_size})
+            for name, each in (self.updater.get_all_iterators() if has_them else {}).items()
+            if isinstance(getattr(each, "batch_size", None), int)
+        }
+
+    def _note_attributes(self) -> None:
+        self._links.note(self._models())
+        self._batch_sizes.note(self._iterators())
+
+    def _serialize_attributes(self, serializer: Any) -> None:
+        self._batch_sizes.serialize(serializer["iterators"], self._iterators())
+        sizes = json.dumps([each.values["batch_size"] for each in self._iterators().values()])
+        # A recurrent state has a row for each example of a batch.
+        fits = optional(serializer["iterators"], "batch_sizes", sizes) == sizes
+        self._links.serialize(serializer["links"], self._models(), loads_arrays=fits)
+
+    def _serialize_iteration(self, serializer: Any) -> None:
+        """The stop trigger, and any later extension, have yet to see a snapshot's iteration."""
+        entries, awaited = self._in_order(), self._awaited
+        if self._calling is not None:
+            awaited = _after(self._calling.name, entries)
+        later = [
+            self._extensions[name].extension
+            for name, _ in awaited or ()
+            if name in self._extensions
+        ]
+        reported = {} if self._has_stopped else self.observation
+        numbers = {key: value for key, value in reported.items() if _is_number(value)}
+        (summary := DictSummary()).add(numbers)
+        means = json.dumps(summary.float_means())
+        stored_means = optional(serializer["observation"], "scalars", means)
+        exact = serialize_values(
+            serializer["observation"]["values"], reported if later else numbers
+        )
+        needs_gradients = any(getattr(each, "reads_gradients", False) for each in later)
+        serialize_gradients(serializer["gradients"], self._models(), needs_gradients)
+        turns = serialize_values(serializer["iteration"], {"awaited": awaited})
+        if isinstance(serializer, Deserializer) and self._calling is None:
+            self.observation = json.loads(stored_means) if exact is None else exact
+            self._awaited = None if turns is None else turns["awaited"]
+            if turns is None and self.observation:  # Release 0.1 did not say.
+                writers = [x.name for x in entries if getattr(x.extension, "saves_trainer", False)]
+                self._awaited = _after(writers[0], entries) if writers else None
+
+
+def _after(name: str, entries: list[_Entry]) -> list[tuple[str, bool]]:
+    names = [entry.name for entry in entries]
+    return [(later, False) for later in names[names.index(name) + 1 :]]
+
+
+def _is_number(value: Any) -> bool:
+    """Tell whether a report is a scalar, or one with its weight."""
+    parts = value if isinstance(value, tuple) and len(value) == 2 else [value]
+    return all(is_scalar(as_array(part)) for part in parts)
 
 
 def _methods(entries: list[_Entry], name: str) -> list[Callable[..., Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.serializer import optional, serialize_if_able
+from staticgraph.core.serializer import Deserializer, optional, serialize_amount, serialize_if_able
 from staticgraph.training.averaging import Averaging
 from staticgraph.training.intervals import IntervalTrigger, ProgressTrigger, get_trigger
 
@@ -71,7 +71,7 @@ class TimeTrigger:
         return due
 
     def serialize(self, serializer: Any) -> None:
-        self._next_time = serializer("next_time", self._next_time)
+        self._next_time = serialize_amount(serializer, "next_time", self._next_time)
 
 
 class BestValueTrigger(Averaging):
@@ -83,10 +83,13 @@ class BestValueTrigger(Averaging):
         self._average_over(trigger, [key])
         self._key, self._compare = key, compare
         self._best_value: float | None = None
+        self._was_just_loaded = False
 
     def __call__(self, trainer: Any) -> bool:
         means = self._observe(trainer, trainer.observation)
-        if means is None:
+        # In Chainer's snapshots, a window may end in an iteration whose reports are lost.
+        may_lack_key, self._was_just_loaded = self._was_just_loaded, False
+        if means is None or (may_lack_key and self._key not in means):
             return False
         if self._key not in means:
             raise KeyError(f"{self._key} was not reported; these were: {list(trainer.observation)}")
@@ -100,6 +103,7 @@ class BestValueTrigger(Averaging):
         self._serialize_window(serializer, "interval_trigger", "summary")
         best = serializer("best_value", self._best_value)
         self._best_value = None if best is None else float(best)
+        self._was_just_loaded |= isinstance(serializer, Deserializer)
 
 
 class MaxValueTrigger(BestValueTrigger):
@@ -147,10 +151,9 @@ class EarlyStoppingTrigger(Averaging):
 
     def __call__(self, trainer: Any) -> bool:
         means = self._observe(trainer, trainer.observation)
-        if self._max_trigger(trainer):
-            return True
-        if means is None:
-            return False
+        is_last = self._max_trigger(trainer)
+        if means is None or (is_last and self.monitor not in means):
+            return is_last
         if self.monitor not in means:
             warnings.warn(f"{self.monitor} was not reported, so it cannot stop", stacklevel=2)
             return False
@@ -158,6 +161,8 @@ class EarlyStoppingTrigger(Averaging):
             self.best, self.count = means[self.monitor], 0
         else:
             self.count += 1
+        if is_last:  # The check still counts, since a later run may go on from here.
+            return True
         if self.count >= self.patience and self.verbose:
             print(f"stopping early in epoch {trainer.updater.epoch}: {self.monitor} has stalled")
         return self.count >= self.patience

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from sys import exit as leave  # noqa: F401
 
 from staticgraph import distributed
 

@@ -159,6 +159,69 @@ def replicas_share_a_snapshot():
     assert run(0, 2) == (18, 8, 18)
 
 
+def sets_of_replicas_resume_exactly():
+    def run(out, stop):
+        np.random.seed(rank // 2)
+        model = L.LSTM(2, 2)
+        np.random.seed(rank), sg.seed(rank)
+        optimizer = distributed.create_multi_node_optimizer(sg.optimizers.Adam(0.1), replicas)
+
+        def loss(x):
+            if model.h is not None:
+                model.h.unchain_backward(), model.c.unchain_backward()
+            return F.sum(model(F.dropout(x)))
+
+        batches = SerialIterator(np.random.rand(6, 2).astype(np.float32), 2)
+        updater = training.StandardUpdater(batches, optimizer.setup(model), loss_func=loss)
+        trainer = training.Trainer(updater, (stop, "iteration"), out)
+        if rank == 0:
+            trainer.extend(training.extensions.LogReport())
+        snapshot = training.extensions.snapshot(autoload=True)
+        shared = distributed.extensions.multi_node_snapshot(comm, snapshot, [[0, 1]])
+        # Rank 1's trigger never fires, as its own clock might not.
+        trainer.extend(shared, trigger=lambda t: rank != 1 and t.updater.iteration % 2 == 0)
+        trainer.run()
+        comm.allgather(None)
+        return [each.array.tolist() for each in (*model.params(), model.h)], np.random.rand()
+
+    replicas = comm.split(rank // 2, rank)
+    run("resumed", 4)
+    names = [f"set{number}_snapshot_iter_{i}" for number in (0, 1) for i in (2, 4)]
+    assert sorted(os.listdir("resumed")) == ["log", *names]
+    comm.allgather(None)
+    if rank == 0:  # The job was killed before the second set had written.
+        os.remove("resumed/set1_snapshot_iter_4")
+    comm.allgather(None)
+    assert run("resumed", 7) == run("whole", 7)
+
+
+def sets_refuse_one_old_file():
+    def trainer_with(snapshot):
+        optimizer = sg.optimizers.SGD().setup(L.Linear(1, 1))
+        batches = SerialIterator(np.ones((1, 1), np.float32), 1)
+        updater = training.StandardUpdater(batches, optimizer)
+        return training.Trainer(updater, (1, "epoch"), "old", [snapshot])
+
+    if rank == 0:
+        trainer_with(training.extensions.snapshot()).run()
+    snapshot = training.extensions.snapshot(autoload=True)
+    with pytest.raises(RuntimeError, match="would resume from one file"):
+        trainer_with(distributed.extensions.multi_node_snapshot(comm, snapshot, [[0]])).run()
+
+
+def communicators_are_freed():
+    if rank == 0:
+        alone, kept = comm.split(0, 0), []
+        for _ in range(2100):  # MPICH has 2,048.
+            alone.split(0, 0)
+            kept.append(alone.split(0, 0))
+            kept[-1].finalize()
+        with pytest.raises(RuntimeError, match="finalized"):
+            kept[0].allreduce(np.ones(1))
+    else:
+        comm.split(1, rank)
+
+
 def a_checkpointer_keeps_and_refuses():
     checkpointer = distributed.create_multi_node_checkpointer("a", comm, 3, 2, "kept")
     model = L.Linear(1, 1)

@@ -51,6 +51,7 @@ def test_messages_data_and_extensions(mpiexec):
         collectives gradients_of_collectives a_message_of_constants_and_integers
         a_network_that_branches_and_returns a_recurrent_state_passes_along datasets_and_iterators
         evaluators replicas_share_a_snapshot a_checkpointer_keeps_and_refuses
+        sets_of_replicas_resume_exactly sets_refuse_one_old_file communicators_are_freed
         different_models_raise_on_every_rank
     """
     assert passes(mpiexec, 3, MESSAGES, checks)
@@ -63,7 +64,13 @@ def test_an_exception_on_one_rank_ends_the_job(mpiexec):
 
 
 @pytest.mark.parametrize(
-    ("statement", "said"), [("sys.exit(3)", ""), ("exit('no data')", "no data")]
+    ("statement", "said"),
+    [
+        ("sys.exit(3)", ""),
+        ("exit('no data')", "no data"),
+        ("raise SystemExit(3)", ""),
+        ("leave(3)", ""),
+    ],
 )
 def test_a_failing_exit_on_one_rank_ends_the_job(mpiexec, tmp_path, statement, said):
     output = mpiexec(2, EXITING, "for ever", statement, fails=True)

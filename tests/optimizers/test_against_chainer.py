@@ -10,7 +10,7 @@ RECORDED = json.loads(record.RECORD.read_text())
 
 
 def assert_is_recorded(name, result):
-    assert result.keys() == RECORDED[name].keys()
+    assert result.keys() - {"_changes/record"} == RECORDED[name].keys()
     for key, expected in RECORDED[name].items():
         np.testing.assert_allclose(result[key], expected, 1e-9, 1e-10, err_msg=key)
 

@@ -83,12 +83,64 @@ def test_a_new_run_keeps_its_newest_beside_those_of_a_longer_one(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["snapshot_iter_3", "snapshot_iter_9"]
 
 
-def test_names_without_progress_are_ordered_by_time(tmp_path):
-    for name in "after_7", "after_8":
-        (tmp_path / name).touch()
-    date_files(tmp_path, "after_8", "after_7")
-    train(tmp_path, 1, filename="after_{.elapsed_time:.0f}", n_retains=2)
-    assert "after_8" not in (names := os.listdir(tmp_path)) and "after_7" in names
+def test_names_without_progress_are_ordered_by_the_iteration_inside(tmp_path):
+    train(tmp_path, 2)
+    for old, new in ("snapshot_iter_1", "after_8"), ("snapshot_iter_2", "after_7"):
+        (tmp_path / old).rename(tmp_path / new)
+    date_files(tmp_path, "after_7", "after_8")
+    assert train(tmp_path, 3, filename="after_{.elapsed_time:.0f}", autoload=True) == [3]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("writer", ["SimpleWriter", "ThreadQueueWriter"])
+def test_a_longer_run_leaves_the_files_of_a_shorter_one(tmp_path, writer):
+    train(tmp_path, 4, n_retains=2)
+    before = contents(tmp_path)
+    train(tmp_path, 8, n_retains=2, writer=getattr(E.snapshot_writers, writer)())
+    train(tmp_path, 10, n_retains=2, autoload=True)
+    after = contents(tmp_path)
+    assert after.keys() - before.keys() == {"snapshot_iter_9", "snapshot_iter_10"}
+    assert before.items() < after.items()
+
+
+def test_another_runs_file_is_aside_while_its_name_is_needed(tmp_path):
+    train(tmp_path, 2, n_retains=1)
+    (first,) = contents(tmp_path).values()
+    train(tmp_path, 2, n_retains=1)
+    assert contents(tmp_path)["snapshot_iter_2.earlier1"] == first
+    train(tmp_path, 3, n_retains=1, autoload=True)
+    assert sorted(os.listdir(tmp_path)) == ["snapshot_iter_2", "snapshot_iter_3"]
+    assert contents(tmp_path)["snapshot_iter_2"] == first
+
+
+def test_a_name_that_was_given_back_after_the_last_snapshot_is_not_taken_for_ones_own(tmp_path):
+    train(tmp_path, 2, n_retains=1)
+    before = contents(tmp_path)
+    train(tmp_path, 3, n_retains=1)
+    train(tmp_path, 5, n_retains=1, autoload=True)
+    assert before.items() < contents(tmp_path).items() and len(os.listdir(tmp_path)) == 2
+
+
+def test_a_failed_write_gives_another_runs_name_back(tmp_path):
+    train(tmp_path, 1, n_retains=1)
+    before = contents(tmp_path)
+    with pytest.raises(OSError, match="no space"):
+        train(tmp_path, 1, n_retains=1, savefun=fail_half_way)
+    assert contents(tmp_path) == before
+
+
+def test_a_run_resumed_into_another_folder_owns_nothing_there(tmp_path):
+    for name in "ab":
+        train(tmp_path / name, 2, n_retains=2)
+    before = contents(tmp_path / "b")
+    trainer = small_trainer(sg, tmp_path / "b", 5)[0]
+    trainer.extend(E.snapshot(n_retains=2), trigger=(1, "iteration"))
+    serializers.load_npz(tmp_path / "a" / "snapshot_iter_2", trainer)
+    trainer.run()
+    assert before.items() < contents(tmp_path / "b").items()
 
 
 @pytest.mark.parametrize("name", ["npz", "hdf5", "safetensors"])

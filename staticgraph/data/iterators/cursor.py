@@ -13,6 +13,7 @@ import numpy as np
 from staticgraph.core.serializer import Deserializer, optional, serialize_if_able
 from staticgraph.data.base import Iterator, by_position
 from staticgraph.data.iterators.order_samplers import ShuffleOrderSampler
+from staticgraph.data.splitting import unseeded_orders
 from staticgraph.support.arrays import Array
 
 
@@ -148,7 +149,13 @@ class CursorIterator(Iterator):
             serializer, "previous_epoch_detail", self._previous_epoch_detail
         )
         self._serialize_upcoming(serializer["upcoming"])
+        self.serialize_randomness(serializer)
+
+    def serialize_randomness(self, serializer: Any) -> None:
+        """Save or load what chance has decided or will, and `reset` does not undo."""
         serialize_if_able(self.order_sampler, serializer, "order_sampler")
+        for number, order in enumerate(unseeded_orders(self.dataset)):
+            optional(serializer, f"split{number}", order)  # In place: the other parts share it.
 
     def _serialize_upcoming(self, serializer: Any) -> None:
         orders = {str(i): order for i, order in enumerate(self._cursor.upcoming)}

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.serializer import optional
+from staticgraph.core.serializer import Deserializer, optional
 from staticgraph.data.iterators.parcel import Parcel
 from staticgraph.data.iterators.prefetch import Chunk, PrefetchingIterator, at_least_one, split
 from staticgraph.errors import explained
@@ -84,8 +84,10 @@ class MultiprocessIterator(PrefetchingIterator):
             warnings.warn(message, self.TimeoutWarning, stacklevel=2)
         return chunk.result()
 
-    def serialize(self, serializer: Any) -> None:
-        super().serialize(serializer)
+    def serialize_randomness(self, serializer: Any) -> None:
+        if isinstance(serializer, Deserializer):
+            self.finalize()  # Workers that have started hold the dataset as it was.
+        super().serialize_randomness(serializer)
         self._seed = optional(serializer, "worker_seed", self._seed)
 
 

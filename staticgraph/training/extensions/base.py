@@ -17,6 +17,8 @@ class Extension:
     trigger: Any = 1, "iteration"
     priority = PRIORITY_READER
     name: str | None = None
+    reads_gradients = False
+    """If so, a snapshot that comes earlier in an iteration holds the gradients."""
 
     @property
     def default_name(self) -> str:

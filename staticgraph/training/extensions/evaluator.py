@@ -11,6 +11,7 @@ from tqdm import tqdm
 from staticgraph.core.reporter import Reporter, report, report_scope
 from staticgraph.core.summary import DictSummary
 from staticgraph.data.convert import call_with, concat_examples
+from staticgraph.data.iterators.cursor import CursorIterator
 from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import get_device
 from staticgraph.support.configuration import no_backprop_mode, using_config
@@ -95,6 +96,11 @@ class Evaluator(Extension):
                 yield next_converted(iterator, self.converter, self.device)
             except StopIteration:
                 return
+
+    def serialize(self, serializer: Any) -> None:
+        for name, iterator in self._iterators.items():
+            if isinstance(iterator, CursorIterator):
+                iterator.serialize_randomness(serializer[f"iterator:{name}"])
 
     def finalize(self) -> None:
         finalize_all(self._iterators.values())

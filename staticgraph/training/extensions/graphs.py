@@ -34,25 +34,34 @@ class DumpGraph(Extension):
         self._root_name, self._filename = root_name, filename or out_name
         self._styles = variable_style or "default", function_style or "default"
         self._done = False
+        self._resumed_at: int | None = None
         self._settings = contextlib.ExitStack()
 
     def trigger(self, trainer: Any) -> bool:
         return not self._done
 
     def initialize(self, trainer: Any) -> None:
+        self._resumed_at = trainer.updater.iteration or None
         if not self._done:
             self._settings.enter_context(using_config("keep_graph_on_report", True))
             self._settings.enter_context(using_config("use_static_graph", False))
 
     def __call__(self, trainer: Any) -> None:
+        path = os.path.join(trainer.out, self._filename)
+        # A snapshot keeps no graph. The run that took it has most likely gone on to write this one.
+        is_restored = trainer.updater.iteration == self._resumed_at
+        if is_restored and not os.path.exists(path):
+            return
         self.finalize()
         self._done = True
+        if is_restored:
+            return
         root = trainer.observation.get(self._root_name)
         if not isinstance(root, Variable):
             reported = list(trainer.observation)
             raise ValueError(f"{self._root_name} is not a reported Variable; there are {reported}")
         graph = build_computational_graph([root], True, *self._styles)
-        write_text(os.path.join(trainer.out, self._filename), graph.dump())
+        write_text(path, graph.dump())
 
     def finalize(self) -> None:
         self._settings.close()

@@ -12,9 +12,9 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from staticgraph.core.serializer import serialize_if_able
-from staticgraph.support.files import write_text
 from staticgraph.training.averaging import Averaging
 from staticgraph.training.extensions.base import Extension
+from staticgraph.training.extensions.log_file import LogFile
 
 
 class LogReport(Averaging, Extension):
@@ -37,6 +37,7 @@ class LogReport(Averaging, Extension):
         self._postprocess = postprocess
         self._log_name = log_name if filename is None else filename
         self._log: list[dict[str, Any]] = []
+        self._file = LogFile()
 
     @property
     def log(self) -> list[dict[str, Any]]:
@@ -56,18 +57,16 @@ class LogReport(Averaging, Extension):
         self._log.append(entry)
         if self._log_name is not None:
             path = os.path.join(trainer.out, os.fspath(self._log_name).format(**entry))
-            write_text(path, self._as_json())
+            self._file.write(path, self._log)
 
-    def _as_json(self) -> str:
-        # One entry a line: json's indenting encoder is pure Python, and the log is rewritten whole.
-        entries = [json.dumps(entry, default=lambda value: value.tolist()) for entry in self._log]
-        return "[\n" + ",\n".join(entries) + "\n]\n"
+    def finalize(self) -> None:
+        self._file.write_edits(self._log)
 
     def serialize(self, serializer: Any) -> None:
         self._serialize_window(serializer)
-        text = self._as_json()
+        text = self._file.text(self._log)
         if (stored := serializer("_log", text)) != text:
-            self._log = json.loads(stored)
+            self._log, self._file = json.loads(stored), LogFile()
 
 
 class PrintReport(Extension):

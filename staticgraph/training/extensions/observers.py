@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.reporter import report
-from staticgraph.core.serializer import serialize_if_able
+from staticgraph.core.serializer import serialize_amount, serialize_if_able
 from staticgraph.core.variable import as_array
 from staticgraph.devices.device import CPU
 from staticgraph.support.arrays import working_on
@@ -65,8 +65,8 @@ class MicroAverage(Extension):
             report({self._result_key: ratio})
 
     def serialize(self, serializer: Any) -> None:
-        self._numerator = serializer("_numerator", self._numerator)
-        self._denominator = serializer("_denominator", self._denominator)
+        self._numerator = serialize_amount(serializer, "_numerator", self._numerator)
+        self._denominator = serialize_amount(serializer, "_denominator", self._denominator)
         serialize_if_able(self._trigger, serializer, "_trigger")
 
 
@@ -87,6 +87,7 @@ class ParameterStatistics(Averaging, Extension):
 
     default_name = "parameter_statistics"  # type: ignore[assignment]
     priority = PRIORITY_WRITER
+    reads_gradients = True
     report_key_template = "{prefix}{link_name}{param_name}/{attr_name}/{function_name}"
     default_statistics: Mapping[str, Callable[[Any], Any]] = {
         "mean": np.mean,

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.link import Link
+from staticgraph.core.serializer import serialize_if_able
+from staticgraph.core.stored_values import serialize_values
 from staticgraph.devices.device import CPU
 from staticgraph.support.extras import require
 from staticgraph.support.files import atomic_write
@@ -108,6 +110,8 @@ class VariableStatisticsPlot(_Plot):
     It keeps an even random sample of at most `max_sample_size` iterations.
     """
 
+    reads_gradients = True
+
     def __init__(
         self,
         targets: Any,
@@ -135,18 +139,30 @@ class VariableStatisticsPlot(_Plot):
         self._trigger = get_trigger(trigger)
         self._samples: list[tuple[int, Any]] = []
         self._capacity, self._seen = max_sample_size, 0
-        self._random = random.Random(0)  # Its own, so that plotting does not change the run.
 
     def __call__(self, trainer: Any) -> None:
         self._seen += 1
-        place = (
-            self._seen - 1 if self._seen <= self._capacity else self._random.randrange(self._seen)
-        )
+        place = self._seen - 1
+        if place >= self._capacity:  # Its own numbers, so that plotting does not change the run.
+            place = random.Random(place).randrange(self._seen)
         if place < self._capacity:
             sample = trainer.updater.iteration, [self._measure(attr) for attr in self._attrs]
             self._samples[place : place + 1] = [sample]
         if self._trigger(trainer) and self._new_figure is not None:
             self._save(self._draw(), trainer)
+
+    def serialize(self, serializer: Any) -> None:
+        serialize_if_able(self._trigger, serializer, "_trigger")
+        state = {
+            "iterations": np.array([iteration for iteration, _ in self._samples], np.int64),
+            "samples": np.array([sample for _, sample in self._samples], np.float64),
+            "seen": self._seen,
+        }
+        if (stored := serialize_values(serializer["samples"], state)) is not None:
+            width = len(self._attrs), 2 + len(self._percents)
+            if stored["samples"].shape[1:] == width:  # Other statistics start a new picture.
+                columns = stored["iterations"].tolist(), stored["samples"].tolist()
+                self._samples, self._seen = list(zip(*columns, strict=True)), stored["seen"]
 
     def _measure(self, attr: str) -> list[float]:
         variables = [v for t in self._targets for v in (t.params() if isinstance(t, Link) else [t])]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from staticgraph.core.serializer import Deserializer, optional
+from staticgraph.core.stored_values import serialize_values
 from staticgraph.training.extensions.base import Extension
 
 
@@ -19,6 +20,7 @@ class _Shift(Extension):
     _t = 0
     _last_value: float | None = None
     _started = False
+    _found_init: Any = None  # The optimizer's value, if it stood in for `init`.
 
     def _value(self) -> float | None:
         """Return the value after `self._t` calls, or None to leave it alone."""
@@ -32,9 +34,15 @@ class _Shift(Extension):
             self.optimizer = trainer.updater.get_optimizer("main")
         if not hasattr(self.optimizer, self.attr):
             raise AttributeError(f"{type(self.optimizer).__name__} has no {self.attr} to shift")
+        value = self._last_value
         if self.init is None:
-            self.init = getattr(self.optimizer, self.attr)
-        self._set(self._first_value() if self._last_value is None else self._last_value)
+            self.init = present = getattr(self.optimizer, self.attr)
+            if self._found_init is not None and present in (value, self._found_init):
+                self.init = self._found_init
+            elif self._found_init is not None:  # The script has changed it on purpose.
+                value = None
+            self._found_init = self.init
+        self._set(self._first_value() if value is None else value)
         self._started = True
 
     def __call__(self, trainer: Any) -> None:
@@ -49,14 +57,18 @@ class _Shift(Extension):
 
     def serialize(self, serializer: Any) -> None:
         self._t = serializer("_t", self._t)
+        # The optimizer's own value, so that two shifts of one attribute agree on a resume.
+        value = getattr(self.optimizer, self.attr) if self._started else self._last_value
+        exact = (
+            serialize_values(serializer["exact"], {"init": self._found_init, "last": value}) or {}
+        )
         if isinstance(serializer, Deserializer):
             value = optional(serializer, "_last_value", None)
-            self._last_value = None if value is None else value.item()
+            self._last_value = exact.get("last", None if value is None else value.item())
+            self._found_init = exact.get("init", self._found_init)
             if self._started:
                 self._set(self._last_value)
         else:
-            # The optimizer's own value, so that two shifts of one attribute agree on a resume.
-            value = getattr(self.optimizer, self.attr) if self._started else self._last_value
             optional(serializer, "_last_value", value)
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import re
 import string
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from staticgraph import serializers
+from staticgraph.core.serializer import Deserializer, optional
 from staticgraph.training.extensions.base import Extension
-from staticgraph.training.extensions.retention import find_snapshots, prune_snapshots
+from staticgraph.training.extensions.retention import Ownership, find_snapshots, progress_in
 from staticgraph.training.extensions.snapshot_writers import SimpleWriter
 from staticgraph.training.steps import finalize_all
 
@@ -34,9 +38,8 @@ def snapshot(
     """Return an extension that saves the trainer, or `target`, by default each epoch.
 
     `filename` is formatted with the trainer, or is a function of it. A positive `n_retains` (or
-    `num_retain`) deletes all but that many of the newest files whose names differ only in their
-    numbers, and `autoload` resumes from the newest. The iteration or epoch in a name says how new
-    it is; without one, the file's time does.
+    `num_retain`) deletes all but that many of the files that this run has written. `autoload`
+    resumes from the latest iteration among the files whose names differ only in their numbers.
     """
     if savefun is not None and writer is not None:
         raise TypeError("a writer has its own savefun; give only one of the two")
@@ -64,57 +67,131 @@ class _Snapshot(Extension):
     snapshot_on_error: bool
     n_retains: int
     autoload: bool
-    _written: tuple[str, str, str] | None = None  # The last file's folder, pattern and name.
+    prefix: str = ""
+    """It goes before each file's name."""
+    _ownership: Ownership = field(default_factory=Ownership)
+    _folder: str | None = None  # That of the last file, if old ones are deleted.
+    _loaded: tuple[str, Any] | None = None  # The file that was resumed from, and its ownership.
 
     trigger = 1, "epoch"
     priority = -100
 
+    @property
+    def saves_trainer(self) -> bool:
+        return self.target is None
+
     def saved_object(self, trainer: Any) -> Any:
         return trainer if self.target is None else self.target
 
+    def name_for(self, trainer: Any) -> str:
+        name = self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
+        folder, name = os.path.split(name)
+        return os.path.join(folder, self.prefix + name)
+
+    def candidates(self, trainer: Any) -> dict[tuple[float, ...], str]:
+        """Return the files that `autoload` chooses from, by their progress, newest last."""
+        if not self.autoload:
+            return {}
+        folder, pattern = self._series(trainer)
+        found = {}
+        for match in find_snapshots(folder, pattern):
+            path = os.path.join(folder, match.string)
+            must_look = match.groups() and not match.groupdict() and self.saves_trainer
+            found[(_iteration_in(path),) if must_look else progress_in(match)] = path
+        return dict(sorted(found.items()))
+
+    def load(self, path: str, target: Any) -> None:
+        _loader_of(path)(path, target)
+        self._loaded = self._loaded if self._loaded and self.saves_trainer else (path, None)
+
     def autoload_snapshot(self, trainer: Any) -> bool:
-        if self.autoload:
-            folder, pattern = self._series(trainer)
-            if found := find_snapshots(folder, pattern):
-                path = os.path.join(folder, found[-1].string)
-                _loader_of(path)(path, self.saved_object(trainer))
-                return True
-        return False
+        if found := list(self.candidates(trainer).values()):
+            self.load(found[-1], self.saved_object(trainer))
+        return bool(found)
 
     def __call__(self, trainer: Any) -> None:
         if self.condition is None or self.condition():
-            self._write(trainer)
+            self.write(trainer)
 
     def on_error(self, trainer: Any, exc: BaseException, tb: Any) -> None:
         if self.snapshot_on_error:
-            self._write(trainer)
+            self.write(trainer)
 
-    def _write(self, trainer: Any) -> None:
+    def write(self, trainer: Any, finish: Callable[[Mapping[str, Any]], Any] = dict) -> None:
+        """Take a snapshot. `finish` may add to its table."""
+        name = self.name_for(trainer)
+        if self.n_retains > 0:
+            self._claim(trainer, os.path.basename(name))
         serializer = serializers.DictionarySerializer()
         serializer.save(self.saved_object(trainer))
-        name = self.filename(trainer) if callable(self.filename) else self.filename.format(trainer)
-        self.writer(name, trainer.out, serializer.target)
-        if self.n_retains > 0:
-            self._written = *self._series(trainer), os.path.basename(name)
-            prune_snapshots(*self._written, self.n_retains)
+        self.writer(name, trainer.out, finish(serializer.target))
+        if self._folder is not None:
+            self._ownership.prune(self._folder, self.n_retains)
+
+    def _claim(self, trainer: Any, name: str) -> None:
+        folder, pattern = self._series(trainer)
+        now = re.fullmatch(pattern, name)
+        if now is None or not now.groups():  # There is one name, and the user chose it.
+            return
+        if self._folder is None or self._loaded is not None:
+            self._ownership = self._inherited(trainer.out, folder, now)
+        self._folder, self._loaded = folder, None
+        self._ownership.claim(folder, name)
+
+    def _inherited(self, out: Any, folder: str, now: re.Match[str]) -> Ownership:
+        """Say which of the files in the folder are those of the run that this one continues."""
+        found = {match.string: match for match in find_snapshots(folder, now.re.pattern)}
+        source, record = self._loaded or ("", None)
+        is_from_here = Path(source).parent.resolve().is_relative_to(Path(out).resolve())
+        if not (os.path.isfile(source) and is_from_here):
+            return self._ownership if self._folder else Ownership(others=list(found))
+        if record is None:  # The most that a run with these settings would have left.
+            earlier = [name for name in found if progress_in(found[name]) <= progress_in(now)]
+            record = dict.fromkeys(earlier[-self.n_retains :], 0), earlier[: -self.n_retains]
+        own, others = record
+        return Ownership.resumed(folder, {x: own[x] for x in own if x in found}, others)
 
     def finalize(self) -> None:
-        finalize_all([self.writer])
-        if self._written:  # A background writer has only now finished its last file.
-            prune_snapshots(*self._written, self.n_retains)
+        try:
+            finalize_all([self.writer])
+        finally:  # A background writer has only now finished its last file.
+            if self._folder is not None:
+                self._ownership.release_unwritten(self._folder)
+                self._ownership.prune(self._folder, self.n_retains)
+
+    def serialize(self, serializer: Any) -> None:
+        if isinstance(serializer, Deserializer):
+            record = json.loads(optional(serializer, "files", "null"))
+            self._loaded = getattr(serializer, "source", ""), record
+        elif self.n_retains > 0:
+            record = self._ownership.own, self._ownership.others
+            optional(serializer, "files", json.dumps(self._loaded[1] if self._loaded else record))
 
     def _series(self, trainer: Any) -> tuple[str, str]:
         """Return the folder, and the pattern of the names that this extension could write."""
         folder, template = os.path.split(self.filename)
-        pattern = ""
-        for i, (text, field, _, _) in enumerate(string.Formatter().parse(template)):
+        pattern = re.escape(self.prefix)
+        for i, (text, name, _, _) in enumerate(string.Formatter().parse(template)):
             pattern += re.escape(text)
-            if field is not None:
-                value = f"{{{field}}}".format(trainer)
-                label = f"?P<progress{i}>" if field.rpartition(".")[2] in _PROGRESS else ""
+            if name is not None:
+                value = f"{{{name}}}".format(trainer)
+                label = f"?P<progress{i}>" if name.rpartition(".")[2] in _PROGRESS else ""
                 is_number = re.fullmatch(_NUMBER, value)
                 pattern += f"({label}{_NUMBER})" if is_number else re.escape(value)
         return os.path.join(trainer.out, folder.format(trainer)), pattern
+
+
+class _Iteration:
+    value = -1
+
+    def serialize(self, serializer: Any) -> None:
+        self.value = serializer("updater/iteration", self.value)
+
+
+def _iteration_in(path: str) -> int:
+    with contextlib.suppress(KeyError):  # An updater of the user's may have other keys.
+        _loader_of(path)(path, iteration := _Iteration())
+    return iteration.value
 
 
 def _loader_of(path: str) -> Callable[..., None]:

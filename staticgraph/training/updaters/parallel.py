@@ -96,6 +96,9 @@ class ParallelUpdater(StandardUpdater):
             if model is not self._models["main"]:
                 observe_links(trainer.reporter, name, model)
 
+    def get_all_targets(self) -> dict[str, Link]:
+        return dict(self._models)
+
     def _next_shares(self) -> list[Any]:
         batch, count = next(self._iterators["main"]), len(self._models)
         return [batch[first::count] for first in range(count)]

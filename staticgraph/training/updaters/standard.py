@@ -90,6 +90,9 @@ class StandardUpdater(Updater):
     def get_iterator(self, name: str) -> Any:
         return self._iterators[name]
 
+    def get_all_iterators(self) -> dict[str, Any]:
+        return dict(getattr(self, "_iterators", {}))  # A subclass may have its own __init__.
+
     def get_all_optimizers(self) -> dict[str, Any]:
         return dict(self._optimizers)
 
