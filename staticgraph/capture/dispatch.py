@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -314,10 +314,16 @@ def _has_ragged_list(key: tuple[Any, ...] | None) -> bool:
 class _Updates(StaticFunction):
     """`optimizer.update()` for a decorated link. Users' own rules and hooks were not decorated."""
 
+    _lookups: Sequence[int] = ()
+
     def __call__(self, optimizer: Any) -> None:
         if self.likeliest((optimizer,), {}) is not MISS:
             return
-        if all(origin_of_class(type(x)) is Origin.FRAMEWORK for x in fields.parts_of(optimizer)):
+        # With another number of lookups in each step, no replay would be used again.
+        earlier, self._lookups = self._lookups, fields.lookup_counts(optimizer)
+        is_steady = not (earlier and self._lookups) or earlier == self._lookups
+        parts = fields.parts_of(optimizer)
+        if is_steady and all(origin_of_class(type(x)) is Origin.FRAMEWORK for x in parts):
             self.call((optimizer,), {})
         else:
             self.function(optimizer)

@@ -32,7 +32,7 @@ _RUNTIME = tuple(
         "support/collector.py", "support/configuration.py", "support/settings.py",
         "devices/device.py", "core/backprop.py", "core/fields.py", "core/random.py",
         "core/reporter.py", "core/scalars.py", "core/tape.py", "core/variable.py",
-        "core/changes.py", "core/followed.py", "core/stored_values.py",
+        "core/changes.py", "core/followed.py", "core/row_gradients.py", "core/stored_values.py",
     )
 )  # fmt: skip
 _TRACING = os.path.join(PACKAGE_FOLDER, "capture", "tracing", "")

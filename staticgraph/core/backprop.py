@@ -9,6 +9,7 @@ import numpy as np
 
 from staticgraph.core import debugging
 from staticgraph.core.recording import slot
+from staticgraph.core.row_gradients import Lookups, held_gradient, is_updated_by_rows
 from staticgraph.core.tape import (
     Application,
     VariableNode,
@@ -21,7 +22,7 @@ from staticgraph.errors import explained
 from staticgraph.ir import ops
 from staticgraph.ir.op import Operand, lift
 from staticgraph.ir.spec import Value, describe
-from staticgraph.support.arrays import Array, is_gpu_array
+from staticgraph.support.arrays import Array, is_gpu_array, working_on
 from staticgraph.support.configuration import config, using_config
 
 
@@ -87,8 +88,18 @@ def _accumulate(
         variable._set_grad(_kept(gradient, handed_out))
         variable._loss_scale = loss_scale
 
+    is_dense = taped or (recorder is not None and recorder.is_export)
+    lookups = None if is_dense else Lookups(is_updated_by_rows)
     with using_config("enable_backprop", taped):
-        backpropagate(seeds, taped, finished, None, retain_grad or recorder is not None)
+        backpropagate(seeds, taped, finished, None, retain_grad or recorder is not None, lookups)
+    for node, rows in lookups.gradients() if lookups else ():
+        variable = node.get_variable_or_none()
+        if variable is not None and variable._requires_grad and held_gradient(variable) is None:
+            variable._set_grad(rows)
+            variable._loss_scale = loss_scale
+        else:  # More rows with each pass would be another graph for each.
+            with working_on(rows.values):
+                finished(node, rows.dense())
 
 
 def backward_from(

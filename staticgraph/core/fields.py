@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from staticgraph.core.link import Link
+from staticgraph.core.row_gradients import RowGradient
 from staticgraph.core.scalars import Counter, Setting
 from staticgraph.core.variable import Variable
 from staticgraph.support.arrays import Array, is_array
@@ -41,6 +42,10 @@ def replace_arrays(variable: Variable, kind: type, replacement: Callable[[Any], 
     if type(variable._grad) is kind:
         variable._grad = replacement(variable._grad)
         variable._grad_var = None if variable._grad is None else variable._grad_var
+    elif type(rows := variable._grad) is RowGradient:
+        arrays = [replacement(x) if type(x) is kind else x for x in (rows.indices, rows.values)]
+        is_lost = any([array is None for array in arrays])
+        variable._grad = None if is_lost else RowGradient(rows.rows, *arrays)
     if variable._node is not None and type(variable._node.data) is kind:
         variable._node.data = replacement(variable._node.data)
 
@@ -72,6 +77,12 @@ def state_of(rule: Any) -> tuple[dict[str, Any], Counter, dict[str, Setting]]:
     while owner is not None:
         settings, owner = owner._settings | settings, owner._parent
     return rule._state or {}, rule._steps, settings
+
+
+def lookup_counts(optimizer: Any) -> list[int]:
+    """Return how many rows there are in each of the target's gradients that has that form."""
+    gradients = [param._grad for param in optimizer.target.params()]
+    return [len(x.indices) for x in gradients if type(x) is RowGradient]
 
 
 def parts_of(optimizer: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from staticgraph.core.changes import Changes
 from staticgraph.core.followed import note_first_update, own_settings, settings_of
 from staticgraph.core.link import Link, decorations_of
 from staticgraph.core.recording import slot
+from staticgraph.core.row_gradients import held_gradient
 from staticgraph.core.scalars import Counter
 from staticgraph.core.serializer import Deserializer, optional
 from staticgraph.core.update_rule import (
@@ -231,7 +232,7 @@ class GradientMethod(Optimizer):
     def reallocate_cleared_grads(self) -> None:
         """Give zeros to each parameter that has no gradient, and is not frozen."""
         for param in self.target.params(False):
-            if param.requires_grad and param.grad is None:
+            if param.requires_grad and held_gradient(param) is None:
                 param.zerograd()
 
     def call_hook(self, hook: Any) -> None:

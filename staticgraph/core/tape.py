@@ -13,8 +13,10 @@ import numpy as np
 from staticgraph.core import debugging
 from staticgraph.core.hooks import gradients_observed
 from staticgraph.core.recording import slot
+from staticgraph.core.row_gradients import FEWEST_ROWS, Lookups, RowGradient
 from staticgraph.ir import ops
 from staticgraph.ir.boxes import Box, box_slices
+from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Slice
 from staticgraph.ir.op import Op, lift
 from staticgraph.ir.spec import Spec, Value
@@ -132,6 +134,11 @@ class Creator:
     """Whether a bundle's gradients would miss an error that `np.errstate` now asks for."""
 
     @property
+    def looked_up_inputs(self) -> Sequence[int]:
+        """The inputs in which it looks up rows, and that are large enough for a `RowGradient`."""
+        return ()
+
+    @property
     def hides_outputs(self) -> bool:
         """Whether gradients may pass through one output on their way from another."""
         return self.bundled and len(self.outputs) > 1
@@ -156,6 +163,10 @@ class Creator:
 
         Gradients are Variables if `taped` (for double backprop), and otherwise arrays.
         """
+        raise NotImplementedError
+
+    def input_rows(self, wanted: list[int], gys: list[Any], tables: list[int]) -> Sequence[Any]:
+        """Do as `input_gradients` does on arrays. For `tables`, it may return `RowGradient`s."""
         raise NotImplementedError
 
     def unchain(self) -> None:
@@ -193,6 +204,14 @@ class Application(Creator):
     @property
     def label(self) -> str:
         return type(self.op).__name__
+
+    @property
+    def looked_up_inputs(self) -> Sequence[int]:
+        return (0,) if type(self.op) is Take and self.inputs[0].shape[0] >= FEWEST_ROWS else ()
+
+    def input_rows(self, wanted: list[int], gys: list[Any], tables: list[int]) -> Sequence[Any]:
+        table, indices = self.inputs
+        return [RowGradient.of_lookup(table.shape[0], lift(indices.data), gys[0])]
 
     def input_gradients(
         self, wanted: list[int], gys: list[Value], taped: bool
@@ -302,17 +321,18 @@ def backpropagate(
     finished: Callable[[VariableNode, Value], None],
     relevant: set[VariableNode] | None = None,
     stepwise: bool = False,
+    lookups: Lookups | None = None,
 ) -> None:
     """Carry `gradients` back to the leaves, calling `finished` once for each node reached.
 
     If `relevant` is given, only those nodes receive gradients. `gradients` is used up.
-    With `stepwise`, bundles are expanded.
+    With `stepwise`, bundles are expanded. What `lookups` gathers goes no further.
     """
     if not loaded_cupy():
-        _carry_back(gradients, taped, finished, relevant, stepwise, None)
+        _carry_back(gradients, taped, finished, relevant, stepwise, lookups, None)
         return
     with going_between_gpus() as turn_to:  # CuPy's operators work on the current GPU.
-        _carry_back(gradients, taped, finished, relevant, stepwise, turn_to)
+        _carry_back(gradients, taped, finished, relevant, stepwise, lookups, turn_to)
 
 
 def _carry_back(
@@ -321,6 +341,7 @@ def _carry_back(
     finished: Callable[[VariableNode, Value], None],
     relevant: set[VariableNode] | None,
     stepwise: bool,
+    lookups: Lookups | None,
     turn_to: Callable[[Value], None] | None,
 ) -> None:
     queue: list[tuple[int, int, Creator]] = []
@@ -363,6 +384,8 @@ def _carry_back(
         ]
         if wanted and (hooked or creator._local_hooks):
             gxs = (_gradients_checked if debug else gradients_observed)(creator, wanted, gys, taped)
+        elif wanted and lookups and (rest := lookups.gather(creator, wanted, gys)):
+            gxs = rest
         elif wanted and in_place and type(creator) is Application and type(creator.op) is Slice:
             gxs = (_add_slice_gradient(creator, gys[0], gradients, private),)
         elif wanted and recorder is not None:

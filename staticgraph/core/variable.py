@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 
 from staticgraph.core import debugging
 from staticgraph.core.hooks import evaluate_observed
 from staticgraph.core.recording import slot
+from staticgraph.core.row_gradients import RowGradient, held_gradient
 from staticgraph.core.tape import Application, Creator, VariableNode, unchain_behind, walking_tape
 from staticgraph.devices.device import (
     CPU,
@@ -115,6 +116,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
 
     @property
     def grad(self) -> Array:
+        if type(self._grad) is RowGradient:
+            self._set_grad(cast(RowGradient, held_gradient(self)).dense())
         if slot.recorder is not None:
             return slot.recorder.hand_out(slot.recorder.grad_of(self))
         return self._grad if self._grad_var is None else self._grad_var._data

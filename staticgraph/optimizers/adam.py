@@ -11,6 +11,7 @@ from staticgraph.core.scalars import Setting
 from staticgraph.core.update_rule import BuiltInRule, Hyperparameter
 from staticgraph.core.variable import Variable
 from staticgraph.optimizers.base import BuiltInOptimizer
+from staticgraph.optimizers.rowwise import RowwiseRule
 from staticgraph.optimizers.subnormals import clear_subnormals
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array
@@ -48,8 +49,8 @@ class AdamRule(BuiltInRule):
         names = ("m", "v", "vhat") if self.hyperparam.amsgrad else ("m", "v")
         self.state.update({name: self._zeros(param) for name in names})
 
-    def _step(self, data: Array, grad: Array) -> None:
-        hyperparam, state, t = self.hyperparam, self.state, self.t_operand()
+    def _step(self, data: Array, grad: Array, state: dict[str, Any] | None = None) -> None:
+        hyperparam, state, t = self.hyperparam, state or self.state, self.t_operand()
         number, m, v = hyperparam.operand, state["m"], state["v"]
         half = grad.dtype == np.float16  # Too narrow for squares and for eps.
         if half:
@@ -98,6 +99,25 @@ class Adam(BuiltInOptimizer, rule=AdamRule):
 
 class AdamW(Adam):
     """Adam with decoupled weight decay, which `weight_decay_rate` sets."""
+
+
+class LazyAdamRule(RowwiseRule, AdamRule):
+    def _step(self, data: Array, grad: Array, state: dict[str, Any] | None = None) -> None:
+        state, is_used = state or self.state, grad != 0
+        if grad.ndim > 1:
+            is_used = is_used.any(tuple(range(1, grad.ndim)), keepdims=True)
+        stepped, moved = data.copy(), {name: array.copy() for name, array in state.items()}
+        AdamRule._step(self, stepped, grad, moved)
+        data[...] = unpatched.where(is_used, stepped, data)
+        for name, array in state.items():
+            array[...] = unpatched.where(is_used, moved[name], array)
+
+
+class LazyAdam(Adam, rule=LazyAdamRule):
+    """Adam that leaves alone each row whose gradient is all zero, with its moments and its decay.
+
+    Rows lie along a parameter's first axis. The bias correction counts all updates.
+    """
 
 
 class AMSGrad(Adam, rule=AdamRule):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from staticgraph.core.update_rule import BuiltInRule
 from staticgraph.core.variable import Variable
 from staticgraph.optimizers.base import BuiltInOptimizer
+from staticgraph.optimizers.rowwise import RowwiseRule
 from staticgraph.optimizers.subnormals import clear_subnormals
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array
@@ -19,11 +22,14 @@ def _blend(average: Array, value: Array, kept: Array) -> Array:
     return average
 
 
-class AdaGradRule(BuiltInRule):
+class AdaGradRule(RowwiseRule):
     state_names = ("h",)
 
-    def _step(self, data: Array, grad: Array) -> None:
-        number, h = self.hyperparam.operand, self.state["h"]
+    def _spares_other_rows(self, param: Variable) -> bool:
+        return self.hyperparam.eps >= np.finfo(param.dtype).smallest_normal  # Else 0 / 0 may come.
+
+    def _step(self, data: Array, grad: Array, state: dict[str, Any] | None = None) -> None:
+        number, h = self.hyperparam.operand, (state or self.state)["h"]
         h += grad * grad
         data -= number("lr") * grad / (unpatched.sqrt(h) + number("eps"))
 

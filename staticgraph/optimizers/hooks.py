@@ -9,6 +9,7 @@ import numpy as np
 
 from staticgraph.core import random
 from staticgraph.core.optimizer import Optimizer
+from staticgraph.core.row_gradients import nonzero_gradient
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import sent_beside
 from staticgraph.errors import explained
@@ -127,7 +128,7 @@ class GradientClipping:
         self.threshold = threshold
 
     def __call__(self, opt: Optimizer) -> None:
-        grads = [param.grad for param in opt.target.params(False) if param.requires_grad]
+        grads = [nonzero_gradient(x) for x in opt.target.params(False) if x.requires_grad]
         grads = [grad for grad in grads if grad is not None]
         if not grads:
             return

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from staticgraph.core.update_rule import BuiltInRule
 from staticgraph.optimizers.base import BuiltInOptimizer
+from staticgraph.optimizers.rowwise import RowwiseRule
 from staticgraph.optimizers.subnormals import clear_subnormals
 from staticgraph.support.arrays import Array
 
 
-class SGDRule(BuiltInRule):
-    def _step(self, data: Array, grad: Array) -> None:
+class SGDRule(RowwiseRule):
+    def _step(self, data: Array, grad: Array, state: dict[str, Any] | None = None) -> None:
         data -= self.hyperparam.operand("lr") * grad
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import parts
 from benchmarks.changing import comparing, programs
 from benchmarks.race import engines
 from benchmarks.race.runner import deviation
@@ -76,3 +77,8 @@ def test_a_wrong_gradient_of_one_array_shows(name):
     assert max(comparing.gaps(outcome(1), right)) < 1e-4
     results, weights = comparing.gaps(outcome(1.05), right)
     assert results < comparing.TOLERANCE < weights
+
+
+def test_writes_are_timed_in_two_arrays(capsys):
+    parts.main(["writes", "--rows", "100"])
+    assert "decorated: 2,000 rows" in capsys.readouterr().out

@@ -199,3 +199,23 @@ def writes_around_a_scan(fw, jit):
 
     rows = zeros((6, 4))
     return [snap([run(rows, x, t), rows]) for x, t in zip(batches(8), labels(8), strict=True)]
+
+
+@case(MUST_REPLAY, max_traces=4)
+def table_updated_by_rows(fw, jit):
+    model = fw.Chain(a=fw.links.EmbedID(1100, 4), b=fw.links.EmbedID(1100, 4))
+    plain, lazy = fw.optimizers.SGD(0.1).setup(model.a), fw.optimizers.LazyAdam().setup(model.b)
+    plain.add_hook(fw.optimizer_hooks.GradientClipping(1))
+
+    @jit
+    def backward(x, t):
+        model.cleargrads()
+        fw.functions.sum(model.a(t) * model.b(t - 1) * x).backward()
+        plain.update()
+
+    update, seen = jit(lazy.update), []
+    for step, (x, t) in enumerate(zip(batches(12), labels(12), strict=True)):
+        backward(x, t)
+        seen.append(grads(model) if step > 7 else None)
+        update()
+    return seen, params(model)

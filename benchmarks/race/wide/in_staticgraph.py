@@ -210,7 +210,7 @@ class PostNormBlock(Block):
 
 
 class CachedBlock(Block):
-    """Takes one token. Its cache has a fixed size, and is written whole through a mask."""
+    """Takes one token. Its cache has a fixed size."""
 
     def __init__(self, w):
         super().__init__(w)
@@ -218,10 +218,10 @@ class CachedBlock(Block):
         self.add_persistent("keys", np.zeros(shape, np.float32))
         self.add_persistent("values", np.zeros(shape, np.float32))
 
-    def attend(self, x, here, seen):
+    def attend(self, x, position, seen):
         q, k, v = self.split_heads(x, 1)
-        self.keys[...] = np.where(here, k.array, self.keys)
-        self.values[...] = np.where(here, v.array, self.values)
+        self.keys[:, :, position] = k.array
+        self.values[:, :, position] = v.array
         mixed = F.scaled_dot_product_attention(q, self.keys, self.values, seen)
         return self.proj(F.reshape(mixed, x.shape))
 
@@ -283,9 +283,9 @@ class Decoder(Transformer):
 
     def forward(self, token, position):
         x = self.embed_token(token) + self.embed_position(position)
-        here, seen = self.slots[:, None] == position, self.slots <= position
+        seen = self.slots <= position
         for block in self.blocks:
-            x = block(x, here, seen)
+            x = block(x, position, seen)
         logits = self.head(self.norm(x))
         return F.argmax(logits, axis=1), logits
 

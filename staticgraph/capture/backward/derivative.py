@@ -15,6 +15,7 @@ from staticgraph.capture.backward.tape_template import Place, Store, Stored, Tap
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.trace import Trace
 from staticgraph.capture.tracing.tracer import Tracer
+from staticgraph.core.row_gradients import Lookups
 from staticgraph.core.tape import VariableNode, backpropagate, nodes_between
 from staticgraph.core.variable import wrap
 from staticgraph.ir.op import recording_with
@@ -40,6 +41,7 @@ class Pass:
 
     `given` has each output gradient's `requires_grad`, or None. `arrays` are the saved ones, the
     inputs that are read, the given gradients, and the scalars at the positions in `varying`.
+    An input among `tables` gets a `RowGradient` if it is only looked up.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Pass:
         given: Sequence[bool | None],
         wanted: Sequence[int],
         taped: bool,
+        tables: Sequence[int] = (),
     ) -> None:
         self.recording = recording = CallRecording()
         self.template, self.count = template, len(arrays)
@@ -76,7 +79,10 @@ class Pass:
             self.seeds = list(seeds.values())
             targets = [nodes[template.inputs[position]] for position in wanted]
             relevant = nodes_between(list(seeds), targets, stepwise=False, taped=taped)
-            backpropagate(seeds, taped, found.__setitem__, relevant)
+            lookups = Lookups({nodes[template.inputs[i]] for i in tables}.__contains__)
+            backpropagate(seeds, taped, found.__setitem__, relevant, lookups=lookups)
+            for node, rows in lookups.gradients():
+                found[node] = found[node] + rows.dense() if node in found else rows
         self.gradients = [found.get(node) for node in targets]
 
     def finish(self, outputs: Iterable[Array]) -> tuple[Trace, list[Any], list[Array]]:

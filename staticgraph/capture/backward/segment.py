@@ -13,8 +13,10 @@ from staticgraph.capture.cache import Cache, Request, whereabouts
 from staticgraph.capture.cpython import numpy_may_raise
 from staticgraph.capture.runners import Runner
 from staticgraph.capture.tracing.trace import Entry, Scalars, scalar_array
+from staticgraph.core.row_gradients import FEWEST_ROWS, RowGradient
 from staticgraph.core.tape import Creator, VariableNode
 from staticgraph.core.variable import Variable, wrap
+from staticgraph.ir.indexed import Take
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.spec import Value
 from staticgraph.support.arrays import Array
@@ -30,6 +32,7 @@ class Case(NamedTuple):
     given: tuple[bool | None, ...]  # Each output gradient's `requires_grad`, or None.
     wanted: tuple[int, ...]
     live: tuple[bool, ...] | None  # For double backprop: the outputs that somebody holds.
+    tables: tuple[int, ...] = ()  # The inputs whose gradients may be rows.
 
 
 class Tape:
@@ -47,6 +50,9 @@ class Tape:
             ranks[result] = 1 + max([ranks[operand] for operand in operands if operand >= 0])
         self.depths = [ranks[place] for place in template.outputs]
         self.read_inputs = template.stored(Store.INPUT)
+        takes = [x for step, _, x in template.steps if step is not None and type(step.op) is Take]
+        large = {x[0] for x in takes if template.places[x[0]].spec.shape[0] >= FEWEST_ROWS}
+        self.tables = [i for i, place in enumerate(template.inputs) if place in large]
         entries: list[Entry] = [(signature, *operands) for signature, _, operands in template.steps]
         entries += [value for value in template.values if type(value) is not Stored]
         self.scalar_dtypes = {~i: x[0].scalar_dtype for x in entries for i in x[1:] if i < 0}
@@ -68,12 +74,13 @@ class Tape:
     def _compile(
         self, arrays: list[Array], varying: tuple[int, ...], case: Case
     ) -> tuple[Run, list[Array], Any]:
-        given, wanted, live = case
+        given, wanted, live, as_rows = case
         scalars, taped = self.scalars.first, live is not None
-        recorded = Pass(self.template, scalars, varying, arrays, given, wanted, taped)
+        recorded = Pass(self.template, scalars, varying, arrays, given, wanted, taped, as_rows)
         if live is None:
-            outputs = [x for x in recorded.gradients if x is not None]
-            outcome: Any = [x is not None for x in recorded.gradients]
+            arrays_of = [_arrays_of(gradient) for gradient in recorded.gradients]
+            outputs = [array for each in arrays_of for array in each]
+            outcome: Any = list(map(len, arrays_of))
         else:
             derivative, outputs = Extension(recorded).finish(live)
             tape = Tape(derivative.template, derivative.scalars, self.cache, derivative.inherited)
@@ -93,6 +100,10 @@ class Tape:
                 if result in places:
                     places.update(operands)
         return found
+
+
+def _arrays_of(gradient: Any) -> Sequence[Array]:
+    return () if gradient is None else gradient[1:] if type(gradient) is RowGradient else [gradient]
 
 
 def _dense(array: Array) -> Array:
@@ -143,8 +154,15 @@ class Segment(Creator):
     def hides_errors(self) -> bool:  # type: ignore[override]
         return numpy_may_raise()
 
+    @property
+    def looked_up_inputs(self) -> Sequence[int]:
+        return self.tape.tables
+
+    def input_rows(self, wanted: list[int], gys: list[Any], tables: list[int]) -> Sequence[Any]:
+        return self.input_gradients(wanted, gys, False, tuple(tables))
+
     def input_gradients(
-        self, wanted: list[int], gys: list[Value], taped: bool
+        self, wanted: list[int], gys: list[Value], taped: bool, as_rows: tuple[int, ...] = ()
     ) -> list[Value | None]:
         tape = self.tape
         arrays = [*self.saved, *[_dense(self.inputs[i].data) for i in tape.read_inputs]]
@@ -152,10 +170,19 @@ class Segment(Creator):
             return self._taped_gradients(wanted, gys, arrays)
         arrays += [_dense(gy) for gy in gys if gy is not None]
         arrays += [scalar_array(self.scalars[i], tape.scalar_dtypes[i]) for i in self.varying]
-        case = Case(tuple([None if gy is None else False for gy in gys]), tuple(wanted), None)
-        schedule, tables, reached = tape.backward(arrays, self.varying, case)
+        given = tuple([None if gy is None else False for gy in gys])
+        case = Case(given, tuple(wanted), None, as_rows)
+        schedule, tables, counts = tape.backward(arrays, self.varying, case)
         results = iter(schedule(arrays + tables))
-        return [next(results) if is_reached else None for is_reached in reached]
+        if not as_rows:
+            return [next(results) if count else None for count in counts]
+        found: list[Value | None] = []
+        for index, count in zip(wanted, counts, strict=True):
+            if count == 2:
+                found.append(RowGradient(self.inputs[index].shape[0], next(results), next(results)))
+            else:
+                found.append(next(results) if count else None)
+        return found
 
     def _taped_gradients(
         self, wanted: list[int], gys: list[Variable | None], arrays: list[Array]

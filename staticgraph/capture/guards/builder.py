@@ -424,5 +424,5 @@ class Walk(DefinitionWalk):
         if fields.REQUIRES_GRAD not in self.mentions.attributes:
             found = source.part(fields.REQUIRES_GRAD).called(f"{source.label}.requires_grad")
             self.visit(variable.requires_grad, found)
-        if variable.stored_grad is not None:
+        if is_array(variable.stored_grad):
             self.state[id(variable.stored_grad)] = variable.stored_grad

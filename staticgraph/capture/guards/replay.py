@@ -30,6 +30,7 @@ from staticgraph.compiler import Rejected
 from staticgraph.core import fields
 from staticgraph.core.fields import ARRAY, CALL, GRAD, GRAD_VAR, LOSS_SCALE, NAME, NODE
 from staticgraph.core.reporter import can_report_later, current_observation, report_later
+from staticgraph.core.row_gradients import RowGradient
 from staticgraph.core.tape import VariableNode
 from staticgraph.core.variable import Variable
 from staticgraph.errors import Site
@@ -187,7 +188,7 @@ class Writer:
                 if before.get(GRAD_VAR) is not None:
                     raise Impure("it reads a gradient that is held as a Variable")
                 code.miss_if(f"{name}.{GRAD_VAR} is not None")
-                walk.visit(before.get(GRAD), Source(f"{name}.{GRAD}", "a gradient"), is_state=True)
+                self._guard_gradient(before.get(GRAD), f"{name}.{GRAD}")
             if use.grad_set and LOSS_SCALE not in walk.mentions.attributes:
                 code.require_value(f"{name}.{LOSS_SCALE}", before.get(LOSS_SCALE))
         for setting in {id(setting): setting for setting in recording.pinned}.values():
@@ -202,6 +203,14 @@ class Writer:
             if walk.users_dicts:  # The call may read a report back.
                 observation = code.local(f"{code.constant(current_observation)}()")
                 code.miss_if(" or ".join([f"{x} is {observation}" for x in walk.users_dicts]))
+
+    def _guard_gradient(self, gradient: Any, found: str) -> None:
+        parts = {found: gradient}
+        if type(gradient) is RowGradient:
+            self.code.require_identity(f"type({found})", RowGradient)
+            parts = {f"{found}[{index}]": part for index, part in enumerate(gradient)}
+        for expression, part in parts.items():
+            self.walk.visit(part, Source(expression, "a gradient"), is_state=True)
 
     def _guard_overwritten(self) -> None:
         """Storing the same object again leaves no sign, so it has to be there already."""

@@ -19,6 +19,7 @@ from staticgraph.capture.tracing.trace import Signature
 from staticgraph.capture.tracing.tracer import Tracer, array_of, final_value, is_lost, read, root_of
 from staticgraph.core import fields
 from staticgraph.core.link import Link
+from staticgraph.core.row_gradients import RowGradient
 from staticgraph.core.scalars import Setting
 from staticgraph.core.stepping import Stepper
 from staticgraph.core.tape import Application, VariableNode
@@ -152,6 +153,9 @@ class CallRecording(ArrayRecording):
             return self.data_of(variable.stored_grad_var)
         if variable.stored_grad is None:
             return None
+        if type(rows := variable.stored_grad) is RowGradient:
+            return RowGradient(rows.rows, *[self.lift(x, shared=False) for x in rows[1:]])
+        del rows  # It would count as a holder.
         return self._lift_item(vars(variable), fields.GRAD)
 
     def _lift_item(self, holder: dict[str, Any], key: str, benign: int = 1) -> Tracer:
