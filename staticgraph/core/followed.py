@@ -14,7 +14,7 @@ from staticgraph.core.link import Link
 _OF_THE_FRAMEWORK = frozenset({"name", "_device", "_place", "_within_init_scope"})
 _SAVED_WITH_OPTIMIZERS = frozenset({
     "epoch", "target", "use_auto_new_epoch", "_changes", "_ever_overflowed", "_fp32_param",
-    "_hooks", "_overflowed", "_state", "_steps",
+    "_hooks", "_loaded_fp32", "_overflowed", "_state", "_steps",
 })  # fmt: skip
 
 

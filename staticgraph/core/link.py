@@ -15,7 +15,7 @@ import numpy as np
 from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.recording import Decoration, slot
-from staticgraph.core.serializer import Checker
+from staticgraph.core.serializer import Checker, Deserializer
 from staticgraph.devices.device import CPU, DeviceResident, get_device, overwrite
 from staticgraph.initializers import as_initializer
 from staticgraph.support.arrays import is_array
@@ -284,6 +284,8 @@ class Link(Hookable, DeviceResident):
             if param._data is None and stored is not None:
                 param.initialize(stored.shape)
                 overwrite(param.array, stored)
+            if isinstance(serializer, Deserializer) and isinstance(param, Parameter):
+                param.note_new_values()
         for name in sorted(self._persistent):
             setattr(self, name, serializer(name, getattr(self, name)))
         for name, child in self._named_children():

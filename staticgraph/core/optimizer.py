@@ -24,6 +24,7 @@ from staticgraph.core.update_rule import (
     UpdateRule,
 )
 from staticgraph.core.variable import Variable
+from staticgraph.devices.device import CPU
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import working_on
 
@@ -178,8 +179,11 @@ def _serialize_fp32_copy(param: Any, serializer: Any) -> None:
     rule = param.update_rule
     if isinstance(serializer, Deserializer):
         stored = optional(serializer, "_fp32_param", None) if rule._use_fp32_update else None
-        fits = stored is not None and (param.array is None or stored.shape == param.shape)
-        rule._fp32_param = Variable(stored, name=param.name) if fits else None
+        rule._fp32_param = None if stored is None else Variable(stored.copy(), name=param.name)
+        rule._loaded_fp32 = None
+        rule.follow(param)
+        if rule._fp32_param is not None and (CPU.send(rule._fp32_param.array) != stored).any():
+            rule._loaded_fp32 = stored
     elif rule._fp32_param is not None:
         optional(serializer, "_fp32_param", rule._fp32_param.array)
 

@@ -94,6 +94,12 @@ class Parameter(Variable):
         if self._data is None:
             self.initialize(var.shape)
         super().copydata(var)
+        self.note_new_values()
+
+    def note_new_values(self) -> None:
+        """Call this after writing to the array of a parameter whose rule has `use_fp32_update`."""
+        if self.dtype == np.float16 and hasattr(self.update_rule, "follow"):
+            self.update_rule.follow(self)
 
     def zerograd(self) -> None:
         if self._requires_grad:

@@ -165,6 +165,7 @@ class UpdateRule(Stepping):
 
     _use_fp32_update = False
     _fp32_param: Variable | None = None
+    _loaded_fp32: Array = None  # A stored copy, until the parameter has been loaded too.
 
     def __init__(self, parent_hyperparam: Hyperparameter | None = None) -> None:
         self._reset()
@@ -186,6 +187,21 @@ class UpdateRule(Stepping):
         """Update a float16 parameter through a float32 copy, so that small steps add up."""
         self._use_fp32_update = flag
 
+    def follow(self, param: Variable) -> None:
+        """Bring the float32 copy up to a parameter that has been set, or it would undo that."""
+        if self._fp32_param is None or param._data is None:
+            return
+        master, loaded, self._loaded_fp32 = self._fp32_param, self._loaded_fp32, None
+        if master.shape != param.shape:
+            self._fp32_param = None
+            return
+        if device_of(master._data) is not device_of(param._data):
+            master.to_device(param.device)
+        with working_on(param):
+            exact = master.array if loaded is None else param.device.send(loaded)
+            is_current = exact.astype(np.float16) == param.array
+            master.array[...] = unpatched.where(is_current, exact, param.array)
+
     def update(self, param: Variable) -> None:
         if not self.enabled:
             return
@@ -201,9 +217,6 @@ class UpdateRule(Stepping):
             master = self._fp32_param
             if device_of(master._data) is not device_of(param._data):
                 master.to_device(param.device)
-            # Where a load or an assignment has changed the parameter, the copy follows.
-            is_current = master.array.astype(np.float16) == param.array
-            master.array[...] = unpatched.where(is_current, master.array, param.array)
             master.grad = None if param.grad is None else param.grad.astype(np.float32)
             self._update(master, param._loss_scale)
             param.array[...] = master.array

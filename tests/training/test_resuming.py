@@ -112,7 +112,8 @@ def test_a_float32_copy_follows_whatever_changes_its_parameter(decorate):
     weights, state = saved(model), saved(optimizer)
     for change in (
         lambda: load(weights, model),
-        lambda: model.W.array.fill(1),
+        lambda: model.W.copydata(sg.Variable(weights["W"])),
+        lambda: (model.W.array.fill(1), model.W.note_new_values()),
         lambda: (load(state, optimizer), load(weights, model)),
     ):
         step(), step(), step(), change(), step()
