@@ -46,7 +46,7 @@ class _Hooks:
 
 def own_settings(stepper: Any, path: str = "") -> dict[str, Holder]:
     """Return the attributes, hyperparameters and hooks of an optimizer or of one rule."""
-    hooks = stepper._hooks
+    hooks = getattr(stepper, "_hooks", {})
     holders = {path: _without(stepper, _SAVED_WITH_OPTIMIZERS)}
     for name, (_, hook) in hooks.items():
         holders[f"{path}:hook {name}"] = _without(hook, frozenset())

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import os
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from staticgraph import serializers
 from staticgraph.core.serializer import Deserializer, optional
 from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.errors import explained
+from staticgraph.serializers.table import TableDeserializer
 from staticgraph.training.extensions.base import Extension
 from staticgraph.training.intervals import ProgressTrigger
 
@@ -55,6 +58,16 @@ class _SharedSnapshot(Extension):
         if counts_iterations or not self._gathers:
             return trigger
         return lambda trainer: self._replicas.bcast_obj(bool(trigger(trainer)))
+
+    def for_this_rank(self, loader: Any) -> Any:
+        """Return a loader that finds this rank's entries first, in a file that every rank loads."""
+        if not (self._gathers and isinstance(loader, TableDeserializer)):
+            return loader
+        mine = _differences_in(loader, str(self._replicas.rank)).get(str(self._replicas.rank), {})
+        found = {loader.path + key: value for key, value in mine.items() if value is not None}
+        narrowed = copy.copy(loader)
+        narrowed.table = ChainMap(found, loader.table)  # type: ignore[arg-type]
+        return narrowed
 
     def _among_sets(self, value: Any) -> list[Any]:
         """Return the value of the first rank of each set."""
@@ -179,7 +192,7 @@ def _is_same(a: Any, b: Any) -> bool:
 
 
 class _Differences:
-    """Loads a trainer, and with it the other ranks' entries. None stands for one that they lack."""
+    """Loads a trainer, and with it the other ranks' entries."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -188,8 +201,15 @@ class _Differences:
     def serialize(self, serializer: Any) -> None:
         self._trainer.serialize(serializer)
         if isinstance(serializer, Deserializer):
-            record = json.loads(optional(serializer, "replicas/record", "{}"))
-            for rank, (differing, absent) in record.items():
-                group = serializer[f"replicas/rank{rank}"]
-                stored = {key: np.asarray(group(key, None)) for key in differing}
-                self.of_ranks[rank] = dict.fromkeys(absent) | stored
+            self.of_ranks = _differences_in(serializer)
+
+
+def _differences_in(loader: Any, only: str | None = None) -> dict[str, dict[str, Any]]:
+    """Return each later rank's own entries. None stands for one that only the first rank has."""
+    record = json.loads(optional(loader, "replicas/record", "{}"))
+    return {
+        rank: dict.fromkeys(absent)
+        | {key: np.asarray(loader[f"replicas/rank{rank}"](key, None)) for key in differing}
+        for rank, (differing, absent) in record.items()
+        if only in (None, rank)
+    }

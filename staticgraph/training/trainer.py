@@ -33,9 +33,13 @@ class _Entry:
     name: str
     extension: Any
     trigger: Callable[[Any], bool]
-    is_due: Callable[[Any], bool]
     priority: int
     call_before_training: bool
+
+    def shared_trigger(self) -> Callable[[Any], bool]:
+        """An extension that involves several ranks may have them agree on when it is due."""
+        is_shared = hasattr(type(self.extension), "on_all_ranks")
+        return self.extension.on_all_ranks(self.trigger) if is_shared else self.trigger
 
 
 class Trainer:
@@ -104,10 +108,7 @@ class Trainer:
             trigger = getattr(extension, "trigger", Extension.trigger)
         if priority is None:
             priority = getattr(extension, "priority", Extension.priority)
-        is_due = trigger = get_trigger(trigger)
-        if hasattr(type(extension), "on_all_ranks"):
-            is_due = extension.on_all_ranks(trigger)
-        entry = _Entry(name, extension, trigger, is_due, priority, call_before_training)
+        entry = _Entry(name, extension, get_trigger(trigger), priority, call_before_training)
         with contextlib.suppress(AttributeError):  # A bound method takes no attributes.
             extension.name = name
         self._extensions[name] = entry
@@ -152,19 +153,20 @@ class Trainer:
 
     def _loop(self, entries: list[_Entry]) -> None:
         reporter, update = self.reporter, self.updater.update
+        calls = [(entry.shared_trigger(), entry) for entry in entries]
         if self._awaited is None:
             first = entries if self.is_before_training else []
             self._awaited = [(entry.name, True) for entry in first if entry.call_before_training]
         with reporter.scope(self.observation):
             while self._awaited:
                 name, is_due = self._awaited.pop(0)
-                if (owed := self._extensions.get(name)) and (is_due or owed.is_due(self)):
+                if (owed := self._extensions.get(name)) and (is_due or owed.shared_trigger()(self)):
                     owed.extension(self)
             while not self.stop_trigger(self):
                 self.observation = reporter.observation = {}
                 update()
-                for entry in entries:
-                    if entry.is_due(self):
+                for trigger, entry in calls:
+                    if trigger(self):
                         self._calling = entry
                         entry.extension(self)
                 self._calling = None
@@ -181,6 +183,8 @@ class Trainer:
         """Save or load all that a run needs to go on as if it had not been interrupted."""
         if isinstance(serializer, Deserializer):
             self._note_attributes()
+            for narrow in _methods(self._in_order(), "for_this_rank"):
+                serializer = narrow(serializer)
         self.updater.serialize(serializer["updater"])
         serialize_if_able(self.stop_trigger, serializer, "stop_trigger")
         for name, entry in self._extensions.items():

@@ -160,7 +160,7 @@ def replicas_share_a_snapshot():
 
 
 def sets_of_replicas_resume_exactly():
-    def run(out, stop):
+    def run(out, stop, resume=None):
         np.random.seed(rank // 2)
         model = L.LSTM(2, 2)
         np.random.seed(rank), sg.seed(rank)
@@ -180,6 +180,8 @@ def sets_of_replicas_resume_exactly():
         shared = distributed.extensions.multi_node_snapshot(comm, snapshot, [[0, 1]])
         # Rank 1's trigger never fires, as its own clock might not.
         trainer.extend(shared, trigger=lambda t: rank != 1 and t.updater.iteration % 2 == 0)
+        if resume:
+            sg.serializers.load_npz(resume, trainer)
         trainer.run()
         comm.allgather(None)
         return [each.array.tolist() for each in (*model.params(), model.h)], np.random.rand()
@@ -192,7 +194,8 @@ def sets_of_replicas_resume_exactly():
     if rank == 0:  # The job was killed before the second set had written.
         os.remove("resumed/set1_snapshot_iter_4")
     comm.allgather(None)
-    assert run("resumed", 7) == run("whole", 7)
+    by_hand = run("by_hand", 7, f"resumed/set{rank // 2}_snapshot_iter_2")
+    assert run("resumed", 7) == by_hand == run("whole", 7)
 
 
 def sets_refuse_one_old_file():

@@ -45,7 +45,18 @@ class Smoothing(sg.Link):
         return self.previous
 
 
+class Embedding(L.EmbedID):
+    """Most of its rows get no gradient in a step."""
+
+    def __init__(self):
+        super().__init__(40, WIDTH)
+
+    def forward(self, x):
+        return x + super().forward((sg.as_array(x)[:, 0] * 8).astype(np.int32) % 40)
+
+
 LAYERS = [
+    Embedding,
     lambda: L.Linear(None, WIDTH),
     lambda: L.BatchNormalization(WIDTH),
     lambda: L.BatchNormalization(axis=0),

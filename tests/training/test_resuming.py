@@ -275,6 +275,21 @@ def test_a_split_without_a_seed_follows_numpys_and_a_snapshot(split):
     assert other[:] == valid[:] and next(first) == next(second)
 
 
+def test_extensions_with_an_init_of_their_own_do_not_stop_a_snapshot(tmp_path):
+    class Measuring(E.Evaluator):
+        def __init__(self):
+            self.calls = 0
+
+        def __call__(self, trainer):
+            self.calls += 1
+
+        def finalize(self):
+            pass
+
+    run_to(4, tmp_path, L.Linear(2, 2), extend=lambda trainer: trainer.extend(Measuring()))
+    assert len(os.listdir(tmp_path)) == 4
+
+
 def test_a_session_keeps_the_gradients_that_it_has_collected():
     def build():
         config = training.TrainingConfig(F.mean_squared_error, sg.optimizers.Adam(), static=False)

@@ -57,7 +57,7 @@ class Evaluator(Extension):
         return self._targets[name]
 
     def get_all_targets(self) -> dict[str, Any]:
-        return dict(self._targets)
+        return dict(getattr(self, "_targets", {}))  # A subclass may have its own __init__.
 
     def __call__(self, trainer: Any = None) -> dict[str, Any]:
         reporter, prefix = Reporter(), "" if self.name is None else f"{self.name}/"
@@ -98,7 +98,7 @@ class Evaluator(Extension):
                 return
 
     def serialize(self, serializer: Any) -> None:
-        for name, iterator in self._iterators.items():
+        for name, iterator in getattr(self, "_iterators", {}).items():
             if isinstance(iterator, CursorIterator):
                 iterator.serialize_randomness(serializer[f"iterator:{name}"])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import numbers
 import os
@@ -37,7 +38,10 @@ class LogReport(Averaging, Extension):
         self._postprocess = postprocess
         self._log_name = log_name if filename is None else filename
         self._log: list[dict[str, Any]] = []
-        self._file = LogFile()
+
+    @functools.cached_property
+    def _file(self) -> LogFile:
+        return LogFile()
 
     @property
     def log(self) -> list[dict[str, Any]]:
