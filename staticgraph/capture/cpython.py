@@ -12,6 +12,7 @@ import functools
 import gc
 import sys
 import sysconfig
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -39,6 +40,8 @@ class Role(enum.Enum):
     IDENTITY = enum.auto()
     EQUALITY = enum.auto()  # It compares or hashes.
     NEW_DICT = enum.auto()
+    NEW_SET = enum.auto()
+    ITERATION = enum.auto()
     FORMAT = enum.auto()
     ITEM = enum.auto()
     MUTATION = enum.auto()  # It may change a container.
@@ -60,7 +63,9 @@ _OPCODES = {
     Role.IMPORT: "IMPORT_NAME",
     Role.CALL: "CALL",
     Role.IDENTITY: "IS_OP",
-    Role.EQUALITY: "COMPARE_OP CONTAINS_OP BUILD_SET SET_ADD SET_UPDATE MAP_ADD",
+    Role.EQUALITY: "COMPARE_OP CONTAINS_OP MAP_ADD",
+    Role.NEW_SET: "BUILD_SET SET_ADD SET_UPDATE",
+    Role.ITERATION: "FOR_ITER GET_ITER",
     Role.NEW_DICT: "BUILD_CONST_KEY_MAP BUILD_MAP",
     Role.FORMAT: "FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE",
     Role.ITEM: "BINARY_SUBSCR",
@@ -68,7 +73,7 @@ _OPCODES = {
     Role.PLAIN: """BEFORE_WITH BINARY_OP BINARY_SLICE BUILD_LIST
         BUILD_SLICE BUILD_STRING BUILD_TUPLE CALL_FUNCTION_EX CALL_KW CHECK_EXC_MATCH
         CLEANUP_THROW COPY COPY_FREE_VARS DELETE_FAST DICT_MERGE DICT_UPDATE END_FOR
-        END_SEND FOR_ITER GET_ITER GET_LEN GET_YIELD_FROM_ITER IMPORT_FROM INTRINSIC_LIST_TO_TUPLE
+        END_SEND GET_LEN GET_YIELD_FROM_ITER IMPORT_FROM INTRINSIC_LIST_TO_TUPLE
         INTRINSIC_STOPITERATION_ERROR INTRINSIC_UNARY_POSITIVE JUMP_BACKWARD
         JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP KW_NAMES
         LIST_APPEND LIST_EXTEND LIST_TO_TUPLE LOAD_CLOSURE LOAD_FAST_AND_CLEAR LOAD_SPECIAL
@@ -201,6 +206,16 @@ def _repoint(address: int, old: Any, new: Any) -> None:
 _ERROR_STATE = getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None)
 error_state: Callable[[], object] = object if _ERROR_STATE is None else _ERROR_STATE.get
 """Return an object that is replaced whenever `np.errstate` changes. It is quicker than `geterr`."""
+
+
+_PRINT_OPTIONS = getattr(sys.modules.get("numpy._core.printoptions"), "format_options", None)
+print_options: Callable[[], Any] = _PRINT_OPTIONS.get if _PRINT_OPTIONS else np.get_printoptions
+"""Return NumPy's options for printing, where possible without the copy that it would make."""
+
+
+def warning_filters() -> Any:
+    """Return the list in force, which since 3.14 may belong to the context."""
+    return getattr(warnings, "_get_filters", lambda: warnings.filters)()
 
 
 def restore_error_state(state: object) -> None:

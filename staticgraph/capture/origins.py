@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+import operator
 import os
 import sys
 import traceback
@@ -108,11 +109,22 @@ def is_constant(value: Any) -> bool:
     kind = type(value)
     if kind in _ATOMS:
         return True
-    if issubclass(kind, np.dtype | np.number | np.bool_ | np.str_):
+    if issubclass(kind, np.dtype):  # Fields can be renamed, and metadata can hold anything.
+        return value.kind in "biufcSU" and value.metadata is None and value.fields is None
+    if issubclass(kind, np.number | np.bool_ | np.str_):
         return origin_of_class(kind) is Origin.LIBRARY
     if kind is slice:
         return is_constant((value.start, value.stop, value.step))
     return kind in (tuple, frozenset) and all(map(is_constant, value))
+
+
+def equals_itself(constant: Any) -> bool:
+    """A container finds a NaN only by identity, so no other NaN can stand for it."""
+    if type(constant) is slice:
+        return equals_itself((constant.start, constant.stop, constant.step))
+    if type(constant) in (tuple, frozenset):
+        return all(map(equals_itself, constant))
+    return bool(operator.eq(constant, constant))
 
 
 def differs(value: Any, constant: Any) -> bool:
@@ -129,7 +141,7 @@ def differs(value: Any, constant: Any) -> bool:
         return differs(tuple(value), tuple(constant))
     if isinstance(value, np.generic):
         return value.tobytes() != constant.tobytes() or value.dtype != constant.dtype
-    if isinstance(value, np.dtype) and value.names is None:
+    if isinstance(value, np.dtype):
         return not is_same_dtype(value, constant)
     return repr(value) != repr(constant)
 

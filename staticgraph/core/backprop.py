@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,10 +39,14 @@ def _ones(like: Variable, scale: float | None) -> Array:
     return ops.full(like.shape, 1 if scale is None else scale, like._data)
 
 
-def _owners(seeds: dict[VariableNode, Value]) -> set[int]:
-    """Return the ids of the arrays that own the caller's gradients, which stay the caller's."""
-    arrays = [x for x in seeds.values() if not isinstance(x, Operand)]
+def _owners(gradients: Iterable[Value]) -> set[int]:
+    """Return the ids of the arrays that own the user's gradients, which stay the user's."""
+    arrays = [x for x in gradients if x is not None and not isinstance(x, Operand)]
     return {id(x if x.base is None else x.base) for x in arrays}
+
+
+def _noting(owners: set[int]) -> Callable[[Iterable[Value]], None]:
+    return lambda gradients: owners.update(_owners(gradients))
 
 
 def _kept(gradient: Value, handed_out: set[int]) -> Value:
@@ -66,8 +70,7 @@ def _kept(gradient: Value, handed_out: set[int]) -> Value:
 def _accumulate(
     seeds: dict[VariableNode, Value], taped: bool, retain_grad: bool, loss_scale: float | None
 ) -> None:
-    handed_out = set() if retain_grad else _owners(seeds)  # If retained, they are met first.
-    recorder = slot.recorder
+    handed_out, starts, recorder = _owners(seeds.values()), set(seeds), slot.recorder
 
     def finished(node: VariableNode, gradient: Value) -> None:
         if recorder is not None and not taped and type(node.creator_node) is Application:
@@ -76,7 +79,9 @@ def _accumulate(
         if variable is None:
             return
         if node.creator_node is not None:
-            variable._set_grad(_kept(gradient, handed_out) if retain_grad else None)
+            is_own_seed = retain_grad and node in starts and variable._grad is not None
+            if not is_own_seed:
+                variable._set_grad(_kept(gradient, handed_out) if retain_grad else None)
             return
         if not variable._requires_grad:  # It has been frozen since the forward pass.
             return
@@ -91,7 +96,8 @@ def _accumulate(
     is_dense = taped or (recorder is not None and recorder.is_export)
     lookups = None if is_dense else Lookups(is_updated_by_rows)
     with using_config("enable_backprop", taped):
-        backpropagate(seeds, taped, finished, None, retain_grad or recorder is not None, lookups)
+        stepwise = retain_grad or recorder is not None
+        backpropagate(seeds, taped, finished, None, stepwise, lookups, _noting(handed_out))
     for node, rows in lookups.gradients() if lookups else ():
         variable = node.get_variable_or_none()
         if variable is not None and variable._requires_grad and held_gradient(variable) is None:
@@ -192,10 +198,10 @@ def grad(
 
     with using_config("enable_backprop", taped):
         seeds = _seeds(outputs, starts, taped)
-        handed_out |= _owners(seeds)
+        handed_out |= _owners(seeds.values())
         stepwise = retain_grad or slot.recorder is not None
         relevant = nodes_between(list(seeds), list(found), stepwise, taped)
-        backpropagate(seeds, taped, finished, relevant, stepwise)
+        backpropagate(seeds, taped, finished, relevant, stepwise, lent=_noting(handed_out))
         results = [found[x.node] for x in inputs]
         for index, extra in enumerate(grad_inputs or ()):
             if extra is not None:

@@ -39,8 +39,8 @@ class VariableNode:
     """A Variable's place on the tape. It outlives the Variable and, unless retained, its array."""
 
     __slots__ = (
-        "__weakref__", "_variable", "creator_node", "data", "dtype", "name", "rank",
-        "requires_grad", "shape",
+        "__weakref__", "_requires_grad", "_variable", "creator_node", "data", "dtype", "name",
+        "rank", "shape",
     )  # fmt: skip
 
     def __init__(self, variable: Variable, name: str | None) -> None:
@@ -50,7 +50,7 @@ class VariableNode:
         self.data: Array = None
         self.rank = 0
         self.name = name
-        self.requires_grad = variable._requires_grad
+        self._requires_grad = variable._requires_grad
         self.shape: Shape = None if array is None else array.shape  # type: ignore[assignment]
         self.dtype: Any = None if array is None else array.dtype
 
@@ -60,9 +60,13 @@ class VariableNode:
         node = cls.__new__(cls)
         node._variable = _no_variable  # type: ignore[assignment]
         node.creator_node = node.data = node.name = None
-        node.rank, node.requires_grad = 0, requires_grad
+        node.rank, node._requires_grad = 0, requires_grad
         node.shape, node.dtype = spec
         return node
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
 
     @property
     def creator(self) -> Any:
@@ -322,17 +326,19 @@ def backpropagate(
     relevant: set[VariableNode] | None = None,
     stepwise: bool = False,
     lookups: Lookups | None = None,
+    lent: Callable[[Sequence[Value]], None] | None = None,
 ) -> None:
     """Carry `gradients` back to the leaves, calling `finished` once for each node reached.
 
     If `relevant` is given, only those nodes receive gradients. `gradients` is used up.
     With `stepwise`, bundles are expanded. What `lookups` gathers goes no further.
+    `lent` is given what the user's own steps return.
     """
     if not loaded_cupy():
-        _carry_back(gradients, taped, finished, relevant, stepwise, lookups, None)
+        _carry_back(gradients, taped, finished, relevant, stepwise, lookups, lent, None)
         return
     with going_between_gpus() as turn_to:  # CuPy's operators work on the current GPU.
-        _carry_back(gradients, taped, finished, relevant, stepwise, lookups, turn_to)
+        _carry_back(gradients, taped, finished, relevant, stepwise, lookups, lent, turn_to)
 
 
 def _carry_back(
@@ -342,6 +348,7 @@ def _carry_back(
     relevant: set[VariableNode] | None,
     stepwise: bool,
     lookups: Lookups | None,
+    lent: Callable[[Sequence[Value]], None] | None,
     turn_to: Callable[[Value], None] | None,
 ) -> None:
     queue: list[tuple[int, int, Creator]] = []
@@ -378,7 +385,7 @@ def _carry_back(
         wanted = [
             index
             for index, node in enumerate(inputs)
-            if node.requires_grad
+            if node._requires_grad
             and (node.dtype is None or node.dtype.kind == "f")
             and (relevant is None or node in relevant)
         ]
@@ -392,6 +399,8 @@ def _carry_back(
             gxs = recorder.gradients_of(creator, wanted, gys, taped)
         else:
             gxs = creator.input_gradients(wanted, gys, taped) if wanted else ()
+        if type(creator) is not Application and lent and not creator.bundled:
+            lent(gxs)
         for output, gy in zip(outputs, gys, strict=True):
             if output is not None and gy is not None:
                 finished(output, gy)

@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.capture import cpython
+from staticgraph.capture.guards import dtypes
 from staticgraph.capture.guards.bytecode import Coverage
 from staticgraph.capture.guards.classes import ClassGuard
 from staticgraph.capture.guards.codegen import Source
@@ -25,9 +27,11 @@ from staticgraph.capture.guards.kinds import (
     is_built_in,
     keeps_its_identity,
     may_be_users,
+    shows_its_address,
 )
-from staticgraph.capture.guards.purity import READ_BY_C, is_plain
-from staticgraph.capture.origins import Origin, is_constant, origin_of_class
+from staticgraph.capture.guards.purity import READ_BY_C, Impure, is_plain
+from staticgraph.capture.guards.warned import lines_that_warn
+from staticgraph.capture.origins import Origin, equals_itself, is_constant, origin_of_class
 from staticgraph.capture.tracing.array_recorder import is_liftable
 from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.capture.wrappers import DecoratedLink
@@ -38,6 +42,7 @@ from staticgraph.core.scalars import Counter, Setting
 from staticgraph.core.tape import Creator, VariableNode
 from staticgraph.core.update_rule import Hyperparameter, UpdateRule
 from staticgraph.core.variable import Variable
+from staticgraph.errors import Site
 from staticgraph.ir.spec import describe
 from staticgraph.support.arrays import Array, is_array, is_gpu_array
 from staticgraph.support.configuration import config
@@ -69,6 +74,9 @@ class Walk(DefinitionWalk):
     def start(self, function: Any, arguments: dict[str, Any], kwargs: dict[str, Any]) -> None:
         """Walk from a function and its arguments, which come first as they change most."""
         code, mentions = self.code, self.mentions
+        for each in mentions.coverage.functions.values():
+            if lines := each.lines & lines_that_warn.get(each.code, set()):
+                raise Impure("it gives a warning", Site(each.code.co_filename, min(lines)))
         roots = [self._resolve(reference) for reference in mentions.references]
         # The framework reads names only for its messages, and slots only while copying.
         mentions.attributes -= {"name", "__slots__"} - mentions.users_attributes
@@ -98,16 +106,43 @@ class Walk(DefinitionWalk):
             self.visit(np, code.constant(np).called("xp"))
         counter = random.generator.counter
         self.reached[id(counter)] = (counter, code.constant(counter))
-        while mentions.reads_whole_objects and self._namespaces:
-            self._visit_whole(*self._namespaces.pop())
-        for cls in self._named_classes if mentions.formats else ():
-            self._guard_names(cls)
+        self._visit_unnamed()
         for key in self.state.keys() & self.compared.keys() if mentions.compares_objects else ():
             self.refuse(self.reached[key][1], "is reached both as a tracer and as itself")
         self._visit_class(Variable)  # Any call may make one.
         # First, since another guard would run a property that a class has gained.
         guard = ClassGuard(self.classes, self.class_names)
         code.lines.insert(0, f"if {guard.condition(code)}: return MISS")
+
+    def _visit_unnamed(self) -> None:
+        """Guard what comparing, hashing and formatting learn with no line naming it."""
+        code, mentions = self.code, self.mentions
+        mentions.compares_objects |= self._namespaces_may_tie()
+        while True:
+            mentions.formats |= dtypes.may_format(mentions.strings)
+            if not (mentions.reads_whole_objects and self._namespaces):
+                break
+            self._visit_whole(*self._namespaces.pop())
+        if dtypes.may_tell_time(mentions.strings):
+            raise Impure("it names NumPy's type for dates, which can tell the time")
+        if mentions.formats:
+            for cls in self._named_classes:
+                self._guard_names(cls)
+            legacy = f"{code.constant(cpython.print_options)}()['legacy']"
+            code.require_value(legacy, cpython.print_options()["legacy"])
+        for kind, sources in [*self.instances.items(), *self.containers.items()]:
+            is_hashed = mentions.makes_sets and kind.__hash__ not in (None, tuple.__hash__)
+            is_shown = mentions.formats and shows_its_address(kind)
+            for value, source in self.reached.values() if is_hashed or is_shown else ():
+                if type(value) is kind and source in sources and not source.is_constant:
+                    # A set's order and a default `repr` follow from this. It keeps nothing alive.
+                    code.miss_if(f"id({source}) != {id(value)}")
+
+    def _namespaces_may_tie(self) -> bool:
+        """An ordering of sequences passes over namespaces that are equal in every attribute."""
+        names = [frozenset(vars(namespace)) for namespace, _ in self._namespaces]
+        makes_one = id(SimpleNamespace) in self.reached or self.mentions.takes_classes
+        return len(set(names)) < len(names) or (makes_one and bool(names))
 
     @property
     def meets_real_arrays(self) -> bool:
@@ -135,7 +170,8 @@ class Walk(DefinitionWalk):
         if source.field in self.mentions.assigned and hasattr(type(value), "__del__"):
             self.refuse(source, "has a finalizer, which runs when it is replaced")
         if is_constant(value):
-            is_told_apart = self.mentions.tests_identity and type(value) is not int
+            is_told_apart = self.mentions.tests_identity or not equals_itself(value)
+            self.mentions.strings |= dtypes.strings_in(value)
             (self.code.require_identity if is_told_apart else self.code.require_value)(
                 source, value
             )
@@ -178,7 +214,7 @@ class Walk(DefinitionWalk):
         if is_argument and (value._recorder.closed or value._real is None):
             self.refuse(source, "stands for an array of another call")
         array = value._real if is_argument else value
-        if array.dtype.hasobject or not (type(array) is np.ndarray or is_gpu_array(array)):
+        if not is_constant(array.dtype) or not (type(array) is np.ndarray or is_gpu_array(array)):
             self.refuse(source, "is a special kind of array")
         if id(array) in self.reached:
             code.miss_if(f"{source} is not {self.reached[id(array)][1]}")
@@ -204,9 +240,14 @@ class Walk(DefinitionWalk):
             content = array.tobytes()
             found = self.reached[id(array)][1]
             code.miss_if(f"{found}.tobytes() != {code.constant(content)}")
-            if type(array) is np.ndarray and array.flags.writeable:  # A write may leave no sign.
-                code.miss_if(f"not {found}.flags.writeable")
-            if array.ndim > 1 or "strides" in self.mentions.users_attributes:
+            self.mentions.formats |= array.dtype.kind in "SU"
+            # Its layout decides between a view and a copy, and a write may leave no sign.
+            is_usual = type(array) is np.ndarray and array.flags.carray
+            if is_usual:
+                code.miss_if(f"not {found}.flags.carray")
+            elif type(array) is np.ndarray:
+                code.miss_if(f"{found}.flags.num != {array.flags.num}")
+            if not is_usual or array.ndim > 1 or "strides" in self.mentions.users_attributes:
                 code.miss_if(f"{found}.strides != {code.constant(array.strides)}")
             if "flags" in self.mentions.users_attributes:
                 self.refuse(source, "has flags that cannot be checked")
@@ -232,7 +273,7 @@ class Walk(DefinitionWalk):
                 self.visit(getattr(value, part), source.part(part) if part[0] == "_" else found)
             if kind is functools.partial:
                 self._visit_attributes(value, source)
-        elif kind in (set, frozenset) and is_constant(frozenset(value)):
+        elif kind is set and is_constant(items := frozenset(value)) and equals_itself(items):
             if source.field in (*fields.TABLES, fields.PERSISTENT) and not self._is_named(source):
                 self.code.miss_if(f"{source} != {self.code.constant(frozenset(value))}")
             else:  # Equal sets may hold 1 and 1.0, or iterate in another order.

@@ -17,8 +17,10 @@ import numpy as np
 
 from staticgraph.capture.cpython import Instruction, Role, instructions
 from staticgraph.capture.guards.classes import is_special
-from staticgraph.capture.guards.purity import Impure, is_opaque_name
+from staticgraph.capture.guards.dtypes import strings_in
+from staticgraph.capture.guards.purity import PROBES, Impure, is_opaque_name
 from staticgraph.capture.origins import Origin, origin_of_file
+from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.errors import Site
 
 
@@ -39,7 +41,7 @@ class Coverage:
     functions: dict[int, Ran] = field(default_factory=dict)  # By the id of the code.
     probes: set[tuple[type, str, bool]] = field(default_factory=set)
     """What `getattr` and its kin were given: a holder's type, a name, and whether by the user."""
-    handles_type_error: bool = False
+    handles_error: bool = False
     settings: set[str] = field(default_factory=set)
     """What the runtime read from `config`, beyond what every call depends on."""
     methods: set[tuple[type, str]] = field(default_factory=set)
@@ -49,7 +51,7 @@ class Coverage:
         functions = dict(self.functions)
         for key, ran in other.functions.items():
             functions[key] = ran._replace(lines=ran.lines | functions.get(key, ran).lines)
-        handles = self.handles_type_error or other.handles_type_error
+        handles = self.handles_error or other.handles_error
         settings, methods = self.settings | other.settings, self.methods | other.methods
         return Coverage(functions, self.probes | other.probes, handles, settings, methods)
 
@@ -69,6 +71,9 @@ class Does(enum.Enum):
     USE_CELL = enum.auto()
     STORE_CELL = enum.auto()  # Of a function that encloses this one.
     MAKE_DICT = enum.auto()
+    MAKE_SET = enum.auto()
+    LOAD_STRINGS = enum.auto()
+    PROBE_ANY_NAME = enum.auto()  # By `getattr` or its kin, on what may be a tracer.
     COMPARE = enum.auto()
     TEST_IDENTITY = enum.auto()
     FORMAT = enum.auto()
@@ -103,8 +108,11 @@ class Mentions:
         self.loaded: set[str] = set()  # The attributes that are read, and not only assigned.
         self.assigned: set[str] = set()  # The attributes that the user's lines may assign.
         self.identified: set[str] = set()  # Those that lead to the right operand of an `is`.
-        self.compares_objects = self.tests_identity = self.formats = self._mutates = False
-        self.makes_dicts = self.takes_classes = False
+        self.strings: set[str] = set()  # The user's literals. The walk adds those that it meets.
+        self.tests_identity = self.formats = self._mutates = self.probes_any_name = False
+        self.makes_dicts = self.makes_sets = self.takes_classes = False
+        # An ordering of sequences raises on items that differ, and passes over the same one.
+        self.compares_objects = coverage.handles_error
         for ran in coverage.functions.values():
             seen = set()
             # Sequences compare their items by identity first, and call these only for the rest.
@@ -138,6 +146,9 @@ class Mentions:
 
     def _add(self, ran: Ran, does: Does, names: tuple[str, ...], site: Site) -> None:
         is_users = ran.is_users
+        if does is Does.LOAD_STRINGS:
+            self.strings.update(names if is_users else ())
+            return
         for name in names if is_users else ():
             self.sites.setdefault(name, site)
         if does is Does.LOAD_GLOBAL:
@@ -155,6 +166,11 @@ class Mentions:
             self.assigned_cells.update(names if is_users else ())
         elif does is Does.MAKE_DICT:
             self.makes_dicts |= is_users
+        elif does is Does.MAKE_SET:
+            self.makes_sets |= is_users
+            self.compares_objects |= is_users
+        elif does is Does.PROBE_ANY_NAME:
+            self.probes_any_name |= is_users
         elif does is Does.FORMAT:
             self.formats |= is_users
         elif does in (Does.COMPARE, Does.TEST_IDENTITY):
@@ -174,6 +190,7 @@ class Mentions:
         if is_users:
             self.users_attributes.update(names)
             self.compares_objects |= not _SEARCHERS.isdisjoint(names)
+            self.makes_sets |= not _SET_MAKERS.isdisjoint(names)
             self.takes_classes |= "__class__" in names
             for name in filter(is_opaque_name, names):
                 self._refuse(Impure(f"it uses {name}", site))
@@ -188,6 +205,7 @@ _BLIND_METHODS = """__getitem__ __iter__ __len__ __setitem__ append clear copy e
 _SEARCHERS = {*dir(list), *dir(set), *dir(dict)} - {*dir(object), *_BLIND_METHODS.split()} | {
     "__eq__"
 }
+_SET_MAKERS = {*dir(frozenset)} - {*dir(dict)}
 _COMPARISONS = ("__eq__", "__ge__", "__gt__", "__le__", "__lt__")
 
 
@@ -203,6 +221,7 @@ _DESCRIPTIONS = {
 }  # fmt: skip
 _ATOMS = (Role.LOCAL, Role.CELL, Role.GLOBAL, Role.CONSTANT)
 _LAYOUT = ("shape", "dtype", "strides", "real", "imag")  # NumPy lets code assign these.
+_OF_TRACERS = frozenset(x for x in dir(Tracer) if x.startswith("_") and not x.endswith("__"))
 _FORMAT_FIELD = re.compile(r"\{([^{}]*)")
 _SIMPLE = {
     Role.SUPER_ATTRIBUTE: Does.LOAD_ATTRIBUTE, Role.ATTRIBUTE: Does.LOAD_ATTRIBUTE,
@@ -218,14 +237,20 @@ def uses_of(code: CodeType) -> list[Use]:
     for position, (role, opcode, name, line, is_joined) in enumerate(steps):
         before = None if is_joined or not position else steps[position - 1]
         after_constant = before is not None and before.role is Role.CONSTANT
+        if role is Role.ATTRIBUTE and name in ("keys", "items") and not _is_looped(steps, position):
+            uses.append(Use(line, Does.COMPARE))  # These views have a set's operators.
         if position < chained:
             continue
-        if role is Role.GLOBAL:
+        if role is Role.CONSTANT:
+            uses.append(Use(line, Does.LOAD_STRINGS, tuple(strings_in(name))))
+        elif role is Role.GLOBAL:
             names = _chain(steps, position)
             uses.append(Use(line, Does.LOAD_GLOBAL, names))
             chained = position + len(names)
             if name == "type":
                 uses.append(_operand_of_type(steps, position))
+            elif name in PROBES and not _is_plain_probe(steps, position):
+                uses.append(Use(line, Does.PROBE_ANY_NAME))
             elif "ndarray" in names[:-1]:  # It refuses a tracer.
                 uses.append(Use(line, Does.BARRED_TO_USERS, ("takes a method from ndarray",)))
             uses += _bars(line, names[1:])
@@ -237,6 +262,8 @@ def uses_of(code: CodeType) -> list[Use]:
             continue
         elif role in _SIMPLE:
             uses += [Use(line, _SIMPLE[role], (name,)), *_bars(line, (name,))]
+            if name in _OF_TRACERS and role is not Role.CELL and not _is_self(before):
+                uses.append(Use(line, Does.BARRED_TO_USERS, ("takes the private name", name)))
             if role is Role.STORE_ATTRIBUTE and name in _LAYOUT:
                 uses.append(_target_of_store(steps, position))
             elif role is Role.DELETE_ATTRIBUTE:
@@ -245,9 +272,11 @@ def uses_of(code: CodeType) -> list[Use]:
                 uses.append(Use(line, Does.STORE_CELL, (name,)))
         elif role is Role.NEW_DICT:
             uses.append(Use(line, Does.MAKE_DICT))
+        elif role is Role.NEW_SET:
+            uses.append(Use(line, Does.MAKE_SET))
         elif role is Role.MUTATION:
             uses.append(Use(line, Does.MUTATE))
-        elif role is Role.FORMAT:
+        elif role is Role.FORMAT and not (after_constant and opcode == "BINARY_OP"):
             uses.append(Use(line, Does.FORMAT))
         elif role is Role.IDENTITY and not after_constant:
             uses.append(_test_of_identity(steps, position))
@@ -259,6 +288,27 @@ def uses_of(code: CodeType) -> list[Use]:
             action = _DESCRIPTIONS.get(opcode, f"uses the instruction {opcode}")
             uses.append(Use(line, Does.BARRED, (action, name) if type(name) is str else (action,)))
     return uses
+
+
+def _is_self(step: Instruction | None) -> bool:
+    return step is not None and step.role in (Role.LOCAL, Role.CELL) and step.argument == "self"
+
+
+def _is_looped(steps: list[Instruction], position: int) -> bool:
+    """Tell whether a method is called at once, for a loop over its result."""
+    return [x.role for x in steps[position + 1 : position + 3]] == [Role.CALL, Role.ITERATION]
+
+
+def _is_plain_probe(steps: list[Instruction], position: int) -> bool:
+    """Tell whether `getattr` or its kin is given `self`, or a literal name and at most an atom."""
+    chain = _chain(steps, position + 1)
+    rest = steps[position + 1 + len(chain) :]
+    if _is_self(steps[position + 1]) and len(chain) == 1:
+        return bool(rest) and rest[0].role in _ATOMS
+    if steps[position + 1].role not in _ATOMS or len(rest) < 3 or rest[0].role is not Role.CONSTANT:
+        return False
+    count = 3 if rest[1].role in _ATOMS else 2
+    return (rest[count - 1].role, rest[count - 1].argument) == (Role.CALL, count)
 
 
 def _arrays_match_sequences() -> bool:

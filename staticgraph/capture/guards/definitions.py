@@ -13,6 +13,8 @@ from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from staticgraph.capture.guards.bytecode import Coverage, GlobalUse, Mentions
 from staticgraph.capture.guards.classes import is_special, registrations
 from staticgraph.capture.guards.codegen import Code, Source
@@ -47,6 +49,7 @@ from staticgraph.ir.op import Op
 from staticgraph.support.configuration import GlobalConfig, LocalConfig, config
 
 ABSENT = object()
+_FLOATS: tuple[Any, ...] = (np.float16, np.float32, np.float64, np.longdouble)
 _GENERATOR_CONTEXT = type(contextlib.contextmanager(iter)(()))
 
 
@@ -143,6 +146,9 @@ class DefinitionWalk:
         """Note what a pure function may learn of objects. The user's name for it says nothing."""
         self.mentions.formats |= any(function is each for each in FORMATTERS)
         self.mentions.compares_objects |= may_compare(function)
+        self.mentions.makes_sets |= function is set or function is frozenset
+        for shared in map(np.finfo, _FLOATS) if function is np.finfo else ():
+            self._visit_tags(shared, self.code.constant(shared).called("finfo"))
 
     def _once(self, condition: str) -> None:
         if condition not in self._explored:
@@ -254,7 +260,7 @@ class DefinitionWalk:
         if "__name__" in self.mentions.users_attributes:
             code.require_value(source.part("__name__"), function.__name__)
         if id(body) not in self.mentions.coverage.functions:
-            if origin is Origin.USER and self.mentions.coverage.handles_type_error:
+            if origin is Origin.USER and self.mentions.coverage.handles_error:
                 self._visit_defaults(function, source)  # It may have lacked an argument.
             return
         self.explored_code.update(map(id, nested(body)))
@@ -296,7 +302,7 @@ class DefinitionWalk:
     def _visit_defaults(self, function: FunctionType, source: Source) -> None:
         for name in ("__defaults__", "__kwdefaults__"):
             defaults = getattr(function, name)
-            if defaults is not None or self.mentions.coverage.handles_type_error:
+            if defaults is not None or self.mentions.coverage.handles_error:
                 self.visit(defaults, self.code.attribute(source, name))
 
     def _visit_cell(self, cell: Any, source: Source) -> None:

@@ -53,6 +53,12 @@ def is_rebuildable(value: Any) -> bool:
     return bool(kind.__dictoffset__) and not has_slots and not isinstance(value, Variable | Link)
 
 
+def shows_its_address(kind: type) -> bool:
+    """Tell whether this is a class of the user's with the default `repr`, and not a link."""
+    is_users = origin_of_class(kind) is Origin.USER and not issubclass(kind, Link)
+    return is_users and all("__repr__" not in vars(base) for base in kind.__mro__[:-1])
+
+
 def keeps_its_identity(value: Any) -> bool:
     if isinstance(value, FunctionType):
         return value.__closure__ is None  # A closure could hold a model.

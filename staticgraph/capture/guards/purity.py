@@ -76,7 +76,6 @@ _PURE = {
     if (function := getattr(module, name, None)) is not None
 }
 _PURE_MODULES = {"math", "cmath", "itertools", "_bisect", "numbers", "collections.abc"}
-_CACHED = type(functools.cache(abs))
 
 
 def _numpys_twin(function: Any) -> Any:
@@ -99,9 +98,6 @@ def is_pure(function: Any) -> bool:
     if kind is np.ufunc:  # `frompyfunc` makes others.
         owners = (np, sys.modules.get("scipy.special"))
         return any(getattr(owner, function.__name__, None) is function for owner in owners)
-    if kind is np.vectorize or kind is _CACHED:
-        # What the user's code left in a cache may have come from values that have since changed.
-        return is_pure(function.pyfunc if kind is np.vectorize else function.__wrapped__)
     if isinstance(function, type) and issubclass(function, BaseException | np.generic):
         return not issubclass(function, np.datetime64)  # It can tell the time.
     is_defined = isinstance(function, type | types.BuiltinFunctionType)
@@ -110,7 +106,7 @@ def is_pure(function: Any) -> bool:
 
 _BLIND = {
     builtins: """abs all any bin bool bytes callable chr complex divmod enumerate filter float hex
-        int isinstance issubclass iter len list map max min next object ord pow range reversed round
+        int isinstance issubclass len list map max min next object ord pow range reversed round
         slice sorted sum super tuple zip""",
     contextlib: "ExitStack nullcontext suppress",
     functools: "partial reduce",
@@ -120,7 +116,7 @@ _BLIND = {
     typing: "cast",
 }
 _BLIND_IDS = {id(getattr(x, name)) for x, names in _BLIND.items() for name in names.split()}
-FORMATTERS = (str, repr, format)
+FORMATTERS = (str, repr, format, bytes, np.str_, np.bytes_, np.character, np.flexible)
 
 
 def may_compare(function: Any) -> bool:
@@ -140,8 +136,9 @@ def inherits_no_effect(cls: type) -> bool:
     """Tell whether all that a class has from libraries is known, as no line of that is watched."""
     return all(
         origin_of_class(base) is not Origin.LIBRARY
-        or base in (type, *_PLAIN_BASES)
-        or base.__module__ in ("abc", "contextlib", "enum", "typing")
+        or base
+        in (type, *_PLAIN_BASES, contextlib.AbstractContextManager, contextlib.ContextDecorator)
+        or base.__module__ in ("abc", "enum", "typing")
         or is_pure(base)
         for base in cls.__mro__
     )
@@ -179,6 +176,8 @@ def is_inert(value: Any) -> bool:
         return all(map(is_inert, value.values() if type(value) is dict else value))
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return all(map(is_inert, value))
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject
     kind = value if isinstance(value, type) else type(value)
     is_librarys = origin_of_class(kind) is Origin.LIBRARY and kind not in _NAMESPACES
     return is_librarys or is_constant(value) or is_array(value) or isinstance(value, np.generic)

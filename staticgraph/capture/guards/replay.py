@@ -414,7 +414,7 @@ class Writer:
             if self._viewed_by(value):
                 raise Impure("it hands out a view of an array that it did not make")
             if isinstance(value, np.ndarray) and (
-                type(value) is not np.ndarray or value.dtype.hasobject
+                type(value) is not np.ndarray or not is_constant(value.dtype)
             ):
                 raise Impure("it hands out a special kind of array")
             if isinstance(value, np.ndarray):

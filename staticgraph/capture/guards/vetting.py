@@ -144,7 +144,8 @@ class Vetter:
                         yield Obstacle.SEES_TRACERS
         if not self.sees_probes and not set(PROBES).isdisjoint(frame.f_code.co_names):
             texts = leaves([frame.f_code.co_consts, *filter(is_constant, values)])
-            if any(type(x) is str and hasattr(Tracer, x) and tells_tracer(float, x) for x in texts):
+            names_one = any(type(x) is str and _is_tracers_own(x) for x in texts)
+            if names_one or mentions.probes_any_name:
                 yield Obstacle.SEES_TRACERS
         if self.recording.has_index_arguments and self.recording.meets_real_arrays:
             yield Obstacle.SEES_TRACERS
@@ -160,6 +161,10 @@ def _mentions_of(code: CodeType) -> tuple[Mentions, bool]:
     problems: list[Impure] = []
     mentions = Mentions(Coverage({id(code): Ran(code, {}, lines)}), problems.append)
     return mentions, bool(problems) or mentions.tests_identity
+
+
+def _is_tracers_own(name: str) -> bool:
+    return hasattr(Tracer, name) and tells_tracer(float, name)
 
 
 def _works_with_threads(value: Any) -> bool:

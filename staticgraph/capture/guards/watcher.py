@@ -19,6 +19,7 @@ from staticgraph.capture.guards.kinds import sharing_attributes
 from staticgraph.capture.guards.purity import PROBES, is_inert, may_call_runtime, may_run_unwatched
 from staticgraph.capture.guards.signals import has_onlookers, storing_lines
 from staticgraph.capture.guards.vetting import Vetter, frames_of_call, interrupts_recording
+from staticgraph.capture.guards.warned import WarningSpy
 from staticgraph.capture.origins import Origin, origin_of_file
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import Tracer, read, tells_tracer
@@ -28,6 +29,7 @@ from staticgraph.ir.obstacles import Obstacle
 from staticgraph.support.configuration import get_dtype
 
 Hook = Callable[[FrameType, str, Any], Any]
+_ENDS = (StopIteration, GeneratorExit)
 _TAPE_PROPERTIES = {"creator", "creator_node", "node", "rank"}
 _METHODS_OF_VARIABLES = {
     id(member.__code__)
@@ -105,9 +107,17 @@ class CoverageWatcher(Watcher):
         self._hooks: dict[int, Hook] = {}
         self._spied: list[tuple[dict[str, Any], str]] = []
         self._thread = threading.get_ident()
+        self._warnings = WarningSpy(
+            functools.partial(recording.keep_python, Obstacle.UNGUARDED, "it gives a warning")
+        )
+
+    def start(self) -> None:
+        self._warnings.start()
+        super().start()
 
     def stop(self) -> None:
         super().stop()
+        self._warnings.stop()
         for namespace, name in self._spied:
             namespace.pop(name, None)
         self._spied.clear()
@@ -202,9 +212,9 @@ class CoverageWatcher(Watcher):
                 and not (may_decline and cpython.raises_or_calls(frame))
             ):
                 self.recording.keep_python(Obstacle.UNGUARDED, f"it handles {argument[0].__name__}")
-            elif event == "exception" and is_users and issubclass(argument[0], TypeError):
-                self.coverage.handles_type_error = True
-                self.surprised |= not self.expected.handles_type_error
+            elif event == "exception" and is_users and not issubclass(argument[0], _ENDS):
+                self.coverage.handles_error = True
+                self.surprised |= not self.expected.handles_error
             if filling:
                 filling.observe(frame, event)
             if inspects or (is_users and self._has_onlookers):

@@ -149,7 +149,7 @@ class Tracer(Operand):
     def __iter__(self) -> Iterator[Array]:
         if len(self) > _ITERATED_NUMBERS and len(self.shape) == 1:
             return iter(read(self))
-        return (self[index] for index in range(len(self)))
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:
         return dispatch(numpy_rules.get_item, operator.getitem, (self, key), {})
