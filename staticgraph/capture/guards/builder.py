@@ -119,20 +119,20 @@ class Walk(DefinitionWalk):
         code, mentions = self.code, self.mentions
         mentions.compares_objects |= self._namespaces_may_tie()
         while True:
-            mentions.formats |= dtypes.may_format(mentions.strings)
+            mentions.keeps_text |= dtypes.may_format(mentions.strings)
             if not (mentions.reads_whole_objects and self._namespaces):
                 break
             self._visit_whole(*self._namespaces.pop())
         if dtypes.may_tell_time(mentions.strings):
             raise Impure("it names NumPy's type for dates, which can tell the time")
-        if mentions.formats:
-            for cls in self._named_classes:
-                self._guard_names(cls)
+        for cls in self._named_classes if mentions.formats else ():
+            self._guard_names(cls)
+        if mentions.keeps_text:
             legacy = f"{code.constant(cpython.print_options)}()['legacy']"
             code.require_value(legacy, cpython.print_options()["legacy"])
         for kind, sources in [*self.instances.items(), *self.containers.items()]:
             is_hashed = mentions.makes_sets and kind.__hash__ not in (None, tuple.__hash__)
-            is_shown = mentions.formats and shows_its_address(kind)
+            is_shown = mentions.keeps_text and shows_its_address(kind)
             for value, source in self.reached.values() if is_hashed or is_shown else ():
                 if type(value) is kind and source in sources and not source.is_constant:
                     # A set's order and a default `repr` follow from this. It keeps nothing alive.
@@ -240,7 +240,7 @@ class Walk(DefinitionWalk):
             content = array.tobytes()
             found = self.reached[id(array)][1]
             code.miss_if(f"{found}.tobytes() != {code.constant(content)}")
-            self.mentions.formats |= array.dtype.kind in "SU"
+            self.mentions.keeps_text |= array.dtype.kind in "SU"
             # Its layout decides between a view and a copy, and a write may leave no sign.
             is_usual = type(array) is np.ndarray and array.flags.carray
             if is_usual:

@@ -77,6 +77,7 @@ class Does(enum.Enum):
     COMPARE = enum.auto()
     TEST_IDENTITY = enum.auto()
     FORMAT = enum.auto()
+    FORMAT_KEY = enum.auto()  # The text is only looked up.
     MUTATE = enum.auto()
     INSPECT = enum.auto()  # It must not be given a tracer. The names lead to its operand.
     IMPORT = enum.auto()
@@ -109,7 +110,8 @@ class Mentions:
         self.assigned: set[str] = set()  # The attributes that the user's lines may assign.
         self.identified: set[str] = set()  # Those that lead to the right operand of an `is`.
         self.strings: set[str] = set()  # The user's literals. The walk adds those that it meets.
-        self.tests_identity = self.formats = self._mutates = self.probes_any_name = False
+        self.tests_identity = self._mutates = self.probes_any_name = False
+        self.keeps_text = self._formats_keys = False
         self.makes_dicts = self.makes_sets = self.takes_classes = False
         # An ordering of sequences raises on items that differ, and passes over the same one.
         self.compares_objects = coverage.handles_error
@@ -138,6 +140,10 @@ class Mentions:
     def changes_containers(self) -> bool:
         """Whether the user's lines may change a list, a set or a dictionary, if only for a time."""
         return self._mutates or not MUTATORS.isdisjoint(self.users_attributes)
+
+    @property
+    def formats(self) -> bool:
+        return self.keeps_text or self._formats_keys
 
     @property
     def reads_whole_objects(self) -> bool:
@@ -172,7 +178,9 @@ class Mentions:
         elif does is Does.PROBE_ANY_NAME:
             self.probes_any_name |= is_users
         elif does is Does.FORMAT:
-            self.formats |= is_users
+            self.keeps_text |= is_users
+        elif does is Does.FORMAT_KEY:
+            self._formats_keys |= is_users
         elif does in (Does.COMPARE, Does.TEST_IDENTITY):
             self.compares_objects |= is_users
             self.tests_identity |= is_users and does is Does.TEST_IDENTITY
@@ -277,7 +285,7 @@ def uses_of(code: CodeType) -> list[Use]:
         elif role is Role.MUTATION:
             uses.append(Use(line, Does.MUTATE))
         elif role is Role.FORMAT and not (after_constant and opcode == "BINARY_OP"):
-            uses.append(Use(line, Does.FORMAT))
+            uses.append(Use(line, Does.FORMAT_KEY if _is_key(steps, position) else Does.FORMAT))
         elif role is Role.IDENTITY and not after_constant:
             uses.append(_test_of_identity(steps, position))
         elif role is Role.EQUALITY and not (after_constant and opcode.endswith("_OP")):
@@ -297,6 +305,23 @@ def _is_self(step: Instruction | None) -> bool:
 def _is_looped(steps: list[Instruction], position: int) -> bool:
     """Tell whether a method is called at once, for a loop over its result."""
     return [x.role for x in steps[position + 1 : position + 3]] == [Role.CALL, Role.ITERATION]
+
+
+def _is_key(steps: list[Instruction], position: int) -> bool:
+    """Tell whether the text that is formatted here goes straight to `[]` or to `getattr`."""
+
+    def is_part(step: Instruction) -> bool:
+        return step.role in (*_ATOMS, Role.ATTRIBUTE, Role.FORMAT)
+
+    end = position + len(list(itertools.takewhile(is_part, steps[position:])))
+    if steps[end].opcode == "BUILD_STRING":
+        end += 1
+    elif end > position + 1:
+        return False
+    if (steps[end].role, steps[end].argument) == (Role.CALL, 2):
+        before = itertools.takewhile(is_part, reversed(steps[:position]))
+        return any((x.role, x.argument) == (Role.GLOBAL, "getattr") for x in before)
+    return steps[end].role is Role.ITEM
 
 
 def _is_plain_probe(steps: list[Instruction], position: int) -> bool:

@@ -144,7 +144,7 @@ class DefinitionWalk:
 
     def _note_library(self, function: Any) -> None:
         """Note what a pure function may learn of objects. The user's name for it says nothing."""
-        self.mentions.formats |= any(function is each for each in FORMATTERS)
+        self.mentions.keeps_text |= any(function is each for each in FORMATTERS)
         self.mentions.compares_objects |= may_compare(function)
         self.mentions.makes_sets |= function is set or function is frozenset
         for shared in map(np.finfo, _FLOATS) if function is np.finfo else ():
