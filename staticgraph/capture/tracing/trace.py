@@ -20,11 +20,12 @@ from staticgraph.errors import Site
 from staticgraph.ir.composite import Composite, expansion
 from staticgraph.ir.families import Numbers, split_op
 from staticgraph.ir.graph import Graph, Node, ancestry, trace
-from staticgraph.ir.loops import Loop, bound, pruned
+from staticgraph.ir.loops import Loop, bound, copied, pruned
 from staticgraph.ir.op import Kind, Op
 from staticgraph.ir.scan import Scan
 from staticgraph.ir.sources import Constant, Input
 from staticgraph.ir.spec import SCALAR_TYPES, Spec
+from staticgraph.ir.stacking import can_stack, compute_outside
 from staticgraph.support.arrays import Array, Shape
 
 Entry = tuple[Any, ...]
@@ -113,12 +114,7 @@ def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:
         inputs = tuple([Node(Input(spec)) for spec in specs])
         return Graph(inputs, (), effects=(Node(op, inputs),))
     if isinstance(op, Scan):
-        inputs = tuple([Node(Input(spec)) for spec in specs])
-        loop = Loop.of(op, inputs)
-        loop.effects = [x for x in loop.effects if _checks(x.op, [y.spec for y in x.inputs])]
-        return (
-            Graph(inputs, (), effects=(*bound(pruned(loop, ())[0])[1],)) if loop.effects else None
-        )
+        return _checks_of_steps(op, specs) if op.body.effects else None
     if not isinstance(op, Composite):
         return None
     whole = (
@@ -128,6 +124,24 @@ def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:
     )
     raising = [node for node in whole.nodes if _checks(node.op, [x.spec for x in node.inputs])]
     return Graph(whole.inputs, (), effects=tuple(raising)) if raising else None
+
+
+def _checks_of_steps(scan: Scan, specs: Sequence[Spec]) -> Graph | None:
+    inputs = tuple([Node(Input(spec)) for spec in specs])
+    loop = Loop.of(scan, inputs)
+    effects, loop.effects = loop.effects, []
+    for node in effects:
+        if (part := _checks(node.op, [x.spec for x in node.inputs])) is not None:
+            copies = copied(part.nodes, dict(zip(part.inputs, node.inputs, strict=True)))
+            loop.effects += [copies[check] for check in part.effects]
+    if not loop.effects:
+        return None
+    loop = pruned(loop, ())[0]
+    varying, outside = loop.depending_on(loop.sliced), loop.sliced | loop.whole
+    if loop.carried or not all([can_stack(x, varying) for x in varying if x.inputs]):
+        return Graph(inputs, (), effects=(*bound(loop)[1],))
+    compute_outside(loop.effects, outside, varying, loop.length)
+    return Graph(inputs, (), effects=tuple([outside[node] for node in loop.effects]))
 
 
 signatures: dict[tuple[Any, ...], Signature] = {}

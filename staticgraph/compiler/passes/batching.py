@@ -41,7 +41,7 @@ def _follow_each_other(ranges: Sequence[Any]) -> bool:
     return count == len(ranges)
 
 
-def _disjoint(boxes: Sequence[Box]) -> bool:
+def are_disjoint(boxes: Sequence[Box]) -> bool:
     if any(map(_follow_each_other, zip(*boxes, strict=True))):
         return True
     fixed_axes = [ranges for ranges in zip(*boxes, strict=True) if Span not in map(type, ranges)]
@@ -71,7 +71,7 @@ def _merged(terms: list[Node]) -> Node | None:
     op = terms[0].op
     if isinstance(op, Assemble):
         boxes = tuple(box for term in terms for box in term.op.boxes)  # type: ignore[attr-defined]
-        if len(terms) < 2 or not _disjoint(boxes):
+        if len(terms) < 2 or not are_disjoint(boxes):
             return None
         parts = [x + 0 for term in terms for x in term.inputs]  # The sum turns -0 into 0.
         return Node(Assemble(op.shape, boxes), parts)
@@ -88,7 +88,7 @@ def _merged(terms: list[Node]) -> Node | None:
     return Node(op, stacks)
 
 
-def merge_sums(graph: Graph) -> dict[Node, Node]:
+def merge_sums(graph: Graph, is_lean: bool = False) -> dict[Node, Node]:
     """Replace sums of many products, reductions or slice gradients by one of each."""
     roots, users = set(graph.roots), graph.users
     absorbed: set[Node] = set()
@@ -105,7 +105,8 @@ def merge_sums(graph: Graph) -> dict[Node, Node]:
                 absorbed.add(term)
                 stack += term.inputs[::-1]
             else:
-                families[_family(term) if private else None].append(term)
+                merges = private and (not is_lean or isinstance(term.op, Assemble))
+                families[_family(term) if merges else None].append(term)
         terms = []
         for key, members in families.items():
             merged = None if key is None else _merged(members)

@@ -84,3 +84,19 @@ class StopIf(Op):
         if failed.any():
             raise IndexError("an index is out of range")
         return failed.reshape(())
+
+
+@operation
+class Listed(Op):
+    """A vector with these bytes. Its operand is a vector as long, which only says where it goes."""
+
+    bits: bytes
+    dtype: np.dtype[Any]
+    kind = Kind.OPAQUE
+    may_fail = False
+
+    def infer(self, like: Any) -> Spec:
+        return Spec(like.shape, self.dtype)
+
+    def reference(self, like: Any) -> Array:
+        return array_module(like).asarray(np.frombuffer(self.bits, self.dtype))

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from staticgraph.compiler.passes.internal_ops import StopIf
 from staticgraph.compiler.passes.legalize import has_kernel
 from staticgraph.compiler.passes.rewriting import Pass
-from staticgraph.compiler.passes.stacking import can_stack, stacked
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import Add
 from staticgraph.ir.families import Unsupported
@@ -23,7 +22,6 @@ from staticgraph.ir.indexed import ScatterAdd
 from staticgraph.ir.loops import (
     Loop,
     bound,
-    copied,
     pruned,
     unrolled,
     with_invariants_outside,
@@ -35,6 +33,7 @@ from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Contract, Sum
 from staticgraph.ir.sizes import fixed, typical
 from staticgraph.ir.sources import Input
+from staticgraph.ir.stacking import can_stack, compute_outside
 
 _SMALL = 1 << 12
 _MOST_UNROLLED = 200_000
@@ -93,8 +92,8 @@ def _split(
     loop = _hoisted(loop, loop.ys[len(loop.ys) - failures :])
     count, varying = len(loop.carried), loop.depending_on([*loop.carried, *loop.sliced])
     loop, sums = _without_sums(loop, varying)
-    late = _late(loop, varying, [term for terms in sums.values() for term in terms])
-    ends = [*loop.ys, *[x for terms in sums.values() for term in terms for x in term.inputs]]
+    ends = [*loop.ys, *[x for terms in sums.values() for term in terms for x in _factors(term)]]
+    late = _late(loop, varying, ends)
     needed = [*ends, *[x for node in ancestry(ends) if node in late for x in node.inputs]]
     stored = [x for x in dict.fromkeys(needed) if x in varying and x not in late]
     stored = [x for x in stored if x not in loop.sliced]
@@ -110,7 +109,7 @@ def _split(
     results = dict(zip(kept, made, strict=True))
 
     outside = loop.sliced | loop.whole | {x: results[i] for i, x in enumerate(stored, count)}
-    _compute_outside(ends, outside, varying, loop)
+    compute_outside(ends, outside, varying, loop.length)
 
     def for_all_steps(node: Node) -> Node:
         return ops.broadcast_to(outside[node], (loop.length, *node.shape))
@@ -118,25 +117,8 @@ def _split(
     finals = [results.get(i, first) for i, first in enumerate(loop.carried.values())]
     for index, terms in sums.items():
         for term in terms:
-            finals[index] += _summed(term, list(map(for_all_steps, term.inputs)))
+            finals[index] += _summed(term, list(map(for_all_steps, _factors(term))))
     return finals + list(map(for_all_steps, loop.ys)), effects
-
-
-def _compute_outside(
-    wanted: Iterable[Node], outside: dict[Node, Node], varying: set[Node], loop: Loop
-) -> None:
-    """Add to `outside` each step's value of these nodes, or their one value."""
-    stack, needed = list(wanted), set()
-    while stack:
-        if (node := stack.pop()) not in outside and node not in needed:
-            needed.add(node)
-            stack += node.inputs
-    for node in sorted(needed, key=lambda node: node.serial):
-        if node in varying:
-            outside[node] = stacked(node, [outside[x] for x in node.inputs], loop.length)
-            outside[node].site = node.site
-        else:
-            copied([node], outside)
 
 
 def _shares_its_weight(node: Node, varying: set[Node]) -> bool:
@@ -161,7 +143,7 @@ def _hoisted(loop: Loop, checks: list[Node]) -> Loop:
         worthy += [y for y in loop.ys if max(typical(x.size) for x in ancestry([y])) <= _SMALL]
     early = [x for x in (*worthy * (not loop.is_lean), *checks) if x in ready and x in varying]
     outside = loop.sliced | loop.whole
-    _compute_outside(early, outside, varying, loop)
+    compute_outside(early, outside, varying, loop.length)
     loop = replace(loop, sliced=dict(loop.sliced))
     done = [node for node in outside if node in varying and node.inputs]
     return loop.replacing({node: loop.add_sliced(outside[node]) for node in done})
@@ -186,21 +168,25 @@ def _without_sums(loop: Loop, varying: set[Node]) -> tuple[Loop, dict[int, list[
         if carry in terms and is_private(carry) and carry.dtype.kind == "f":
             trees[index] = terms
 
-    def is_taken(term: Node, total: Node, at_hand: set[Node]) -> bool:
+    def is_at_hand(node: Node) -> bool:
+        return node in at_hand or (node.op.kind is Kind.VIEW and is_at_hand(node.inputs[0]))
+
+    def is_taken(term: Node, total: Node) -> bool:
         if not is_private(term) or term.shape != total.shape or term not in varying:
             return False
-        if isinstance(term.op, Contract) and not loop.is_lean:
-            new = [x for x in term.inputs if x not in loop.sliced]
-            return sum(typical(x.size) for x in new) <= 2 * typical(term.size)
-        if isinstance(term.op, Sum):
-            return at_hand.issuperset(term.inputs)
-        return isinstance(term.op, ScatterAdd)
+        if term in late or isinstance(term.op, ScatterAdd) or all(map(is_at_hand, _factors(term))):
+            return term not in loop.carried
+        new = sum(typical(x.size) for x in term.inputs if not is_at_hand(x))
+        return isinstance(term.op, Contract) and not loop.is_lean and new <= 2 * typical(term.size)
 
+    # A loss that each step adds to is worked out after the loop, with the product that it follows.
+    others = [total for index, total in enumerate(nexts) if index not in trees]
+    late = _late(replace(loop, nexts=others), varying, [x for xs in trees.values() for x in xs])
     at_hand = {*loop.sliced, *loop.ys}
     for _ in range(2):  # A bias's gradient follows the weight's, whose operand it shares.
         for index, terms in trees.items():
-            sums[index] = [term for term in terms if is_taken(term, loop.nexts[index], at_hand)]
-            at_hand.update(x for term in sums[index] for x in term.inputs)
+            sums[index] = [term for term in terms if is_taken(term, loop.nexts[index])]
+            at_hand.update(x for term in sums[index] for x in _factors(term))
     for index, taken in sums.items():
         if taken:
             rest = [term for term in trees[index] if term not in taken]
@@ -208,19 +194,23 @@ def _without_sums(loop: Loop, varying: set[Node]) -> tuple[Loop, dict[int, list[
     return replace(loop, nexts=nexts), sums
 
 
+def _factors(term: Node) -> tuple[Node, ...]:
+    """Return the values that have to be stacked, for a term to be added up over all steps."""
+    return term.inputs if isinstance(term.op, Contract | ScatterAdd | Sum) else (term,)
+
+
 def _summed(term: Node, stacks: list[Node]) -> Node:
     op = term.op
     if isinstance(op, Contract):
         axis = op.unused_letter
         op = Contract(axis + op.left, axis + op.right, op.result)
-    elif isinstance(op, Sum):
-        op = Sum((0, *[axis + 1 for axis in op.axes]))
+    elif not isinstance(op, ScatterAdd):
+        op = Sum((0, *[axis + 1 for axis in (op.axes if isinstance(op, Sum) else ())]))
     return ops.reshape(Node(op, stacks, term.site), term.shape)
 
 
-def _late(loop: Loop, varying: set[Node], terms: list[Node]) -> set[Node]:
+def _late(loop: Loop, varying: set[Node], ends: list[Node]) -> set[Node]:
     """Return the work to do after the loop: products that no carry needs, and what follows them."""
-    ends = [*loop.ys, *[x for term in terms for x in term.inputs]]
     nodes, inside = ancestry(ends), set(ancestry([*loop.nexts, *loop.effects]))
     for node in reversed(nodes):
         if node in varying and (node in inside or not can_stack(node, varying)):

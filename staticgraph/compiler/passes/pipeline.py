@@ -11,10 +11,12 @@ from staticgraph.compiler.passes.layouts import LAYOUTS
 from staticgraph.compiler.passes.loops import optimize_loops
 from staticgraph.compiler.passes.mixing import mark_mixed_convolutions
 from staticgraph.compiler.passes.rewriting import Pass, Rules, rewrite
+from staticgraph.compiler.passes.rolling import roll_loops
 from staticgraph.compiler.passes.simplify import SIMPLIFY
 from staticgraph.compiler.passes.split_k import reduce_in_chunks
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import Kind
+from staticgraph.ir.recomputing import Recomputed
 from staticgraph.ir.verifier import MalformedGraph, verify
 from staticgraph.support.settings import debugging, skipped_passes
 
@@ -48,19 +50,22 @@ def _prepared(graph: Graph) -> Graph:
 
 def optimize(graph: Graph, early: Mapping[str, Pass], late: Mapping[str, Pass]) -> Graph:
     """Return an equal graph of primitives, ready for fusion. A target adds `early` and `late`."""
+    # What a program computes again to save memory is not to be kept for a batch.
+    is_lean = any(type(node.op) is Recomputed for node in graph.nodes)
     passes: dict[str, Pass] = {
         "chain-collectives": chain_collectives,
+        "roll-loops": lambda graph: roll_loops(graph, is_lean),
         "simplify": lambda graph: rewrite(graph, TIDY, mark_mixed_convolutions(graph)),
         "hoist-checks": legalize.hoist_checks,
         "loops": lambda graph: optimize_loops(graph, _prepared),
-        "merge-sums": replacing(batching.merge_sums),
+        "merge-sums": replacing(lambda graph: batching.merge_sums(graph, is_lean)),
         "batch-early": replacing(batching.batch_early_products),
         "batch-late": replacing(batching.batch_late_products),
         **early,
         "legalize": lambda graph: rewrite(graph, FINAL, revisit=(Kind.CONTRACTION, Kind.REDUCTION)),
         **late,
     }
-    skipped = skipped_passes()
+    skipped = {*skipped_passes(), *["batch-early", "batch-late"] * is_lean}
     for name, run in passes.items():
         if name in skipped and name not in _REQUIRED:
             continue

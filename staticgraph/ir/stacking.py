@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from staticgraph.ir import ops
 from staticgraph.ir.boxes import spaced
 from staticgraph.ir.graph import Node
-from staticgraph.ir.indexed import Take
+from staticgraph.ir.indexed import CheckRange, Take
+from staticgraph.ir.loops import copied
 from staticgraph.ir.movement import Assemble, Broadcast, Reshape, Slice, Transpose, Window
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Contract, Cumulative, Reduction
 
 _STACKABLE = (
-    Assemble,
-    Broadcast,
-    Contract,
-    Cumulative,
-    Reduction,
-    Reshape,
-    Slice,
-    Transpose,
+    Assemble, Broadcast, CheckRange, Contract, Cumulative, Reduction, Reshape, Slice, Transpose,
     Window,
-)
+)  # fmt: skip
 
 
 def can_stack(node: Node, varying: Container[Node]) -> bool:
@@ -64,6 +58,23 @@ def stacked(node: Node, operands: Sequence[Node], length: Any) -> Node:
             parts = [ops.broadcast_to(new, (length, *old.shape)) for new, old in pairs]
             boxes = tuple([(steps, *box) for box in boxes])
             return replace(op, shape=(length, *shape), boxes=boxes)(*parts)
-        case Window() | Take():
+        case Window() | Take() | CheckRange():
             return op(*operands)
     return op(*[spread(new) if varies[i] else new for i, new in enumerate(operands)])
+
+
+def compute_outside(
+    wanted: Iterable[Node], outside: dict[Node, Node], varying: set[Node], length: Any
+) -> None:
+    """Add to `outside` each step's value of these nodes, or their one value."""
+    stack, needed = list(wanted), set()
+    while stack:
+        if (node := stack.pop()) not in outside and node not in needed:
+            needed.add(node)
+            stack += node.inputs
+    for node in sorted(needed, key=lambda node: node.serial):
+        if node in varying:
+            outside[node] = stacked(node, [outside[x] for x in node.inputs], length)
+            outside[node].site = node.site
+        else:
+            copied([node], outside)
