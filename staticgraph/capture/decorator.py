@@ -117,6 +117,9 @@ def explain(target: Any, file: TextIO | None = None) -> None:
         parts += [f"recompiled: {cause}" for cause in static.cache.recompiles]
         if static.cache.waits:
             parts.append(f"interpreted {static.cache.waits} new graphs, to see them again first")
+        parts += [
+            f"ran each step of the scan at {at}: {why}" for at, why in static.unrolled.items()
+        ]
         parts += [f"fell back: {cause}" for cause in sorted(static.fallback_reasons)]
         if static.prover.finding is not None:
             parts.append(static.why_followed())

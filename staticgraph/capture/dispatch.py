@@ -105,6 +105,7 @@ class StaticFunction(Decoration):
         self.backward_cache = Cache(f"the backward pass of {self.name}", limit)
         self.tapes: Recent[Tape] = Recent(limit or cache.MAX_SCHEDULES)
         self.prover = Prover(function, options.force_test_define_by_run)
+        self.unrolled: dict[Site | None, str] = {}  # Why, for each scan that went step by step.
         self.fallback_reasons: set[str] = set()
         self._counts = Stats()
         self._latest: Replay | None = None

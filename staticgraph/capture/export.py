@@ -124,7 +124,7 @@ class DryRun(CallRecording):
         return _mapped(result, recorded)
 
     def roll(self, stepper: Stepper, is_lean: bool) -> list[Variable] | None:
-        return rolling.roll(self, stepper, is_lean)
+        return rolling.roll(self, stepper, is_lean, {})
 
     def _contents(self, array: Array) -> Array:
         return duplicate(self.peek(self.index_of(array)))

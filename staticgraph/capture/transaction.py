@@ -28,6 +28,7 @@ from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.compiler import Rejected
 from staticgraph.core.stepping import Stepper
 from staticgraph.core.variable import Variable
+from staticgraph.errors import Site
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.obstacles import SHARED_WRITES, Obstacle
 from staticgraph.ir.op import Kind, slot
@@ -50,6 +51,7 @@ class Owner(Protocol):
     cache: Cache
     backward_cache: Cache
     tapes: Recent[Tape]
+    unrolled: dict[Site | None, str]
 
 
 class Call(CallRecording):
@@ -120,7 +122,7 @@ class Call(CallRecording):
         return runner
 
     def roll(self, stepper: Stepper, is_lean: bool) -> list[Variable] | None:
-        return rolling.roll(self, stepper, is_lean)
+        return rolling.roll(self, stepper, is_lean, self.owner.unrolled)
 
     def distrust(self) -> None:
         if self.proof is not None:
@@ -135,6 +137,7 @@ class Call(CallRecording):
 
     def finish(self) -> tuple[Run, Segment | None]:
         """Run the rest, and give the results that have a history their creator."""
+        self.end_forgetting(self.owner.options.keep_graph or bool(self.plain))
         parts = None if self.plain else bundle(self, self.owner.options.keep_graph)
         outputs = self.flush(None)
         self.finished = True

@@ -11,7 +11,6 @@ from staticgraph.core import debugging
 from staticgraph.core.recording import slot
 from staticgraph.core.row_gradients import Lookups, held_gradient, is_updated_by_rows
 from staticgraph.core.tape import (
-    Application,
     VariableNode,
     backpropagate,
     nodes_between,
@@ -73,8 +72,8 @@ def _accumulate(
     handed_out, starts, recorder = _owners(seeds.values()), set(seeds), slot.recorder
 
     def finished(node: VariableNode, gradient: Value) -> None:
-        if recorder is not None and not taped and type(node.creator_node) is Application:
-            node.creator_node.spent = True
+        if recorder is not None and not taped and node.creator_node is not None:
+            node.creator_node.spend(node)
         variable = node.get_variable_or_none()
         if variable is None:
             return

@@ -150,6 +150,9 @@ class Creator:
     def expand(self) -> None:
         raise NotImplementedError
 
+    def spend(self, node: VariableNode) -> None:
+        """Note that a recorded call has run backward through the output `node`."""
+
     def cut_behind(self, node: VariableNode) -> Sequence[VariableNode]:
         """Unchain what leads to the output `node`, and return the nodes to go on from."""
         inputs = self.inputs
@@ -216,6 +219,9 @@ class Application(Creator):
     def input_rows(self, wanted: list[int], gys: list[Any], tables: list[int]) -> Sequence[Any]:
         table, indices = self.inputs
         return [RowGradient.of_lookup(table.shape[0], lift(indices.data), gys[0])]
+
+    def spend(self, node: VariableNode) -> None:
+        self.spent = True
 
     def input_gradients(
         self, wanted: list[int], gys: list[Value], taped: bool

@@ -75,4 +75,4 @@ def test_training_is_the_same_compiled(head):
     np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
     stats = sg.stats(step)
     assert stats.fallbacks == 0
-    assert (stats.replays > stats.followed) == (head != "Forgetful")
+    assert stats.replays > stats.followed

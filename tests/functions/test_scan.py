@@ -1,5 +1,7 @@
 """A scan gives what a Python loop gives, eager and decorated, and is one loop where it can be."""
 
+import io
+
 import numpy as np
 import pytest
 
@@ -273,13 +275,15 @@ def compare(program, mode, shapes=((6, 2),) * 4):
 @pytest.mark.parametrize("program", ROLLED)
 def test_a_pure_body_is_recorded_as_one_loop(program):
     function = compare(program, "inside")
-    assert all(scans_in(function))
+    assert all(scans_in(function)) and not function.decoration.unrolled
     assert sg.stats(function).replays > sg.stats(function).followed
 
 
 @pytest.mark.parametrize("program", UNROLLED)
 def test_a_body_that_depends_on_the_step_is_unrolled(program):
-    assert not any(scans_in(compare(program, "inside", [(6, 2)] * 3)))
+    function = compare(program, "inside", [(6, 2)] * 3)
+    sg.explain(function, text := io.StringIO())
+    assert not any(scans_in(function)) and "ran each step of the scan at test_" in text.getvalue()
 
 
 @pytest.mark.parametrize(
@@ -291,7 +295,7 @@ def test_a_body_that_depends_on_the_step_is_unrolled(program):
     ],
 )  # fmt: skip
 def test_gradients_after_the_call_and_of_higher_order(program, mode):
-    assert all(scans_in(compare(program, mode)))
+    assert not compare(program, mode).decoration.unrolled
 
 
 @pytest.mark.parametrize("program", [nested_values, draws_random_numbers, closes_over_variables])

@@ -21,6 +21,7 @@ from staticgraph.capture.origins import differs, is_constant
 from staticgraph.capture.tracing.array_recorder import is_liftable
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import Tracer, root_of
+from staticgraph.ir.obstacles import Finding, Obstacle
 from staticgraph.support.collector import without_collections
 
 
@@ -48,14 +49,17 @@ class StepWalk(Walk):
         if value is not None and not is_state:
             self.remember(source, lambda: [value.shape, value.tobytes()])
 
-    def finds_no_change(self) -> bool:
-        for _, read, before, _ in self.snapshots:
+    def change(self) -> str | None:
+        """Say what is not as it was, if anything."""
+        for source, read, before, _ in self.snapshots:
             after = read()
             if not isinstance(before, list):
                 before, after = ([*x.keys(), *x.values()] for x in (before, after))
             if len(before) != len(after) or not all(map(_is_same, before, after)):
-                return False
-        return all([root._real is not None or root._index == at for root, at in self.tracers])
+                return f"it changes {source.label}"
+        if any([root._real is None and root._index != at for root, at in self.tracers]):
+            return "it overwrites an array that the call has computed"
+        return None
 
 
 def _is_same(before: Any, after: Any) -> bool:
@@ -65,7 +69,8 @@ def _is_same(before: Any, after: Any) -> bool:
 class _Notes:
     """Stands for the recording and its vetter. What is found here is no obstacle to the call."""
 
-    trusted, closed, is_obstructed = (), False, False
+    trusted = ()
+    finding: Finding | None = None
 
     def __init__(self, recording: CallRecording) -> None:
         self._recording = recording
@@ -73,8 +78,8 @@ class _Notes:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._recording, name)
 
-    def keep_python(self, *finding: Any) -> None:
-        self.is_obstructed = True
+    def keep_python(self, obstacle: Obstacle, detail: str = "") -> None:
+        self.finding = self.finding or Finding(obstacle, detail, None)
 
     def vet(self, *arguments: Any) -> None:
         """The call's own watcher does so, if it has to be done."""
@@ -89,7 +94,7 @@ class StepWatcher(CoverageWatcher):
     def __init__(self, recording: CallRecording, expected: Coverage) -> None:
         notes: Any = _Notes(recording)
         super().__init__(notes, expected)
-        self._call, self.vetter, self._notes = recording, notes, notes
+        self._call, self.vetter, self.notes = recording, notes, notes
         self._outer: Any = sys.gettrace()
 
     def run(self, body: Callable[..., Any], *arguments: Any) -> Any:
@@ -101,10 +106,11 @@ class StepWatcher(CoverageWatcher):
                 self._hook = hook
                 return body(*arguments)
         finally:
-            self.surprised |= sys.gettrace() is not self._hook or self._notes.is_obstructed
+            self.surprised |= sys.gettrace() is not self._hook
             if sys.gettrace() is self._hook:
                 sys.settrace(self._outer)
-            self._call.watched, self._hook = was_watched, None
+                self._call.watched = was_watched
+            self._hook = None
             self.stop()
             self._take_outer_probes()
 
@@ -137,25 +143,34 @@ class StepProof:
         self._lines: Coverage | None = None
         self.walk: StepWalk | None = None
         """Set if the latest step was proved."""
+        self.doubt: str | None = None
+        """Otherwise, why it was not."""
 
     def __call__(self, body: Callable[..., Any], *arguments: Any) -> Any:
         recording, walk = self._recording, self._walked(body)
         watcher = StepWatcher(recording, walk.mentions.coverage if walk else Coverage())
-        finding, walked_tape = recording.finding, recording.walked_tape
-        counts, self.walk = (len(recording.reports), len(recording.retained)), None
+        finding, walked_tape, reports = (
+            recording.finding,
+            recording.walked_tape,
+            len(recording.reports),
+        )
         try:
             recording.finding, recording.walked_tape = None, False
             result = watcher.run(body, *arguments)
-            is_quiet = recording.finding is None and not recording.walked_tape
+            own = recording.finding or watcher.notes.finding
+            effect = own or (recording.walked_tape and Obstacle.TAPE.value)
         finally:
             recording.finding = finding or recording.finding
             recording.walked_tape |= walked_tape
         self._lines = watcher.coverage
-        if walk and is_quiet and not watcher.surprised and walk.finds_no_change():
+        if len(recording.reports) > reports or effect:
+            self.doubt = str(effect or "it reports a value")
+        elif walk is not None:
             ran = watcher.coverage.functions
             is_explored = all([key in walk.explored_code for key in ran if ran[key].is_users])
-            if is_explored and counts == (len(recording.reports), len(recording.retained)):
-                self.walk = walk
+            is_known = is_explored and not watcher.surprised
+            self.doubt = walk.change() if is_known else "it runs lines that were not foreseen"
+        self.walk = None if self.doubt else walk
         return result
 
     def _walked(self, body: Callable[..., Any]) -> StepWalk | None:
@@ -165,6 +180,7 @@ class StepProof:
             with self._recording._suspended():
                 walk = StepWalk(self._lines)
                 walk.start(body, {}, {})
-        except Impure:
+        except Impure as impure:
+            self.doubt = str(impure)
             return None
         return walk

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from staticgraph.capture import cpython
+from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.loops.proving import StepProof, StepWalk
 from staticgraph.capture.loops.stretch import Stretch
 from staticgraph.capture.tracing.call_recorder import CallRecording
@@ -14,6 +15,7 @@ from staticgraph.capture.tracing.tracer import Tracer, root_of
 from staticgraph.core.stepping import Stepper
 from staticgraph.core.tape import Application, VariableNode
 from staticgraph.core.variable import Variable, wrap
+from staticgraph.errors import Site, user_site
 from staticgraph.ir import scan_gradient
 from staticgraph.ir.graph import Node
 from staticgraph.ir.loops import Loop
@@ -27,36 +29,47 @@ _MOST_STEPS = 4
 """The first may initialize links, the next shows the lines, and `requires_grad` has to settle."""
 
 
-class _Doubt(Exception):
-    """One body might not stand for all the steps."""
+_UNLIKE = "its steps record different operations"
+_TANGLED = "its gradients go otherwise than its values do"
 
 
-def roll(recording: CallRecording, stepper: Stepper, is_lean: bool) -> list[Variable] | None:
+def roll(
+    recording: CallRecording, stepper: Stepper, is_lean: bool, doubts: dict[Site | None, str]
+) -> list[Variable] | None:
     """Take the first steps, and return the whole loop's results if it can be recorded as a scan.
 
-    Those steps are then dead code. Otherwise they stand, and the plain loop goes on from them.
+    Those steps are then dead code. Otherwise they stand, the plain loop goes on from them, and
+    `doubts` says why.
     """
-    is_traced_by_another = sys.gettrace() is not None and not recording.watched
-    if is_traced_by_another or config.function_hooks or not cpython.is_as_assumed():
+    if stepper.length < 2 or recording.plain:
         return None
-    for x in (*stepper.init, *stepper.xs) if stepper.length > 1 and not recording.plain else ():
+    is_traced_by_another = sys.gettrace() is not None and not recording.watched
+    if is_traced_by_another or not cpython.is_as_assumed():
+        doubts[user_site()] = "its lines cannot be watched"
+        return None
+    for x in (*stepper.init, *stepper.xs):
         recording.index_of(root_of(recording.data_of(x)))  # All of a large array will be read.
     proof, stretches = StepProof(recording), list[Stretch]()
-    while not recording.plain and len(stretches) < min(stepper.length, _MOST_STEPS) > 1:
+    doubt, results = None, None
+    while not (results is not None or doubt) and len(stretches) < min(stepper.length, _MOST_STEPS):
         stretches.append(last := Stretch(recording, stepper, proof))
-        if not last.is_whole or (len(stretches) > 1 and not last.repeats(stretches[-2])):
-            return None
         needs = [[x.requires_grad for x in side[: len(stepper.init)]] for side in last.taken]
-        if any(x.requires_grad > need for x, need in zip(stepper.init, needs[0], strict=True)):
-            return None
-        if proof.walk is not None and needs[0] == needs[1]:
+        if not last.is_whole:
+            doubt = proof.doubt or "it writes to its arguments"
+        elif len(stretches) > 1 and not last.repeats(stretches[-2]):
+            doubt = proof.doubt or _UNLIKE
+        elif any(x.requires_grad > need for x, need in zip(stepper.init, needs[0], strict=True)):
+            doubt = _TANGLED
+        elif proof.walk is not None and needs[0] == needs[1]:
             try:
-                return _Rolling(stepper, stretches, proof.walk, is_lean).results()
+                results = _Rolling(stepper, stretches, proof.walk, is_lean).results()
             except MemoryError:
                 raise
-            except Exception:  # Such as an index out of range, which is to rise in its own step.
-                return None
-    return None
+            except Exception as error:  # An index out of range, for one, is to rise in its step.
+                doubt = str(error) if type(error) is Impure else f"it raises {type(error).__name__}"
+    if results is None and len(stretches) < stepper.length:
+        doubts[user_site()] = doubt or proof.doubt or _UNLIKE
+    return results
 
 
 class _Rolling:
@@ -81,7 +94,7 @@ class _Rolling:
         stretch, recording, loop, count = self.stretch, self.recording, self.loop, self.count
         variables = stretch.taken.outputs
         if stretch.tape and not config.enable_backprop:
-            raise _Doubt
+            raise Impure(_TANGLED)
         for x in variables:
             self._require_unwritten(x.stored_array)
         ends = [*[x.node for x in variables], *[None] * len(stretch.state)]
@@ -105,7 +118,7 @@ class _Rolling:
         """What is read after the loop would hold the last step's state."""
         root = root_of(self.recording.lift(array))
         if any(root is tracer for tracer in self.stretch.state):
-            raise _Doubt
+            raise Impure("it overwrites an array that is read after the step")
 
     def _follow_tape(self, ends: list[tuple[Any, int]]) -> None:
         entries = self.recording.entries
@@ -120,37 +133,37 @@ class _Rolling:
                 assert type(step) is Application
                 signature, *operands = entries[index]
                 if signature.op != step.op or self.stretch.is_outside(index):
-                    raise _Doubt
+                    raise Impure(_TANGLED)
                 self.links[index] = step
                 sources = list(zip(step.operands, operands, strict=True))
                 saved = [(x.data, i) for x, i in sources if i >= 0 and step.op.saves.inputs]
                 for array, at in saved + [(step.result, index)] * step.op.saves.output:
                     self._require_unwritten(array)
                     if self.recording.index_of(array) != at:
-                        raise _Doubt
+                        raise Impure(_TANGLED)
                 ends += sources
             elif self.links[index] is not step:
-                raise _Doubt
+                raise Impure(_TANGLED)
 
     def _close_over(self, node: VariableNode, index: int) -> None:
         variable = node.get_variable_or_none()
         if variable is not None and id(variable) in self.walk.variables:
             self._require_unwritten(variable.stored_array)
             if variable.node is not node or self.stretch.entry(variable) != index:
-                raise _Doubt
+                raise Impure(_TANGLED)
             if node not in self.closed_over:
                 self.closed_over[node] = self.loop.add_whole(variable)
             return
         is_returned = any(variable is y for y in self.stretch.taken.outputs)
         # A leaf that the step has made takes its gradient with it.
         if node.creator_node is not None or (variable is not None and not is_returned):
-            raise _Doubt
+            raise Impure(_TANGLED)
 
     def _operand(self, node: Any, index: int) -> Node:
         if node in self.closed_over:
             return self.closed_over[node]
         if node in self.arguments and self.arguments[node] != index:
-            raise _Doubt
+            raise Impure(_TANGLED)
         is_linked = node in self.arguments or (
             index in self.links and node is not None and node.creator_node is self.links[index]
         )
@@ -178,7 +191,7 @@ class _Rolling:
                 continue
             signature, *operands = recording.entries[index]
             if signature.op.kind is Kind.COLLECTIVE:
-                raise _Doubt
+                raise Impure("it communicates with other processes")
             step, sources = self.links.get(index), []
             for position, operand in enumerate(operands):
                 if operand < 0:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import marshal
 from collections.abc import Callable
 from typing import Any
 
+from staticgraph.capture.loops.numbering import Numbering
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.core.stepping import Stepper
@@ -56,39 +56,9 @@ class Stretch:
 
     def repeats(self, earlier: Stretch) -> bool:
         """Tell whether this step does to its inputs just what an earlier one did to its own."""
-        entries, scalars = self.recording.entries, self.recording.scalars
-        same_state = list(map(id, self.state)) == list(map(id, earlier.state))
-        if not same_state or len(self.effects) != len(earlier.effects):
-            return False
-        twins = dict(zip(self.inputs, earlier.inputs, strict=True))
-        if len(twins) < len(self.inputs):
-            return False
-        pairs = list(
-            zip(self.outputs + self.effects, earlier.outputs + earlier.effects, strict=True)
-        )
-        while pairs:
-            ours, theirs = pairs.pop()
-            if ours < 0 or theirs < 0:  # Their bytes tell the zeros apart.
-                both = max(ours, theirs) < 0 and {
-                    marshal.dumps(scalars[~i], 2) for i in (ours, theirs)
-                }
-                if not both or len(both) > 1:
-                    return False
-            elif ours in twins:
-                if twins[ours] != theirs:
-                    return False
-            elif self.is_outside(ours):
-                twins[ours] = theirs
-                if ours != theirs and not self._are_equal_arrays(ours, theirs):
-                    return False
-            else:
-                twins[ours], (a, *sources), (b, *others) = theirs, entries[ours], entries[theirs]
-                if a is not b:
-                    return False
-                pairs += zip(sources, others, strict=True)
-        return True
-
-    def _are_equal_arrays(self, *indices: int) -> bool:
-        """Each step makes its own constants with NumPy."""
-        arrays = [x.array() for x in self.recording.sources if x.index in indices]
-        return len(arrays) == 2 and len({(x.shape, x.dtype, x.tobytes()) for x in arrays}) == 1
+        numbering, meanings = Numbering(self.recording), []
+        for step in (self, earlier):
+            numbers = numbering.of_step(step.start, step.inputs, step.outputs + step.effects)
+            outputs, effects = numbers[: len(step.outputs)], set(numbers[len(step.outputs) :])
+            meanings.append((outputs, effects, list(map(id, step.state)), len(set(step.inputs))))
+        return meanings[0] == meanings[1] and len(set(self.inputs)) == len(self.inputs)

@@ -18,6 +18,7 @@ from staticgraph.capture.tracing.memo import record_step
 from staticgraph.capture.tracing.trace import Signature
 from staticgraph.capture.tracing.tracer import Tracer, array_of, final_value, is_lost, read, root_of
 from staticgraph.core import fields
+from staticgraph.core.forgetting import Forget
 from staticgraph.core.link import Link
 from staticgraph.core.row_gradients import RowGradient
 from staticgraph.core.scalars import Setting
@@ -27,6 +28,7 @@ from staticgraph.core.update_rule import UpdateRule
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import Device, device_of
 from staticgraph.ir.elementwise import add
+from staticgraph.ir.obstacles import Obstacle
 from staticgraph.support.arrays import Array, Sighting, is_array, loaded_cupy
 
 MAX_ITEMS = 1024
@@ -62,6 +64,7 @@ class CallRecording(ArrayRecording):
         self.uses: dict[int, Use] = {}
         self.steps: list[tuple[weakref.ref[Application], Any]] = []
         self.steps_before_read = 0
+        self.forgetting: list[weakref.ref[Forget]] = []
         self.tape_devices: set[Device] = set()  # Where the steps that need a gradient ran.
         self.walked_tape = False
         self.links: dict[int, Link] = {}
@@ -110,6 +113,18 @@ class CallRecording(ArrayRecording):
 
     def note_retained(self, node: VariableNode, array: Array) -> None:
         self.retained.append((weakref.ref(node), array))
+
+    def note_forgetting(self, step: Forget) -> None:
+        self.forgetting.append(weakref.ref(step))
+        self.steps += [(weakref.ref(stand_in), None) for stand_in in step.stand_ins]
+
+    def end_forgetting(self, keep_graph: bool) -> None:
+        """A step that a later backward pass may need holds Python code, and its arguments."""
+        for reference in reversed(self.forgetting):
+            if (step := reference()) is not None and (keep_graph or not step.give_way()):
+                self.keep_python(Obstacle.REAL_ARRAYS, "F.forget")
+                for node in step.inputs[:-1]:
+                    self.note_retained(node, node.data)
 
     def note_tape_walk(self) -> None:
         self.walked_tape = True
@@ -283,7 +298,10 @@ class CallRecording(ArrayRecording):
             self.check_error_state()
             if not self.plain and (found := deferred_gradients(self, step, entry, wanted, gys[0])):
                 return found
-        return step.input_gradients(wanted, gys, taped)
+        is_built_in_pass = self._is_built_in_pass
+        gxs = step.input_gradients(wanted, gys, taped)
+        self._is_built_in_pass = is_built_in_pass  # It may have run a pass of its own.
+        return gxs
 
     def foreign(self, name: str, function: Any, operands: Any, run: Callable[..., Any]) -> Any:
         return run(operands)
