@@ -26,7 +26,7 @@ FEWEST_ROWS = 1024
 
 
 class RowGradient(NamedTuple):
-    """A table of zeros with each of `values` added to the row that its index names."""
+    """A table of zeros with each of `values` added to the row that its index names, clamped."""
 
     rows: int
     indices: Array
@@ -37,23 +37,27 @@ class RowGradient(NamedTuple):
         count, row = math.prod(indices.shape), gy.shape[len(indices.shape) :]
         return cls(rows, ops.reshape(indices, (count,)), ops.reshape(gy, (count, *row)))
 
+    def _clamped(self) -> Array:
+        """`indices` stay those of the lookup, so that CSE finds the rows that it took."""
+        return ops.minimum(ops.maximum(self.indices, 0), self.rows - 1)
+
     def dense(self) -> Array:
         return ops.scatter_add(self.values, self.indices, self.rows)
 
     def merged(self) -> RowGradient:
         """Return the same gradient, with all but the last of the values for a row zero."""
-        sums = ops.scatter_add(self.values, last_equal(self.indices), len(self.indices))
+        sums = ops.scatter_add(self.values, last_equal(self._clamped()), len(self.indices))
         return RowGradient(self.rows, self.indices, sums)
 
     def totals(self) -> Array:
         """Return what `dense()[indices]` is."""
-        last = last_equal(self.indices)
+        last = last_equal(self._clamped())
         return ops.take(ops.scatter_add(self.values, last, len(self.indices)), last)
 
     def store(self, table: Array, values: Array) -> None:
         """Do `table[indices] = values`, where equal indices have equal values."""
         if slot.recorder is None or slot.recorder.plain:
-            concrete(table)[concrete(self.indices)] = concrete(values)
+            concrete(table)[concrete(self._clamped())] = concrete(values)
         else:
             assign(table, Put(whole_box(table.shape), (0,), True)(table, values, self.indices))
 
@@ -105,5 +109,7 @@ class Lookups:
         """Yield one gradient for each table, in arrays that nothing else holds."""
         for node, parts in self._parts.items():
             indices = ops.concat([ops.cast(part.indices, INDEX) for part in parts], 0)
-            indices = ops.minimum(ops.maximum(indices, 0), (rows := parts[0].rows) - 1)
-            yield node, RowGradient(rows, indices, ops.concat([x.values for x in parts], 0))
+            yield (
+                node,
+                RowGradient(parts[0].rows, indices, ops.concat([x.values for x in parts], 0)),
+            )

@@ -1,0 +1,70 @@
+"""Unrolls and jams the rows of a matrix-vector product.
+
+A core's prefetchers keep only so many lines of one stream in flight. Rows that lie far apart are
+separate streams, and four of them come from memory about half as fast again as one.
+"""
+
+from __future__ import annotations
+
+import math
+
+from staticgraph_kernels.description import (
+    Access,
+    Body,
+    Reduce,
+    Store,
+    Term,
+    ceil_div,
+    itemsize,
+    kept_axes,
+    open_numbers,
+)
+
+STREAMS = 4
+_FEWEST_BYTES = 128 << 10
+_FEWEST_ROWS = 64
+_MOST_SWEPT_TERMS = 4
+_MOST_TERMS = 32
+
+
+def in_streams(kernel: Reduce) -> Reduce:
+    """Return an equal kernel, which takes several rows at each point if that pays."""
+    shape, reduced, body = kernel
+    kept, last = kept_axes(kernel), len(shape) - 1
+    if open_numbers(kernel) or reduced != (last,) or not kept or len(body.terms) > _MOST_TERMS:
+        return kernel
+    axis = max(kept, key=shape.__getitem__)
+    swept = [term for term, axes in zip(body.terms, body.axes(kept), strict=True) if last in axes]
+    matrices = [x.access for x in swept if x.access is not None and x.access.strides[axis]]
+    read = {term.access.operand for term in body.terms if term.access is not None}
+    if (
+        len(matrices) != 1
+        or matrices[0].strides[last] != 1
+        or math.prod(shape) * itemsize(matrices[0].dtype) < _FEWEST_BYTES
+        or shape[axis] < _FEWEST_ROWS
+        or len(swept) > _MOST_SWEPT_TERMS
+        or max(body.sweeps()) > 1
+        or any([at.operand in read or at.strides[last] for at, _ in body.stores])
+    ):
+        return kernel
+    # The last stream may take a few rows again, which stores what is there already.
+    rows = ceil_div(shape[axis], STREAMS)
+    firsts = [min(stream * rows, shape[axis] - rows) for stream in range(STREAMS)]
+    return Reduce((*shape[:axis], rows, *shape[axis + 1 :]), reduced, _jammed(body, axis, firsts))
+
+
+def _jammed(body: Body, axis: int, firsts: list[int]) -> Body:
+    """Return the body once for each first row. What they have in common is there once."""
+    terms: dict[Term, int] = {}
+    stores: list[Store] = []
+    for first in firsts:
+
+        def moved(access: Access, first: int = first) -> Access:
+            return access._replace(offset=access.offset + first * access.strides[axis])
+
+        own, numbers = body.with_accesses(moved), list[int]()
+        for term in own.terms:
+            renumbered = term._replace(args=tuple([numbers[arg] for arg in term.args]))
+            numbers.append(terms.setdefault(renumbered, len(terms)))
+        stores += [Store(access, numbers[term]) for access, term in own.stores]
+    return Body(tuple(terms), tuple(stores))
