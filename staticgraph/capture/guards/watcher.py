@@ -215,7 +215,7 @@ class CoverageWatcher(Watcher):
             elif event == "exception" and is_users and not issubclass(argument[0], _ENDS):
                 self.coverage.handles_error = True
                 self.surprised |= not self.expected.handles_error
-            if filling:
+            if filling and not self.tests_identity:
                 filling.observe(frame, event)
             if inspects or (is_users and self._has_onlookers):
                 self._on_line(frame, event, argument)
