@@ -43,6 +43,7 @@ def cache_with_a_position_on_the_host(fw, jit):
     @jit
     def attend(cache, x, position):
         cache[:, position] = x
+        cache[..., position % 3 : position % 3 + 2] = x[0, :2]
         return (cache * x[:, None]).sum(2)
 
     cache = zeros((6, 5, 4))

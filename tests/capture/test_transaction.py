@@ -139,6 +139,18 @@ def test_a_followed_step_fails_anywhere(training, error):
     assert sg.stats(step).followed == sg.stats(step).replays
 
 
+def test_a_step_on_the_rows_of_a_table_is_interrupted_anywhere(training):
+    def is_of_rows(frame):
+        return frame.f_code.co_filename.endswith(("row_gradients.py", "rowwise.py", "fields.py"))
+
+    training.layer, training.batch = L.EmbedID(1024, 1, initialW=0), [np.arange(1024)]
+    training.optimizer = sg.optimizers.LazyAdam(ALPHA, BETA, BETA, 1e-30).setup(training.layer)
+    step = sg.static_graph(training.followed_step)
+    for _ in range(4):
+        step(training.batch)
+    assert fail_everywhere(training, step, Saboteur(KeyboardInterrupt, is_of_rows)) > 15
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_an_update_that_runs_in_pieces_fails_anywhere(training, error):
     def is_half_done(frame):

@@ -12,11 +12,14 @@ import numpy as np
 
 from staticgraph.capture.tracing.numpy_rules import _is_plain_array, _require, stored_as
 from staticgraph.capture.tracing.regions import Region, region_of
+from staticgraph.capture.tracing.trace import needed_by
 from staticgraph.capture.tracing.tracer import State, Tracer, array_of, real_of, root_of, state_of
-from staticgraph.ir import indexing, ops
+from staticgraph.ir import elementwise, indexing, ops
 from staticgraph.ir.movement import inverse_axes
 from staticgraph.ir.obstacles import Obstacle
-from staticgraph.ir.spec import BOOL
+from staticgraph.ir.op import Kind
+from staticgraph.ir.sources import Iota
+from staticgraph.ir.spec import BOOL, INDEX
 from staticgraph.support.arrays import Array, is_gpu_array
 
 if TYPE_CHECKING:
@@ -41,7 +44,7 @@ def write_to_view(recording: ArrayRecording, view: Tracer, value: Array) -> bool
 def set_item(recording: ArrayRecording, array: Tracer, key: Any, value: Any) -> None:
     """Do `array[key] = value`."""
     recording.make_copies(id(root_of(array)))
-    root, items = root_of(array), key if type(key) is tuple else (key,)
+    root, items = root_of(array), (given := key if type(key) is tuple else (key,))
     _require(region_of(array) is not None and _may_be_revised(recording, root, value))
     _require(all([_is_index(item, array) for item in items]))
     if _is_watched_by_others(recording, root):
@@ -51,15 +54,44 @@ def set_item(recording: ArrayRecording, array: Tracer, key: Any, value: Any) -> 
     else:
         # A scalar would be read, since a lookup by one gives a view.
         items = tuple([recording.copy(x) if type(x) is Tracer else x for x in items])
-        selection = indexing.select(array, items)
+        selection = _select(recording, array, items)
         region = region_of(selection.view)
         if region is None:
             raise TypeError("it is an empty part of a new axis")
         if selection.rows is None:
             _set_box(recording, selection.view, region, stored_as(array, value))
         else:
-            _require(not _aliases(root, *(key if type(key) is tuple else (key,))))
+            _require(not _aliases(root, *given))
             _set_rows(recording, selection, region, stored_as(array, value))
+
+
+def _select(recording: ArrayRecording, array: Tracer, items: tuple[Any, ...]) -> indexing.Selection:
+    """A slice between two tracers selects rows, for as long as its length stays the same."""
+    windows = [position for position, item in enumerate(items) if _is_window(item)]
+    if len(windows) != 1 or any([type(x) is list or hasattr(x, "shape") for x in items]):
+        return indexing.select(array, items)
+    before, (window, *after) = items[: windows[0]], items[windows[0] :]
+    view = indexing.select(array, (*before, slice(None), *after)).view
+    if any([item is ... for item in before]):
+        axis = view.ndim - 1 - sum([type(item) is not int for item in after])
+    else:
+        axis = sum([type(item) is not int for item in before])
+    start, stop = (ops.cast(recording.copy(x), INDEX) for x in (window.start, window.stop))
+    difference = recording.index_of(elementwise.subtract(stop, start))
+    behind = needed_by(recording.entries, [difference], recording.peeked)
+    _require(all([recording.entries[index][0].op.kind is not Kind.COLLECTIVE for index in behind]))
+    length = int(recording.peek(difference))
+    _require(0 <= length <= view.shape[axis])
+    ops.check_range(recording.pending_tracer(difference), length, length + 1)
+    first = ops.check_range(start, 0, view.shape[axis] - length + 1)
+    return indexing.Selection(
+        view, elementwise.add(first, Iota(length, INDEX)(first)), (axis,), axis
+    )
+
+
+def _is_window(item: Any) -> bool:
+    ends = (item.start, item.stop) if type(item) is slice and item.step is None else [None]
+    return all([type(x) is Tracer and not x.shape and x.dtype.kind == "i" for x in ends])
 
 
 def _may_be_revised(recording: ArrayRecording, root: Tracer, value: Any) -> bool:
@@ -83,6 +115,8 @@ def _write_now(recording: ArrayRecording, array: Tracer, key: Any, value: Any) -
     def computed(x: Any) -> Any:
         if type(x) is tuple:
             return tuple(map(computed, x))
+        if type(x) is slice:
+            return slice(*computed((x.start, x.stop, x.step)))
         if type(x) is Tracer:
             x._recorder.settle(x, obstacle, keeps=False)
         return real_of(x)

@@ -24,6 +24,7 @@ VIEWS = """
 ITEMS = """
     :  :  :  0  -1  2  1:  :-1  ::2  ::-1  2:1  None  ...  i  i  i%2  rows  rows  rows%2  rows[:1]
     rows[:,None]  rows[:0]  rows.astype('u1')  rows[0]  [0,-1,0]  np.arange(1)  np.int8(1)
+    i+1:i+2  i+1:i+3  i:i+1  i%2:rows[0]%3
 """
 ODD_ITEMS = "b>0  b[0]>0  True  i:  0.5  b  ()  [True]  i>0"
 VALUES = """
@@ -106,6 +107,10 @@ def two_axes(big, rows, x):
     return big[rows].sum()
 
 
+def a_window(big, rows, x):
+    big[rows[0] : rows[0] + 2, 1:] = x[1:]
+
+
 def a_box(big, rows, x):
     old = big[0, :3].copy()
     big[0, :3] += 1
@@ -113,7 +118,7 @@ def a_box(big, rows, x):
     return old * big[0, :3]
 
 
-@pytest.mark.parametrize("write", [one_row, some_rows, an_inner_axis, two_axes, a_box])
+@pytest.mark.parametrize("write", [one_row, some_rows, an_inner_axis, two_axes, a_window, a_box])
 def test_the_cost_does_not_grow_with_the_array(write):
     """No kernel's grid, and nothing that a replay allocates, is anything like as large."""
     big, expected = np.zeros((2, 1 << 16, 8), np.float32)
