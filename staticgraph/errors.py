@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import linecache
 import os
 import sys
@@ -61,11 +62,18 @@ class InvalidType(Exception):
         return Exception.__new__, (type(self), *self.args), {**vars(self), "args": self.args}
 
 
-class ShapeError(InvalidType):
+class ShapeError(InvalidType, ValueError):
     """Shapes or dtypes do not fit together."""
 
     def __init__(self, summary: str, *, cause: str, fix: str) -> None:
         super().__init__(fix, cause, explained(summary, cause, fix))
+
+
+@functools.cache
+def also(kind: type[Exception], chainers: type[Exception]) -> type[Exception]:
+    """Return a `kind` of error that is caught too by code that expects Chainer's for its cause."""
+    members = {"__init__": Exception.__init__, "__reduce__": lambda error: (kind, error.args)}
+    return type(kind.__name__, (kind, chainers), {"__module__": kind.__module__, **members})
 
 
 class ExportError(ValueError):

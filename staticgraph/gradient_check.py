@@ -30,8 +30,13 @@ def _on_host(y: Any) -> Array:
     return None if y is None else np.array(CPU.send(as_array(y)), np.float64)
 
 
-def _require_smooth(samples: Sequence[Sequence[Array]], atol: float, rtol: float) -> None:
-    """Raise unless each output, sampled at five even steps, lies on a parabola."""
+def _require_smooth(
+    samples: Sequence[Sequence[Array]], atol: float, rtol: float, eps: float
+) -> None:
+    """Raise unless each output, sampled at five even steps, lies on a parabola.
+
+    `eps` is the precision of the outputs.
+    """
     basis = np.vander(np.arange(-2.0, 3.0), 3)
     for index, outputs in enumerate(zip(*samples, strict=True)):
         if outputs[0] is None:
@@ -41,7 +46,7 @@ def _require_smooth(samples: Sequence[Sequence[Array]], atol: float, rtol: float
         smooth = (finite == finite[0]).all()
         values = values[:, finite.all(axis=0)]
         misfit = np.linalg.norm(values - basis @ np.linalg.pinv(basis) @ values, axis=0)
-        rounding = 1e-12 * np.abs(values).max(axis=0)
+        rounding = max(2 * eps, 1e-12) * np.abs(values).max(axis=0)
         if not smooth or (misfit > atol + rtol * np.ptp(values, axis=0) + rounding).any():
             raise NondifferentiableError(f"output {index} is not smooth near these inputs")
 
@@ -64,6 +69,8 @@ def numerical_grad(
     if eps <= 0 or any(x.dtype.kind != "f" for x in inputs):
         raise RuntimeError("numerical_grad needs floating-point inputs and a positive eps")
 
+    precisions = {0.0}
+
     def outputs_at(x: Array, index: tuple[int, ...], step: float) -> list[Array]:
         if step == 0 and center_outputs is not None:
             return list(map(_on_host, center_outputs))
@@ -72,7 +79,10 @@ def numerical_grad(
             x[index] = original + step
         try:
             with using_config("type_check", False):
-                return list(map(_on_host, _as_tuple(f())))
+                ys = _as_tuple(f())
+            dtypes: list[Any] = [getattr(y, "dtype", np.dtype(float)) for y in ys]
+            precisions.update(float(np.finfo(x).eps) for x in dtypes if x.kind == "f")
+            return list(map(_on_host, ys))
         finally:
             with working_on(x):
                 x[index] = original
@@ -84,7 +94,7 @@ def numerical_grad(
         for index in np.ndindex(x.shape):
             samples = [outputs_at(x, index, step * eps) for step in steps]
             if detect_nondifferentiable:
-                _require_smooth(samples, diff_atol, diff_rtol)
+                _require_smooth(samples, diff_atol, diff_rtol, max(precisions))
             for low, high, gy in zip(samples[0], samples[-1], gys, strict=True):
                 if gy is not None and low is not None:
                     gx[index] += ((high - low) * gy).sum() / (2 * eps)
@@ -133,6 +143,8 @@ def check_backward(
     pairs = [(y, gy) for y, gy in zip(ys, gys, strict=True) if y is not None and gy is not None]
     variables = [x for x, _ in floats]
     gxs = backprop.grad([y for y, _ in pairs], variables, [gy for _, gy in pairs], set_grad=True)
+    if any(skip and gx is not None for (_, skip), gx in zip(floats, gxs, strict=True)):
+        raise RuntimeError("an input that no_grads leaves out has got a gradient")
 
     directions = [np.random.normal(size=x.shape) * (not skip) for x, skip in floats]
     length = math.sqrt(sum(np.square(direction).sum() for direction in directions)) or 1

@@ -17,7 +17,7 @@ from staticgraph.core.tape import (
     walking_tape,
 )
 from staticgraph.core.variable import Variable, as_array, as_variable, wrap
-from staticgraph.errors import explained
+from staticgraph.errors import also, explained
 from staticgraph.ir import ops
 from staticgraph.ir.op import Operand, lift
 from staticgraph.ir.spec import Value, describe
@@ -66,6 +66,12 @@ def _kept(gradient: Value, handed_out: set[int]) -> Value:
     return gradient
 
 
+def _is_stepwise(seeds: dict[VariableNode, Value], retain_grad: bool) -> bool:
+    """Tell whether bundles must be expanded. A compiled pass has no gradients of integers."""
+    has_integers = any([node.dtype.kind != "f" for node in seeds])
+    return retain_grad or has_integers or slot.recorder is not None
+
+
 def _accumulate(
     seeds: dict[VariableNode, Value], taped: bool, retain_grad: bool, loss_scale: float | None
 ) -> None:
@@ -78,8 +84,8 @@ def _accumulate(
         if variable is None:
             return
         if node.creator_node is not None:
-            is_own_seed = retain_grad and node in starts and variable._grad is not None
-            if not is_own_seed:
+            is_own_seed = node in starts and variable._grad is not None
+            if (retain_grad and not is_own_seed) or (node in starts and not retain_grad):
                 variable._set_grad(_kept(gradient, handed_out) if retain_grad else None)
             return
         if not variable._requires_grad:  # It has been frozen since the forward pass.
@@ -95,7 +101,7 @@ def _accumulate(
     is_dense = taped or (recorder is not None and recorder.is_export)
     lookups = None if is_dense else Lookups(is_updated_by_rows)
     with using_config("enable_backprop", taped):
-        stepwise = retain_grad or recorder is not None
+        stepwise = _is_stepwise(seeds, retain_grad)
         backpropagate(seeds, taped, finished, None, stepwise, lookups, _noting(handed_out))
     for node, rows in lookups.gradients() if lookups else ():
         variable = node.get_variable_or_none()
@@ -113,6 +119,8 @@ def backward_from(
     """Do the work of `Variable.backward`."""
     walking_tape()
     if output.node.creator_node is None:
+        if output.requires_grad and output.size == 1 and output.grad is None:
+            output._set_grad(_ones(output, loss_scale))
         return
     seed = output.grad_var if taped else output.grad
     if seed is None and output.size == 1:
@@ -131,8 +139,6 @@ def backward_from(
 def _seeds(
     outputs: Sequence[Variable], gradients: Sequence[Any], taped: bool
 ) -> dict[VariableNode, Value]:
-    if len(gradients) != len(outputs):
-        raise ValueError(f"{len(outputs)} outputs need as many gradients, not {len(gradients)}")
     seeds: dict[VariableNode, Value] = {}
     for output, gradient in zip(outputs, gradients, strict=True):
         if gradient is not None:
@@ -147,6 +153,26 @@ def _require_variables(name: str, values: Any) -> None:
         raise TypeError(f"{name} must be a list or tuple of Variables")
 
 
+def _one_each(name: str, gradients: Any, variables: Sequence[Variable]) -> list[Any]:
+    if gradients is None:
+        return [None] * len(variables)
+    if isinstance(gradients, Variable):
+        raise also(TypeError, ValueError)(f"{name} must be a list or tuple, not one Variable")
+    if len(gradients := list(gradients)) != len(variables):
+        raise ValueError(f"{name} needs {len(variables)} gradients, not {len(gradients)}")
+    return gradients
+
+
+def _own_gradients(outputs: Sequence[Variable]) -> list[Variable | None]:
+    """Return each output's `grad_var` once. A leaf's is already where it would be left."""
+    if len({y.node for y in outputs}) < len(outputs):
+        debugging.warn("an output is listed twice, and its gradient counts once", RuntimeWarning)
+    if any([y.grad_var is None for y in outputs]):
+        debugging.warn("an output's grad is None, so nothing flows from it", RuntimeWarning)
+    last = {y.node: index for index, y in enumerate(outputs) if y.creator_node is not None}
+    return [y.grad_var if last.get(y.node) == index else None for index, y in enumerate(outputs)]
+
+
 def backward(
     outputs: Sequence[Variable],
     grad_outputs: Sequence[Any] | None = None,
@@ -155,11 +181,18 @@ def backward(
 ) -> None:
     """Backpropagate from several outputs at once, adding to the gradients of the leaves."""
     _require_variables("outputs", outputs)
-    if grad_outputs is None:
-        grad_outputs = [output.grad_var for output in outputs]
-    seeds = _seeds(outputs, grad_outputs, enable_double_backprop)
-    seeds = {node: seed for node, seed in seeds.items() if node.creator_node is not None}
+    walking_tape()
+    gradients = _own_gradients(outputs) if grad_outputs is None else grad_outputs
+    seeds = _seeds(outputs, _one_each("grad_outputs", gradients, outputs), enable_double_backprop)
     _accumulate(seeds, enable_double_backprop, retain_grad=False, loss_scale=None)
+
+
+def _is_aside(x: Variable, outputs: Sequence[Variable]) -> bool:
+    """Tell whether no output depends on an intermediate, so that nothing flows through it."""
+    ends = [y.node for y in outputs]
+    return x.creator_node is not None and nodes_between(ends, [x.node], True, False).isdisjoint(
+        ends
+    )
 
 
 def grad(
@@ -174,13 +207,15 @@ def grad(
 ) -> list[Variable | None]:
     """Return the gradient of the outputs' sum for each input, or None where there is no path.
 
+    `grad_inputs` are gradients that the inputs start with, and that flow on from them.
     No `.grad` changes unless `set_grad` or `retain_grad` asks for it.
     """
     _require_variables("outputs", outputs)
     _require_variables("inputs", inputs)
     taped = enable_double_backprop
-    starts = list([None] * len(outputs) if grad_outputs is None else grad_outputs)
-    for index, output in enumerate(outputs[: len(starts)]):
+    starts = _one_each("grad_outputs", grad_outputs, outputs)
+    extras = _one_each("grad_inputs", grad_inputs, inputs)
+    for index, output in enumerate(outputs):
         if starts[index] is None:
             starts[index] = _ones(output, loss_scale)
     found: dict[VariableNode, Variable | None] = {x.node: None for x in inputs}
@@ -196,16 +231,18 @@ def grad(
                 retained._set_grad(result)
 
     with using_config("enable_backprop", taped):
-        seeds = _seeds(outputs, starts, taped)
+        aside = {
+            i: x for i, x in enumerate(extras) if x is not None and _is_aside(inputs[i], outputs)
+        }
+        flowing = [None if index in aside else extra for index, extra in enumerate(extras)]
+        seeds = _seeds([*outputs, *inputs], starts + flowing, taped)
         handed_out |= _owners(seeds.values())
-        stepwise = retain_grad or slot.recorder is not None
+        stepwise = _is_stepwise(seeds, retain_grad)
         relevant = nodes_between(list(seeds), list(found), stepwise, taped)
         backpropagate(seeds, taped, finished, relevant, stepwise, lent=_noting(handed_out))
         results = [found[x.node] for x in inputs]
-        for index, extra in enumerate(grad_inputs or ()):
-            if extra is not None:
-                result = results[index]
-                results[index] = as_variable(extra) if result is None else result + extra
+        for index, extra in aside.items():
+            results[index] = as_variable(extra)
     if set_grad:
         for x, result in zip(inputs, results, strict=True):
             x._set_grad(result)

@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from staticgraph.core.recording import slot
-from staticgraph.errors import PACKAGE_FOLDER, Site, explained
-from staticgraph.ir.op import concrete
+from staticgraph.errors import PACKAGE_FOLDER, Site, explained, user_site
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import concrete, keep_python
 from staticgraph.ir.spec import Value
 from staticgraph.support.arrays import working_on
+
+_warned: dict[str, dict[Any, Any]] = {}  # By file, so that the default filter shows each once.
 
 
 def users_stack() -> traceback.StackSummary:
     """Return the calls in progress, outermost first, without this package's own."""
     frames = [x for x in traceback.extract_stack() if not x.filename.startswith(PACKAGE_FOLDER)]
     return traceback.StackSummary.from_list(frames)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn of a likely mistake at the user's line, in every call: a replay would stay silent."""
+    keep_python(Obstacle.UNGUARDED, "it gives a warning")
+    file, line, _ = user_site() or Site("<unknown>", 0)
+    registry = _warned.setdefault(file, {})
+    warnings.warn_explicit(message, category, file, line, registry=registry)
 
 
 def _has_nan(values: Iterable[Value | None]) -> bool:

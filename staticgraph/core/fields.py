@@ -24,7 +24,9 @@ TABLES = frozenset(
     {SETTINGS, RULE_STATE, "_children", "_hooks", "_params", "_parent", "hyperparam"}
 )
 """Fields whose type the framework never changes."""
-FIXED_DEFAULTS = ("_initial_device", "_local_hooks", "_use_fp32_update", "_within_init_scope")
+FIXED_DEFAULTS = (
+    "_initial_device", "_is_shared", "_local_hooks", "_use_fp32_update", "_within_init_scope",
+)  # fmt: skip
 """Fields that only instances override: their class defaults never change."""
 
 

@@ -12,8 +12,10 @@ from staticgraph.core.random import generator
 from staticgraph.core.recording import slot
 from staticgraph.core.tape import Application, Creator, VariableNode
 from staticgraph.core.variable import Variable, wrap
-from staticgraph.ir import Array
+from staticgraph.ir import Array, lift
 from staticgraph.ir.movement import Reshape, stop_gradient
+from staticgraph.ir.obstacles import Obstacle
+from staticgraph.ir.op import keep_python
 from staticgraph.ir.recomputing import Recomputed
 from staticgraph.support.configuration import (
     config,
@@ -23,12 +25,31 @@ from staticgraph.support.configuration import (
 )
 
 
+class _Seen:
+    """Copies of the state that a call read, in order. `outer` is that of the `forget` around it."""
+
+    def __init__(self) -> None:
+        self.outer, self.read = config.recomputation, 0
+        self.copies: list[Array] = []
+
+    def next(self, state: Array) -> Array:
+        keep_python(Obstacle.UNGUARDED, "F.forget has to remember running statistics")
+        if self.read == len(self.copies):
+            self.copies.append(lift(state).copy() if self.outer is None else self.outer.next(state))
+        self.read += 1
+        return lift(self.copies[self.read - 1])
+
+
+def as_first_seen(state: Array) -> Array:
+    """Return an array that its reader goes on to update, as the first call of `forget` saw it."""
+    return lift(state) if config.recomputation is None else config.recomputation.next(state)
+
+
 class Forget(Creator):
     """A whole call as one step of the tape, which keeps only the call's arguments."""
 
     def __init__(self, func: Callable[..., Any], xs: Sequence[Variable]) -> None:
-        self.func, self.train = func, config.train
-        generator.position()  # Started later, the numbers could be others the second time.
+        self.func, self.train, self.seen = func, config.train, _Seen()
         self.random_state = generator.state
         # The links inside need their gradients even if no argument does, so one input always does.
         self.inputs = (*(x.node for x in xs), Variable().node)
@@ -52,7 +73,9 @@ class Forget(Creator):
         return is_spent
 
     def call(self, xs: Sequence[Variable]) -> tuple[Variable, ...]:
-        result = self.func(*xs)
+        self.seen.read = 0
+        with using_config("recomputation", self.seen):
+            result = self.func(*xs)
         ys = result if isinstance(result, tuple) else (result,)
         if not all(isinstance(y, Variable) for y in ys):
             raise RuntimeError("the function that forget calls must return Variables")
@@ -60,8 +83,7 @@ class Forget(Creator):
 
     @contextlib.contextmanager
     def _as_it_first_ran(self, anew: Callable[[Array], Array]) -> Iterator[None]:
-        counter, started = self.random_state
-        now, generator.state = generator.state, (anew(counter), started)
+        now, generator.state = generator.state, anew(self.random_state)
         try:
             with using_config("train", self.train), using_config("in_recomputing", True):
                 yield

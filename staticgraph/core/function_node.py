@@ -61,7 +61,7 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
     rank = 0
     _hook_type = FunctionHook
     _input_indexes_to_retain: Sequence[int] = ()
-    _output_indexes_to_retain: Sequence[int] = ()
+    _output_indexes_to_retain: Sequence[int] | None = None
     _retained_input_data: Mapping[int, Array] = {}
     _retained_output_data: tuple[Array, ...] = ()
 
@@ -91,7 +91,10 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
             for index in self._input_indexes_to_retain:
                 xs[index].retain_data()
             self._retained_input_data = {i: arrays[i] for i in self._input_indexes_to_retain}
-            self._retained_output_data = tuple([results[i] for i in self._output_indexes_to_retain])
+            for index in self._output_indexes_to_retain or ():
+                ys[index].retain_data()
+            kept = self._output_indexes_to_retain or ()
+            self._retained_output_data = tuple([results[i] for i in kept])
         return ys
 
     def _check_results(self, results: Any) -> None:
@@ -111,16 +114,27 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
         """Return a gradient, or None, for each listed input or else for every input."""
         return (None,) * len(target_input_indexes)
 
-    def input_gradients(self, wanted: list[int], gys: list[Any], taped: bool) -> list[Value | None]:
-        keep_python(Obstacle.REAL_ARRAYS, self.label)
-        given = [gy if taped or gy is None else wrap(_as_array(gy), True) for gy in gys]
-        gxs = self.backward(tuple(wanted), tuple(given))
+    def backward_accumulate(
+        self, target_input_indexes: tuple[int, ...], grad_outputs: Any, grad_inputs: Any
+    ) -> Sequence[Variable | None]:
+        """Add `backward`'s gradients to those so far. A subclass may define this in its place."""
+        gxs = self._listed(self.backward(target_input_indexes, grad_outputs), target_input_indexes)
+        pairs = zip(gxs, grad_inputs, strict=True)
+        return tuple([a if b is None else b if a is None else a + b for a, b in pairs])
+
+    def _listed(self, gxs: Any, wanted: Sequence[int]) -> Sequence[Any]:
         if not isinstance(gxs, tuple | list) or len(gxs) not in (len(self.inputs), len(wanted)):
             raise ValueError(
                 f"{self.label}.backward must return a tuple with one gradient for each of its "
                 f"{len(self.inputs)} inputs, or for each one asked for"
             )
-        gxs = [gxs[index] for index in wanted] if len(gxs) == len(self.inputs) else gxs
+        return [gxs[index] for index in wanted] if len(gxs) == len(self.inputs) else gxs
+
+    def input_gradients(self, wanted: list[int], gys: list[Any], taped: bool) -> list[Value | None]:
+        keep_python(Obstacle.REAL_ARRAYS, self.label)
+        given = [gy if taped or gy is None else wrap(_as_array(gy), True) for gy in gys]
+        none_yet = (None,) * len(wanted)  # The tape does the adding.
+        gxs = self._listed(self.backward_accumulate(tuple(wanted), tuple(given), none_yet), wanted)
         checked = map(self._checked_gradient, wanted, gxs)
         return [gx if taped or gx is None else gx.array for gx in checked]
 
@@ -128,7 +142,8 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
         node = self.inputs[index]
         if gx is None or node.dtype is None or (gx := as_variable(_as_array(gx)))._data is None:
             return None
-        if gx.shape != node.shape or (config.debug and gx.dtype != node.dtype):
+        is_convertible = gx.dtype.kind == node.dtype.kind and not config.debug
+        if gx.shape != node.shape or not (gx.dtype == node.dtype or is_convertible):
             raise (ValueError if gx.shape != node.shape else TypeError)(
                 f"{self.label}.backward returned {describe(gx)} as the gradient of input {index}, "
                 f"which is {describe(node)}"
@@ -151,18 +166,21 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
 
     def unchain(self) -> None:
         super().unchain()
-        self._retained_input_data = {}
+        self.inputs, self._retained_input_data = None, {}
 
     def get_retained_inputs(self) -> tuple[Variable | None, ...]:
         self._restore_inputs()
         nodes = [self.inputs[index] for index in self._input_indexes_to_retain if self.inputs]
         return tuple([None if node.data is None else node.get_variable() for node in nodes])
 
+    def _retained_outputs(self) -> dict[int, Array]:
+        indexes = self._output_indexes_to_retain or ()
+        return dict(zip(indexes, self._retained_output_data, strict=False))
+
     def get_retained_outputs(self) -> tuple[Variable | None, ...]:
         ys = []
-        for index, data in zip(
-            self._output_indexes_to_retain, self._retained_output_data, strict=False
-        ):
+        indexes = self._output_indexes_to_retain or ()
+        for index, data in zip(indexes, self._retained_output_data, strict=False):
             node = self.outputs[index]()
             if node is None:  # Nothing used this output, but the gradient's gradient may.
                 node = Variable(data).node
@@ -177,11 +195,9 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
     @property
     def output_data(self) -> tuple[Array, ...]:
         """The arrays of the retained outputs, with None for the others."""
-        if not self._retained_output_data:
+        if self._output_indexes_to_retain is None:
             raise RuntimeError(f"{self.label} retains no output; call retain_outputs in forward")
-        retained = dict(
-            zip(self._output_indexes_to_retain, self._retained_output_data, strict=True)
-        )
+        retained = self._retained_outputs()
         return tuple(map(retained.get, range(len(self.outputs))))
 
 

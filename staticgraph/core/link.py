@@ -12,12 +12,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from staticgraph.core.debugging import warn
 from staticgraph.core.hooks import Hookable, LinkHook, call_link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.recording import Decoration, slot
 from staticgraph.core.serializer import Checker, Deserializer
-from staticgraph.devices.device import CPU, DeviceResident, get_device, overwrite
-from staticgraph.initializers import as_initializer
+from staticgraph.devices.device import CPU, Device, DeviceResident, GpuDevice, get_device, overwrite
+from staticgraph.initializers import Constant, as_initializer
 from staticgraph.support.arrays import is_array
 from staticgraph.support.configuration import config
 
@@ -47,8 +48,16 @@ class Link(Hookable, DeviceResident):
         self._params: set[str] = set()
         self._persistent: set[str] = set()
         for name, spec in params.items():
-            has_dtype = isinstance(spec, tuple) and len(spec) == 2 and not np.isscalar(spec[1])
+            has_dtype = isinstance(spec, tuple) and len(spec) == 2
+            has_dtype = has_dtype and not isinstance(spec[1], int | np.integer)
             self.add_param(name, *(spec if has_dtype else (spec,)))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        later = cls.__mro__[cls.__mro__.index(Link) + 1 :]
+        calls = [vars(base)["__call__"] for base in later if "__call__" in vars(base)]
+        if calls and not hasattr(cls, "forward"):  # `Link.__call__` would hide it.
+            cls.forward = calls[0]  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if slot.recorder is not None:
@@ -115,6 +124,8 @@ class Link(Hookable, DeviceResident):
     ) -> None:
         """Register a new parameter."""
         self._require_unused(name)
+        if shape is None and is_array(initializer):
+            shape, initializer = initializer.shape, Constant(initializer, initializer.dtype)
         filler = as_initializer(np.nan if initializer is None else initializer)
         if initializer is None:
             filler.dtype = dtype
@@ -170,6 +181,8 @@ class Link(Hookable, DeviceResident):
 
     def count_params(self) -> int:
         """Return the number of trainable numbers. Uninitialized parameters count as none."""
+        if unsized := [path for path, param in self.namedparams() if param._data is None]:
+            warn(f"{', '.join(unsized)}: not counted, since the first call gives the size")
         return sum(param.size for param in self.params(include_uninit=False))
 
     def cleargrads(self) -> None:
@@ -270,8 +283,17 @@ class Link(Hookable, DeviceResident):
             if is_array(value := getattr(self, name)):
                 setattr(self, name, self._device.send(value))
         for child in self.children():
-            child.to_device(self._device)
+            child._follow_to(self._device)
         return self
+
+    def _follow_to(self, device: Device) -> None:
+        """Move with the parent. A link from before `to_device` overrides `to_cpu` and `to_gpu`."""
+        if device == CPU and type(self).to_cpu is not Link.to_cpu:
+            self.to_cpu()
+        elif isinstance(device, GpuDevice) and type(self).to_gpu is not Link.to_gpu:
+            self.to_gpu(device.index)
+        else:
+            self.to_device(device)
 
     def serialize(self, serializer: Any) -> None:
         """Save or load parameters, persistent values and children."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from staticgraph.core.recording import slot
 from staticgraph.core.variable import Variable
-from staticgraph.devices.device import CPU, Device, get_device
+from staticgraph.devices.device import BUILT_IN_DEVICES, CPU, Device, get_device
 from staticgraph.initializers import as_initializer
 from staticgraph.support.aligned import aligned_empty
 from staticgraph.support.arrays import is_array
@@ -21,7 +21,8 @@ class Parameter(Variable):
 
     update_rule: Any = None
     initializer: Any = None
-    _initial_device: Device = CPU
+    _initial_device: Device = CPU  # Afterwards too, if the user has defined its class.
+    _starts_with_zeros = False  # Whether `zerograd` came before the array.
 
     def __init__(
         self,
@@ -52,10 +53,9 @@ class Parameter(Variable):
         as_initializer(self.initializer)(array)
         self.array = device.send(array)
         self.cleargrad()
-
-    @property
-    def is_initialized(self) -> bool:
-        return self._data is not None
+        if self._starts_with_zeros:
+            self._starts_with_zeros = False
+            self.zerograd()
 
     @property
     def requires_grad(self) -> bool:
@@ -80,34 +80,52 @@ class Parameter(Variable):
 
     @property
     def device(self) -> Device:
-        return self._initial_device if self._data is None else super().device
+        is_kept = self._data is None or not isinstance(self._initial_device, BUILT_IN_DEVICES)
+        return self._initial_device if is_kept else super().device
 
     def to_device(self, device: Any) -> None:
-        if self._data is None:
-            self._initial_device = get_device(device)
-        else:
-            super().to_device(device)
+        target = get_device(device)
+        if self._data is None or not isinstance(target, BUILT_IN_DEVICES):
+            self._initial_device = target
+        elif not isinstance(self._initial_device, BUILT_IN_DEVICES):
+            self._initial_device = CPU
+        super().to_device(target)
 
     def copydata(self, var: Variable) -> None:
-        if var._data is None:
-            return
-        if self._data is None:
+        if self._data is None and var._data is not None:
             self.initialize(var.shape)
-        super().copydata(var)
-        self.note_new_values()
+        if self._data is not None:
+            super().copydata(var)
+            self.note_new_values()
 
     def note_new_values(self) -> None:
         """Call this after writing to the array of a parameter whose rule has `use_fp32_update`."""
         if self.dtype == np.float16 and hasattr(self.update_rule, "follow"):
             self.update_rule.follow(self)
 
+    def addgrad(self, var: Variable) -> None:
+        if self._data is None and var.grad is not None:
+            self.initialize(var.shape)
+        super().addgrad(var)
+
+    def cleargrad(self) -> None:
+        if self._data is None and self._starts_with_zeros:
+            self._starts_with_zeros = False
+        self._set_grad(None)
+
     def zerograd(self) -> None:
-        if self._requires_grad:
-            super().zerograd()
-        else:
+        if not self._requires_grad:
             self.cleargrad()
+        elif self._data is None:
+            self._starts_with_zeros = True
+        else:
+            super().zerograd()
 
     def update(self) -> None:
         """Apply this parameter's update rule to its gradient, unless it is frozen."""
-        if self.update_rule is not None and self._requires_grad:
-            self.update_rule.update(self)
+        rule = self.update_rule
+        if rule is not None and self._requires_grad:
+            if self._data is not None:
+                rule.update(self)
+            elif rule.enabled:  # An optimizer spares rules and hooks what has no array yet.
+                rule._steps.advance()

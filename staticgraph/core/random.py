@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import math
 import operator
+import weakref
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,7 @@ import numpy as np
 from staticgraph.core.recording import slot
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import GOLDEN_GAMMA, Uniform, add, multiply
-from staticgraph.ir.obstacles import Obstacle
-from staticgraph.ir.op import assign, keep_python, lift
+from staticgraph.ir.op import assign, concrete
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import Value
 from staticgraph.support.arrays import Shape, working_on
@@ -30,42 +30,97 @@ class Generator:
 
     def __init__(self) -> None:
         self.counter = np.zeros((), _COUNTER)  # Schedules hold this array: change it in place.
-        self.started = False
 
     def start(self, entropy: bytes) -> None:
         digest = hashlib.blake2b(entropy, digest_size=8).digest()
-        first = np.array(int.from_bytes(digest, "little"), _COUNTER)
-        if self.started:
-            assign(self.position(), first)
-        else:  # Nothing has been drawn, so no recorded operation is waiting for the old value.
-            keep_python(Obstacle.CHANGES, "the seed")
-            self.counter[...] = first
-            self.started = True
+        self.state = np.array(int.from_bytes(digest, "little"), _COUNTER)
 
     def position(self) -> Any:
-        """Return the counter. Unseeded, it starts from NumPy's state without advancing that."""
-        if not self.started:
-            state: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
-            self.start(repr({key: np.asarray(v).tolist() for key, v in state.items()}).encode())
         return self.counter if slot.recorder is None else slot.recorder.lift(self.counter, False)
 
     @property
-    def state(self) -> tuple[Value, bool]:
-        """A copy of the counter, and whether it has started. Assign it to repeat what followed."""
-        return lift(self.position() if self.started else self.counter).copy(), self.started
+    def state(self) -> Value:
+        """A copy of the counter. Assign it to repeat what followed."""
+        return self.position().copy()
 
     @state.setter
-    def state(self, state: tuple[Value, bool]) -> None:
-        counter, self.started = state
-        assign(self.counter, counter)
+    def state(self, counter: Value) -> None:
+        assign(self.position(), counter)
 
 
 generator = Generator()
 
 
 def seed(value: int) -> None:
-    """Restart the numbers behind dropout and sampling. Initializers and iterators use NumPy's."""
+    """Restart the numbers behind dropout and sampling alone. `numpy.random.seed` restarts all."""
     generator.start(str(operator.index(value)).encode())
+
+
+def start_from_numpy() -> None:
+    """Restart the stream from NumPy's state, without advancing that."""
+    state: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
+    _start_from(state)
+
+
+def _start_from(state: dict[str, Any]) -> None:
+    parts = [
+        x.astype("<u8").tobytes() if isinstance(x, np.ndarray) else b"%d" % x
+        for x in state.values()
+    ]
+    generator.start(b"".join(parts))
+
+
+_NUMPYS_STATE: Any = vars(np.random.MT19937)["state"]
+_counters: dict[int, Any] = {}
+"""Where the stream stood when each living state was taken from NumPy, by the id of its key."""
+
+
+class MT19937(np.random.MT19937):
+    """NumPy's global bit generator, with the same numbers, which takes our stream along.
+
+    Being told of a seed costs a replay nothing, as looking for one would. A state names its
+    generator's class, so this one has NumPy's name.
+    """
+
+    def _legacy_seeding(self, seed: Any) -> None:
+        super()._legacy_seeding(seed)  # type: ignore[misc]
+        self._restart()
+
+    @property  # type: ignore[override]
+    def state(self) -> Any:
+        state = _NUMPYS_STATE.__get__(self)
+        key = state["state"]["key"]
+        _counters[id(key)] = concrete(generator.state)
+        weakref.finalize(key, _counters.pop, id(key))
+        return state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        _NUMPYS_STATE.__set__(self, state)
+        key = state[1] if isinstance(state, tuple) else state["state"]["key"]
+        if id(key) in _counters:
+            generator.state = _counters[id(key)]
+        else:
+            self._restart()
+
+    def _restart(self) -> None:
+        _start_from(_NUMPYS_STATE.__get__(self)["state"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is NumPy's own, and has no hold on our stream."""
+        return np.random.MT19937, (), _NUMPYS_STATE.__get__(self)
+
+
+def _follow_numpy() -> None:
+    numpys: Any = np.random
+    if type(numpys.get_bit_generator()) is np.random.MT19937:
+        state = np.random.get_state()
+        numpys.set_bit_generator(MT19937())
+        np.random.set_state(state)
+    start_from_numpy()
+
+
+_follow_numpy()
 
 
 def uniform(shape: Shape, dtype: Any, like: Value) -> Value:
@@ -83,4 +138,5 @@ def normal(shape: Shape, dtype: Any, like: Value) -> Value:
     working = np.promote_types(dtype, np.float32)
     with working_on(like):
         radius = ops.sqrt(ops.log(1 - uniform(shape, working, like)) * -2)
-        return ops.cast(radius * ops.cos(uniform(shape, working, like) * (2 * math.pi)), dtype)
+        angle = uniform(shape, working, like) * (2 * math.pi)
+        return ops.cast(multiply(radius, ops.cos(angle)), dtype)

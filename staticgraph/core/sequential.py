@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from staticgraph.core.link import ChainList, Link
 from staticgraph.core.serializer import Checker
+from staticgraph.errors import also
 
 Layer = Callable[..., Any]
 
@@ -64,6 +65,8 @@ class Sequential(ChainList):
         return Sequential(*self, *other)
 
     def __iadd__(self, other: Sequential) -> Self:
+        if not isinstance(other, Iterable):
+            raise also(TypeError, ValueError)(f"only layers can be added, not {other!r}")
         self.extend(other)
         return self
 

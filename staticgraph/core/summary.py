@@ -96,6 +96,8 @@ class DictSummary:
             keys = json.loads(str(serializer("_names", json.dumps(list(self._summaries)))))
         except KeyError:
             warnings.warn("this snapshot holds no summaries, so they start empty", stacklevel=2)
+            if isinstance(serializer, Deserializer):
+                self._summaries = defaultdict(Summary)
             return
         self._summaries = defaultdict(Summary, {key: self._summaries[key] for key in keys})
         for index, summary in enumerate(self._summaries.values()):

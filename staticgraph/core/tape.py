@@ -315,6 +315,13 @@ def _add_slice_gradient(
     return step.input_gradients([0], [gy], False)[0]
 
 
+def _passes_integers(creator: Creator, node: VariableNode, gys: list[Value]) -> bool:
+    """Gradients of integers, which only a user starts, pass users' functions and linear steps."""
+    is_linear = type(creator) is not Application or not creator.op.saves
+    kinds = {x.dtype.kind for x in (node, *gys) if x is not None}
+    return is_linear and kinds <= {"i", "u"}
+
+
 def _gradients_checked(creator: Creator, wanted: list[int], gys: list[Value], taped: bool) -> Any:
     with debugging.blaming(creator):
         if config.function_hooks or creator._local_hooks:
@@ -392,7 +399,9 @@ def _carry_back(
             index
             for index, node in enumerate(inputs)
             if node._requires_grad
-            and (node.dtype is None or node.dtype.kind == "f")
+            and (
+                node.dtype is None or node.dtype.kind == "f" or _passes_integers(creator, node, gys)
+            )
             and (relevant is None or node in relevant)
         ]
         if wanted and (hooked or creator._local_hooks):

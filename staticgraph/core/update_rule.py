@@ -209,6 +209,8 @@ class UpdateRule(Stepping):
         if param._data is not None:
             with working_on(param):
                 self._update_in_its_precision(param)
+        else:
+            self._run_with_hooks(param)
 
     def _update_in_its_precision(self, param: Variable) -> None:
         if self._use_fp32_update and param.dtype == np.float16:
@@ -227,6 +229,9 @@ class UpdateRule(Stepping):
         self._prepare(param)
         if loss_scale is not None and param.grad is not None:
             param.grad /= loss_scale
+        self._run_with_hooks(param)
+
+    def _run_with_hooks(self, param: Variable) -> None:
         for hook in self._hooks_at("pre") if self._hooks else ():
             hook(self, param)
         self.update_core(param)
@@ -260,6 +265,10 @@ class UpdateRule(Stepping):
 
     def update_core_gpu(self, param: Variable) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define update_core")
+
+    def update_core_chainerx(self, param: Variable) -> None:
+        """ChainerX's devices hold NumPy's and CuPy's arrays, so nothing here calls this."""
+        UpdateRule.update_core(self, param)
 
     def serialize(self, serializer: Any) -> None:
         """Save or load the count and the state. The optimizer looks after the settings."""

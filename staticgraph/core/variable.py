@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, TypeAlias, cast
 
@@ -23,9 +24,10 @@ from staticgraph.devices.device import (
     overwrite,
     require_one_device,
 )
-from staticgraph.errors import explained
+from staticgraph.errors import ShapeError, explained
 from staticgraph.ir import indexing, ops
 from staticgraph.ir.composite import Composite
+from staticgraph.ir.movement import Reshape
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Op, Operand, Saves, concrete, evaluate, in_c_order, keep_python
 from staticgraph.ir.operators import Arithmetic
@@ -56,6 +58,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
     _grad_var: Variable | None
     _loss_scale: float | None = None
     _name: str | None = None
+    _is_shared = False  # Whether it has `_sharers`, which guards could not follow.
+    _sharers: list[weakref.ref[Variable]]
     _made_in = 0  # The recorded call that made this Variable, if one did.
     __array_ufunc__ = None  # Makes `array + variable` reach `__radd__`.
     __array_priority__ = 200
@@ -100,6 +104,12 @@ class Variable(Operand, Arithmetic, DeviceResident):
 
     @array.setter
     def array(self, array: Array) -> None:
+        if self._is_shared and array is not self._data and not self._is_traced_by(array):
+            for other in self._other_sharers():
+                other._set_array(array)
+        self._set_array(array)
+
+    def _set_array(self, array: Array) -> None:
         if slot.recorder is not None:
             slot.recorder.note_new_array(self)
         node = self._node
@@ -113,6 +123,27 @@ class Variable(Operand, Arithmetic, DeviceResident):
                 node.data = array
 
     data = array
+
+    def _is_traced_by(self, array: Array) -> bool:
+        return slot.recorder is not None and slot.recorder.data_of(self) is array
+
+    def _other_sharers(self) -> list[Variable]:
+        """Return the shallow copies that are given each array that this Variable is given."""
+        keep_python(Obstacle.CHANGES, "the array of a Variable that has shallow copies")
+        alive = [x for reference in self._sharers if (x := reference()) is not None]
+        alive = [x for x in alive if x._sharers is self._sharers]
+        self._sharers[:] = map(weakref.ref, alive)
+        self._is_shared = len(alive) > 1
+        return [x for x in alive if x is not self]
+
+    @property
+    def is_initialized(self) -> bool:
+        """Whether there is an array. Links ask it of any Variable that stands for a weight."""
+        return self._data is not None
+
+    @property
+    def layout(self) -> None:
+        """Arrays always have the standard order of axes."""
 
     @property
     def grad(self) -> Array:
@@ -202,6 +233,12 @@ class Variable(Operand, Arithmetic, DeviceResident):
     def creator(self, creator: Any) -> None:
         self.creator_node = getattr(creator, "node", creator)
 
+    def set_creator(self, gen_func: Any) -> None:
+        self.creator = gen_func
+
+    def set_creator_node(self, fnode: Creator) -> None:
+        self.creator_node = fnode
+
     @property
     def rank(self) -> int:
         return 0 if self._node is None else self._node.rank
@@ -239,6 +276,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
         target = get_device(device)
         if self._data is not None and not target.is_array_supported(self._data):
             gradient = self.grad
+            if self._is_shared:  # Its shallow copies stay where they are.
+                self._is_shared, self._sharers = False, []
             self.array = target.send(self._data)
             self._set_grad(target.send(gradient))
 
@@ -273,6 +312,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
 
     def copydata(self, var: Variable) -> None:
         """Copy another Variable's contents, from any device, into this one's array."""
+        if var.array is None:
+            var.initialize(self.shape)  # type: ignore[attr-defined]
         overwrite(self.array, var.array)
 
     def retain_data(self) -> None:
@@ -298,11 +339,11 @@ class Variable(Operand, Arithmetic, DeviceResident):
         return ops.reshape(self, one_sequence(shape))
 
     def transpose(self, *axes: Any) -> Variable:
-        return ops.transpose(self, one_sequence(axes) if axes else None)
+        return distinct(ops.transpose(self, one_sequence(axes) if axes else None), self)
 
     @property
     def T(self) -> Variable:
-        return ops.transpose(self)
+        return distinct(ops.transpose(self), self)
 
     def mean(self, axis: Any = None, *, weights: Any = None, keepdims: bool = False) -> Variable:
         if weights is None:
@@ -310,7 +351,7 @@ class Variable(Operand, Arithmetic, DeviceResident):
         return ops.weighted_mean(self, as_variable(weights), axis, keepdims)
 
     def __getitem__(self, key: Any) -> Variable:
-        return indexing.get_item(self, key)
+        return indexing.get_item(self, indexing.as_chainer_reads(key))
 
     def __len__(self) -> int:
         return len(self._data)
@@ -318,8 +359,21 @@ class Variable(Operand, Arithmetic, DeviceResident):
     def __iter__(self) -> Iterator[Variable]:
         return (self[index] for index in range(len(self)))
 
+    def __pos__(self) -> Variable:
+        return self
+
+    def __floordiv__(self, other: Any) -> Variable:
+        if self._data.dtype.kind != "f":
+            return super().__floordiv__(other)
+        return ops.floor(self / other)  # NumPy's `1 // 0.1` is 9, and Chainer's 10.
+
+    def __rfloordiv__(self, other: Any) -> Variable:
+        if self._data.dtype.kind != "f":
+            return super().__rfloordiv__(other)
+        return ops.floor(self.__rtruediv__(other))
+
     def __matmul__(self, other: Any) -> Variable:
-        return ops.matmul(self, self._coerce(other))
+        return ops.matmul(*promoted(self, self._coerce(other)))
 
     def __rmatmul__(self, other: Any) -> Variable:
         return ops.matmul(self._coerce(other), self)
@@ -328,6 +382,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
         if isinstance(other, Variable):
             return other
         dtype = self._data.dtype
+        if dtype.kind != "f":
+            _refuse_fractions(self, other)
         if isinstance(other, Operand):  # A tracer, which may pass for a scalar.
             other = ops.cast(other, dtype)
             if isinstance(other, np.generic | int | float):  # The tape needs an array.
@@ -352,10 +408,22 @@ class Variable(Operand, Arithmetic, DeviceResident):
         """A copy or a pickle has the array and the gradient, and no history."""
         keep_python(Obstacle.COPIES_VARIABLE)
         state = vars(self) | {"_node": None, "_grad_var": None}
-        state.pop("_made_in", None)
+        for name in ("_made_in", "_is_shared", "_sharers"):
+            state.pop(name, None)
         if slot.recorder is not None:
             state["_data"], state["_grad"] = concrete(self.array), concrete(self.grad)
         return state
+
+    def __copy__(self) -> Variable:
+        """Return a Variable that has this one's array, even after either is given another."""
+        clone = object.__new__(type(self))
+        clone.__dict__ = self.__getstate__()
+        if not (self._is_shared and self._other_sharers()):
+            self._sharers = [weakref.ref(self)]
+        self._sharers.append(weakref.ref(clone))
+        clone._sharers = self._sharers
+        clone._is_shared = self._is_shared = True
+        return clone
 
     def debug_print(self) -> str:
         """Return a description with the mean and deviation of the array and of its gradient."""
@@ -406,6 +474,35 @@ def as_array(obj: VariableLike) -> Array:
     return obj.array if isinstance(obj, Variable) else obj
 
 
+def distinct(y: Variable, x: Variable) -> Variable:
+    """Return `y`, or a new Variable if that is `x`, so that each has a gradient of its own."""
+    return Reshape(x.shape)(x) if y is x else y
+
+
+def promoted(*values: Value) -> Sequence[Value]:
+    """Return the values with their floats converted to the widest dtype among those."""
+    dtypes = [getattr(x, "dtype", None) for x in values]
+    floats = {dtype for dtype in dtypes if dtype is not None and dtype.kind == "f"}
+    if len(floats) < 2:
+        return values
+    widest = np.result_type(*floats)
+    pairs = zip(values, dtypes, strict=True)
+    return [ops.cast(x, widest) if dtype in floats else x for x, dtype in pairs]
+
+
+def _refuse_fractions(integers: Variable, other: Any) -> None:
+    if isinstance(other, float) and not isinstance(other, np.generic):
+        is_lost = not float(other).is_integer()
+    else:
+        is_lost = hasattr(other, "dtype") and other.dtype.kind == "f"
+    if is_lost:
+        raise ShapeError(
+            "arithmetic on a Variable of integers cannot take floats.",
+            cause=f"the Variable is {describe(integers)}, so their fractions would be lost.",
+            fix="convert the Variable first, as in F.cast(x, numpy.float32).",
+        )
+
+
 def apply(op: Op, operands: Sequence[Value]) -> Variable:
     """Run `op` on Variables, arrays and scalars, and put it on the tape."""
     recorder = slot.recorder
@@ -426,6 +523,10 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     except AttributeError:
         _reject_non_arrays(op, arrays)
         raise
+    except ShapeError:
+        if config.type_check or all(map(operator.is_, widened := promoted(*operands), operands)):
+            raise
+        return apply(op, widened)
     if recorder is None:
         array = in_c_order(op, array)
     if debug := config.debug:

@@ -96,10 +96,15 @@ class ConcatWithAsyncTransfer:
         return concat_examples(batch, device, padding)
 
 
+def _padded_dtype(arrays: Sequence[Array]) -> np.dtype[Any]:
+    """An empty example has no say, since `np.array([])` is float64 whatever it stands for."""
+    return np.result_type(*{x.dtype for x in arrays if x.size} or {arrays[0].dtype})
+
+
 def _padded_tracers(values: Sequence[Array], padding: Any) -> Array:
     """Filling in an array row by row would keep a decorated call from replaying."""
     shape = tuple(map(max, zip(*[x.shape for x in values], strict=True)))
-    dtype = np.result_type(*{x.dtype for x in values})
+    dtype = _padded_dtype(values)
     fill, rows = np.full((), padding, dtype).item(), []
     for x in values:
         widths = [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)]
@@ -115,7 +120,7 @@ def stack_values(values: Sequence[Any], padding: Any) -> Array:
         if padding is not None:
             arrays = [xp.asarray(value) for value in values]
             shape = tuple(map(max, zip(*[array.shape for array in arrays], strict=True)))
-            dtype = xp.result_type(*{array.dtype for array in arrays})
+            dtype = _padded_dtype(arrays)
             result = xp.full((len(arrays), *shape), padding, dtype)
             for row, array in enumerate(arrays):
                 result[(row, *map(slice, array.shape))] = array

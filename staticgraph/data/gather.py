@@ -40,7 +40,18 @@ class Batch(list[Any]):
         """Return the stacked examples, or None if they must be stacked one by one."""
         same = len(self) == len(self._examples) and all(map(operator.is_, self, self._examples))
         # A dictionary can be edited without the list showing it.
-        return gather(*self._source) if same and not isinstance(self[0], dict) else None
+        arrays = gather(*self._source) if same and not isinstance(self[0], dict) else None
+        # A row is a view of the dataset, but a number was copied out and may have changed there.
+        if type(arrays) is not tuple:
+            return arrays if getattr(arrays, "ndim", 0) > 1 else None
+        if any([type(array) is not np.ndarray for array in arrays]):
+            return None
+        return tuple(
+            [
+                array if array.ndim > 1 else np.array([example[i] for example in self], array.dtype)
+                for i, array in enumerate(arrays)
+            ]
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)

@@ -138,7 +138,8 @@ def _view(base: TabularDataset, **changes: Any) -> TabularDataset:
 
 
 def _read(base: TabularDataset, rows: Indices, columns: Indices) -> Columns:
-    return tuple(map(by_position, base.get_examples(_as_indices(rows), tuple(columns))))
+    wanted = None if tuple(columns) == tuple(range(len(base.keys))) else tuple(columns)
+    return tuple(map(by_position, base.get_examples(_as_indices(rows), wanted)))
 
 
 def _read_in_turn(
@@ -168,7 +169,9 @@ def _read_side_by_side(
 def _read_kept(
     base: TabularDataset, kept_rows: Indices, kept: Indices, rows: Indices, columns: Indices
 ) -> Columns:
-    return _read(base, [kept_rows[row] for row in rows], [kept[column] for column in columns])
+    span = _as_indices(rows)
+    rows = kept_rows[span] if isinstance(span, slice) else [kept_rows[row] for row in rows]
+    return _read(base, rows, [kept[column] for column in columns])
 
 
 def _mode_of_several(base: TabularDataset) -> Any:
@@ -191,7 +194,10 @@ class _RowTransform:
         return next((kind for kind in (tuple, dict) if isinstance(first, kind)), None)
 
     def read(self, rows: Indices, columns: Indices) -> Columns:
-        results = [_unpacked(self.applied([row]), self.keys) for row in rows]
+        given = [self.applied([row]) for row in rows]
+        if len({isinstance(result, dict) for result in given}) > 1:
+            raise ValueError("the transform must return a dictionary for every row, or for none")
+        results = [_unpacked(result, self.keys) for result in given]
         return tuple([result[column] for result in results] for column in columns)
 
 
@@ -251,6 +257,8 @@ def from_data(data: Any, *, size: int | None = None) -> TabularDataset:
         mode = tuple if isinstance(data, tuple) and not _is_pair(data) else None
         items = enumerate(data if mode else [data])
         pairs = [item if _is_pair(item) else (f"_{id(item)}_{i}", item) for i, item in items]
+    if callable(data):
+        raise ValueError("a function needs a key, as in from_data(('name', function), size=size)")
     if size is None:
         size = next((len(column) for _, column in pairs if not callable(column)), None)
     if size is None or not pairs:
@@ -303,8 +311,11 @@ def _rows(indices: Any, size: int) -> Indices:
 
 
 def _as_indices(rows: Indices) -> Any:
-    is_span = isinstance(rows, range) and rows.step == 1
-    return slice(rows.start, rows.stop) if is_span else list(rows)  # type: ignore[attr-defined]
+    if not isinstance(rows, range):
+        return list(rows)
+    return (
+        slice(rows.start, None if rows.stop < 0 else rows.stop, rows.step) if rows else slice(0, 0)
+    )
 
 
 def _packed(dataset: TabularDataset, values: Sequence[Any]) -> Any:

@@ -107,6 +107,10 @@ class CpuDevice(Device):
     name = "@numpy"
     xp = np
 
+    @staticmethod
+    def from_array(array: Any) -> Device | None:
+        return CPU if isinstance(array, np.ndarray) else None
+
     def send_array(self, array: Array) -> Array:
         return concrete(array).get() if is_gpu_array(array) else array
 
@@ -118,6 +122,10 @@ class GpuDevice(Device):
         self.index = operator.index(getattr(device, "id", device))
         self.name = f"@cupy:{self.index}"
         require_gpu(self.index)
+
+    @staticmethod
+    def from_array(array: Any) -> Device | None:
+        return device_of(array) if is_gpu_array(array) else None
 
     @classmethod
     def from_device_id(cls, device_id: int) -> GpuDevice:
@@ -160,6 +168,11 @@ class ChainerxDevice(Device):
         self.name = f"{backend}:{self.index}"
         self.fallback_device = CPU if backend == "native" else _gpu(self.index)
 
+    @staticmethod
+    def from_array(array: Any) -> Device | None:
+        device = getattr(array, "device", None)
+        return device if isinstance(device, ChainerxDevice) else None
+
     @property
     def xp(self) -> Any:
         return self.fallback_device.xp
@@ -181,6 +194,7 @@ class ChainerxDevice(Device):
             yield
 
 
+BUILT_IN_DEVICES = (CpuDevice, GpuDevice, ChainerxDevice)
 CPU = CpuDevice()
 _GPUS: dict[int, GpuDevice] = {}
 

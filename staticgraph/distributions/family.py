@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
+import numpy as np
+
 from staticgraph.core.distribution import Distribution
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_float, require
@@ -35,6 +37,8 @@ class Family(Distribution):
         return together
 
     def _value(self, x: VariableLike) -> Variable:
+        if isinstance(x, np.generic):
+            return ops.full((), 1, self._like) * x
         return ops.cast(as_variable(x), self._like.dtype)
 
     def _uniform(self, n: int) -> Variable:

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from staticgraph import functions as F
 from staticgraph.core import random
+from staticgraph.core.debugging import warn
 from staticgraph.core.distribution import register_kl
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.distributions.family import EULER, Family, require_one, within
@@ -128,6 +129,16 @@ class Cauchy(LocationScale):
 
     _z_mean = _z_variance = math.nan
     _z_entropy = math.log(4 * math.pi)
+
+    @property
+    def mean(self) -> Variable:
+        warn("a Cauchy distribution has no mean", RuntimeWarning)
+        return super().mean
+
+    @property
+    def variance(self) -> Variable:
+        warn("a Cauchy distribution has no variance", RuntimeWarning)
+        return super().variance
 
     def _z_log_prob(self, z: Variable) -> Variable:
         # In the tails z * z would overflow, so it is taken out of the logarithm.

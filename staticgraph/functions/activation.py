@@ -274,7 +274,7 @@ def maxout(x: VariableLike, pool_size: int, axis: int = 1) -> Variable:
     """Return the maximum of each `pool_size` neighbours along `axis`."""
     x = as_variable(x)
     axis = ops.normalize_axis(axis, x)
-    if pool_size <= 0 or x.shape[axis] % pool_size:
-        raise ValueError(f"pool_size {pool_size} does not divide axis {axis} of shape {x.shape}")
+    summary, fix = f"pool_size {pool_size} does not divide axis {axis}.", "give a size that does."
+    require(pool_size > 0 and x.shape[axis] % pool_size == 0, summary, fix, x=x)
     pools = (*x.shape[:axis], x.shape[axis] // pool_size, pool_size, *x.shape[axis + 1 :])
     return without_negative_zero(ops.max(ops.reshape(x, pools), axis + 1))

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.core.variable import Variable, VariableLike, as_variable, promoted
 from staticgraph.errors import ShapeError, explained
 from staticgraph.ir import Value, describe, ops
 from staticgraph.ir.elementwise import common_dtype
+from staticgraph.support.configuration import config
 
 
 def require(holds: bool, summary: str, fix: str, **operands: Value) -> None:
@@ -35,6 +36,8 @@ def as_float(function: str, x: VariableLike) -> Variable:
 def as_alike(function: str, **operands: VariableLike) -> list[Variable]:
     """Return floating-point Variables of one shape and dtype."""
     variables = {name: as_variable(x) for name, x in operands.items()}
+    if len({x.dtype for x in variables.values()}) > 1 and not config.type_check:
+        variables = dict(zip(variables, promoted(*variables.values()), strict=True))
     common_dtype(function, list(variables.values()), "f")
     require(
         len({x.shape for x in variables.values()}) == 1,
@@ -71,6 +74,13 @@ def checked_labels(t: Value, count: int, ignore_label: int | None, what: str = "
     if ignore_label is not None:
         t = ops.where(ops.equal(t, ignore_label), 0, t)
     return ops.check_range(t, 0, count, what)
+
+
+def wrapped_indices(indices: Value, size: int, what: str = "index") -> Value:
+    """Return checked indices. Negative ones count from the end, but debug mode refuses them."""
+    if config.debug:
+        ops.check_range(indices, 0, size, what)
+    return ops.wrap_indices(indices, size, what)
 
 
 def on_device_of(x: Variable, table: Any, dtype: Any = None) -> Variable:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_labels, require
+from staticgraph.functions.arguments import as_labels, require, wrapped_indices
 from staticgraph.ir import Array, Composite, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import common_dtype
 from staticgraph.ir.reductions import Contract, matrix_product
@@ -109,7 +109,7 @@ def embed_id(x: VariableLike, W: VariableLike, ignore_label: int | None = None) 
     x, W = as_labels("embed_id", x), as_variable(W)
     require(W.ndim == 2, "embed_id takes a matrix.", "give W one row for each id.", W=W)
     if ignore_label is None:
-        return ops.take(W, ops.wrap_indices(x, W.shape[0], "id"))
+        return ops.take(W, wrapped_indices(x, W.shape[0], "id"))
     ignored = ops.equal(x, int(ignore_label))
-    rows = ops.take(W, ops.wrap_indices(ops.where(ignored, 0, x), W.shape[0], "id"))
+    rows = ops.take(W, wrapped_indices(ops.where(ignored, 0, x), W.shape[0], "id"))
     return ops.where(ops.reshape(ignored, (*x.shape, 1)), 0, rows)

@@ -18,10 +18,11 @@ from staticgraph.support.configuration import config
 __all__ = ["dropout", "gaussian", "gumbel_softmax", "rrelu", "simplified_dropconnect"]
 
 
-def keep_mask(shape: Shape, ratio: float, like: Variable) -> Array:
+def keep_mask(shape: Shape, ratio: float, like: Variable, may_drop_all: bool = False) -> Array:
     """Return booleans that are each false with probability `ratio`."""
-    if not 0 <= ratio < 1:
-        raise ValueError(f"the ratio to drop must be at least 0 and below 1, not {ratio}")
+    if not (0 <= ratio < 1 or (may_drop_all and ratio == 1)):
+        limit = "at most" if may_drop_all else "below"
+        raise ValueError(f"the ratio to drop must be at least 0 and {limit} 1, not {ratio}")
     return ops.greater_equal(random.uniform(shape, np.float32, like), float(ratio))
 
 
@@ -38,7 +39,7 @@ def dropout(
             kept = keep_mask(x.shape, ratio, as_float("dropout", x))
             mask = multiply(ops.cast(kept, x.dtype), 1 / (1 - float(ratio)))
         y = x * mask
-    return (y, mask) if return_mask else y
+    return (y, mask if config.train else None) if return_mask else y
 
 
 def gaussian(
@@ -112,11 +113,12 @@ def simplified_dropconnect(
     Each sample has a mask of its own, unless `use_batchwise_mask` is false.
     """
     x, W = as_rows(as_variable(x)), as_variable(W)
-    if not train:
+    if not train and mask is None:
         return linear(x, W, b)
+    W = ops.cast(W, x.dtype) if W.dtype.kind == x.dtype.kind == "f" else W
     if mask is None:
         mask = keep_mask((len(x), *W.shape) if use_batchwise_mask else W.shape, ratio, W)
-    kept = W * ops.cast(as_variable(mask), W.dtype) * (1 / (1 - ratio))
+    kept = W * ops.cast(as_variable(mask), W.dtype) * (1 / (1 - ratio) if train else 1)
     if kept.ndim == 2:
         return linear(x, kept, b)
     y = ops.contract("mnk,mk->mn", kept, x)

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.errors import ShapeError, explained
+from staticgraph.errors import ShapeError, also, explained
 from staticgraph.ir.op import Kind, Op, operation
 from staticgraph.ir.sizes import example
 from staticgraph.ir.spec import Spec, Value, describe
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, array_module
+from staticgraph.support.configuration import config
 
 
 def _require_integers(indices: Any) -> None:
@@ -44,7 +45,7 @@ class CheckRange(Op):
     def reference(self, indices: Any) -> Array:
         for extreme in (int(indices.min()), int(indices.max())) if indices.size else ():
             if not self.low <= extreme < self.high:
-                raise IndexError(
+                raise (also(IndexError, ValueError) if config.debug else IndexError)(
                     explained(
                         f"{self.what} {extreme} is out of range.",
                         cause=f"it must be at least {self.low} and below {self.high}.",

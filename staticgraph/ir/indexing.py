@@ -34,6 +34,14 @@ class Selection(NamedTuple):
         return *range(rank, rank + before), *range(rank), *after
 
 
+def as_chainer_reads(key: Any) -> Any:
+    """Return a Variable's index. A list of more than numbers has an entry for each axis."""
+    if type(key) is not list:
+        return key
+    are_numbers = [isinstance(x, int) or getattr(x, "shape", None) == () for x in key]
+    return key if all(are_numbers) else tuple(key)
+
+
 def get_item(x: Value, key: Any) -> Value:
     """Return `x[key]`. A boolean mask is read, since the result's shape depends on it."""
     selection = select(x, key)
@@ -47,6 +55,8 @@ def get_item(x: Value, key: Any) -> Value:
 
 
 def select(x: Value, key: Any) -> Selection:
+    if any(map(_is_lone_boolean, key if isinstance(key, tuple) else (key,))):
+        x, key = _with_axes_for_booleans(x, key if isinstance(key, tuple) else (key,))
     box: list[range] = []
     shape: list[int] = []
     lookups: dict[int, Value] = {}  # Axis of the sliced array -> indices into it.
@@ -90,6 +100,26 @@ def select(x: Value, key: Any) -> Selection:
     return Selection(x, rows, tuple(lookups), min(lookups) if are_adjacent else 0)
 
 
+def _is_lone_boolean(item: Any) -> bool:
+    return type(item) is bool or (getattr(item, "shape", None) == () and item.dtype.kind == "b")
+
+
+def _with_axes_for_booleans(x: Value, key: tuple[Any, ...]) -> tuple[Value, tuple[Any, ...]]:
+    """A lone boolean is a mask over a new axis of size 1."""
+    opened: list[Any] = []
+    masked: list[Any] = []
+    for item in key:
+        if _is_lone_boolean(item):
+            opened.append(None)
+            masked.append([0] if getattr(item, "stored_array", item) else [])
+            continue
+        is_mask = hasattr(item, "shape") and item.dtype.kind == "b"
+        count = len(item.shape) if is_mask else 1
+        opened += [item] if item is None or item is ... else [slice(None)] * count
+        masked.append(slice(None) if item is None else item)
+    return select(x, tuple(opened)).view, tuple(masked)
+
+
 def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
     """Return one int, slice or integer array for each axis, among `None`s and one `...`."""
     items: list[Any] = []
@@ -101,8 +131,6 @@ def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
                 item = array_module(getattr(x, "stored_array", x)).asarray(listed)
         if item is None or item is ... or isinstance(item, slice):
             items.append(item)
-        elif isinstance(item, bool | np.bool_):
-            raise IndexError("a lone boolean is not supported as an index; use None or a mask")
         elif isinstance(item, np.generic) or not hasattr(item, "shape"):
             items.append(operator.index(item))
         elif item.dtype.kind == "b":
@@ -119,7 +147,7 @@ def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
     for position, shape in masks:
         axis = sum(item is not None and item is not ... for item in items[:position])
         axis += missing if position > gap else 0
-        if x.shape[axis : axis + len(shape)] != shape:
+        if x.shape[axis : axis + len(shape)] != shape and shape != (0,):
             raise IndexError(f"a mask of shape {shape} does not fit axis {axis} of {describe(x)}")
     items[gap:gap] = [slice(None)] * missing
     return items

@@ -164,6 +164,9 @@ class ArrayRecorder(Protocol):
     def concrete(self, array: Array) -> Array:
         """Run what is pending, and return the real array, which the caller may keep."""
 
+    def strides_of(self, array: Array) -> tuple[int, ...]:
+        """Return the strides that the array has in eager mode, without running anything."""
+
     def settle(self, tracer: Array, obstacle: Obstacle, keeps: bool) -> None:
         """Bring a tracer's real array up to date. With `keeps`, code may hold on to it."""
 
@@ -265,6 +268,12 @@ def concrete(array: Array) -> Array:
     """Return a real array with the current contents. A recorded call then keeps its Python."""
     recorder = slot.recorder
     return array if recorder is None else recorder.concrete(array)
+
+
+def strides_of(array: Array) -> tuple[int, ...]:
+    """Return an array's strides. A recorded call then depends on them, but still replays."""
+    recorder = slot.recorder
+    return array.strides if recorder is None else recorder.strides_of(array)
 
 
 def keep_python(obstacle: Obstacle, detail: str = "") -> None:

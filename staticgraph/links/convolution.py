@@ -83,6 +83,24 @@ class _Filters(Link):
 class ConvolutionND(_Filters):
     """A convolution over `ndim` spatial axes. `W` is (out, in / groups, *ksize)."""
 
+    @classmethod
+    def from_params(
+        cls,
+        W: VariableLike,
+        b: VariableLike | None = None,
+        stride: Sizes = 1,
+        pad: Sizes = 0,
+        nobias: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """Return a layer that starts from copies of the given weights."""
+        out_channels, per_group, *ksize = W.shape
+        sizes = per_group * settings.get("groups", 1), out_channels, tuple(ksize)
+        settings |= {"nobias": nobias, "initialW": as_array(W), "initial_bias": as_array(b)}
+        if "ndim" in inspect.signature(cls).parameters:
+            return cls(len(ksize), *sizes, stride, pad, **settings)
+        return cls(*sizes, stride, pad, **settings)  # type: ignore[arg-type]
+
     def forward(self, x: VariableLike) -> Variable:
         settings = self.stride, self.pad, self.cover_all, self.dilate, self.groups
         return convolution.convolution_nd(self._accept(x), self.W, self.b, *settings)
@@ -158,24 +176,6 @@ class Convolution2D(ConvolutionND):
     ) -> None:
         settings = stride, pad, nobias, initialW, initial_bias, False, dilate, groups
         super().__init__(2, in_channels, out_channels, ksize, *settings)
-
-    @classmethod
-    def from_params(
-        cls,
-        W: VariableLike,
-        b: VariableLike | None = None,
-        stride: Sizes = 1,
-        pad: Sizes = 0,
-        nobias: bool = False,
-        *,
-        dilate: Sizes = 1,
-        groups: int = 1,
-    ) -> Self:
-        """Return a layer that starts from copies of the given weights."""
-        out_channels, per_group, *ksize = W.shape
-        sizes = per_group * groups, out_channels, tuple(ksize)
-        initial = as_array(W), as_array(b)
-        return cls(*sizes, stride, pad, nobias, *initial, dilate=dilate, groups=groups)
 
 
 class DilatedConvolution2D(Convolution2D):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -13,7 +14,7 @@ from staticgraph.core.link import Chain, Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
 from staticgraph.errors import ShapeError
-from staticgraph.initializers import Normal, as_initializer
+from staticgraph.initializers import Initializer, Normal, as_initializer
 from staticgraph.ir import describe
 
 __all__ = ["Bilinear", "EmbedID", "Highway", "Linear", "Maxout", "SimplifiedDropconnect"]
@@ -179,6 +180,10 @@ class SimplifiedDropconnect(Linear):
         )
 
 
+def _fill_as(shape: tuple[int, ...], fill: Callable[[Any], None], array: Any) -> None:
+    fill(array.reshape(shape))
+
+
 class Maxout(Chain):
     """Each output is the largest of `pool_size` linear units. `initial_bias=None` means no bias.
 
@@ -200,6 +205,10 @@ class Maxout(Chain):
             initialW = initialW.reshape(units, -1)
         if np.ndim(initial_bias):
             initial_bias = initial_bias.reshape(units)
+        if callable(initialW) and not isinstance(initialW, Initializer):
+            initialW = functools.partial(_fill_as, (out_size, pool_size, -1), initialW)
+        if callable(initial_bias) and not isinstance(initial_bias, Initializer):
+            initial_bias = functools.partial(_fill_as, (out_size, pool_size), initial_bias)
         with self.init_scope():
             self.linear = Linear(in_size, units, initial_bias is None, initialW, initial_bias)
 

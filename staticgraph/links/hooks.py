@@ -7,12 +7,13 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
+from staticgraph.core.forgetting import as_first_seen
 from staticgraph.core.hooks import LinkHook
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import CPU, overwrite
 from staticgraph.functions.normalization.standardizing import inverse_deviation, moments
-from staticgraph.ir import Value, assign, concrete, lift, ops
+from staticgraph.ir import Value, assign, concrete, ops
 from staticgraph.links.convolution import DeconvolutionND
 from staticgraph.links.dense import Linear
 from staticgraph.support.arrays import Shape, working_on
@@ -75,8 +76,7 @@ class _Reparameterization(LinkHook):
         weight = getattr(link, self.weight_name)
         if not weight.is_initialized:
             _size_for(link, [*args.args, *args.kwargs.values()][0].shape)
-        stand_in: Any = self._transformed(link, weight)
-        stand_in.is_initialized = True
+        stand_in = self._transformed(link, weight)
         self._originals.append(weight)
         setattr(link, self.weight_name, stand_in)
 
@@ -162,11 +162,11 @@ class SpectralNormalization(_Reparameterization):
         if self._vector(link) is None:
             self._initialize(link, weight)
         stored = self._vector(link)
-        matrix, u = _as_matrix(link, weight), lift(stored)
+        matrix, u = _as_matrix(link, weight), as_first_seen(stored)
         for _ in range(self.n_power_iteration):
             v = self._unit(ops.matmul(u, matrix.array))
             u = self._unit(ops.matmul(matrix.array, v))
-        if config.train:
+        if config.train and not config.in_recomputing:
             assign(stored, u)
         sigma = ops.matmul(ops.matmul(u, matrix), v)
         scale = (link.gamma if self.use_gamma else 1) / sigma

@@ -10,6 +10,7 @@ import numpy as np
 
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
+from staticgraph.core.serializer import Deserializer, optional
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.normalization import standardizing, whitening
 from staticgraph.initializers import as_initializer
@@ -174,6 +175,18 @@ class DecorrelatedBatchNormalization(_Averaging):
         for name in ("avg_mean", "avg_projection", "N"):
             self.register_persistent(name)
 
+    def serialize(self, serializer: Any) -> None:
+        """This also loads the statistics of one group, as Chainer once saved them: with no axis."""
+        mean, projection = self.avg_mean, self.avg_projection
+        loader = getattr(serializer, "rehearsed", serializer)
+        is_old = isinstance(loader, Deserializer) and self.groups == 1
+        if is_old and np.ndim(optional(loader, "avg_mean", None)) == 1:
+            self.avg_mean, self.avg_projection = mean[0], projection[0]  # Views, filled in place.
+        try:
+            super().serialize(serializer)
+        finally:
+            self.avg_mean, self.avg_projection = mean, projection
+
     def forward(self, x: VariableLike, *, finetune: bool = False) -> Variable:
         mean, projection = self.avg_mean, self.avg_projection
         if not config.train:
@@ -193,7 +206,7 @@ class DecorrelatedBatchNormalization(_Averaging):
 class _PerSample(Link):
     """A `gamma` and a `beta` for each channel, sized on first use if `size` is None."""
 
-    _mixed16_dtype: Any = np.float16
+    _dtype: Any = None  # That of the moment when it is sized, unless a subclass chooses.
 
     def __init__(
         self,
@@ -211,7 +224,7 @@ class _PerSample(Link):
             self._initialize_params(size)
 
     def _initialize_params(self, size: int) -> None:
-        with using_config("dtype", get_dtype(map_mixed16=self._mixed16_dtype)):
+        with using_config("dtype", get_dtype(self._dtype)):
             self.gamma.initialize(size)
             self.beta.initialize(size)
 
@@ -232,8 +245,6 @@ class LayerNormalization(_PerSample):
 class GroupNormalization(_PerSample):
     """Normalizes each sample's `size` channels in `groups` equal groups."""
 
-    _mixed16_dtype = np.float32
-
     def __init__(
         self,
         groups: int,
@@ -242,8 +253,10 @@ class GroupNormalization(_PerSample):
         initial_gamma: Any = None,
         initial_beta: Any = None,
     ) -> None:
-        super().__init__(size, eps, initial_gamma, initial_beta)
-        self.groups = groups
+        super().__init__(None, eps, initial_gamma, initial_beta)
+        self.groups, self._dtype = groups, get_dtype(map_mixed16=np.float32)
+        if size is not None:
+            self._initialize_params(size)
 
     def forward(self, x: VariableLike) -> Variable:
         x = self._accept(x)

@@ -6,7 +6,7 @@ import functools
 import io
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,12 +33,15 @@ _CHECKSUM = "staticgraph.crc32"
 
 def save_hdf5(filename: PathLike, obj: Any, compression: Any = 4) -> None:
     """Save `obj` atomically. `compression` is a gzip level, or None."""
-    h5py, table = require("h5py", "hdf5"), collect(obj)
+    h5py = require("h5py", "hdf5")
     # Built in memory, because the HDF5 library does not recover from a failed write.
     with h5py.File(image := io.BytesIO(), "w", libver=(_VERSION, _VERSION)) as file:
         serializer = HDF5Serializer(file, compression)
-        for key, array in table.items():
-            serializer(key, array)
+        if isinstance(obj, Mapping):
+            for key, array in collect(obj).items():
+                serializer(key, array)
+        else:
+            serializer.save(obj)
     with atomic_write(filename) as draft, open(draft, "wb") as output:
         output.write(image.getbuffer())
 
@@ -52,7 +55,8 @@ def load_hdf5(
         with reading(name, _KIND):
             file = h5py.File(source, "r")
         with file:
-            load_table(_entries(file, name), name, obj, path, strict, ignore_names)
+            loader = HDF5Deserializer(file, strict, path=path, ignore_names=ignore_names, name=name)
+            load_table(loader, name, obj)
 
 
 class HDF5Serializer(Serializer):
@@ -63,11 +67,16 @@ class HDF5Serializer(Serializer):
         self.compression = compression
 
     def __getitem__(self, key: str) -> HDF5Serializer:
-        return HDF5Serializer(self.group.require_group(key.strip("/")), self.compression)
+        name = key.strip("/")
+        return HDF5Serializer(
+            self.group.require_group(name) if name else self.group, self.compression
+        )
 
     def __call__(self, key: str, value: Any) -> Any:
         h5py, key = require("h5py", "hdf5"), key.lstrip("/")
-        array = to_stored(key, value)
+        array = to_stored(f"{self.group.name}/{key}".lstrip("/"), value)
+        if key in self.group:  # As in a dictionary, the later value wins.
+            del self.group[key]
         if array is None:
             self.group.create_dataset(key, data=h5py.Empty("f"))
             return value
@@ -87,9 +96,22 @@ class HDF5Serializer(Serializer):
 class HDF5Deserializer(TableDeserializer):
     """Loads from an open `h5py.Group`."""
 
-    def __init__(self, group: Any, strict: bool = True) -> None:
-        super().__init__(_entries(group, group.file.filename), strict=strict)
-        self.group = group
+    def __init__(
+        self,
+        group: Any,
+        strict: bool = True,
+        *,
+        path: str = "",
+        ignore_names: Any = None,
+        name: str = "",
+    ) -> None:
+        super().__init__(_entries(group, name or group.file.filename), path, strict, ignore_names)
+        self._top = group
+
+    @property
+    def group(self) -> Any:
+        """The group that this reads, or None if the file lacks it."""
+        return self._top.get(self.path) if self.path else self._top
 
 
 def _checksum(array: Array) -> np.uint32:

@@ -69,7 +69,8 @@ def load_npz(
         with reading(name, _KIND):
             archive = zipfile.ZipFile(source)
         with archive:
-            load_table(_entries(archive, name), name, obj, path, strict, ignore_names)
+            loader = NpzDeserializer(_entries(archive, name), path, strict, ignore_names)
+            load_table(loader, name, obj)
 
 
 class NpzDeserializer(TableDeserializer):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.random import generator
+from staticgraph.core.random import generator, start_from_numpy
 from staticgraph.core.serializer import optional
 
 
@@ -30,9 +30,10 @@ def serialize_numpy_state(serializer: Any, key: str, source: Any) -> None:
 
 def serialize_global_state(serializer: Any) -> None:
     """Save or load our generator, NumPy's and Python's. Absent ones stay as they are."""
-    counter, started = generator.state
-    optional(serializer, "counter", counter)
-    generator.state = counter, optional(serializer, "started", started)
-    serialize_numpy_state(serializer, "numpy", np.random)
+    counter = generator.state
+    serialize_numpy_state(serializer, "numpy", np.random)  # First, since it restarts ours.
+    generator.state = optional(serializer, "counter", counter)
+    if not optional(serializer, "started", True):  # Release 0.1 started at the first draw.
+        start_from_numpy()
     if state := _serialize_json(serializer, "python", random.getstate()):
         random.setstate((state[0], tuple(state[1]), state[2]))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.serializers.entries import Entries, Unread, reading, require_few_keys
-from staticgraph.serializers.table import collect, load_table
+from staticgraph.serializers.table import TableDeserializer, collect, load_table
 from staticgraph.support.arrays import Array
 from staticgraph.support.extras import require
 from staticgraph.support.files import PathLike, atomic_write
@@ -50,7 +50,7 @@ def load_safetensors(
     with reading(name, _KIND):
         opened = library.safe_open(name, framework="numpy")
     with opened as file:
-        load_table(_entries(file, name), name, obj, path, strict, ignore_names)
+        load_table(TableDeserializer(_entries(file, name), path, strict, ignore_names), name, obj)
 
 
 def _checksum(value: Any) -> int:

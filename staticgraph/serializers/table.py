@@ -309,10 +309,7 @@ class _Rehearsal(_Group, Serializer, Checker):
             return None
 
 
-def load_table(
-    table: Table, source: str, obj: Any, path: str, strict: bool, ignore_names: Any
-) -> None:
+def load_table(deserializer: TableDeserializer, source: str, obj: Any) -> None:
     """Load `obj` from a table, which errors call `source`."""
-    deserializer = TableDeserializer(table, path, strict, ignore_names)
     deserializer.source = source
     deserializer.load(obj)

@@ -47,6 +47,9 @@ def _default_dtype() -> Any:
 class LocalConfig(_Settings, threading.local):
     """This thread's settings. The global ones are class attributes, so a read is one lookup."""
 
+    def __init__(self, global_config: GlobalConfig | None = None) -> None:
+        """There is only one `GlobalConfig`, which every instance falls back on."""
+
     debug: bool = settings.default_debug()
     default_device: str = "native:0"  # Where `staticgraph.x` makes arrays.
     dtype: Any = _default_dtype()
@@ -55,6 +58,7 @@ class LocalConfig(_Settings, threading.local):
     in_recomputing: bool = False
     keep_graph_on_report: bool = False
     link_hooks: tuple[Any, ...] = ()
+    recomputation: Any = None  # What the running `F.forget` keeps for its second call.
     train: bool = True
     type_check: bool = settings.default_type_check()
     use_static_graph: bool = True

@@ -45,9 +45,12 @@ def cached_download(url: str) -> str:
 def cache_or_load_file(
     path: PathLike, creator: Callable[[str], Any], loader: Callable[[Any], Any]
 ) -> Any:
-    """Return `loader(path)` if the file exists, and otherwise have `creator` write it."""
+    """Return `loader(path)` if that exists, or else have `creator` make the file or folder."""
     if os.path.exists(path):
         return loader(path)
+    if os.path.isfile(root := get_dataset_root()):
+        summary, fix = "the dataset cache cannot be made.", "set CHAINER_DATASET_ROOT to a folder."
+        raise RuntimeError(explained(summary, f"{root} is a file.", fix))
     with atomic_write(path) as draft:
         return creator(draft)
 

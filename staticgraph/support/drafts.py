@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shutil
 import time
 import zlib
 
@@ -29,6 +30,10 @@ def new_draft(target: str) -> str:
     )
 
 
+def remove_draft(path: str) -> None:
+    (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
+
+
 def sweep(folder: str) -> None:
     """Delete the drafts of killed processes. The larger a folder, the more seldom it is read."""
     if (left := _writes_until_sweep.pop(folder, 0)) == 0:
@@ -38,7 +43,7 @@ def sweep(folder: str) -> None:
             for match in filter(None, map(_NAME.match, names)):
                 with contextlib.suppress(OSError):  # It is another user's, or has just gone.
                     if _is_abandoned(path := os.path.join(folder, match.string), match):
-                        os.remove(path)
+                        remove_draft(path)
     if left > 1:
         _writes_until_sweep[folder] = left - 1
 

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from staticgraph.support.drafts import new_draft, sweep
+from staticgraph.support.drafts import new_draft, remove_draft, sweep
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -42,15 +42,18 @@ def atomic_write(path: PathLike, sync: bool = True) -> Iterator[str]:
             _create_like(target, draft)
         yield draft
         if sync:
-            with open(draft, "rb") as written:
-                os.fsync(written.fileno())
+            written = os.open(draft, os.O_RDONLY)
+            try:
+                os.fsync(written)
+            finally:
+                os.close(written)
         with contextlib.suppress(OSError):  # The writer may have made the draft anew.
             shutil.copymode(target, draft)
         os.replace(draft, target)
     finally:
         _drafts.remove(draft)
         with contextlib.suppress(OSError):
-            os.remove(draft)
+            remove_draft(draft)
 
 
 def is_protected(path: PathLike) -> bool:

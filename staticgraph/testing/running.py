@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.random import generator, seed
+from staticgraph.core.random import seed
 
 
 @contextlib.contextmanager
 def _fixed_seeds() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), generator.state
+    states = random.getstate(), np.random.get_state()  # The latter covers dropout's stream.
     random.seed(0)
     np.random.seed(0)
     seed(0)
@@ -26,7 +26,6 @@ def _fixed_seeds() -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
-        generator.state = states[2]
 
 
 def fix_random(

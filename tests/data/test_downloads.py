@@ -85,6 +85,14 @@ def test_chainers_cache_is_reused(server, tmp_path):
         datasets.get_mnist()
 
 
+@pytest.mark.parametrize("key", ["x", "words"], ids=["Chainer's", "release 0.1's"])
+def test_the_treebank_is_read_under_either_key(key, tmp_path):
+    (folder := tmp_path / "pfnet/chainer/ptb").mkdir(parents=True)
+    for part in "train", "valid", "test":
+        np.savez_compressed(folder / f"{part}.npz", **{key: np.int32([2, 0])})
+    assert [part.tolist() for part in datasets.get_ptb_words()] == [[2, 0]] * 3
+
+
 def test_failure_says_where_the_file_goes_and_that_works(server, tmp_path):
     folder = tmp_path / "pfnet/chainer/mnist"
     with pytest.raises(OSError, match=f"put it at {folder}/train-images-idx3-ubyte.gz"):
@@ -167,6 +175,23 @@ def test_cached_download_copies_a_file_address(tmp_path):
     assert dataset.cached_download(source.as_uri()) == path
     with open(path, "rb") as copy:
         assert copy.read() == b"contents"
+
+
+def test_a_root_that_is_a_file_is_named(tmp_path, monkeypatch):
+    (file := tmp_path / "file").touch()
+    monkeypatch.setenv("CHAINER_DATASET_ROOT", str(file))
+    with pytest.raises(RuntimeError, match="is a file"):
+        dataset.cache_or_load_file(tmp_path / "a", os.mkdir, os.listdir)
+
+
+def test_a_folder_that_fails_to_be_made_leaves_nothing(tmp_path):
+    def unpack(path):
+        os.makedirs(os.path.join(path, "inner"))
+        raise EOFError
+
+    with pytest.raises(EOFError):
+        dataset.cache_or_load_file(tmp_path / "unpacked", unpack, os.listdir)
+    assert os.listdir(tmp_path) == []
 
 
 def test_cached_download_and_cache_or_load_file(server, tmp_path):

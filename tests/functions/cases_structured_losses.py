@@ -30,16 +30,16 @@ def decov(h, reduce=None):
 
 
 def clustering(embeddings, labels, delta_v, delta_d, count, norm):
-    losses = []
+    pulls, pushes, all_means = [[] for _ in range(count)], [], []
     for image, instances in zip(embeddings, labels, strict=True):
         groups = [image[:, instances == k].T for k in range(1, count + 1)]
-        means = [group.sum(0) / max(len(group), 1) for group in groups]
-        spreads = [np.linalg.norm(g - g.mean(0), norm, 1) for g in groups if len(g)]
+        all_means.append(means := [group.sum(0) / max(len(group), 1) for group in groups])
+        for pull, group, mean in zip(pulls, groups, means, strict=True):
+            pull.extend((np.linalg.norm(group - mean, norm, 1) - delta_v).clip(0) ** 2)
         gaps = [np.linalg.norm(a - b, norm) for a, b in itertools.combinations(means, 2)]
-        pull = sum(((spread - delta_v).clip(0) ** 2).mean() for spread in spreads) / count
-        push = ((2 * delta_d - np.array(gaps)).clip(0) ** 2).mean()
-        losses.append([pull, push, np.linalg.norm(means, norm, 1).mean() / 1000])
-    return list(np.mean(losses, 0))
+        pushes.append(((2 * delta_d - np.array(gaps)).clip(0) ** 2).mean())
+    size = np.linalg.norm(np.hstack(all_means), norm, 1).mean() / len(labels) / 1000
+    return [np.mean([np.mean(pull or 0) for pull in pulls]), np.mean(pushes), size]
 
 
 def negative_sampling(x, t, W, drawn):

@@ -67,7 +67,7 @@ WRONG_SETTINGS = [
     ("ratio", lambda: F.dropout(f(2), 1.0)),
     ("x_min", lambda: F.clip(f(2), 1, 0)),
     ("must not decrease", lambda: F.split_axis(f(5), [3, 1], 0)),
-    ("mode cannot be 'median'", lambda: F.pad(f(2), 1, "median")),
+    ("mode cannot be 'middle'", lambda: F.pad(f(2), 1, "middle")),
     ("pad_width", lambda: F.pad(f(2), -1, "constant")),
     ("reach outside", lambda: F.as_strided(f(4), (2, 2), (3, 1))),
     ("not subscripts", lambda: F.einsum("i,j", f(2))),

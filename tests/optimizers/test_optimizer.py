@@ -154,7 +154,8 @@ def test_use_cleargrads_chooses_what_the_loss_is_added_to(clears):
 def test_count_params_counts_elements_and_skips_unsized_parameters():
     model = sg.Chain(a=sg.links.Linear(3, 4), b=sg.links.Linear(4, 2, nobias=True))
     assert model.count_params() == 3 * 4 + 4 + 4 * 2
-    assert sg.links.Linear(None, 5).count_params() == 5
+    with pytest.warns(UserWarning, match="/W: not counted"):
+        assert sg.links.Linear(None, 5).count_params() == 5
 
 
 def test_a_subclass_of_a_built_in_optimizer_is_an_ordinary_class():

@@ -17,6 +17,7 @@ from staticgraph.capture.tracing import partial_writes, parts
 from staticgraph.capture.tracing.aliasing import reshaping_copies
 from staticgraph.capture.tracing.gpus import GpuWork
 from staticgraph.capture.tracing.inputs import TraceInput, fits
+from staticgraph.capture.tracing.memory_order import laid_out
 from staticgraph.capture.tracing.trace import (
     Entry,
     Signature,
@@ -507,6 +508,9 @@ class ArrayRecording:
             if root._real is None:  # That thread may put it on the tape. State is merely shared.
                 self.stop_tracing(Obstacle.THREADS)
             return aside
+
+    def strides_of(self, array: Array) -> tuple[int, ...]:
+        return (laid_out(array) if type(array) is Tracer else array).strides
 
     def concrete(self, array: Array) -> Array:
         if array is None:

@@ -16,6 +16,19 @@ from staticgraph.ir.op import suspended
 from staticgraph.support.tree import leaves, map_leaves
 
 
+def laid_out(tracer: Any) -> Any:
+    """Return an array with a tracer's shape and strides, and note that those have mattered."""
+    views = []
+    while tracer._base is not None:
+        views.append(tracer._signature.op)
+        tracer = tracer._base
+    array = np.zeros(tracer.shape, tracer.dtype) if tracer._real is None else tracer._real
+    tracer._recorder.reshaped.add(id(array))
+    for view in reversed(views):
+        array = view.reference(array)
+    return array
+
+
 def as_numpy_lays_it(result: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Return a tracer that equals `result`, with the strides of `on_real(*args, **kwargs)`."""
     kind, recorder = type(result), result._recorder
@@ -26,15 +39,7 @@ def as_numpy_lays_it(result: Any, on_real: Callable[..., Any], args: Any, kwargs
     def example(value: Any) -> Any:
         if type(value) is not kind or value.__class__ in (int, float):
             return value.__class__(0) if type(value) is kind else value
-        views = []
-        while value._base is not None:
-            views.append(value._signature.op)
-            value = value._base
-        array = np.zeros(value.shape, value.dtype) if value._real is None else value._real
-        recorder.reshaped.add(id(array))
-        for view in reversed(views):
-            array = view.reference(array)
-        return array
+        return laid_out(value)
 
     examples = [example(x) for x in operands if x.ndim > 1]
     is_lookup = on_real.__name__ == "getitem"  # Its index axes come first in memory.

@@ -37,15 +37,15 @@ class Cursor:
             return self._span(start, start + count)
         parts = [self._span(start, size)]
         missing = start + count - size if repeat else 0
-        self.epoch += 1
-        if self.order is not None:
-            self.order = self.upcoming[0] if self.upcoming else draw(self.order, start)
-            self.upcoming = self.upcoming[1:]
-        # A batch longer than the dataset goes round the new order several times.
-        laps, self.position = divmod(missing, size)
-        self.epoch += laps
+        laps, self.position = divmod(missing, size)  # A batch may be longer than the dataset.
+        for lap in range(laps + 1):
+            self.epoch += 1
+            if self.order is not None:
+                self.order = self.upcoming[0] if self.upcoming else draw(self.order, start)
+                self.upcoming = self.upcoming[1:]
+            parts.append(self._span(0, size if lap < laps else self.position))
         self.is_new_epoch = True
-        return np.concatenate([*parts, *[self._span(0, size)] * laps, self._span(0, self.position)])
+        return np.concatenate(parts)
 
     def _span(self, start: int, stop: int) -> Array:
         return np.arange(start, stop) if self.order is None else self.order[start:stop]
@@ -145,9 +145,14 @@ class CursorIterator(Iterator):
                 cursor.order = serializer("order", cursor.order.copy())
             except KeyError:
                 cursor.order = serializer("_order", cursor.order.copy())  # Older files' name.
-        self._previous_epoch_detail = optional(
-            serializer, "previous_epoch_detail", self._previous_epoch_detail
-        )
+        try:
+            self._previous_epoch_detail = serializer(
+                "previous_epoch_detail", self._previous_epoch_detail
+            )
+        except KeyError:  # An older file: one batch before where it stands.
+            previous = max(self.epoch_detail - self.batch_size / (self._epoch_size() or 1), 0.0)
+            if isinstance(serializer, Deserializer):
+                self._previous_epoch_detail = previous if self.epoch_detail else -1.0
         self._serialize_upcoming(serializer["upcoming"])
         self.serialize_randomness(serializer)
 

@@ -58,6 +58,7 @@ class Origin:
         """Return the arrays that the cache keeps as `name`, reading them the first time.
 
         In a user's folder the published files come first, since `name` may be anything there.
+        A key such as "x|words" is Chainer's, and then the one that release 0.1 wrote.
         """
         path = os.path.join(self.folder, name)
         if self.is_cache and os.path.exists(path):
@@ -78,7 +79,8 @@ def _cached(path: str, keys: Sequence[str]) -> dict[str, Array]:
     with open(path, "rb") as file:
         try:
             with np.load(file) as cached:
-                arrays = {key: cached[key] for key in keys}
+                names = [key.split("|") for key in keys]
+                arrays = {x[0]: cached[next(filter(cached.__contains__, x), x[0])] for x in names}
             if any(array.dtype.kind not in "iu" for array in arrays.values()):
                 raise ValueError("its arrays do not hold integers")
         except MemoryError:

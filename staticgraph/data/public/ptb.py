@@ -57,13 +57,13 @@ def get_ptb_words(*, folder: PathLike | None = None) -> tuple[Array, ...]:
     def read(part: str) -> dict[str, Array]:
         numbers = vocabulary()
         try:
-            return {"words": np.array([numbers[w] for w in _words(origin, part)], np.int32)}
+            return {"x": np.array([numbers[w] for w in _words(origin, part)], np.int32)}
         except KeyError as error:
             raise ValueError(
                 f"ptb.{part}.txt has the word {error}; ptb.train.txt lacks it"
             ) from None
 
     return tuple(
-        origin.arrays(f"{part}.npz", "words", functools.partial(read, part))["words"]
+        origin.arrays(f"{part}.npz", "x|words", functools.partial(read, part))["x"]
         for part in ("train", "valid", "test")
     )

@@ -19,10 +19,13 @@ class SharedFile:
     def __init__(self, opener: Callable[[], Any]) -> None:
         self._opener = opener
         self._by_process: dict[int, tuple[threading.Lock, Any]] = {}
+        self._is_closed = False
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[Any]:
         process = os.getpid()
+        if self._is_closed:
+            raise ValueError("this dataset has been closed; open it again to read it")
         if process not in self._by_process:
             self._by_process[process] = threading.Lock(), self._opener()
         lock, file = self._by_process[process]
@@ -30,6 +33,7 @@ class SharedFile:
             yield file
 
     def close(self) -> None:
+        self._is_closed = True
         if opened := self._by_process.pop(os.getpid(), None):
             opened[1].close()
 

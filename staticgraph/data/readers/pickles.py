@@ -106,6 +106,13 @@ class _Skipper(pickle.Unpickler):
         return _Anything
 
 
+def _inherited(reader: Any, process: int) -> Any:
+    """Return the user's reader, which may open its file anew in another process."""
+    if os.getpid() != process and hasattr(reader, "after_fork"):
+        reader.after_fork()
+    return reader
+
+
 class PickleDataset(DatasetMixin, contextlib.AbstractContextManager["PickleDataset"]):
     """Reads what a `PickleDatasetWriter` wrote, from an open binary file that can seek."""
 
@@ -125,7 +132,7 @@ class PickleDataset(DatasetMixin, contextlib.AbstractContextManager["PickleDatas
         if isinstance(reader, io.BufferedReader) and isinstance(name, str | os.PathLike):
             self._file = SharedFile(functools.partial(open, os.path.abspath(name), "rb"))
         else:
-            self._file = SharedFile(lambda: reader)
+            self._file = SharedFile(functools.partial(_inherited, reader, os.getpid()))
 
     def __len__(self) -> int:
         return len(self._starts)

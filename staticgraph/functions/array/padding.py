@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.core.function_node import FunctionNode
+from staticgraph.core.variable import Variable, VariableLike, as_variable, distinct
 from staticgraph.functions.arguments import (
     as_variables,
     require,
@@ -19,32 +20,50 @@ from staticgraph.functions.array.joining import separate
 from staticgraph.ir import ops
 from staticgraph.ir.movement import Assemble
 from staticgraph.support import unpatched
+from staticgraph.support.arrays import Array, array_module
 
 __all__ = ["pad", "pad_sequence", "transpose_sequence"]
 
 _STATISTICS = {"maximum": ops.max, "mean": ops.mean, "minimum": ops.min}
+_COMPOSED = ("constant", "edge", "reflect", "symmetric", "wrap", *_STATISTICS)
+
+
+class _ConstantBorder(FunctionNode):
+    """NumPy's own padding, whose border counts as a constant."""
+
+    def __init__(self, widths: list[Any], mode: Any, keywords: dict[str, Any]) -> None:
+        self.widths, self.mode, self.keywords = widths, mode, keywords
+
+    def forward(self, inputs: tuple[Array, ...]) -> tuple[Array, ...]:
+        return (array_module(*inputs).pad(inputs[0], self.widths, self.mode, **self.keywords),)
+
+    def backward(self, indexes: Any, grad_outputs: Any) -> tuple[Variable]:
+        return (ops.pad(grad_outputs[0], [(-before, -after) for before, after in self.widths]),)
 
 
 def pad(x: VariableLike, pad_width: Any, mode: str, **keywords: Any) -> Variable:
     """Pad as `numpy.pad` does.
 
-    `mode` is "constant" (with the keyword `constant_values`), "edge", "reflect", "symmetric",
-    "wrap", "maximum", "mean" or "minimum".
+    Modes "constant" (with `constant_values`), "edge", "reflect", "symmetric", "wrap", "maximum",
+    "mean" and "minimum" compile, and pass on the padding's gradient. NumPy runs "median",
+    "linear_ramp" and any other keyword, and the gradient is then that of the interior alone.
     """
-    require_choice("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap", *_STATISTICS)
-    if unknown := set(keywords) - ({"constant_values"} if mode == "constant" else set()):
-        raise ValueError(f"padding in mode {mode!r} does not take {', '.join(sorted(unknown))}")
-    x = as_variable(x)
+    require_choice("mode", mode, *_COMPOSED, "linear_ramp", "median")
+    x = original = as_variable(x)
     widths = _pairs("pad_width", pad_width, x)
     if not all(isinstance(width, int) and width >= 0 for pair in widths for width in pair):
         raise ValueError(f"pad_width must hold integers from 0 up, not {pad_width}")
+    if mode not in _COMPOSED or set(keywords) - (
+        {"constant_values"} if mode == "constant" else set()
+    ):
+        return _ConstantBorder(widths, mode, keywords).apply((x,))[0]
     values = _pairs("constant_values", keywords.get("constant_values", 0), x)
-    if mode == "constant" and len(distinct := {value for pair in values for value in pair}) == 1:
-        return ops.pad(x, widths, float(distinct.pop()))
+    if mode == "constant" and len(fills := {value for pair in values for value in pair}) == 1:
+        return distinct(ops.pad(x, widths, float(fills.pop())), x)
     for axis, (width, value) in enumerate(zip(widths, values, strict=True)):
         if any(width):
             x = ops.concat(_padded_parts(x, axis, width, mode, value), axis)
-    return x
+    return distinct(x, original)
 
 
 def _pairs(name: str, setting: Any, x: Variable) -> list[Any]:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_labels, on_device_of, require
+from staticgraph.errors import InvalidType, also, explained
+from staticgraph.functions.arguments import as_labels, on_device_of, require, wrapped_indices
 from staticgraph.functions.array.shapes import as_tuple, flatten, materialized, moveaxis
 from staticgraph.ir import Value, concrete, ops
+from staticgraph.ir.op import strides_of
 from staticgraph.support.configuration import config
 
 __all__ = [
@@ -34,7 +36,7 @@ def select_item(x: VariableLike, t: VariableLike) -> Variable:
         x=x,
         t=t,
     )
-    return ops.take(flatten(x), ops.iota(t, 0) * x.shape[1] + ops.wrap_indices(t, x.shape[1]))
+    return ops.take(flatten(x), ops.iota(t, 0) * x.shape[1] + wrapped_indices(t, x.shape[1]))
 
 
 def scatter_add(a: VariableLike, slices: Any, b: VariableLike) -> Variable:
@@ -43,11 +45,17 @@ def scatter_add(a: VariableLike, slices: Any, b: VariableLike) -> Variable:
     if getattr(slices, "shape", ()) and slices.dtype.kind in "iu" and a.shape:
         table, positions = a, ops.wrap_indices(slices, len(a))  # Whole rows at a time.
     else:
+        if (
+            isinstance(slices, tuple)
+            and sum(x is not None and x is not ... for x in slices) > a.ndim
+        ):
+            raise also(IndexError, InvalidType)(f"too many indices for the shape {a.shape}")
         table = flatten(a)
         positions = ops.reshape(ops.iota(table, 0), a.shape)[slices]
     shape = positions.shape + table.shape[1:]
     if b.shape != shape:
         raise ValueError(f"a[slices] has the shape {shape}, so b cannot have the shape {b.shape}")
+    b = ops.cast(b, a.dtype) if a.dtype.kind == b.dtype.kind == "f" else b
     return a + ops.reshape(ops.scatter_add(b, positions, len(table)), a.shape)
 
 
@@ -62,7 +70,7 @@ def permutate(x: VariableLike, indices: VariableLike, axis: int = 0, inv: bool =
     size = x.shape[ops.normalize_axis(axis, x)]
     summary = f"permutate takes one index for each position along axis {axis}."
     require(indices.shape == (size,), summary, "use F.get_item to select.", x=x, indices=indices)
-    indices = ops.wrap_indices(indices, size)
+    indices = wrapped_indices(indices, size)
     if config.debug and len(set(concrete(indices.array).tolist())) < size:
         raise ValueError("permutate takes each position once, and one of the indices is repeated")
     if not inv:
@@ -75,6 +83,8 @@ def repeat(x: VariableLike, repeats: int | Sequence[int], axis: int | None = Non
     x, counts = as_variable(x), as_tuple(repeats)
     if min(counts, default=0) < 0:
         raise ValueError(f"repeats cannot be negative, as in {repeats}")
+    if isinstance(axis, bool):
+        raise TypeError(f"axis is an integer or None, not {axis}")
     if axis is None:
         x, axis = flatten(x), 0
     axis = ops.normalize_axis(axis, x)
@@ -99,17 +109,38 @@ def diagonal(x: VariableLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -
     return ops.slice_axis(flat, -1, start, start + length * step, step)
 
 
+def _in_memory_order(x: Variable) -> tuple[Variable, int]:
+    """Undo transpositions and reversals. Return the elements, and the place of the first of `x`."""
+    strides = [stride // x.dtype.itemsize for stride in strides_of(x.array)]
+    order = sorted(range(x.ndim), key=lambda axis: -abs(strides[axis]))
+    first, spanned = 0, 1
+    for axis in [axis for axis in reversed(order) if x.shape[axis] > 1 and x.size]:
+        if abs(strides[axis]) != spanned:
+            summary = "as_strided counts through memory, which this view does not fill."
+            cause = f"its shape is {x.shape}, and its strides are {tuple(strides)}."
+            raise ValueError(explained(summary, cause, "copy it first, with F.copy(x, x.device)."))
+        if strides[axis] < 0:
+            x, first = (
+                ops.slice_axis(x, axis, None, None, -1),
+                first + (x.shape[axis] - 1) * spanned,
+            )
+        spanned *= x.shape[axis]
+    return flatten(ops.transpose(x, order)), first
+
+
 def as_strided(
     x: VariableLike, shape: Sequence[int], strides: Sequence[int], storage_offset: int | None = None
 ) -> Variable:
     """Return the elements at `storage_offset + index @ strides`, counted in elements.
 
-    Positions count through `x` in row-major order, whatever its layout in memory.
+    Positions count through the memory of `x`, from its lowest address. `storage_offset` defaults
+    to the position of its first element.
     """
     x, shape, strides = as_variable(x), as_tuple(shape), as_tuple(strides)
     if len(shape) != len(strides):
         raise ValueError(f"the shape {shape} needs one stride for each axis, not {strides}")
-    offset = operator.index(storage_offset or 0)
+    x, offset = _in_memory_order(x)
+    offset = offset if storage_offset is None else operator.index(storage_offset)
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     first = offset + sum(reach for reach in reaches if reach < 0)
     last = offset + sum(reach for reach in reaches if reach > 0)
@@ -118,4 +149,4 @@ def as_strided(
     positions = ops.full(shape, offset, x, np.int64)
     for axis, stride in enumerate(strides):
         positions = positions + ops.iota(positions, axis) * stride
-    return ops.take(flatten(x), positions)
+    return ops.take(x, positions)

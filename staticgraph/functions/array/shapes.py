@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.function_node import FunctionNode
-from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.core.variable import Variable, VariableLike, as_variable, distinct
 from staticgraph.devices.device import Device, get_device
 from staticgraph.functions.arguments import as_variables, require
 from staticgraph.ir import Array, ops
@@ -43,7 +43,7 @@ def reshape(x: VariableLike, shape: int | Iterable[int]) -> Variable:
 def flatten(x: VariableLike) -> Variable:
     """Return all the elements as one vector."""
     x = as_variable(x)
-    return ops.reshape(x, (x.size,))
+    return distinct(ops.reshape(x, (x.size,)), x)
 
 
 def expand_dims(x: VariableLike, axis: int) -> Variable:
@@ -59,12 +59,13 @@ def squeeze(x: VariableLike, axis: Axes = None) -> Variable:
     axes = ops.normalize_axes(axis, x)
     if axis is not None and any(x.shape[i] != 1 for i in axes):
         raise ValueError(f"cannot squeeze axis {axis} of shape {x.shape}: its size is not 1")
-    return ops.reshape(x, [n for i, n in enumerate(x.shape) if n != 1 or i not in axes])
+    return Reshape(tuple([n for i, n in enumerate(x.shape) if n != 1 or i not in axes]))(x)
 
 
 def transpose(x: VariableLike, axes: Sequence[int] | None = None) -> Variable:
     """Permute the axes; by default, reverse them."""
-    return ops.transpose(as_variable(x), axes)
+    x = as_variable(x)
+    return distinct(ops.transpose(x, axes), x)
 
 
 def swapaxes(x: VariableLike, axis1: int, axis2: int) -> Variable:
@@ -73,7 +74,7 @@ def swapaxes(x: VariableLike, axis1: int, axis2: int) -> Variable:
     order = list(range(x.ndim))
     first, second = ops.normalize_axis(axis1, x), ops.normalize_axis(axis2, x)
     order[first], order[second] = second, first
-    return ops.transpose(x, order)
+    return distinct(ops.transpose(x, order), x)
 
 
 def moveaxis(
@@ -87,7 +88,7 @@ def moveaxis(
     order = [axis for axis in range(x.ndim) if axis not in old]
     for position, axis in sorted(zip(new, old, strict=True)):
         order.insert(position, axis)
-    return ops.transpose(x, order)
+    return distinct(ops.transpose(x, order), x)
 
 
 def rollaxis(x: VariableLike, axis: int, start: int = 0) -> Variable:
@@ -123,7 +124,7 @@ def broadcast(*args: VariableLike) -> Any:
     """Broadcast the arguments to one shape: one Variable for one argument, otherwise a tuple."""
     xs = as_variables("broadcast", args)
     shape = broadcast_shape("broadcast", xs)
-    return xs[0] if len(xs) == 1 else tuple(ops.broadcast_to(x, shape) for x in xs)
+    return xs[0] if len(xs) == 1 else tuple(distinct(ops.broadcast_to(x, shape), x) for x in xs)
 
 
 def tile(x: VariableLike, reps: int | Sequence[int]) -> Variable:

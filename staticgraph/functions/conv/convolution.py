@@ -10,6 +10,7 @@ from staticgraph.errors import ShapeError
 from staticgraph.functions.conv.convolution_ops import MAX_RANK, Convolution, Deconvolution
 from staticgraph.functions.conv.sliding import Sizes, Unfold, as_images, with_rank
 from staticgraph.ir import describe, ops
+from staticgraph.support.configuration import config
 
 __all__ = [
     "convolution_1d", "convolution_2d", "convolution_3d", "convolution_nd", "deconvolution_1d",
@@ -45,6 +46,8 @@ def _bias(name: str, b: Any, shape: tuple[int, ...], x: Variable) -> list[Variab
     if b is None:
         return []
     b = as_variable(b)
+    if b.dtype != x.dtype and not config.type_check:
+        b = ops.cast(b, x.dtype)
     if b.shape != shape or b.dtype != x.dtype:
         raise ShapeError(
             f"{name} takes a bias of shape {shape} with the input's dtype.",

@@ -10,7 +10,14 @@ import numpy as np
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.errors import ShapeError
 from staticgraph.functions.arguments import widened, without_negative_zero
-from staticgraph.functions.conv.sliding import Fold, Sizes, Sliding, as_images, with_rank
+from staticgraph.functions.conv.sliding import (
+    Fold,
+    Sizes,
+    Sliding,
+    as_images,
+    smallest_size,
+    with_rank,
+)
 from staticgraph.ir import Array, Saves, Spec, Value, describe, operation, ops
 from staticgraph.ir.sources import Iota
 from staticgraph.support import unpatched
@@ -242,6 +249,9 @@ def unpooling_nd(
     `ksize=2` takes `cover_all=False` or `outsize`.
     """
     x = as_images(x, "unpooling")
+    size = smallest_size(x.shape[2:], ksize, stride, pad, cover_all)
+    if outsize is None and min(size) == 0:
+        return ops.full((*x.shape[:2], *size), 0, x)
     return Unpooling.reaching(x.shape[2:], outsize, ksize, stride, pad, cover_all)(x)
 
 
@@ -290,5 +300,5 @@ def spatial_pyramid_pooling_2d(
         window = [-(-size // bins) for size in x.shape[2:]]
         pad = [(k * bins - size) // 2 for k, size in zip(window, x.shape[2:], strict=True)]
         pooled = max_pooling_2d(x, window, pad=pad)
-        levels.append(ops.reshape(pooled, (len(x), x.shape[1] * bins * bins, 1, 1)))
+        levels.append(ops.reshape(pooled, (len(x), math.prod(pooled.shape[1:]), 1, 1)))
     return ops.concat(levels, 1)

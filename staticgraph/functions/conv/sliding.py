@@ -70,6 +70,27 @@ def _pads(size: int, k: int, s: int, p: int, d: int, count: int) -> tuple[int, i
     return p, larger(p, (count - 1) * s + (k - 1) * d + 1 - size - p)
 
 
+def smallest_size(
+    positions: Shape,
+    ksize: Sizes,
+    stride: Sizes | None,
+    pad: Sizes,
+    cover_all: bool,
+    dilate: Sizes = 1,
+) -> Shape:
+    """Return the size of the smallest image in which a window takes so many places."""
+    rank = len(positions)
+    axes = zip(
+        positions,
+        per_axis(ksize, rank, "ksize"),
+        per_axis(ksize if stride is None else stride, rank, "stride"),
+        per_axis(pad, rank, "pad", least=0),
+        per_axis(dilate, rank, "dilate"),
+        strict=True,
+    )
+    return tuple([get_deconv_outsize(n, k, s, p, cover_all, d) for n, k, s, p, d in axes])
+
+
 @operation
 class Sliding(Composite):
     """An operation on the windows of an image, whose spatial axes come last."""
@@ -148,19 +169,9 @@ class Sliding(Composite):
         """Slide to `positions` places, over an image of `outsize` or else the smallest one."""
         rank = len(positions)
         if outsize is None or (isinstance(outsize, tuple | list) and None in outsize):
-            axes = zip(
-                outsize or [None] * rank,
-                positions,
-                per_axis(ksize, rank, "ksize"),
-                per_axis(ksize if stride is None else stride, rank, "stride"),
-                per_axis(pad, rank, "pad", least=0),
-                per_axis(dilate, rank, "dilate"),
-                strict=True,
-            )
-            outsize = [
-                get_deconv_outsize(n, k, s, p, cover_all, d) if given is None else given
-                for given, n, k, s, p, d in axes
-            ]
+            smallest = smallest_size(positions, ksize, stride, pad, cover_all, dilate)
+            pairs = zip(outsize or [None] * rank, smallest, strict=True)
+            outsize = [least if given is None else given for given, least in pairs]
         size = per_axis(outsize, rank, "the output size")
         return cls.over(size, ksize, stride, pad, cover_all, dilate, positions, **settings)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from staticgraph.core.variable import Variable, VariableLike
+from staticgraph.errors import also
 from staticgraph.functions.activation import relu
 from staticgraph.functions.arguments import (
     as_alike,
@@ -39,7 +40,8 @@ def _require_margin(margin: float) -> None:
 
 def hinge(x: VariableLike, t: VariableLike, norm: str = "L1", reduce: str = "mean") -> Variable:
     """Return the one-against-all hinge loss, squared for "L2". The mean is over samples."""
-    require_choice("norm", norm, "L1", "L2")
+    if norm not in ("L1", "L2"):
+        raise also(ValueError, NotImplementedError)(f"norm cannot be {norm!r}; give 'L1' or 'L2'")
     require_choice("reduce", reduce, "mean", "no")
     x, t = as_float("hinge", x), as_labels("hinge", t)
     _require_batch("hinge", x, t=t)
@@ -71,7 +73,9 @@ def triplet(
     """Make the squared distance to `negative` exceed that to `positive` by `margin`."""
     _require_margin(margin)
     anchor, near, far = as_alike("triplet", anchor=anchor, positive=positive, negative=negative)
-    _require_batch("triplet", anchor)
+    require(
+        anchor.ndim > 1, "triplet takes batches of vectors.", "add a batch axis.", anchor=anchor
+    )
     loss = relu(ops.sum(square(anchor - near) - square(anchor - far), 1) + margin)
     return reduced(loss, reduce, "mean", "no")
 
@@ -117,7 +121,8 @@ def discriminative_margin_based_clustering_loss(
     They pull pixels within `delta_v` of their instance's mean, push means `2 * delta_d` apart,
     and keep means small. `embeddings` is (batch, max_embedding_dim, height, width), and `labels`
     numbers instances from 1 to `max_embedding_dim`; other pixels are background. An absent
-    instance has its mean at the origin. Each loss is a mean over samples and instances or pairs.
+    instance has its mean at the origin. The first and the last loss take the instances of one
+    number together, over the whole batch.
     """
     require_choice("norm", norm, 1, 2)
     x, t = as_float("the clustering loss", embeddings), as_labels("the clustering loss", labels)
@@ -138,8 +143,10 @@ def discriminative_margin_based_clustering_loss(
     share = member / ops.maximum(ops.sum(member, 1, keepdims=True), 1)
     means = ops.contract("bpk,bpc->bkc", share, pixels)
     stray = relu(length(pixels - ops.contract("bpk,bkc->bpc", member, means)) - delta_v)
-    pull = ops.mean(ops.contract("bpk,bp->bk", share, square(stray)))
+    counts = ops.maximum(ops.sum(member, (0, 1)), 1)
+    pull = ops.mean(ops.contract("bpk,bp->k", member, square(stray)) / counts)
     crowding = square(relu(2 * delta_d - length(means[:, :, None] - means[:, None])))
     pairs = ops.where(ops.equal(ops.iota(crowding, 1), ops.iota(crowding, 2)), 0, crowding)
     push = ops.mean(ops.sum(pairs, 2)) / (max_embedding_dim - 1)
-    return pull * alpha, push * beta, ops.mean(length(means)) * gamma
+    sizes = length(ops.reshape(ops.transpose(means, (1, 0, 2)), (max_embedding_dim, -1)))
+    return pull * alpha, push * beta, ops.mean(sizes) / len(x) * gamma

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.core.variable import Variable, VariableLike, as_variable, promoted
 from staticgraph.functions.activation import Softmax, log_softmax, softmax_terms
 from staticgraph.functions.arguments import (
     as_alike,
@@ -177,13 +177,14 @@ def softmax_cross_entropy(
     Labels equal to `ignore_label` are skipped; any other outside the classes raises `IndexError`.
     With `reduce="mean"` the sum is divided by the number of labels left, or by the batch size if
     `normalize` is false; `reduce="no"` returns each loss. `class_weight` scales each loss by its
-    label's entry. A floating-point `t` shaped like `x` holds probabilities, and `soft_target_loss`
-    is then "cross-entropy" or "kl-divergence". `cache_score` and `enable_double_backprop` are
-    accepted and change nothing: the gradient is always differentiable.
+    label's entry. A floating-point `t` shaped like `x` holds probabilities, which get no gradient,
+    and `soft_target_loss` is then "cross-entropy" or "kl-divergence". `cache_score` and
+    `enable_double_backprop` are accepted and change nothing: the gradient is always differentiable.
     """
     require_choice("reduce", reduce, "mean", "no")
     x, t = as_float("softmax_cross_entropy", x), as_variable(t)
     if t.dtype.kind == "f" and t.shape == x.shape:
+        x, t = promoted(x, ops.stop_gradient(t))
         loss = _soft_target_loss(x, t, soft_target_loss)
         counted = _Counted(loss, None)
     else:

@@ -7,9 +7,11 @@ import math
 import operator
 from typing import Any
 
-from staticgraph.core.variable import Variable, VariableLike, as_variable
+import numpy as np
+
+from staticgraph.core.variable import Variable, VariableLike, as_variable, distinct
 from staticgraph.functions.activation import Activation
-from staticgraph.functions.arguments import as_alike, as_float, as_variables, require
+from staticgraph.functions.arguments import as_alike, as_float, as_variables, require, widened
 from staticgraph.ir import Array, Saves, Value, operation, ops
 from staticgraph.support import unpatched
 
@@ -33,6 +35,8 @@ def add(*xs: VariableLike) -> Variable:
 
 def _aligned(function: str, x: VariableLike, y: VariableLike, axis: int) -> list[Variable]:
     x, y = as_variables(function, (x, y))
+    if not y.shape:
+        return [x, y]
     axis = ops.normalize_axis(axis, x)
     sizes = x.shape[axis : axis + y.ndim]
     require(
@@ -58,7 +62,8 @@ def scale(x: VariableLike, y: VariableLike, axis: int = 1) -> Variable:
 
 def cast(x: VariableLike, typ: Any) -> Variable:
     """Convert to another dtype. Gradients pass between floating-point types."""
-    return ops.cast(as_variable(x), typ)
+    x = as_variable(x)
+    return distinct(ops.cast(x, typ), x)
 
 
 def where(condition: VariableLike, x: VariableLike, y: VariableLike) -> Variable:
@@ -158,14 +163,35 @@ def log1p(x: VariableLike) -> Variable:
     return ops.log1p(as_variable(x))
 
 
+@operation
+class Logarithm(Activation):
+    """To base 2 or 10. It is a whole number at each power of the base."""
+
+    base: int
+    saves = Saves.INPUTS
+
+    def expand(self, x: Any) -> Value:
+        y = ops.log(ops.cast(x, np.float64)) / math.log(self.base)
+        if x.dtype.itemsize < 8:  # Rounding hides the error of the division.
+            return ops.cast(y, x.dtype)
+        whole = ops.rint(y)
+        return ops.where(ops.equal(ops.power(ops.full((), self.base, x), whole), x), whole, y)
+
+    def reference(self, x: Any) -> Array:
+        return (unpatched.log2 if self.base == 2 else unpatched.log10)(x)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return gy / math.log(self.base) / x
+
+
 def log2(x: VariableLike) -> Variable:
     """Return the logarithm to base 2."""
-    return log(x) / math.log(2)
+    return Logarithm(2)(as_variable(x))
 
 
 def log10(x: VariableLike) -> Variable:
     """Return the logarithm to base 10."""
-    return log(x) / math.log(10)
+    return Logarithm(10)(as_variable(x))
 
 
 def sin(x: VariableLike) -> Variable:
@@ -180,7 +206,8 @@ def cos(x: VariableLike) -> Variable:
 
 def tan(x: VariableLike) -> Variable:
     """Return the tangent of angles in radians."""
-    return sin(x) / cos(x)
+    wide = widened(x := as_variable(x))
+    return ops.cast(sin(wide) / cos(wide), x.dtype)
 
 
 def _half_terms(x: Value) -> tuple[Value, Value]:

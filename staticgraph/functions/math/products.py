@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from staticgraph.core.variable import Variable, VariableLike, as_variable
+from staticgraph.core.variable import Variable, VariableLike, as_variable, promoted
 from staticgraph.functions.arguments import as_variables, require
 from staticgraph.functions.array.selection import diagonal
 from staticgraph.functions.array.shapes import as_tuple, expand_dims, swapaxes
@@ -26,14 +26,15 @@ def matmul(
     a: VariableLike, b: VariableLike, transa: bool = False, transb: bool = False
 ) -> Variable:
     """Return `a @ b`. `transa` and `transb` first swap an operand's last two axes."""
-    return ops.matmul(as_variable(a), as_variable(b), transa, transb)
+    a, b = promoted(as_variable(a), as_variable(b))
+    return ops.matmul(a, b, transa, transb)
 
 
 def batch_matmul(
     a: VariableLike, b: VariableLike, transa: bool = False, transb: bool = False
 ) -> Variable:
     """Multiply two batches of matrices. A two-axis operand is a batch of column vectors."""
-    a, b = as_variable(a), as_variable(b)
+    a, b = promoted(as_variable(a), as_variable(b))
     require(
         {a.ndim, b.ndim} <= {2, 3} and len(a) == len(b),
         "batch_matmul takes two equally long batches of vectors or matrices.",
@@ -47,7 +48,7 @@ def batch_matmul(
 
 def tensordot(a: VariableLike, b: VariableLike, axes: Any = 2) -> Variable:
     """Sum products over the last `axes` axes of `a` and the first of `b`, or over two lists."""
-    a, b = as_variable(a), as_variable(b)
+    a, b = promoted(as_variable(a), as_variable(b))
     listed = axes if isinstance(axes, Iterable) else (range(-axes, 0), range(axes))
     ours, theirs = (
         [ops.normalize_axis(axis, x) for axis in as_tuple(named)]
@@ -65,7 +66,7 @@ def tensordot(a: VariableLike, b: VariableLike, axes: Any = 2) -> Variable:
 def einsum(*operands: Any) -> Variable:
     """Sum products as `numpy.einsum` does. Operands are contracted from left to right."""
     subscripts, arrays = _einsum_arguments(operands)
-    xs = as_variables("einsum", arrays)
+    xs = list(promoted(*as_variables("einsum", arrays)))
     terms, result = _parse_subscripts(subscripts, xs)
     sizes: dict[str, int] = {}
     for x, term in zip(xs, terms, strict=True):
@@ -142,7 +143,7 @@ def sparse_matmul(a: Any, b: Any, transa: bool = False, transb: bool = False) ->
         raise ValueError("sparse_matmul takes one utils.CooMatrix and one dense matrix")
     if isinstance(b, CooMatrix):
         return swapaxes(sparse_matmul(b, a, not transb, not transa), -1, -2)
-    b = as_variable(b)
+    values, b = promoted(a.data, as_variable(b))
     rows, depth = a.shape[::-1] if transa else a.shape
     require(
         b.ndim == a.data.ndim + 1
@@ -157,5 +158,5 @@ def sparse_matmul(a: Any, b: Any, transa: bool = False, transb: bool = False) ->
     batch, width = math.prod(b.shape[:-2]), b.shape[-1]
     row, column, present = a.positions(transa)
     gathered = ops.take(ops.reshape(b, (batch * depth, width)), column)
-    terms = ops.where(expand_dims(present, -1), gathered * expand_dims(a.data, -1), 0)
+    terms = ops.where(expand_dims(present, -1), gathered * expand_dims(values, -1), 0)
     return ops.reshape(ops.scatter_add(terms, row, batch * rows), (*b.shape[:-2], rows, width))

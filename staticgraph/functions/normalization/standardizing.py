@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
-from staticgraph.errors import ShapeError
+from staticgraph.core.debugging import warn
+from staticgraph.core.forgetting import as_first_seen
+from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable, promoted
+from staticgraph.errors import ShapeError, explained
 from staticgraph.functions.arguments import as_float, require, widened
 from staticgraph.functions.math.elementwise import clipped
 from staticgraph.ir import (
@@ -164,6 +167,8 @@ def moments(x: Value, average: ops.Mean) -> tuple[Value, Value]:
 def in_working_dtype(name: str, *operands: VariableLike) -> list[Variable]:
     """Return the input and its parameters in one dtype, of at least single precision."""
     x, *parameters = variables = list(map(as_variable, operands))
+    if len({p.dtype for p in parameters}) > 1 and not config.type_check:
+        parameters = list(promoted(*parameters))
     dtype = parameters[0].dtype if parameters else x.dtype
     if x.dtype.kind != "f" or dtype.kind != "f" or any(p.dtype != dtype for p in parameters):
         raise ShapeError(
@@ -217,6 +222,12 @@ def track_moments(
         move_average(running_var, var, decay, count / max(count - 1, 1))
 
 
+def _warn_of_lone_values(x: Variable) -> None:
+    summary = "batch normalization has one value for each channel, so its result is `beta`."
+    fix = "use a larger batch, or set config.train to False."
+    warn(explained(summary, f"x is {describe(x)}.", fix))
+
+
 def batch_normalization(
     x: VariableLike,
     gamma: VariableLike,
@@ -235,6 +246,8 @@ def batch_normalization(
     """
     wide, gamma, beta = in_working_dtype("batch_normalization", x, gamma, beta)
     axes = batch_axes(wide, axis, gamma, beta, running_mean, running_var)
+    if all([wide.shape[i] == 1 for i in axes]):
+        _warn_of_lone_values(wide)
     mean, var = moments(wide, BatchMean(axes))
     track_moments(running_mean, running_var, wide, mean, var, decay)
     y = BatchNormalization(axes, float(eps))(wide, mean, inverse_deviation(var, eps), gamma, beta)
@@ -280,9 +293,9 @@ def batch_renormalization(
     mean, var = moments(wide, BatchMean(axes))
     seen_mean, seen_var = (ops.reshape(as_array(v), gamma.shape) for v in (mean, var))
     with working_on(wide):
-        inv_running = inverse_deviation(ops.cast(lift(running_var), wide.dtype), eps)
+        inv_running = inverse_deviation(ops.cast(as_first_seen(running_var), wide.dtype), eps)
         ratio = ops.sqrt(seen_var + float(eps)) * inv_running
-        offset = (seen_mean - ops.cast(lift(running_mean), wide.dtype)) * inv_running
+        offset = (seen_mean - ops.cast(as_first_seen(running_mean), wide.dtype)) * inv_running
     ratio, offset = clipped(ratio, 1 / rmax, rmax), clipped(offset, -dmax, dmax)
     if update_statistics:
         track_moments(running_mean, running_var, wide, mean, var, decay)
@@ -331,6 +344,7 @@ def group_normalization(
 ) -> Variable:
     """Normalize each sample's groups of channels. `gamma` and `beta` have one value a channel."""
     wide, gamma, beta = in_working_dtype("group_normalization", x, gamma, beta)
+    groups = operator.index(groups)
     if wide.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise ValueError(f"the channels of {describe(x)} do not split into {groups} equal groups")
     require_shape("group_normalization", x, x.shape[1:2], gamma, beta)

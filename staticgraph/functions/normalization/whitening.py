@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.normalization.standardizing import (
     in_working_dtype,
@@ -91,7 +93,10 @@ def decorrelated_batch_normalization(
     centered = samples - mean
     covariance = ops.matmul(centered, centered, transb=True) / count
     diagonal = ops.equal(ops.iota(covariance, 1), ops.iota(covariance, 2))
+    # With few samples most eigenvalues are `eps`, and the gradient cancels too much for float32.
+    covariance = ops.cast(covariance, np.float64)
     projection = InverseSquareRoot()(ops.where(diagonal, covariance + float(eps), covariance))
+    projection = ops.cast(projection, wide.dtype)
     if running_mean is not None:
         move_average(running_mean, mean, decay)
     if running_projection is not None:

@@ -112,10 +112,11 @@ def run_packed(
     """Do as the n-step functions do, with all the steps joined into `rows`, and likewise `ys`."""
     starts, ends = list(zip(*map(separate, initial), strict=True)), []
     for first in range(0, len(ws), directions):
-        rows, outputs = dropout(rows, ratio) if first and ratio else rows, []
+        outputs = []
         for index in range(first, first + directions):
             on_x, on_h = _joined(cell, ws[index], bs[index])
-            projected, reverse = linear(rows, *on_x), index > first
+            kept = dropout(rows, ratio) if first and ratio else rows
+            projected, reverse = linear(kept, *on_x), index > first
             end, ys = scan_packed(cell.advance, starts[index], *on_h, projected, batches, reverse)
             ends.append(end)
             outputs.append(ys)
@@ -149,11 +150,10 @@ def _run(
         raise ValueError(f"ws and bs need one list for each of the {cells} cells")
     starts, ends = list(zip(*map(separate, initial), strict=True)), []
     for layer in range(n_layers):
-        if layer and ratio:
-            steps = [dropout(x, ratio) for x in steps]
         outputs = []
         for index, order in enumerate((1, -1)[:directions], layer * directions):
-            end, ys = _step_by_step(cell, starts[index], ws[index], bs[index], steps[::order])
+            kept = [dropout(x, ratio) for x in steps] if layer and ratio else steps
+            end, ys = _step_by_step(cell, starts[index], ws[index], bs[index], kept[::order])
             ends.append(end)
             outputs.append(ys[::order])
         steps = outputs[0] if directions == 1 else list(map(concat, zip(*outputs, strict=True)))

@@ -89,4 +89,4 @@ def tree_lstm(*inputs: VariableLike) -> tuple[Variable, Variable]:
 def zoneout(h: VariableLike, x: VariableLike, ratio: float = 0.5) -> Variable:
     """Return `x`, in which while training each element is `h`'s with probability `ratio`."""
     h, x = as_alike("zoneout", h=h, x=x)
-    return ops.where(keep_mask(x.shape, ratio, x), x, h) if config.train else x
+    return ops.where(keep_mask(x.shape, ratio, x, True), x, h) if config.train else x
