@@ -147,3 +147,12 @@ def test_recomputing_saves_memory(forward):
     )
     assert lean < plain / 2
     np.testing.assert_allclose(gradient, expected, 1e-3, 1e-4)
+
+
+def test_a_profile_shows_the_kernels_inside_loops():
+    step = sg.static_graph(lambda x: recomputing(lambda h: F.tanh(h @ h), x))
+    step(x := np.ones((8, 8), np.float32))
+    with sg.profile() as profile:
+        step(x)
+    (product,) = (kernel for kernel in profile.kernels if "contract" in kernel.name)
+    assert product.runs == 24 and 0 < product.seconds < 1

@@ -27,7 +27,7 @@ class Argument:
 
 
 class Step:
-    FUNCTION, PARTS, REFERENCES, WORDS = range(4)
+    FUNCTION, PARTS, REFERENCES, TOTAL, WORDS = range(5)
 
 
 class Repetition:
@@ -181,11 +181,14 @@ def _share() -> Function:
     return f
 
 
-def _perform(f: _Routine, step: str, bases: str, boxes: str, failed: Callable[[str], None]) -> None:
-    """Run one step. `boxes` is null if the caller has no team."""
+def _perform(
+    f: _Routine, step: str, bases: str, shared: str, boxes: str, failed: Callable[[str], None]
+) -> None:
+    """Run one step, in a routine that has `%times`. `boxes` is null if the caller has no team."""
     with f.when(f.compare("eq", f.word(step, Step.FUNCTION), 0)):  # A loop has no parts.
         repetition = f.word(step, Step.REFERENCES, "ptr")
-        f.do(f"call void @repeat(ptr {repetition}, ptr {bases}, ptr {boxes})")
+        given = repetition, bases, shared, boxes, "%times"
+        f.do(f"call void @repeat({', '.join(f'ptr {pointer}' for pointer in given)})")
     parts, has_team = f.word(step, Step.PARTS), f.let(f"icmp ne ptr {boxes}, null")
     together = f.let(f"and i1 {has_team}, {f.compare('sgt', parts, 1)}")
     with f.when(together):
@@ -195,8 +198,21 @@ def _perform(f: _Routine, step: str, bases: str, boxes: str, failed: Callable[[s
 
 
 def _repeat() -> Function:
-    """Run a loop's steps on bases of their own. None of them is a check, so none fails."""
-    f = _Routine("internal void @repeat(ptr %loop, ptr %outer, ptr %boxes) nounwind")
+    """Run a loop's steps on bases of their own. None of them is a check, so none fails.
+
+    If there are `times`, each step adds its nanoseconds to the word of them that it names.
+    """
+    given = "ptr %loop, ptr %outer, ptr %shared, ptr %boxes, ptr %times"
+    f = _Routine(f"internal void @repeat({given}) nounwind")
+    stamp, is_timed = f.variable("[2 x i64]"), f.let("icmp ne ptr %times, null")
+
+    def add_clock(step: str, sign: int) -> None:
+        with f.when(is_timed):
+            f.read_clock("%shared", stamp)
+            place = f.word(step, Step.TOTAL)
+            now = [(f.word(stamp, 0), sign * 10**9), (f.word(stamp, 1), sign)]
+            f.set_word("%times", place, f"i64 {f.affine([*now, (f.word('%times', place), 1)])}")
+
     count, steps = f.word("%loop", Repetition.ARGUMENTS), f.word("%loop", Repetition.STEPS, "ptr")
     bases = f.let(f"alloca i64, i64 {f.affine([(count, 1)], 1)}, align 64")
     arguments, moves = f.field(bases, 1), f.field("%loop", Repetition.WORDS)
@@ -208,7 +224,9 @@ def _repeat() -> Function:
         f.set_word(arguments, number, f"i64 {f.affine([(part, 1) for part in parts])}")
     with f.loop(0, f.word("%loop", Repetition.LENGTH)):
         with f.loop(0, f.word("%loop", Repetition.STEP_COUNT)) as number:
-            _perform(f, f.row(steps, number, Step.WORDS), bases, "%boxes", lambda status: None)
+            add_clock(step := f.row(steps, number, Step.WORDS), -1)
+            _perform(f, step, bases, "%shared", "%boxes", lambda status: None)
+            add_clock(step, 1)
         with f.loop(0, count) as number:
             stride = f.word(f.row(moves, number, Moved.WORDS), Moved.STRIDE)
             address = f.let(f"add i64 {f.word(arguments, number)}, {stride}")
@@ -240,7 +258,7 @@ def _walk() -> Function:
     with f.forever() as done:
         with f.loop("%first", "%end") as number:
             note_time(number)
-            _perform(f, f.row(steps, number, Step.WORDS), "%bases", boxes, stop_if_failed)
+            _perform(f, f.row(steps, number, Step.WORDS), "%bases", shared, boxes, stop_if_failed)
         note_time("%end")
         f.leave_if("true", done)
     with f.when(has_team):

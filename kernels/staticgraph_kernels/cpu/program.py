@@ -110,6 +110,9 @@ class CpuProgram:
         unknowns: dict[Hashable, int] = {}
         opened: list[tuple[int, int]] = []  # Words to which an unknown is added.
         pointers: list[int] = []  # Words to which the table's address is added.
+        self.time_words = 2 * (len(launches) + 1)
+        """What `walk` needs for times: a timespec at each boundary, then a total for each launch
+        that is in a loop, in the order in which they first start."""
         cuts: list[tuple[int, ...]] = []
 
         def unknown(number: Any) -> int:
@@ -144,11 +147,14 @@ class CpuProgram:
             words[head + Repetition.ARGUMENTS] = len(operands)
             words[head + Repetition.STEP_COUNT] = len(loop.launches)
             point(head + Repetition.STEPS, first := reserve(len(loop.launches) * Step.WORDS))
-            link(first, loop.launches)
+            link(first, loop.launches, True)
 
-        def link(first: int, launches: Sequence[Launch]) -> None:
+        def link(first: int, launches: Sequence[Launch], is_repeated: bool = False) -> None:
             for number, (kernel, operands) in enumerate(launches):
                 row = first + number * Step.WORDS
+                if is_repeated:
+                    words[row + Step.TOTAL] = self.time_words
+                    self.time_words += 1
                 if isinstance(kernel, Loop):
                     link_loop(row, kernel, operands)
                     continue

@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -147,6 +147,15 @@ class CpuExecutable(Executable):
         return str(self.schedule)
 
 
+def _of_kernels(steps: list[Step], own: Iterator[float], totals: Iterator[float]) -> list[float]:
+    """Return the steps' times, with those of a loop's own steps in place of the loop's."""
+    found = []
+    for step in steps:
+        seconds, work = next(own), step.work
+        found += _of_kernels(work.steps, totals, totals) if isinstance(work, Repeat) else [seconds]
+    return found
+
+
 class _CheckedRun:
     """The general way to run: it converts arrays, finds an arena and calls references."""
 
@@ -196,7 +205,7 @@ class _CheckedRun:
         require_apart(arrays, [parameter.written for parameter in self.parameters])
 
     def _run(self, bases: list[Array], seconds: list[float] | None = None) -> None:
-        stamps = None if seconds is None else np.zeros((len(self.schedule.steps) + 1, 2), np.int64)
+        stamps = None if seconds is None else np.zeros(self.program.time_words, np.int64)
         first = 0
         for steps in self.code.stretches:
             if isinstance(steps[0].work, ReferenceCall):
@@ -205,10 +214,15 @@ class _CheckedRun:
                 end = first + len(steps)
                 self._walk(bases, first, end, stamps)
                 if stamps is not None:
-                    durations = (np.diff(stamps[first : end + 1], axis=0) @ (1, 1e-9)).tolist()
+                    durations = (
+                        np.diff(stamps[2 * first : 2 * end + 2].reshape(-1, 2), axis=0) @ (1, 1e-9)
+                    ).tolist()
                 first = end
             if seconds is not None:
                 seconds += durations
+        if seconds is not None and stamps is not None:
+            totals = iter((stamps[2 * (first + 1) :] * 1e-9).tolist())
+            seconds[:] = _of_kernels(self.schedule.steps, iter(seconds), totals)
 
     def _walk(self, bases: list[Array], first: int, end: int, stamps: Array = None) -> None:
         if not self.table.walk(bases, first, end, stamps):

@@ -34,11 +34,18 @@ class KernelTime(NamedTuple):
     bytes: int
 
 
+def _kernels(steps: list[Step], passes: Any = 1) -> Iterator[tuple[Step, Any]]:
+    """Yield the steps that are no loops, each with how often it runs."""
+    for step in steps:
+        if isinstance(loop := step.work, Repeat):
+            yield from _kernels(loop.steps, passes * loop.length)
+        else:
+            yield step, passes
+
+
 def _flops(step: Step) -> Any:
     """Count a multiply-add as two operations, and every other term, `exp` included, as one."""
     kernel = step.work
-    if isinstance(kernel, Repeat):
-        return kernel.length * sum(map(_flops, kernel.steps))
     if not isinstance(kernel, Map | Reduce | Contract):
         return 0
     each = sum(term.op not in _FREE_TERMS for term in kernel.body.terms)
@@ -48,8 +55,6 @@ def _flops(step: Step) -> Any:
 
 def _bytes(step: Step) -> Any:
     """Count the memory that each load and store spans, once."""
-    if isinstance(step.work, Repeat):
-        return step.work.length * sum(map(_bytes, step.work.steps))
     if isinstance(step.work, ReferenceCall):
         return sum(buffer.spec.nbytes for buffer, _ in step.operands)
     return sum(reach.end - reach.first for reach in reaches(step.work))
@@ -81,13 +86,15 @@ class Profile:
             KernelTime(
                 step.summary,
                 str(step.site or ""),
-                len(runs),
-                statistics.median(seconds),
+                len(runs) * usual(schedule, passes),
+                statistics.median(seconds) / max(usual(schedule, passes), 1),
                 usual(schedule, _flops(step)),
                 usual(schedule, _bytes(step)),
             )
             for schedule, runs in timings.items()
-            for step, seconds in zip(schedule.steps, zip(*runs, strict=True), strict=True)
+            for (step, passes), seconds in zip(
+                _kernels(schedule.steps), zip(*runs, strict=True), strict=True
+            )
         ]
 
     def table(self, limit: int | None = 30) -> str:
@@ -120,7 +127,7 @@ class Profile:
         """Write a file that Perfetto and chrome://tracing show as a timeline."""
         events = []
         for schedule, _, durations, clock in self._runs:
-            for step, seconds in zip(schedule.steps, durations, strict=True):
+            for (step, _), seconds in zip(_kernels(schedule.steps), durations, strict=True):
                 span = {"ts": (clock - self._runs[0][3]) * 1e6, "dur": seconds * 1e6}
                 details = {"line": str(step.site or ""), "kernel": str(step)}
                 events.append(
