@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from staticgraph.compiler.passes.legalize import contraction_of
 from staticgraph.ir import ops
 from staticgraph.ir.boxes import Box, Span, length
 from staticgraph.ir.elementwise import Add
@@ -25,6 +26,8 @@ from staticgraph.ir.sizes import typical
 
 _FEWEST = 4
 _FEWEST_SUMS = 8
+_DEEP = 48
+_CACHED_ELEMENTS = 1 << 14
 
 
 def _stack(values: Sequence[Node]) -> Node:
@@ -54,12 +57,21 @@ def are_disjoint(boxes: Sequence[Box]) -> bool:
     )
 
 
+def is_quick_alone(product: Node) -> bool:
+    """Tell whether one step's product has enough to sum, and a total that stays in the cache."""
+    op, sizes = contraction_of(product)
+    depth = typical(math.prod([size for axis, size in sizes.items() if axis not in op.result]))
+    return depth >= _DEEP and typical(product.size) <= _CACHED_ELEMENTS
+
+
 def _family(term: Node) -> Hashable | None:
     """Return what the terms of a sum must share to be merged with this one."""
     specs = tuple(x.spec for x in term.inputs)
     match term.op:
         case Assemble(fill=0) if math.copysign(1, term.op.fill) > 0:
             return Assemble
+        case Contract() if is_quick_alone(term):
+            return None
         case Contract() if sum(typical(x.size) for x in term.inputs) <= 2 * typical(term.size):
             return term.op, specs
         case Sum() | ScatterAdd():
@@ -105,7 +117,8 @@ def merge_sums(graph: Graph, is_lean: bool = False) -> dict[Node, Node]:
                 absorbed.add(term)
                 stack += term.inputs[::-1]
             else:
-                merges = private and (not is_lean or isinstance(term.op, Assemble))
+                is_placed = isinstance(term.op, Assemble) and term.shape == total.shape
+                merges = is_placed or (private and not is_lean)  # Placing twice costs nothing.
                 families[_family(term) if merges else None].append(term)
         terms = []
         for key, members in families.items():

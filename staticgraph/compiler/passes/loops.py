@@ -11,6 +11,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import replace
 
+from staticgraph.compiler.passes.batching import is_quick_alone
 from staticgraph.compiler.passes.internal_ops import StopIf
 from staticgraph.compiler.passes.legalize import has_kernel
 from staticgraph.compiler.passes.rewriting import Pass
@@ -177,7 +178,8 @@ def _without_sums(loop: Loop, varying: set[Node]) -> tuple[Loop, dict[int, list[
         if term in late or isinstance(term.op, ScatterAdd) or all(map(is_at_hand, _factors(term))):
             return term not in loop.carried
         new = sum(typical(x.size) for x in term.inputs if not is_at_hand(x))
-        return isinstance(term.op, Contract) and not loop.is_lean and new <= 2 * typical(term.size)
+        is_worth_stacking = new <= 2 * typical(term.size) and not loop.is_lean
+        return isinstance(term.op, Contract) and is_worth_stacking and not is_quick_alone(term)
 
     # A loss that each step adds to is worked out after the loop, with the product that it follows.
     others = [total for index, total in enumerate(nexts) if index not in trees]

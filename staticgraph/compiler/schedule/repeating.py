@@ -23,6 +23,7 @@ def loop_step(
     steps, arguments = plan(Graph(body.inputs, body.outputs[carries:], writes))
     if any(isinstance(step.work, ReferenceCall) for step in steps):
         raise Unsupported("a loop holds an operation that has no kernel")
+    steps = [step._replace(site=step.site or node.site) for step in steps]
     operands = [statements.operand_layout(node, i) for i in range(carries, len(node.inputs))]
     layouts, moves = [*results[:carries], *operands, *results[carries:]], []
     for position, layout in enumerate(layouts):

@@ -27,10 +27,8 @@ from staticgraph.compiler.schedule.steps import (
     may_stop_after_communicating,
 )
 from staticgraph.compiler.target import Target
-from staticgraph.compiler.targets.cpu.transposes import (
-    share_transposed_operands,
-    transpose_before_loops,
-)
+from staticgraph.compiler.targets.cpu.prepacking import pack_before_loops
+from staticgraph.compiler.targets.cpu.transposes import share_transposed_operands
 from staticgraph.compiler.targets.cpu.winograd import transform_convolutions
 from staticgraph.ir.graph import Graph
 from staticgraph.ir.sizes import Size, is_symbolic
@@ -70,7 +68,7 @@ class CpuTarget(Target):
         }
         self.late_passes = {
             "share-transposes": replacing(share_transposed_operands, FINAL),
-            "transpose-before-loops": transpose_before_loops,
+            "prepack": lambda graph: pack_before_loops(graph, current_cpu().vector_bytes),
         }
 
     def compile(self, graph: Graph, symbols: Sequence[Size] = ()) -> Compiled:
