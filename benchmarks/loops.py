@@ -1,10 +1,11 @@
 """Time long loops: a scan against its length and against unrolling, and a Python loop's first call.
 
-Each figure comes from a new process with an empty kernel cache.
+Each measure has a new process with one thread and an empty kernel cache. Times are CPU time.
 """
 
 import argparse
-import json
+import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -59,14 +60,15 @@ class Reader(sg.Chain):
 
 
 def seconds(function, *arguments):
-    start = time.perf_counter()
+    start = time.process_time()
     function(*arguments)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
-def training_step(way):
-    model = Reader()
+def training_step(way, length):
+    model, rng = Reader(), np.random.default_rng(0)
     optimizer = sg.optimizers.SGD(1e-4).setup(model)
+    xs = rng.standard_normal((length, BATCH, FEATURES), np.float32)
 
     def step(xs, labels):
         zeros = np.zeros((BATCH, UNITS), np.float32)
@@ -76,57 +78,52 @@ def training_step(way):
         optimizer.update()
         return loss
 
-    return step
+    return step, (xs, rng.integers(0, CLASSES, (length, BATCH), np.int32))
 
 
-def measure(way, length):
-    rng = np.random.default_rng(0)
-    xs = rng.standard_normal((length, BATCH, FEATURES), np.float32)
-    data = xs, rng.integers(0, CLASSES, (length, BATCH), np.int32)
-    step = sg.static_graph(plain := training_step(way))
-    eager = min(seconds(plain, *data) for _ in range(2))
-    first, second, *later = (seconds(step, *data) for _ in range(8))
-    (code,) = step.decoration.cache.codes()
-    found = {"eager": eager, "first": first, "second": second, "later": min(later)}
-    print(json.dumps(found | {"arena": code.text.arena_bytes}))
+def first_call(way, length):
+    plain, data = training_step(way, length)
+    first = seconds(step := sg.static_graph(plain), *data)
+    arena = step.decoration.cache.codes()[0].text.arena_bytes / 2**20
+    eager = f", an eager call {seconds(plain, *data):.2f} s" if way == "python" else ""
+    print(f"first call {first:.2f} s, arena {arena:.1f} MiB{eager}")
 
 
-def spawn(way, length, threads, skipped=""):
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", __spec__.name, "--measure", way, str(length)]
-        settings = environment(threads, folder) | {"STATICGRAPH_SKIP_PASSES": skipped}
-        return json.loads(subprocess.check_output(command, env=settings))
+def speeds():
+    """Time each way in turn in one process, so that all meet the same noise."""
+    ways = [("scan", 300), ("python", 300), ("unrolled", 300), ("forget", 300), ("scan", 3000)]
+    ways += ("recompute", 3000), ("nested", 3000)
+    steps = []
+    for way, length in ways:
+        os.environ["STATICGRAPH_SKIP_PASSES"] = "roll-loops" * (way == "unrolled")
+        plain, data = training_step("python" if way == "unrolled" else way, length)
+        steps.append(functools.partial(sg.static_graph(plain), *data))
+        steps[-1]()
+    times = np.median([list(map(seconds, steps)) for _ in range(21)], 0)
+    for (way, length), each in zip(ways, times, strict=True):
+        print(f"\n  {way}-{length}: {each / length * 1e6:.1f} µs a step", end="")
+    print()
 
 
-ROWS = {
-    "scan-30": ("scan", 30),
-    "scan-300": ("scan", 300),
-    "scan-3000": ("scan", 3000),
-    "unrolled-300": ("python", 300, "roll-loops"),
-    "python-1500": ("python", 1500),
-    "forget-1500": ("forget", 1500),
-    "recompute-3000": ("recompute", 3000),
-    "nested-3000": ("nested", 3000),
-}
+FIRST_CALLS = [
+    "scan-30", "scan-3000", "recompute-3000", "nested-3000", "python-1500", "forget-1500",
+]  # fmt: skip
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("measures", nargs="*", default=[*FIRST_CALLS, "speeds"])
+    parser.add_argument("--here", action="store_true", help="measure one, in this process")
     args = parser.parse_args()
-    if args.measure:
-        return measure(args.measure[0], int(args.measure[1]))
-    print(f"{'':<16}{'eager':>9}{'first call':>12}{'second':>9}{'a step later':>14}{'arena':>11}")
-    for name in args.rows:
-        way, length, *skipped = ROWS[name]
-        run = spawn(way, length, args.threads, *skipped)
-        print(
-            f"{name:<16}{run['eager']:7.2f} s{run['first']:10.2f} s{run['second']:7.2f} s"
-            f"{run['later'] / length * 1e6:11.1f} µs{run['arena'] / 2**20:7.1f} MiB",
-            flush=True,
-        )
+    for name in args.measures:
+        if not args.here:
+            with tempfile.TemporaryDirectory() as folder:
+                command = [sys.executable, "-m", __spec__.name, "--here", name]
+                subprocess.run(command, env=environment(1, folder), check=True)
+            continue
+        print(f"{name:<16}", end="")
+        way, _, length = name.partition("-")
+        first_call(way, int(length)) if length else speeds()
 
 
 if __name__ == "__main__":

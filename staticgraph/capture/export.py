@@ -167,7 +167,7 @@ class DryRun(CallRecording):
             self.earlier.append((variable, vars(variable).copy()))
         super().note_use(variable)
 
-    def undo(self) -> None:
+    def restore(self) -> None:
         """Restore attributes, except that what was uninitialized stays initialized."""
         for holder, before in reversed(self.earlier):
             state = vars(holder)
@@ -244,7 +244,7 @@ def _capture(recording: DryRun, function: Callable[..., Any], args: Any, kwargs:
         return len(outputs) - 1
 
     outputs: list[int] = []
-    undo: list[Callable[[], Any]] = [recording.undo]
+    (undo := recording.undo).append(recording.restore)
     try:
         with recording_with(recording), reporter.silenced():
             cupy_calls.take_tracers(undo)

@@ -191,7 +191,7 @@ class Transaction:
         self.loss = 0.0
         self.stays_plain = False  # Whether the next calls would most likely not be traced either.
         # Each undoes a change, is entered before that is made, and does no harm if it was not.
-        self._undo: list[Callable[[], Any]] = []
+        self._undo: list[Callable[[], Any]] = self.recording.undo
         self._segment: Segment | None = None
         self._leftovers = weakref.ref(self.recording)
         self._sweep: Sweep | None = None

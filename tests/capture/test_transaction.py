@@ -237,3 +237,14 @@ def test_a_schedule_without_memory_leaves_the_last_step(training, monkeypatch):
     step(training.batch)
     check_whole(training)
     assert training.optimizer.t == 4
+
+
+def test_a_scan_is_interrupted_anywhere_in_its_proof(training):
+    def scanning_step(batch):
+        training.history.append(F.scan(lambda h, _: (h * 2, None), batch[0], length=5)[0].array)
+        training.pure_step(batch)
+
+    step = sg.static_graph(scanning_step)
+    step(training.batch)
+    saboteur = Saboteur(KeyboardInterrupt, lambda f: f.f_code.co_filename.endswith("proving.py"))
+    assert fail_everywhere(training, step, saboteur) > 20

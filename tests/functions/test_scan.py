@@ -32,10 +32,15 @@ class Model(sg.Chain):
             on_x=L.Linear(3, 4), on_h=L.Linear(4, 4), out=L.Linear(4, 5), embed=L.EmbedID(5, 3),
             norm=L.BatchNormalization(4), lazy=L.Linear(4),
         )  # fmt: skip
+        self.add_persistent("cache", np.zeros((5, 4), sg.get_dtype()))
 
     def cell(self, h, x):
         h = F.tanh(self.on_x(x) + self.on_h(h))
         return h, h
+
+    def forward(self, h, given):
+        self.cache[given[1].array] = h.array
+        return self.cell(h + self.cache.sum(0), given[0])
 
 
 def zeros(x):
@@ -132,10 +137,15 @@ def has_no_kernel(scan, m, x, ids):
     return scan(lambda h, x: m.cell(F.arctan(h), x), zeros(x), x)
 
 
+def fills_a_cache(scan, m, x, ids):
+    return scan(m, zeros(x), (x, ids))
+
+
 ROLLED = [
     recurrent, last_state_alone, nested_values, closes_over_variables, draws_random_numbers,
     updates_statistics, initializes_a_link, cuts_gradients, feeds_its_choice_back, swaps_carries,
     drops_an_infinite_last_carry, has_no_carry, holds_a_scan, recomputes, has_no_kernel,
+    fills_a_cache,
 ]  # fmt: skip
 
 
@@ -322,6 +332,18 @@ def test_a_bad_index_raises_and_changes_nothing(program):
     with pytest.raises(IndexError, match="5 is out of range"):
         step(x, ids)
     np.testing.assert_array_equal(model.on_h.W.array, before)
+
+
+def test_a_hook_sees_a_backward_pass_after_the_call():
+    model, x = Model(), np.ones((5, 2, 3), np.float32)
+    gradients, plain = [], lambda x: total(recurrent(F.scan, model, x, None))
+    for function in (plain, sg.static_graph(plain)):
+        model.cleargrads()
+        loss = function(x)
+        with sg.function_hooks.TimerHook():
+            loss.backward()
+        gradients.append(model.on_h.W.grad)
+    np.testing.assert_allclose(*gradients, 1e-4, 1e-5)
 
 
 def test_numbers_and_short_scans():

@@ -7,6 +7,7 @@ the next, which must run no other line and change nothing that the walk has reac
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -22,7 +23,6 @@ from staticgraph.capture.tracing.array_recorder import is_liftable
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import Tracer, root_of
 from staticgraph.ir.obstacles import Finding, Obstacle
-from staticgraph.support.collector import without_collections
 
 
 class StepWalk(Walk):
@@ -96,23 +96,30 @@ class StepWatcher(CoverageWatcher):
         super().__init__(notes, expected)
         self._call, self.vetter, self.notes = recording, notes, notes
         self._outer: Any = sys.gettrace()
+        self._was_watched, self._did_collect, self._is_on = recording.watched, gc.isenabled(), False
 
     def run(self, body: Callable[..., Any], *arguments: Any) -> Any:
-        was_watched = self._call.watched
+        self._call.undo.append(self._end)  # An interrupt may come at any line.
         try:
-            with without_collections():
-                self._call.watched = True
-                sys.settrace(hook := self._on_any_call)
-                self._hook = hook
-                return body(*arguments)
+            self._hook, self._is_on = self._on_any_call, True
+            gc.disable()  # Finalizers would pass for the body's own code.
+            self._call.watched = True
+            sys.settrace(self._hook)
+            return body(*arguments)
         finally:
             self.surprised |= sys.gettrace() is not self._hook
-            if sys.gettrace() is self._hook:
-                sys.settrace(self._outer)
-                self._call.watched = was_watched
-            self._hook = None
-            self.stop()
+            self._end()
             self._take_outer_probes()
+
+    def _end(self) -> None:
+        """It may be called again, and before anything has been changed."""
+        if self._hook is not None and sys.gettrace() in (self._hook, self._outer):
+            sys.settrace(self._outer)
+            self._call.watched = self._was_watched
+        if self._is_on and self._did_collect:
+            gc.enable()
+        self._hook, self._is_on = None, False
+        self.stop()
 
     def _on_any_call(self, frame: FrameType, event: str, argument: Any) -> Hook | None:
         theirs = self._outer and self._outer(frame, event, argument)

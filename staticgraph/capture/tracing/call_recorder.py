@@ -64,6 +64,7 @@ class CallRecording(ArrayRecording):
         self.uses: dict[int, Use] = {}
         self.steps: list[tuple[weakref.ref[Application], Any]] = []
         self.steps_before_read = 0
+        self.undo: list[Callable[[], Any]] = []  # Its owner runs these, last first, at the end.
         self.forgetting: list[weakref.ref[Forget]] = []
         self.tape_devices: set[Device] = set()  # Where the steps that need a gradient ran.
         self.walked_tape = False

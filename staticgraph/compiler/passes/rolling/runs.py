@@ -22,6 +22,7 @@ LONGEST_LAG = 8
 """How many steps back a step may read."""
 _UNROLLED_KINDS = (Kind.COLLECTIVE, Kind.LOOP, Kind.OPAQUE, Kind.RESULT)
 _MOST_RETURNED = 2  # Values of each step. Each is copied out, which more would not repay.
+_TOO_MANY_TO_UNROLL = 250  # Steps. Compiling them would cost more than any copies do.
 _FEW_BYTES = 256
 
 
@@ -211,6 +212,8 @@ def _is_worthwhile(graph: Numbered, run: Run, runs: list[Run]) -> bool:
             gathered.update([node] * (type(node.op) is Input or bool(node.inputs)))
     if not graph.written.isdisjoint(gathered):
         return False
+    if run.count >= _TOO_MANY_TO_UNROLL:
+        return True
     returned = graph.returned[run.start : run.end].sum()
     is_small = sum(map(_bytes, gathered)) <= max(sum(map(_bytes, shared)), _FEW_BYTES)
     return is_small and returned <= _MOST_RETURNED * (run.count + run.period)
