@@ -135,9 +135,10 @@ class Changes:
             ):
                 return {}  # A flag that says it was built must not come back without the thing.
             if present.outline is not None and any(present[:2] != each[:2] for each in earlier):
-                given = {note.get(attribute, _NOT_SEEN).outline for note in early + notes} - {None}
+                given = {note.get(attribute, _NOT_SEEN).outline for note in notes}
+                given |= {note[attribute].outline for note in early if attribute in note}
                 changed[attribute] = (
-                    sorted(map(str, given)),
+                    sorted(filter(None, given)),
                     present.identity == earlier[-1].identity,
                 )
         return {

@@ -15,6 +15,7 @@ from staticgraph.core.recording import slot
 from staticgraph.core.row_gradients import held_gradient
 from staticgraph.core.scalars import Counter
 from staticgraph.core.serializer import Deserializer, optional
+from staticgraph.core.stored_values import serialize_values
 from staticgraph.core.update_rule import (
     BuiltInRule,
     Hyperparameter,
@@ -127,6 +128,7 @@ class Optimizer(Stepping):
             self._ever_overflowed = optional(serializer, "_ever_overflowed", self._ever_overflowed)
         self.t = serializer("t", self.t)
         self.epoch = serializer("epoch", self.epoch)
+        _serialize_gradient_scales(self.target, serializer["_gradient_scales"])
         for path, param in self.target.namedparams():
             if param.update_rule is not None:
                 try:
@@ -173,6 +175,16 @@ class Optimizer(Stepping):
             growth = self._loss_scale_growth if self._ever_overflowed else 2.0
             scale = self._loss_scale * (0.5 if self._overflowed else growth)
             self._loss_scale = min(max(scale, 1), 65504)
+
+
+def _serialize_gradient_scales(target: Link, serializer: Any) -> None:
+    """A parameter that a backward pass does not reach is updated at the scale of its last one."""
+    params = dict(target.namedparams())
+    scales = {path: p._loss_scale for path, p in params.items() if p._loss_scale is not None}
+    if scales or isinstance(serializer, Deserializer):
+        for path, scale in (serialize_values(serializer, scales) or {}).items():
+            if path in params and params[path].stored_grad is None:
+                params[path]._loss_scale = scale
 
 
 def _serialize_fp32_copy(param: Any, serializer: Any) -> None:

@@ -281,7 +281,9 @@ def has_interpreted(step):
 
 
 def outcome_of(finished, out):
-    outcome = {key: x for key, x in collect(finished).items() if "elapsed_time" not in key}
+    # A snapshot's list of files may name one that has since been pruned. The folder is compared.
+    unequal = "elapsed_time", "/files"
+    outcome = {key: x for key, x in collect(finished).items() if not key.endswith(unequal)}
     outcome["files"] = sorted(os.listdir(out))
     if isinstance(finished, training.Trainer):
         for name, log in ("log", out / "log"), ("extensions/LogReport/_log", None):

@@ -54,6 +54,26 @@ def test_a_setting_is_restored_unless_the_script_gives_another(decorate, given, 
     assert (third.lr, third.momentum) == (expected / 2, 0.25)
 
 
+def test_a_parameter_that_a_step_does_not_reach_keeps_its_loss_scale():
+    def build():
+        optimizer = optimizer_with(0.5)
+        optimizer.loss_scaling()
+        optimizer.add_hook(sg.optimizer_hooks.Lasso(0.1))
+        return optimizer
+
+    first, second, x = build(), build(), np.ones((1, 1), np.float32)
+    for _ in range(3):
+        first.update(first.target[0], x)
+    table = saved(first)
+    load(table, second), load(saved(first.target), second.target)
+    for each in first, second:
+        each.update(each.target[1], x)
+    np.testing.assert_equal(saved(second.target), saved(first.target))
+    load(table, unscaled := optimizer_with(0.5))
+    unscaled.update(unscaled.target[0], x)
+    assert unscaled.target[0].b._loss_scale is None
+
+
 def test_a_warm_up_by_hand_does_not_pass_for_the_scripts_rate():
     first = optimizer_with(0.5)
     for first.lr in 0.01, 0.5, 0.05:
