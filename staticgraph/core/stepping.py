@@ -11,7 +11,9 @@ import numpy as np
 from staticgraph.core.variable import Variable, as_variable
 from staticgraph.errors import ShapeError, explained
 from staticgraph.ir import ops
+from staticgraph.ir.elementwise import Cast
 from staticgraph.ir.movement import Reshape
+from staticgraph.ir.scan_gradient import AttachAll
 from staticgraph.ir.spec import describe
 from staticgraph.support.arrays import is_array
 from staticgraph.support.configuration import get_dtype
@@ -42,8 +44,9 @@ class Stepper:
     def step(self, call: Callable[..., Any] = operator.call) -> Taken:
         """Take the next step, by `call(body, carry, x)`."""
         t = self.length - 1 - len(self.rows) if self.reverse else len(self.rows)
-        # New Variables, so that nothing but their values tells the steps apart.
-        carry = [Reshape(x.shape)(x) for x in self.carry]
+        # New Variables, so that nothing but their values tells the steps apart. A carry is passed
+        # by value, since compiled code cannot know whose memory it would share.
+        carry = [Cast(x.dtype)(x) for x in self.carry]
         row = [Reshape(x.shape[1:])(ops.slice_axis(x, 0, t, t + 1)) for x in self.xs]
         result = call(self.body, _filled(self.carry_form, carry), _filled(self.xs_form, row))
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -62,7 +65,9 @@ class Stepper:
             self.step()
         columns = zip(*self.rows[:: -1 if self.reverse else 1], strict=True)
         stacks = [ops.concat([ops.reshape(y, (1, *y.shape)) for y in ys], 0) for ys in columns]
-        return [*self.carry, *stacks]
+        results = [*self.carry, *stacks]
+        tied = [x for x in (*results, *self.init) if x.requires_grad]
+        return [AttachAll()(x, *tied) if x.requires_grad else Cast(x.dtype)(x) for x in results]
 
     def nested(self, results: Sequence[Variable]) -> tuple[Any, Any]:
         count = len(self.init)

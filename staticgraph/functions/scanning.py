@@ -27,6 +27,9 @@ def scan(
     With `reverse`, the steps go from the last `x` to the first, and `ys[t]` still belongs to
     `xs[t]`. With no steps, `ys` is None.
 
+    The carry is passed by value, and the results are new arrays. They count as one step of the
+    tape, so `unchain_backward` on one of them cuts the history of all.
+
     With `recompute`, compiled code keeps only each step's carry for the backward pass, and
     computes the rest again.
     """

@@ -92,6 +92,26 @@ class Attach(Composite):
 
 
 @operation
+class AttachAll(Composite):
+    """(x, *others) -> a copy of `x`, with the others behind it on the tape.
+
+    A compiled loop is one step of the tape. This makes the plain loop act as one too: no result
+    lies on the way to another, and `unchain_backward` on any cuts them all.
+    """
+
+    saves = Saves.NOTHING
+
+    def infer(self, x: Any, *others: Any) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def expand(self, x: Any, *others: Any) -> Value:
+        return Cast(x.dtype)(x)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, *operands: Any) -> Value | None:
+        return None if wrt else gy
+
+
+@operation
 class Tie(Composite):
     """Takes a scan's operands, then what was saved for its gradient. Its value says nothing."""
 
@@ -119,12 +139,14 @@ class Tie(Composite):
 
 def untied(graph: Graph, is_body: bool = False) -> Graph:
     """Return a graph without all that its scans do for the sake of a gradient."""
-    if not is_body and not any(isinstance(node.op, Scan) for node in graph.nodes):
+    if not is_body and not any(isinstance(node.op, Scan | AttachAll) for node in graph.nodes):
         return graph
     copies = {node: node for node in graph.inputs}
     for node in graph.nodes:
         if isinstance(node.op, Attach) or (is_body and isinstance(node.op, StopGradient)):
             copies[node] = copies[node.inputs[-1]]
+        elif isinstance(node.op, AttachAll):
+            copies[node] = copies[node.inputs[0]]
         elif isinstance(node.op, Scan):
             body = Body.of(untied(node.op.graph(node.inputs), True))
             operands = [copies[x] for x in node.inputs]

@@ -15,6 +15,7 @@ from staticgraph.functions.arguments import as_variables, on_device_of, require
 from staticgraph.functions.rnn import n_step
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import ops
+from staticgraph.ir.elementwise import Cast
 from staticgraph.support import unpatched
 
 __all__ = [
@@ -40,7 +41,8 @@ class _Packing:
         self.batches, self.are_equal = running.sum(axis=1), min(lengths) == max(lengths)
 
     def sorted(self, state: Variable) -> Variable:
-        return state if self.are_equal else _reordered(state, self.order, 1)
+        """Always a copy, so that backward sees no later write to the state, compiled or not."""
+        return Cast(state.dtype)(state) if self.are_equal else _reordered(state, self.order, 1)
 
     def unsorted(self, state: Variable) -> Variable:
         return state if self.are_equal else _reordered(state, unpatched.argsort(self.order), 1)

@@ -7,10 +7,11 @@ from typing import Any
 
 from staticgraph.capture.tracing.array_recorder import ArrayRecording
 from staticgraph.capture.tracing.trace import needed_by
-from staticgraph.ir.movement import StopGradient
+from staticgraph.ir.elementwise import Cast
+from staticgraph.ir.movement import Reshape, StopGradient
 from staticgraph.ir.op import Op
 from staticgraph.ir.scan import Result, Scan
-from staticgraph.ir.scan_gradient import Attach
+from staticgraph.ir.scan_gradient import Attach, AttachAll
 from staticgraph.ir.sources import Constant, Input
 from staticgraph.ir.spec import Spec
 
@@ -61,6 +62,9 @@ class Numbering:
     def _applied(self, op: Op, operands: list[int], specs: list[Spec], depth: int) -> int:
         if isinstance(op, Attach | StopGradient):
             return operands[-1]
+        is_same = isinstance(op, Cast | Reshape) and bool(specs) and op.infer(*specs) == specs[0]
+        if is_same or isinstance(op, AttachAll):
+            return operands[0]
         if isinstance(op, Result):
             return self._results[operands[0]][op.index]
         if not isinstance(op, Scan):

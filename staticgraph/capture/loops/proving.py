@@ -30,8 +30,7 @@ class StepWalk(Walk):
 
     def __init__(self, coverage: Coverage) -> None:
         super().__init__(coverage)
-        self.tracers: list[tuple[Tracer, int]] = []
-        """Each with the entry that holds its value, if it is pending."""
+        self.tracers: list[Tracer] = []
 
     def _resolve(self, reference: GlobalUse) -> Callable[[], None] | None:
         name = reference.names[0]
@@ -41,7 +40,7 @@ class StepWalk(Walk):
     def _visit_array(self, value: Any, source: Source, is_state: bool) -> None:
         if type(value) is Tracer:
             root = root_of(value)
-            self.tracers.append((root, root._index))
+            self.tracers.append(root)
             # A write to a real array through its tracer is in the trace. Any other is not.
             value, is_state = root._real, is_state or not root._shared
         if value is not None and not is_liftable(value):
@@ -57,8 +56,6 @@ class StepWalk(Walk):
                 before, after = ([*x.keys(), *x.values()] for x in (before, after))
             if len(before) != len(after) or not all(map(_is_same, before, after)):
                 return f"it changes {source.label}"
-        if any([root._real is None and root._index != at for root, at in self.tracers]):
-            return "it overwrites an array that the call has computed"
         return None
 
 

@@ -19,7 +19,7 @@ from staticgraph.errors import Site, user_site
 from staticgraph.ir import scan_gradient
 from staticgraph.ir.graph import Node
 from staticgraph.ir.loops import Loop
-from staticgraph.ir.movement import stop_gradient
+from staticgraph.ir.movement import Reshape, stop_gradient
 from staticgraph.ir.op import Kind
 from staticgraph.ir.sources import Constant
 from staticgraph.ir.spec import Spec
@@ -55,7 +55,7 @@ def roll(
         stretches.append(last := Stretch(recording, stepper, proof))
         needs = [[x.requires_grad for x in side[: len(stepper.init)]] for side in last.taken]
         if not last.is_whole:
-            doubt = proof.doubt or "it writes to its arguments"
+            doubt = proof.doubt or "it overwrites its arguments, or what the call has computed"
         elif len(stretches) > 1 and not last.repeats(stretches[-2]):
             doubt = proof.doubt or _UNLIKE
         elif any(x.requires_grad > need for x, need in zip(stepper.init, needs[0], strict=True)):
@@ -72,6 +72,11 @@ def roll(
     return results
 
 
+def _viewed(x: Variable) -> Variable:
+    """Backward reads a Variable's latest array, but a view stays with the one that it had."""
+    return Reshape(x.shape)(x)
+
+
 class _Rolling:
     """The trace says what a step computes, and the tape says where its gradients go."""
 
@@ -83,11 +88,15 @@ class _Rolling:
         self.loop = loop = Loop(stepper.length, stepper.reverse, is_lean)
         self.walk, self.count = walk, len(stepper.init)
         firsts = stretches[0].inputs[len(stretch.taken.inputs) :]
-        inputs = [*map(loop.add_carry, stepper.init), *map(loop.add_sliced, stepper.xs)]
+        inputs = [
+            *map(loop.add_carry, stepper.init),
+            *map(loop.add_sliced, map(_viewed, stepper.xs)),
+        ]
         inputs += [loop.add_carry(recording.pending_tracer(index)) for index in firsts]
         self.nodes = dict(zip(stretch.inputs, inputs, strict=True))
         self.arguments = {x.node: i for x, i in zip(stretch.taken.inputs, stretch.inputs)}  # noqa: B905
         self.closed_over: dict[VariableNode, Node] = {}
+        self.views: dict[Node, Node] = {}  # Of those, for the operations that take a view.
         self.links: dict[int, Application] = {}  # By the entries that gradients go back through.
 
     def results(self) -> list[Variable]:
@@ -124,10 +133,14 @@ class _Rolling:
         entries = self.recording.entries
         while ends:
             node, index = ends.pop()
-            if type(node) is not VariableNode or not node.requires_grad or node in self.arguments:
+            if type(node) is not VariableNode or node in self.arguments:
                 continue
             step = node.creator_node
-            if step not in self.stretch.tape:
+            if not node.requires_grad:
+                is_known = id(node.get_variable_or_none()) in self.walk.variables
+                if is_known and self.stretch.is_outside(index) and index not in self.nodes:
+                    self._close_over(node, index)
+            elif step not in self.stretch.tape:
                 self._close_over(node, index)
             elif index not in self.links:
                 assert type(step) is Application
@@ -169,6 +182,11 @@ class _Rolling:
         )
         return self._value(index) if is_linked else stop_gradient(self._value(index))
 
+    def _view_of(self, whole: Node) -> Node:
+        if whole not in self.views:
+            self.views[whole] = self.loop.add_whole(_viewed(self.loop.whole[whole]))
+        return self.views[whole]
+
     def _value(self, index: int) -> Node:
         if index not in self.nodes:
             self.nodes[index] = self.loop.add_whole(self._tracer(index))
@@ -177,7 +195,7 @@ class _Rolling:
     def _tracer(self, index: int) -> Tracer:
         """Return the array that holds an entry, so that a gradient sees later writes to it."""
         held = [source.tracer for source in self.recording.sources]
-        held += [tracer for tracer, _ in self.walk.tracers]
+        held += self.walk.tracers
         found = (x for x in held if max(x._index, x._last_index) == index)
         tracer = next(found, None)
         is_current = tracer is not None and self.recording.index_of(tracer) == index
@@ -199,6 +217,8 @@ class _Rolling:
                     sources.append(Node(Constant.of(scalar, signature.scalar_dtype)))
                 elif step is None:
                     sources.append(self._value(operand))
+                elif signature.is_view and step.operands[position] in self.closed_over:
+                    sources.append(self._view_of(self.closed_over[step.operands[position]]))
                 else:
                     sources.append(self._operand(step.operands[position], operand))
             site = recording.sites[index] if recording.locating else None

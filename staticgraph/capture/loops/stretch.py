@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,18 +26,23 @@ class Stretch:
     ) -> None:
         self.recording, entries = recording, recording.entries
         before = {key: tracer._last_index for key, tracer in recording.written.items()}
+        computed: list[tuple[weakref.ref[Tracer], int]] = []
 
         def begin(body: Any, *arguments: Any) -> Any:
             self.inputs = [self.entry(x) for x in leaves(arguments) if x is not None]
             self.start, self._steps = len(recording.entries), len(recording.steps)
+            computed.extend(
+                [(x, tracer._index) for x in recording.pending if (tracer := x()) is not None]
+            )
             return call(body, *arguments)
 
         self.taken = stepper.step(begin)
         self.is_whole = recording.entries is entries and not recording.plain
-        """Whether no graph break has cut it, and it has left its arguments as they were."""
+        """Whether no graph break has cut it, and it has left all computed arrays as they were."""
         if not self.is_whole:
             return
         self.is_whole = self.inputs == list(map(self.entry, self.taken.inputs))
+        self.is_whole &= all([x._index == at for held, at in computed if (x := held()) is not None])
         self.outputs = list(map(self.entry, self.taken.outputs))
         self.end = len(entries)
         self.effects = [i for i in range(self.start, self.end) if entries[i][0].is_effect]

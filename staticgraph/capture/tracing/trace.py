@@ -105,6 +105,7 @@ class Signature:
         new.shape, new.dtype, new.type, new.work = self.shape, self.dtype, self.type, self.size
         new.op, new.form, new.numbers, new.checks, new.size = op, form, (), None, self.size
         new.is_traced, new.is_view, new.is_effect = True, False, False
+        new.scalar_dtype = self.dtype
         return new
 
 

@@ -14,6 +14,7 @@ from staticgraph.errors import Site
 from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.ir import Array, Graph, Kind, Node, Shape, ops
 from staticgraph.ir.boxes import Box
+from staticgraph.ir.elementwise import Cast
 from staticgraph.ir.loops import Loop, bound, unrolled, with_loops_changed
 from staticgraph.ir.movement import Assemble, Broadcast, Reshape, Slice, Transpose
 from staticgraph.ir.numbering import split_op
@@ -190,6 +191,8 @@ def _same_elements(node: Node) -> Node | None:
     x = next((x for x in node.inputs if x.size == node.size > 0), None)
     match node.op if x is not None else None:
         case Reshape() | Broadcast() | Reduction():
+            return x
+        case Cast(dtype) if dtype == node.inputs[0].dtype:
             return x
         case Slice(box) if _ascends(box):
             return x

@@ -16,6 +16,7 @@ from staticgraph.functions.arguments import on_device_of
 from staticgraph.functions.dense import Linear
 from staticgraph.functions.rnn.recurrent import leading_rows, with_leading_rows
 from staticgraph.ir import ops, scan_gradient
+from staticgraph.ir.graph import Node
 from staticgraph.ir.loops import Loop
 from staticgraph.support.configuration import config
 
@@ -86,11 +87,15 @@ def _scan(
 ) -> tuple[list[Variable], Variable]:
     loop = Loop(len(from_x), reverse)
     old = [loop.add_carry(state) for state in states]
-    from_h = Linear()(old[0], loop.add_whole(W), loop.add_whole(b))
-    loop.nexts = [*advance(loop.add_sliced(from_x), from_h, *old)]
-    if mask is not None:
-        is_running = loop.add_sliced(mask)
-        loop.nexts = [ops.where(is_running, *pair) for pair in zip(loop.nexts, old, strict=True)]
+    row, is_running = loop.add_sliced(from_x), None if mask is None else loop.add_sliced(mask)
+
+    def running(x: Node, otherwise: Any = 0) -> Node:
+        return x if is_running is None else ops.where(is_running, x, otherwise)
+
+    # An ended sequence steps from zeros, or its zero gradient could meet an infinity.
+    active = list(map(running, old))
+    from_h = running(Linear()(active[0], loop.add_whole(W), loop.add_whole(b)))
+    loop.nexts = list(map(running, advance(running(row), from_h, *active), old))
     loop.ys = loop.nexts[:1]
     *last, ys = scan_gradient.run(loop, config.enable_backprop)
     return last, ys
