@@ -6,6 +6,8 @@ from typing import Any
 
 from staticgraph.ir import ops
 from staticgraph.ir.composite import Composite
+from staticgraph.ir.elementwise import Less
+from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.movement import Slice
 from staticgraph.ir.op import operation
 from staticgraph.ir.spec import Spec, Value
@@ -31,3 +33,12 @@ class Recomputed(Composite):
 
     def reference(self, x: Any, gradient: Any) -> Array:
         return x
+
+
+def recomputations_before(graph: Graph) -> dict[Node, int]:
+    """Count, for each node, the expansions of `Recomputed` that it waits for one after another."""
+    counts: dict[Node, int] = {}
+    for node in graph.nodes:
+        waits = type(node.op) is Less and node.inputs[0] is node.inputs[1]
+        counts[node] = max([counts[x] for x in node.inputs], default=0) + waits
+    return counts

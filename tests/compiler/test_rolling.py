@@ -43,12 +43,22 @@ def nests_loops(scan, m, x, ids):
     return h
 
 
+def goes_both_ways(scan, m, x, ids):
+    states = [zeros(x), zeros(x)]
+    for side, order in enumerate((1, -1)):
+        for t in range(len(x))[::order]:
+            states[side] = m.cell(states[side], x[t])[0]
+    return states
+
+
 def kernels_of(function):
     (code,) = function.decoration.cache.codes()
     return str(code.text).splitlines()
 
 
-@pytest.mark.parametrize("program", [collects_states, adds_up_losses, depends_on_time, nests_loops])
+@pytest.mark.parametrize(
+    "program", [collects_states, adds_up_losses, depends_on_time, nests_loops, goes_both_ways]
+)
 def test_training_needs_as_few_kernels_for_any_length(program):
     lines = kernels_of(programs.compare(program, "inside", [(100, 2)]))
     assert len(lines) < 100 and any("loop of" in line for line in lines)
@@ -62,6 +72,19 @@ def test_layers_with_weights_of_their_own_stay_as_they_are():
 
     graph = trace(deep, *[Spec((16, 16), "f4")] * 200)
     assert roll_loops(graph) is graph
+
+
+@pytest.mark.parametrize("kept", [range(20, 300, 20), range(99, 300, 100), range(250, 300)])
+def test_a_few_kept_states_do_not_store_all(kept):
+    def simulation(x):
+        states = [x := ops.tanh(x) + x for _ in range(300)]
+        return [states[t] for t in kept]
+
+    x = np.linspace(-9, 9, 1 << 14, dtype=np.float32)
+    rolled = roll_loops(trace(simulation, Spec(x.shape, x.dtype)))
+    np.testing.assert_array_equal(interpret(rolled, [x]), simulation(x))
+    assert max(node.size for node in rolled.nodes) <= len(kept) * x.size
+    assert len(rolled.nodes) < 200 or kept.step == 20
 
 
 def random_loops(rng):
@@ -147,6 +170,25 @@ def test_recomputing_saves_memory(forward):
     )
     assert lean < plain / 2
     np.testing.assert_allclose(gradient, expected, 1e-3, 1e-4)
+
+
+def test_rolled_segments_that_are_forgotten_share_their_memory():
+    link, embed = L.Linear(32, 32), L.EmbedID(5, 32)
+
+    def segment(h, ids):
+        for t in range(48):
+            h = F.tanh(link(h) + embed(ids[t]))
+        return h
+
+    @sg.static_graph
+    def step(h, ids):
+        for part in ids:
+            h = F.forget(segment, h, part)
+        F.sum(h).backward()
+
+    step(h := np.ones((16, 32), np.float32), np.zeros((5, 48, 16), np.int32))
+    (code,) = step.decoration.cache.codes()
+    assert "loop of" in str(code.text) and code.text.arena_bytes < 4 * 48 * h.nbytes
 
 
 def test_a_profile_shows_the_kernels_inside_loops():

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from staticgraph.compiler.passes.collectives import with_early_collectives
 from staticgraph.compiler.passes.internal_ops import PutInPlace
 from staticgraph.compiler.schedule import strides
 from staticgraph.compiler.schedule.materialize import Role, Roles, may_stop
+from staticgraph.compiler.schedule.ordering import ordered
 from staticgraph.compiler.schedule.placement import Placement
 from staticgraph.compiler.schedule.steps import Buffer, Layout
-from staticgraph.ir.graph import Graph, Node, ancestry
+from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
 from staticgraph.ir.op import Kind
@@ -74,7 +74,7 @@ class Statements:
     def __init__(self, graph: Graph) -> None:
         self.roles = roles = Roles(graph)
         stops = list(filter(may_stop, graph.nodes))
-        early = ancestry(stops)
+        early, nodes = ordered(graph, stops)
         # A loop writes all its results, whichever of them a check needs.
         siblings = [x for node in early if node.op.kind is Kind.LOOP for x in graph.users[node]]
         self.placement = placement = Placement(graph, roles, {*early, *siblings})
@@ -96,7 +96,7 @@ class Statements:
         stoppers = [statement for node in stops for statement in self.producers[node]]
         self._gate = Statement(None, kind=Kind.OPAQUE, after=stoppers)
         self._append(self._gate)
-        for node in with_early_collectives(graph):
+        for node in nodes:
             if node not in self.producers:
                 self._produce(node)
         for value, target in placement.output_copies:

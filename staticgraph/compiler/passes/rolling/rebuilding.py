@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,10 +39,10 @@ def roll_loops(graph: Graph, is_lean: bool = False) -> Graph:
     if len(graph.nodes) < _FEWEST_NODES:
         return graph
     joined = _with_slice_gradients_joined(graph)
-    numbered = Numbered(joined)
+    numbered = Numbered(joined, is_lean)
     if not (runs := find_runs(numbered)):
         return graph
-    builder, done = _Builder(numbered, is_lean), 0
+    builder, done = _Builder(numbered), 0
     for run in runs:
         builder.copy(numbered.operations[done : run.start])
         builder.roll(run)
@@ -70,27 +71,43 @@ def _with_slice_gradients_joined(graph: Graph) -> Graph:
             longer[0].extend(shorter[0])
             longer[1].extend(shorter[1])
             sums[node] = longer
-    boxes = {x: [b for y in terms for b in y.op.boxes] for x, (terms, _) in sums.items()}  # type: ignore[attr-defined]
-    totals = [x for x in sums if len(sums[x][0]) >= FEWEST_STEPS and are_disjoint(boxes[x])]
+    long = {x: _layers(terms) for x, (terms, _) in sums.items() if len(terms) >= FEWEST_STEPS}
+    totals = {x: layers for x, layers in long.items() if all(are_disjoint([*y]) for y in layers)}
     if not totals:
         return graph
     first = min(total.serial for total in totals)
     copies = {node: node for node in graph.nodes if node.serial < first or not node.inputs}
     for node in graph.nodes:
         if node in totals:
-            terms, others = sums[node]
-            parts = [copies[x] for term in terms for x in term.inputs]
-            whole = Node(Assemble(node.shape, tuple(boxes[node])), parts, node.site, node.spec)
-            # The sum turns -0 into 0.
-            copies[node] = functools.reduce(operator.add, map(copies.get, others), whole + 0)
+            wholes = [
+                Node(
+                    Assemble(node.shape, tuple(layer)),
+                    [copies[x] for x in layer.values()],
+                    node.site,
+                )
+                for layer in totals[node]
+            ]
+            terms = [*wholes, *[copies[x] for x in sums[node][1]]]
+            copies[node] = functools.reduce(operator.add, terms) + 0  # The sum turns -0 into 0.
         elif node not in copies:
             copied([node], copies)
     return graph.copied(copies)
 
 
+def _layers(terms: list[Node]) -> list[dict[Box, Node]]:
+    """Return the parts by their boxes. Each loop that reads the same rows gets its own layer."""
+    layers: dict[int, dict[Box, Node]] = defaultdict(dict)
+    seen: Counter[Box] = Counter()
+    for term in sorted(terms, key=lambda term: term.serial):
+        for box, part in zip(term.op.boxes, term.inputs, strict=True):  # type: ignore[attr-defined]
+            seen[box] += 1
+            layers[seen[box]][box] = part
+    return list(layers.values())
+
+
 class _Builder:
-    def __init__(self, graph: Numbered, is_lean: bool) -> None:
-        self.graph, self.is_lean = graph, is_lean
+    def __init__(self, graph: Numbered) -> None:
+        self.graph = graph
         self.effects: list[Node] = []
         self._values: dict[Node, Node] = {}
         self._rows: dict[Node, tuple[Node, int]] = {}  # A stack, and a place in it.
@@ -166,7 +183,7 @@ class _Builder:
     def roll(self, run: Run) -> None:
         graph, reverse = self.graph, self._goes_backwards(run)
         step, order = graph.operations[run.start :][: run.period], -1 if reverse else 1
-        loop = Loop(run.count, reverse, self.is_lean, site=step[0].site)
+        loop = Loop(run.count, reverse, graph.is_lean, site=step[0].site)
         made: list[Node] = []
         carries: dict[tuple[Any, ...], Node] = {}
         outer: dict[bytes, Node] = {}
@@ -206,8 +223,7 @@ class _Builder:
             made.append(Node(node.op, list(map(operand, own)), node.site, node.spec))
             loop.effects += made[-1:] * (node in graph.effects)
 
-        escapes = (graph.last_use[run.start : run.end] >= run.end).reshape(run.count, run.period)
-        stacked = []
+        escapes, stacked = graph.escapes(run), []
         for position in np.flatnonzero(escapes.any(0)).tolist():
             depth = run.count - int(escapes[:, position].argmax())
             if depth > LONGEST_LAG:

@@ -24,6 +24,7 @@ _UNROLLED_KINDS = (Kind.COLLECTIVE, Kind.LOOP, Kind.OPAQUE, Kind.RESULT)
 _MOST_RETURNED = 2  # Values of each step. Each is copied out, which more would not repay.
 _TOO_MANY_TO_UNROLL = 250  # Steps. Compiling them would cost more than any copies do.
 _FEW_BYTES = 256
+_UNREAD_BYTES, _UNREAD_BYTES_IF_LEAN = 1 << 24, 1 << 18  # That a loop's stacks may hold.
 
 
 class Run(NamedTuple):
@@ -41,7 +42,8 @@ class Run(NamedTuple):
 class Numbered:
     """A graph as arrays. Operations count up from 0 in order, and sources down from -1."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_lean: bool) -> None:
+        self.is_lean = is_lean
         operations = self.operations = [node for node in graph.nodes if node.inputs]
         sources = [node for node in graph.nodes if not node.inputs]
         self.nodes = operations + sources[::-1]
@@ -77,6 +79,10 @@ class Numbered:
         """Return the numbers of all the operands, with a row for each step."""
         flat = self.operands[self.offsets[run.start] : self.offsets[run.end]]
         return flat.reshape(run.count, -1)
+
+    def escapes(self, run: Run) -> Array:
+        """Tell which values are read after the run, with a row for each step."""
+        return (self.last_use[run.start : run.end] >= run.end).reshape(run.count, run.period)
 
     def twins(self, run: Run, position: int) -> list[Node]:
         return self.operations[run.start + position : run.end : run.period]
@@ -146,13 +152,30 @@ def _add_runs(graph: Numbered, run: Run, runs: list[Run]) -> None:
     low, high = 0, run.count
     for first, end in _limits(graph, run, runs):
         low, high = max(low, first), min(high, end)
-    if high - low < FEWEST_STEPS:
-        return
+    if high - low < FEWEST_STEPS:  # The middle is no step like the others, as where two loops meet.
+        low = high = run.count // 2
     _add_runs(graph, run._replace(count=low), runs)
     middle = Run(run.start + low * run.period, run.period, high - low)
-    if _is_sound(graph, middle) and _is_worthwhile(graph, middle, runs):
+    if (pieces := _pieces_with_fuller_stacks(graph, middle) if middle.count else []) is not None:
+        for piece in pieces:
+            _add_runs(graph, piece, runs)
+    elif _is_sound(graph, middle) and _is_worthwhile(graph, middle, runs):
         runs.append(middle)
     _add_runs(graph, Run(middle.end, run.period, run.count - high), runs)
+
+
+def _pieces_with_fuller_stacks(graph: Numbered, run: Run) -> list[Run] | None:
+    """Cut a run that would stack every step's value for the sake of a few, as of checkpoints."""
+    escapes = graph.escapes(run)[:-LONGEST_LAG]
+    counts = escapes.sum(0)
+    sparse = np.flatnonzero((counts > 0) & (counts < len(escapes) // 4))
+    unread = run.count * sum(_bytes(graph.operations[run.start + x]) for x in sparse.tolist())
+    if unread <= (_UNREAD_BYTES_IF_LEAN if graph.is_lean else _UNREAD_BYTES):
+        return None
+    ends = [0, *(np.flatnonzero(escapes[:, sparse].any(1)) + 1).tolist(), run.count]
+    gaps = [gap for gap in itertools.pairwise(ends) if gap[1] - gap[0] >= FEWEST_STEPS]
+    cuts = itertools.pairwise([0, *itertools.chain(*gaps), run.count] if gaps else [])
+    return [Run(run.start + first * run.period, run.period, end - first) for first, end in cuts]
 
 
 def lag_of(run: Run, column: Array) -> int | None:
@@ -178,9 +201,19 @@ def _limits(graph: Numbered, run: Run, runs: list[Run]) -> Iterator[tuple[int, i
             if earlier is None or move % earlier.period:
                 continue
             follows &= (earlier.start <= column) & (column < earlier.end)
-        breaks = np.flatnonzero(~follows)
-        first = int(breaks[breaks <= middle].max(initial=-1)) + 1
-        yield first - (lag or 0), int(breaks[breaks > middle].min(initial=run.count))
+        first, end = _about_the_middle(follows)
+        yield first - (lag or 0), end
+    for position in range(run.period):
+        if boxes := moving_boxes(graph.twins(run, position)):
+            starts = np.array([sum(typical(axis.start) for axis in box) for box in boxes])
+            move = starts[middle] - starts[middle - 1]
+            yield _about_the_middle(starts == starts[middle] + (steps - middle) * move)
+
+
+def _about_the_middle(follows: Array) -> tuple[int, int]:
+    breaks, middle = np.flatnonzero(~follows), len(follows) // 2
+    first = int(breaks[breaks <= middle].max(initial=-1)) + 1
+    return first, int(breaks[breaks > middle].min(initial=len(follows)))
 
 
 def _is_sound(graph: Numbered, run: Run) -> bool:
