@@ -1,4 +1,4 @@
-"""What `static_graph` itself costs: memory over long runs, long graphs, and following a call."""
+"""What `static_graph` itself costs: memory over long runs, and following a call."""
 
 import argparse
 import gc
@@ -79,12 +79,6 @@ def seconds(function, arguments):
     return time.perf_counter() - start
 
 
-def unrolled(length):
-    step, data = race_step("char_lstm", "step", length=length)
-    before = peak_megabytes()
-    print(f"first call {seconds(step, data):.1f} s, {peak_megabytes() - before:.0f} MB more")
-
-
 def followed():
     (eager, data), calls = race_step("transformer", "eager"), [0]
     inner = eager.__closure__[-1].cell_contents  # The step, without the conversion of its loss.
@@ -103,8 +97,6 @@ MEASURES = {
     "steps": steps,
     "shapes": shapes,
     "models": models,
-    "unrolled-100": lambda: unrolled(100),
-    "unrolled-1000": lambda: unrolled(1000),
     "followed": followed,
 }
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import numpy as np
 
@@ -17,6 +18,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from benchmarks.race.runner import environment
+from staticgraph import compiler
 
 BATCH, FEATURES, UNITS, CLASSES = 16, 16, 64, 10
 SEGMENT = 50
@@ -83,10 +85,20 @@ def training_step(way, length):
 
 def first_call(way, length):
     plain, data = training_step(way, length)
-    first = seconds(step := sg.static_graph(plain), *data)
+    step, compile_graph, compiles = sg.static_graph(plain), compiler.compile_graph, []
+
+    def timed(*arguments):
+        start, executable = time.process_time(), compile_graph(*arguments)
+        compiles.append(time.process_time() - start)
+        return executable
+
+    with mock.patch.object(compiler, "compile_graph", timed):
+        first = seconds(step, *data)
     arena = step.decoration.cache.codes()[0].text.arena_bytes / 2**20
     eager = f", an eager call {seconds(plain, *data):.2f} s" if way == "python" else ""
-    print(f"first call {first:.2f} s, arena {arena:.1f} MiB{eager}")
+    print(
+        f"first call {first:.2f} s, compiling {sum(compiles):.2f} s, arena {arena:.1f} MiB{eager}"
+    )
 
 
 def speeds():
