@@ -28,7 +28,13 @@ def run(options: argparse.Namespace) -> None:
     sys.argv = [options.script, *options.arguments]
     if not sys.flags.safe_path:  # As `python script.py` does, where `-m` put the current folder.
         sys.path[0] = os.path.dirname(os.path.realpath(options.script))
-    runpy.run_path(options.script, run_name="__main__")
+    try:
+        runpy.run_path(options.script, run_name="__main__")
+    finally:
+        if options.static:
+            from staticgraph.training import own_steps
+
+            own_steps.report(is_last=True)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -41,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     shown.add_argument("--dot", action="store_true", help="in Graphviz's language, for `dot`")
     shown.set_defaults(command=show)
     ran = commands.add_parser("run", help="run a script that imports Chainer")
-    ran.add_argument("--static", action="store_true", help="compile every StandardUpdater's step")
+    ran.add_argument("--static", action="store_true", help="compile every updater's step")
     ran.add_argument("script")
     ran.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
     ran.set_defaults(command=run)

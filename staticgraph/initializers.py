@@ -49,22 +49,28 @@ class Constant(Initializer):
 class Zero(Constant):
     """All zeros."""
 
+    fill_value = 0.0
+
     def __init__(self, dtype: Any = None) -> None:
-        super().__init__(0.0, dtype)
+        super().__init__(self.fill_value, dtype)
 
 
 class One(Constant):
     """All ones."""
 
+    fill_value = 1.0
+
     def __init__(self, dtype: Any = None) -> None:
-        super().__init__(1.0, dtype)
+        super().__init__(self.fill_value, dtype)
 
 
 class NaN(Constant):
     """Marks a parameter whose values are meant to be loaded."""
 
+    fill_value = math.nan
+
     def __init__(self, dtype: Any = None) -> None:
-        super().__init__(math.nan, dtype)
+        super().__init__(self.fill_value, dtype)
 
 
 class Identity(Initializer):

@@ -19,6 +19,7 @@ CHECKED = [
     "resnet20_cifar10", "densenet40_k12_bc_cifar10", "seresnet20_cifar10",
     "resnext20_16x4d_cifar10", "mobilenetv2_wd4", "shufflenetv2_wd2",
 ]  # fmt: skip
+CHAINERCV = ["SSD300", "FasterRCNNVGG16", "SegNetBasic"]
 TIMED = ["resnet20_cifar10", "densenet40_k12_bc_cifar10", "mobilenetv2_wd4"]
 # float32's rounding flips a few ReLUs, which moves a deep network's gradients, in Chainer too.
 TOLERANCES = {"float64": 1e-8, "float32": 5e-2}
@@ -60,6 +61,24 @@ def check(args):
         raise SystemExit("some results differ from Chainer's")
 
 
+def detect(args):
+    chainer, worst = [os.environ["RACE_CHAINER_PYTHON"]], 0.0
+    for model in args.models or CHAINERCV:
+        found = []
+        with tempfile.TemporaryDirectory() as folder:
+            for command, extra in (chainer, []), (OURS, []), (OURS, ["--decorated"]):
+                out = f"{folder}/out.npz"
+                subprocess.run([*command, HERE / "detection.py", model, out, *extra], check=True)
+                with np.load(out) as results:
+                    found.append(dict(results))
+        errors = [errors_of(each, found[0]) for each in found[1:]]
+        for key, eager, decorated in zip(found[0], *errors, strict=True):
+            print(f"{model:<17}{key:<22}eager {eager:.0e}  decorated {decorated:.0e}", flush=True)
+        worst = np.max([worst, *np.ravel(errors)])
+    if not worst < TOLERANCES["float32"]:
+        raise SystemExit("some results differ from Chainer's")
+
+
 def train(args):
     subprocess.run([*OURS, HERE / "dqn.py"], check=True)
     for flags in [], ["--static"]:
@@ -77,10 +96,10 @@ def time_steps(args):
 
 
 def main():
-    jobs = {"check": check, "train": train, "time": time_steps}
+    jobs = {"check": check, "chainercv": detect, "train": train, "time": time_steps}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
-    parser.add_argument("--models", nargs="*", help="names that chainercv2's get_model knows")
+    parser.add_argument("--models", nargs="*", help="chainercv2's names, or those of ChainerCV")
     parser.add_argument("--batch", type=int, default=8, help="of a timed step")
     parser.add_argument("--seconds", type=float, default=3.0, help="timed per figure")
     args = parser.parse_args()

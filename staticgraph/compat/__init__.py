@@ -17,7 +17,7 @@ def install(static: bool = False) -> None:
     """Make `chainer`, `chainerx`, `chainermn` and `onnx_chainer` import staticgraph.
 
     It holds for this process and for those that `multiprocessing` starts from it. With `static`,
-    every `StandardUpdater` that is not told otherwise compiles its step.
+    every updater that is not told otherwise compiles its step, and a Trainer ends with a report.
     """
     from staticgraph.compat import workers
 
@@ -29,5 +29,5 @@ def install(static: bool = False) -> None:
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     if static:
-        importlib.import_module("staticgraph.training").StandardUpdater.static = True
+        importlib.import_module("staticgraph.training").Updater.static = True
     workers.call_at_start(install, static)

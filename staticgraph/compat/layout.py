@@ -9,7 +9,7 @@ _SUBMODULES = {
         function_node functions gradient_check graph_optimizations initializer initializers
         iterators link link_hook link_hooks links optimizer optimizer_hooks optimizers reporter
         sequential serializer serializers testing training utils variable""",
-    "backends": "cuda intel64",
+    "backends": "_cpu cuda intel64",
     "dataset": "convert dataset_mixin download iterator tabular",
     "dataset.tabular": "delegate_dataset tabular_dataset",
     "datasets": """cifar concatenated_dataset dict_dataset fashion_mnist image_dataset
@@ -17,7 +17,9 @@ _SUBMODULES = {
         tuple_dataset""",
     "distributed": """communicators datasets extensions functions global_except_hook iterators
         links optimizers""",
-    "distributed.communicators": "communicator_base",
+    "distributed.communicators": "communicator_base naive_communicator",
+    "distributed.extensions": "checkpoint",
+    "distributed.iterators": "multi_node_iterator",
     "distributions": """bernoulli beta categorical cauchy chisquare dirichlet exponential gamma
         geometric gumbel independent laplace log_normal multivariate_normal normal
         one_hot_categorical pareto poisson uniform""",
@@ -69,6 +71,7 @@ _SUBMODULES = {
     "links.normalization": """batch_normalization batch_renormalization
         decorrelated_batch_normalization group_normalization layer_normalization""",
     "links.rnn": "gru lstm mgu n_step_gru n_step_lstm n_step_rnn peephole tree_lstm zoneoutlstm",
+    "onnx": "replace_func",
     "optimizer_hooks": """gradient_clipping gradient_hard_clipping gradient_lars gradient_noise
         lasso weight_decay""",
     "optimizers": """ada_delta ada_grad adam corrected_momentum_sgd momentum_sgd msvag nesterov_ag
@@ -82,18 +85,20 @@ _SUBMODULES = {
     "training.triggers": """early_stopping_trigger interval_trigger manual_schedule_trigger
         minmax_value_trigger once_trigger time_trigger""",
     "training.updaters": "multiprocess_parallel_updater parallel_updater standard_updater",
-    "utils": "argument array conv sparse type_check walker_alias",
+    "utils": "argument array conv conv_nd sparse type_check walker_alias",
 }
 SUBMODULES = {package: frozenset(names.split()) for package, names in _SUBMODULES.items()}
 
 # Modules that offer the names of other modules than the package around them.
 MOVED = {
     "_backend": ("backend",),
+    "backends._cpu": ("devices.device",),
     "configuration": ("support.configuration",),
     "cuda": ("backends.cuda",),
     "dataset.convert": ("data.convert",),
     "dataset.download": ("support.downloads",),
     "dataset.tabular": ("data.tabular",),
+    "distributed.extensions.checkpoint": ("distributed.checkpoints",),
     "distribution": ("core.distribution",),
     "function": ("core.function",),
     "functions.normalization": ("functions.normalization.standardizing", "functions"),
@@ -101,6 +106,7 @@ MOVED = {
     "optimizer": ("core.optimizer", "optimizer_hooks"),
     "reporter": ("core.reporter", "core.summary"),
     "training.extensions.util": ("compat.internals",),
+    "utils.conv_nd": ("utils.conv",),
     "variable": ("core.variable", "core.parameter"),
 }
 
@@ -110,14 +116,34 @@ UNDOCUMENTED = {
     "dataset.convert._call_converter": "data.convert:call_converter",
     "dataset.convert._concat_arrays": "data.convert:stack_values",
     "dataset.convert._concat_arrays_with_padding": "data.convert:stack_values",
+    "distributed.communicators.naive_communicator.NaiveCommunicator": (
+        "distributed:CommunicatorBase"
+    ),
+    "functions.activation.relu.ReLU": "compat.internals:ReLU",
+    "functions.pooling.average_pooling_2d.AveragePooling2D": "compat.internals:AveragePooling2D",
     "get_array_types": "compat.internals:array_types",
     "get_cpu_array_types": "compat.internals:cpu_array_types",
     "gradient_check.assert_allclose": "testing:assert_allclose",
     "initializers._get_initializer": "initializers:as_initializer",
     "link_hook._ForwardPostprocessCallbackArgs": "core.hooks:LinkCall",
     "link_hook._ForwardPreprocessCallbackArgs": "core.hooks:LinkCall",
+    "optimizer._Hookable": "compat.pickles:RuleHooks",
     "should_use_cudnn": "compat.internals:should_use_cudnn",
+    "utils.collections_abc": "compat.internals:collections_abc",
+    "utils.conv_nd.as_tuple": "compat.internals:as_tuple",
     "utils.size_of_shape": "compat.internals:size_of_shape",
+    "utils.type_check._argname": "core.type_check:_argname",
+    "variable._create_variable": "compat.pickles:variable",
+    "variable._recover_parameter": "compat.pickles:parameter",
+}
+
+# What stands in for a name of ours, below Chainer's packages alone.
+VARIANTS = {
+    "distributed.functions.pseudo_connect": "distributed.functions:pseudo_connect_all",
+    "onnx.export": "onnx.variants:export",
+    "onnx.export_testcase": "onnx.variants:export_testcase",
+    "onnx.replace_func.as_funcnode": "onnx.variants:as_funcnode",
+    "onnx.replace_func.fake_as_funcnode": "onnx.variants:fake_as_funcnode",
 }
 
 _KERNELS = "use cupy.ElementwiseKernel, cupy.ReductionKernel or cupy.RawKernel"

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from staticgraph.compat.layout import LEFT_OUT, MOVED, SUBMODULES, UNDOCUMENTED
+from staticgraph.compat.layout import LEFT_OUT, MOVED, SUBMODULES, UNDOCUMENTED, VARIANTS
 
 CHAINER_VERSION = "7.8.1"
 
@@ -47,6 +47,11 @@ def _sources(path: str) -> list[ModuleType]:
     return [real, *_sources(package)] if package and _is_listed(path) else [real]
 
 
+def _member(address: str) -> Any:
+    module, _, name = address.partition(":")
+    return getattr(importlib.import_module(f"staticgraph.{module}"), name)
+
+
 def _absence(name: str, path: str) -> str | None:
     """Say what to use in place of a name that is left out on purpose."""
     package, _, last = path.rpartition(".")
@@ -68,6 +73,9 @@ class Alias(ModuleType):
             for name, value in vars(source).items():
                 if not name.startswith("__") and name not in SUBMODULES.get(path, ()):
                     names[name] = value
+        for variant, address in VARIANTS.items():
+            if variant.rpartition(".")[0] == path:
+                names[variant.rpartition(".")[2]] = _member(address)
         exported = getattr(self._sources[0], "__all__", None)
         if exported is not None:
             names["__all__"] = list(exported)
@@ -81,9 +89,7 @@ class Alias(ModuleType):
         if _is_listed(path):
             return importlib.import_module(f"{self.__name__}.{name}")
         if path in UNDOCUMENTED:
-            module, _, member = UNDOCUMENTED[path].partition(":")
-            value = getattr(importlib.import_module(f"staticgraph.{module}"), member)
-            return vars(self).setdefault(name, value)
+            return vars(self).setdefault(name, _member(UNDOCUMENTED[path]))
         try:
             return vars(self).setdefault(name, getattr(self._sources[0], name))
         except AttributeError:

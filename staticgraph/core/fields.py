@@ -19,14 +19,13 @@ ARRAY, GRAD, GRAD_VAR, NODE, CALL = "_data", "_grad", "_grad_var", "_node", "_ma
 RECORDED = frozenset({ARRAY, GRAD, GRAD_VAR, NODE, CALL})
 """The fields of a Variable whose uses a recorder is told of."""
 NAME, REQUIRES_GRAD, LOSS_SCALE = "_name", "_requires_grad", "_loss_scale"
+IS_SHARED = "_is_shared"
 PERSISTENT, RULE_STATE, SETTINGS, RANGES = "_persistent", "_state", "_settings", "_ranges"
 TABLES = frozenset(
     {SETTINGS, RULE_STATE, "_children", "_hooks", "_params", "_parent", "hyperparam"}
 )
 """Fields whose type the framework never changes."""
-FIXED_DEFAULTS = (
-    "_initial_device", "_is_shared", "_local_hooks", "_use_fp32_update", "_within_init_scope",
-)  # fmt: skip
+FIXED_DEFAULTS = ("_initial_device", "_local_hooks", "_use_fp32_update", "_within_init_scope")
 """Fields that only instances override: their class defaults never change."""
 
 

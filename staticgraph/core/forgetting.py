@@ -40,11 +40,6 @@ class _Seen:
         return lift(self.copies[self.read - 1])
 
 
-def as_first_seen(state: Array) -> Array:
-    """Return an array that its reader goes on to update, as the first call of `forget` saw it."""
-    return lift(state) if config.recomputation is None else config.recomputation.next(state)
-
-
 class Forget(Creator):
     """A whole call as one step of the tape, which keeps only the call's arguments."""
 

@@ -68,6 +68,10 @@ class FunctionNode(ArrayFunction, Hookable, Creator, metaclass=abc.ABCMeta):
     def apply(self, inputs: Sequence[VariableLike]) -> tuple[Variable, ...]:
         """Run `forward`, and make this node the creator of the results."""
         xs = list(map(as_variable, inputs))
+        if hasattr(self, "forward_chainerx") and all([hasattr(x, "require_grad") for x in inputs]):
+            results = self.forward_chainerx(tuple(inputs))
+            if isinstance(results, tuple):  # Such arrays carry their own gradients.
+                return results
         if slot.recorder is not None and slot.recorder.is_export:  # The user may translate this.
             function = getattr(self, "function", self)
             return slot.recorder.foreign(type(function).__name__, function, xs, self.apply)

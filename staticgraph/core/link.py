@@ -66,6 +66,19 @@ class Link(Hookable, DeviceResident):
             return call_link(self, args, kwargs)
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
 
+    def __setstate__(self, state: Any) -> None:
+        own, slots = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(own or {})
+        for name, value in slots.items():
+            object.__setattr__(self, name, value)
+        if vars(self).pop("_Link__init_done", False):
+            self._adopt_chainers_state()
+
+    def _adopt_chainers_state(self) -> None:
+        """Complete the attributes of a link that Chainer pickled."""
+        if vars(self).get("_local_link_hooks"):
+            raise TypeError("a link that Chainer pickled with hooks cannot be read; use save_npz")
+
     @classmethod
     def from_params(cls, *args: Any, **kwargs: Any) -> Self:
         """Return a link with the given parameters, in the subclasses that define this."""

@@ -134,6 +134,11 @@ class Sequential(ChainList):
         if isinstance(serializer, Checker):
             serializer.require_same_numbering()
 
+    def _adopt_chainers_state(self) -> None:
+        super()._adopt_chainers_state()
+        self._link_count = [0]
+        self._renumber()
+
     def _share_children(self) -> None:
         self._link_count = [0]
         originals = list(map(id, self._children))

@@ -78,6 +78,12 @@ class Hyperparameter:
         if self._settings.pop(name, None) is None:
             raise AttributeError(f"{name!r} is not set here")
 
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):  # Chainer pickled it.
+            self.__init__()  # type: ignore[misc]
+        for name, value in (state if isinstance(state, dict) else state[1]).items():
+            setattr(self, name, value)
+
     def __copy__(self) -> Hyperparameter:
         clone = Hyperparameter(self._parent)
         clone._settings.update(self._settings)

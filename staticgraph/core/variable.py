@@ -526,6 +526,7 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
     except ShapeError:
         if config.type_check or all(map(operator.is_, widened := promoted(*operands), operands)):
             raise
+        keep_python(Obstacle.UNGUARDED, "it mixes dtypes, with config.type_check off")
         return apply(op, widened)
     if recorder is None:
         array = in_c_order(op, array)

@@ -101,6 +101,14 @@ class CommunicatorBase:
             raise ValueError(f"give one of the settings {sorted(self._config)}, and one value")
         self._config[name] = next(iter(kwargs.values()), True)
 
+    def config_scope(self) -> contextlib.AbstractContextManager[None]:
+        """A setting may change at any time, so this block does nothing."""
+        return contextlib.nullcontext()
+
+    @property
+    def batched_copy(self) -> bool:
+        return bool(self._config.get("batched_copy"))
+
     def get_config(self, name: str | None = None) -> Any:
         """Return one setting, or a dictionary of all."""
         return dict(self._config) if name is None else self._config[name]
@@ -156,7 +164,9 @@ class CommunicatorBase:
     def send_obj(self, obj: Any, dest: int, tag: int = 0) -> None:
         self.send(obj, dest, tag)
 
-    recv_obj = recv
+    def recv_obj(self, source: int, tag: int = 0, *, status: Any = None) -> Any:
+        """Return what `source` sent. An `MPI.Status` is filled in, if one is given."""
+        return self._turn(source).recv(source=source, tag=tag, status=status)
 
     def bcast_obj(self, obj: Any, max_buf_len: int | None = None, root: int = 0) -> Any:
         return self.bcast(obj, max_buf_len, root)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -66,9 +66,9 @@ class GenericMultiNodeEvaluator(Evaluator):
         """Return something that can be pickled for one batch: by default, the target's result."""
         return self._targets["main"](*args, **kwargs)
 
-    def aggregate(self, results: Iterable[Any]) -> Any:
+    def aggregate(self, results: list[Any]) -> Any:
         """Combine every batch's result, on the root, and report what is wanted."""
-        raise NotImplementedError(f"{type(self).__name__} must define aggregate")
+        return results
 
     def __call__(self, trainer: Any = None) -> Any:
         """Return what `aggregate` returns on the root, and None elsewhere."""
@@ -77,7 +77,7 @@ class GenericMultiNodeEvaluator(Evaluator):
         gathered = self.comm.gather_obj(mine, self.root)
         if gathered is None:
             return None
-        return self.aggregate(result for results in gathered for result in results)
+        return self.aggregate([result for results in gathered for result in results])
 
 
 class AllreducePersistent(Extension):

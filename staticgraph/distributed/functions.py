@@ -122,6 +122,12 @@ def pseudo_connect(delegate_variable: Variable | None, *actual_variables: Variab
     return results if len(results) > 1 else results[0]
 
 
+def pseudo_connect_all(delegate_variable: Variable | None, *actual_variables: VariableLike) -> Any:
+    """`chainermn`'s `pseudo_connect`, whose result is a tuple even for one Variable."""
+    result = pseudo_connect(delegate_variable, *actual_variables)
+    return (result,) if len(actual_variables) == 1 else result
+
+
 def allgather(comm: CommunicatorBase, x: VariableLike) -> tuple[Variable, ...]:
     """Return every rank's `x`."""
     return _exchange([x], lambda xs: comm.allgather(*xs), lambda gs: [_total(comm.alltoall(gs))])[0]

@@ -72,4 +72,4 @@ class _Broadcasting(Iterator):
         if self._actual is not None:
             self._actual.serialize(serializer)
         for name in ("epoch", "epoch_detail", "is_new_epoch", "_previous"):
-            setattr(self, name, serializer["shared"](name, getattr(self, name)))
+            setattr(self, name, serializer(f"shared/{name}", getattr(self, name)))

@@ -49,7 +49,7 @@ class _SharedSnapshot(Extension):
         self._snapshot, self._comm, self._replicas, self._number = snapshot, comm, replicas, number
         self.trigger, self.priority = snapshot.trigger, snapshot.priority
         self.name, self.saves_trainer = snapshot.default_name, snapshot.saves_trainer
-        self._is_first = replicas.rank == 0
+        self.is_master = replicas.rank == 0
         self._gathers = self.saves_trainer and replicas.size > 1
 
     def on_all_ranks(self, trigger: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -71,7 +71,7 @@ class _SharedSnapshot(Extension):
 
     def _among_sets(self, value: Any) -> list[Any]:
         """Return the value of the first rank of each set."""
-        gathered = self._comm.allgather((self._is_first, value))
+        gathered = self._comm.allgather((self.is_master, value))
         return [each for is_first, each in gathered if is_first]
 
     def autoload_snapshot(self, trainer: Any) -> bool:
@@ -84,7 +84,7 @@ class _SharedSnapshot(Extension):
             return False
         ranks = range(self._replicas.size)
         mine = self._replicas.scatter([differences.of_ranks.get(str(rank)) for rank in ranks])
-        if not self._is_first:
+        if not self.is_master:
             if mine is None and self.saves_trainer:  # Its own numbers are better than another's.
                 shared = {key: x for key, x in shared.items() if not key.startswith("random/")}
             table = {key: x for key, x in (shared | (mine or {})).items() if x is not None}
@@ -94,11 +94,11 @@ class _SharedSnapshot(Extension):
     def _choose_file(self, trainer: Any) -> str | None:
         """Give this set names of its own, and return the file that its first rank resumes from."""
         snapshot, found = self._snapshot, {}
-        place = _place_of(snapshot, trainer) if self._is_first else None
+        place = _place_of(snapshot, trainer) if self.is_master else None
         if self._among_sets(place).count(place) > 1:
             found = snapshot.candidates(trainer)  # Release 0.1 gave all sets one name.
             snapshot.prefix = f"set{self._number}_"
-        own = snapshot.candidates(trainer) if self._is_first else {}
+        own = snapshot.candidates(trainer) if self.is_master else {}
         are_old, found = bool(found and not own), own or found
         reached = self._among_sets(set(found) if snapshot.autoload else None)
         common = set.intersection(*[each for each in reached if each is not None] or [set()])
@@ -119,17 +119,17 @@ class _SharedSnapshot(Extension):
 
     def __call__(self, trainer: Any) -> None:
         if not self._gathers:
-            if self._is_first:
+            if self.is_master:
                 self._snapshot(trainer)
             return
-        condition = self._snapshot.condition if self._is_first else None
+        condition = self._snapshot.condition if self.is_master else None
         if self._replicas.bcast_obj(condition is None or bool(condition())):
-            tables = self._replicas.gather_obj(None if self._is_first else _own_part(trainer))
+            tables = self._replicas.gather_obj(None if self.is_master else _own_part(trainer))
             if tables is not None:
                 self._snapshot.write(trainer, lambda table: _merged(table, tables, trainer))
 
     def on_error(self, trainer: Any, exc: BaseException, tb: Any) -> None:
-        if self._is_first:
+        if self.is_master:
             self._snapshot.on_error(trainer, exc, tb)
 
     def finalize(self) -> None:

@@ -10,10 +10,9 @@ import numpy as np
 from staticgraph.core.distribution import Distribution
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_float, require
-from staticgraph.functions.array.shapes import broadcast
 from staticgraph.functions.noise import open_uniform
 from staticgraph.ir import Shape, ops
-from staticgraph.ir.elementwise import common_dtype
+from staticgraph.ir.elementwise import broadcast_shape, common_dtype
 
 EULER = 0.5772156649015329
 
@@ -30,7 +29,8 @@ class Family(Distribution):
         name = type(self).__name__
         variables = [as_float(name, x) for x in given]
         common_dtype(name, variables)
-        together = broadcast(*variables) if len(given) > 1 else tuple(variables)
+        shape = broadcast_shape(name, variables)
+        together = tuple([ops.broadcast_to(x, shape) for x in variables])
         self._like = together[0]
         summary, fix = f"{name} takes vectors.", "put the components along a last axis."
         require(self._like.ndim >= self.event_axes, summary, fix, parameter=self._like)

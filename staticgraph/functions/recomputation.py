@@ -7,9 +7,15 @@ from typing import Any
 
 from staticgraph.core.forgetting import call_and_forget
 from staticgraph.core.variable import VariableLike, as_variable
+from staticgraph.ir import Array, lift
 from staticgraph.support.configuration import config
 
 __all__ = ["forget"]
+
+
+def as_first_seen(state: Array) -> Array:
+    """Return an array that its reader goes on to update, as the first call of `forget` saw it."""
+    return lift(state) if config.recomputation is None else config.recomputation.next(state)
 
 
 def forget(func: Callable[..., Any], *xs: VariableLike) -> Any:

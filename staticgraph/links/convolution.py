@@ -23,6 +23,10 @@ __all__ = [
 class _Filters(Link):
     """Weights `W`, sized on first use if `in_channels` is None, and an optional bias `b`."""
 
+    # For links that Chainer pickled, some kinds of which lack these.
+    in_channels: int | None = None
+    cover_all, groups = False, 1
+
     def __init__(
         self,
         ndim: int,

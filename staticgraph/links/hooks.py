@@ -7,12 +7,12 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from staticgraph.core.forgetting import as_first_seen
 from staticgraph.core.hooks import LinkHook
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import CPU, overwrite
 from staticgraph.functions.normalization.standardizing import inverse_deviation, moments
+from staticgraph.functions.recomputation import as_first_seen
 from staticgraph.ir import Value, assign, concrete, ops
 from staticgraph.links.convolution import DeconvolutionND
 from staticgraph.links.dense import Linear

@@ -86,6 +86,12 @@ class BatchNormalization(_Averaging):
         if size is not None:
             self._initialize_params(size)
 
+    def _adopt_chainers_state(self) -> None:
+        super()._adopt_chainers_state()
+        self._dtype = vars(self).pop("_highprec_dtype")
+        self._initial_avg_mean = 0 if self._initial_avg_mean is None else self._initial_avg_mean
+        self._initial_avg_var = 1 if self._initial_avg_var is None else self._initial_avg_var
+
     def _parameter(self, initial: Any) -> Parameter:
         initializer = copy.copy(as_initializer(initial))
         initializer.dtype = self._dtype

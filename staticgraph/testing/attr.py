@@ -11,6 +11,10 @@ from staticgraph.devices.device import find_gpus
 __all__ = ["gpu", "multi_gpu", "slow"]
 
 
+def check_available() -> None:
+    """Libraries call this before they mark tests. These marks need no package."""
+
+
 def _marked(name: str, test: Any) -> Any:
     try:
         import pytest

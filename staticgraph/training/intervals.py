@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from staticgraph.core.debugging import warn
 from staticgraph.core.serializer import Deserializer, optional
 
 _UNKNOWN = -1
@@ -36,6 +37,12 @@ class ProgressTrigger:
         iteration, epoch = self._previous_iteration, float(self._previous_epoch_detail)
         self._previous_iteration = optional(serializer, "previous_iteration", iteration)
         self._previous_epoch_detail = optional(serializer, "previous_epoch_detail", epoch)
+        if isinstance(serializer, Deserializer) and self._previous_iteration == _UNKNOWN:
+            warn_of_lost_state(self)
+
+
+def warn_of_lost_state(trigger: Any) -> None:
+    warn(f"the snapshot lacks the state of a {type(trigger).__name__}, which may fire again")
 
 
 class IntervalTrigger(ProgressTrigger):

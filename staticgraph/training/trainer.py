@@ -22,10 +22,12 @@ from staticgraph.core.summary import DictSummary, is_scalar
 from staticgraph.core.variable import as_array
 from staticgraph.serializers.random_state import serialize_global_state
 from staticgraph.support.files import PathLike
+from staticgraph.training import own_steps
 from staticgraph.training.extensions.base import Extension
 from staticgraph.training.intervals import get_trigger
 from staticgraph.training.model_state import LinkAttributes, serialize_gradients
 from staticgraph.training.steps import observe_links
+from staticgraph.training.updaters.standard import update_of
 
 
 @dataclass(slots=True)
@@ -128,6 +130,7 @@ class Trainer:
         # Each of these runs, last registered first, even if an earlier one raises.
         with contextlib.ExitStack() as ending:
             ending.callback(lambda: setattr(self, "_end_at", time.perf_counter()))
+            ending.callback(own_steps.report)
             ending.callback(self.updater.finalize)
             for finalize in reversed(_methods(entries, "finalize")):
                 ending.callback(finalize)
@@ -152,7 +155,7 @@ class Trainer:
         return sorted(self._extensions.values(), key=lambda entry: -entry.priority)
 
     def _loop(self, entries: list[_Entry]) -> None:
-        reporter, update = self.reporter, self.updater.update
+        reporter, update = self.reporter, update_of(self.updater)
         calls = [(entry.shared_trigger(), entry) for entry in entries]
         if self._awaited is None:
             first = entries if self.is_before_training else []

@@ -12,7 +12,12 @@ import numpy as np
 
 from staticgraph.core.serializer import Deserializer, optional, serialize_amount, serialize_if_able
 from staticgraph.training.averaging import Averaging
-from staticgraph.training.intervals import IntervalTrigger, ProgressTrigger, get_trigger
+from staticgraph.training.intervals import (
+    IntervalTrigger,
+    ProgressTrigger,
+    get_trigger,
+    warn_of_lost_state,
+)
 
 __all__ = [
     "BestValueTrigger", "EarlyStoppingTrigger", "IntervalTrigger", "ManualScheduleTrigger",
@@ -55,7 +60,11 @@ class OnceTrigger:
         return due
 
     def serialize(self, serializer: Any) -> None:
-        self._first = optional(serializer, "_flag_first", self._first)
+        try:
+            self._first = serializer("_flag_first", self._first)
+        except KeyError:
+            if isinstance(serializer, Deserializer):
+                warn_of_lost_state(self)
 
 
 class TimeTrigger:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -14,11 +15,11 @@ from staticgraph.core.recording import slot
 from staticgraph.core.variable import Variable, apply, as_array, wrap
 from staticgraph.devices.device import CPU
 from staticgraph.errors import explained
-from staticgraph.functions.arguments import without_negative_zero
-from staticgraph.ir import elementwise, ops
+from staticgraph.functions.arguments import require_choice, without_negative_zero
+from staticgraph.ir import elementwise, indexing, ops
 from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.obstacles import Obstacle
-from staticgraph.ir.op import Op, assign, concrete, keep_python
+from staticgraph.ir.op import Op, assign, concrete, keep_python, strides_of
 from staticgraph.ir.spec import BOOL, INDEX, SCALAR_TYPES, Value
 from staticgraph.support.arrays import (
     Array,
@@ -72,6 +73,13 @@ def _comparable(x: Any, other: Any) -> Any:
     return ops.cast(x, dtypes.for_comparing(x.dtype, other)) if isinstance(x, ndarray) else x
 
 
+def _shifted(move: Callable[[Any, Any], Any], a: Any, bits: Any) -> Any:
+    a, bits = promoted_arrays(a, bits)
+    if a.dtype.kind not in "iu":
+        raise TypeError(f"only integers can be shifted, not {a.dtype}")
+    return ops.cast(move(ops.cast(a, np.int64), 2 ** ops.cast(bits, np.int64)), a.dtype)
+
+
 class ndarray(Variable):
     """An array on a device, which gets a gradient once `require_grad` has been called.
 
@@ -100,6 +108,24 @@ class ndarray(Variable):
     def nbytes(self) -> int:
         """The size of all the elements, in bytes."""
         return self.size * self.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The steps in memory along each axis, in bytes."""
+        return strides_of(self.array)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether the elements lie in C order, with no gaps."""
+        dense = [self.itemsize * math.prod(self.shape[i + 1 :]) for i in range(self.ndim)]
+        steps = zip(self.shape, self.strides, dense, strict=True)
+        return not self.size or all([size == 1 or own == step for size, own, step in steps])
+
+    @property
+    def data_ptr(self) -> int:
+        """The address of the first element."""
+        array = concrete(self.array)
+        return array.data.ptr if is_gpu_array(array) else array.ctypes.data
 
     def to_device(self, device: Any, index: int | None = None) -> ndarray:
         """Return a differentiable copy on another device, or the array if it is there already."""
@@ -239,6 +265,14 @@ class ndarray(Variable):
     __divmod__ = _binary(lambda a, b: (a // b, a % b))
     __rdivmod__ = _binary(lambda a, b: (b // a, b % a))
 
+    __lshift__ = _binary(lambda a, b: _shifted(operator.mul, a, b))
+    __rlshift__ = _binary(lambda a, b: _shifted(operator.mul, b, a))
+    __rshift__ = _binary(lambda a, b: _shifted(operator.floordiv, a, b))
+    __rrshift__ = _binary(lambda a, b: _shifted(operator.floordiv, b, a))
+
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.get_item(self, key)  # A list means what it does to NumPy.
+
     def __invert__(self) -> ndarray:
         return ops.invert(self)
 
@@ -361,14 +395,21 @@ class ndarray(Variable):
         """Return a copy of the elements along one axis."""
         return self.ravel().copy()
 
-    def take(self, indices: Any, axis: int | None = None) -> ndarray:
-        """Return a copy of the entries at `indices` along `axis`, or of the flattened array."""
+    def take(self, indices: Any, axis: int | None = None, mode: str | None = None) -> ndarray:
+        """Return a copy of the entries at `indices` along `axis`, or of the flattened array.
+
+        An index outside the axis raises, unless `mode` is 'wrap' or 'clip'.
+        """
+        require_choice("mode", mode, None, "raise", "wrap", "clip")
         if axis is None:
-            return self.ravel().take(indices, 0)
+            return self.ravel().take(indices, 0, mode)
         indices = as_ndarray(indices, self)
         if indices.dtype == BOOL or not indices.size:  # NumPy makes floats of an empty list.
             indices = ops.cast(indices, INDEX)
-        return self[(*[slice(None)] * ops.normalize_axis(axis, self), indices)]  # type: ignore[return-value]
+        if mode in ("wrap", "clip"):
+            size, indices = self.shape[ops.normalize_axis(axis, self)], ops.cast(indices, INDEX)
+            indices = indices % size if mode == "wrap" else indices.clip(0, size - 1)
+        return self[(*[slice(None)] * ops.normalize_axis(axis, self), indices)]
 
     def clip(self, a_min: Any, a_max: Any) -> ndarray:
         """Return the elements limited to a range. A bound that is None does not limit."""

@@ -183,9 +183,9 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[ndarray]:
     return list(F.split_axis(as_ndarray(ary), indices_or_sections, axis))
 
 
-def take(a: Any, indices: Any, axis: int | None) -> ndarray:
+def take(a: Any, indices: Any, axis: int | None, mode: str | None = None) -> ndarray:
     """Return a copy of the entries at `indices` along `axis` or, with None, once flattened."""
-    return _beside(a, indices).take(indices, axis)
+    return _beside(a, indices).take(indices, axis, mode)
 
 
 def logsumexp(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:

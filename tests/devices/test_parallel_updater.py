@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,8 @@ INPUTS, LABELS = RANDOM.normal(size=(28, 5)).astype("f"), np.arange(28) % 3
 DATA = sg.datasets.TupleDataset(INPUTS, LABELS)
 TWO = {"main": "native:0", "second": "native:1"}
 THREE = {"third": "native:2", **TWO}
+
+averaging = functools.partial(training.ParallelUpdater, mean=True)
 
 
 class Net(sg.Chain):
@@ -80,9 +84,7 @@ def test_two_devices_equal_one_on_the_whole_batch(device, static, batch_size, tm
     alone = training.StandardUpdater(batches(batch_size), new_optimizer())
     expected, _ = weights_after(alone, tmp_path)
     devices = {"second": device, "main": "native:0"}
-    updater = training.ParallelUpdater(
-        batches(batch_size), new_optimizer(), devices=devices, static=static
-    )
+    updater = averaging(batches(batch_size), new_optimizer(), devices=devices, static=static)
     found, trainer = weights_after(updater, tmp_path)
     np.testing.assert_allclose(found, expected, 1e-4, 1e-6)
     assert ("second/loss" in trainer.observation) == (batch_size > 1)
@@ -148,15 +150,13 @@ def test_three_devices_equal_one(name, static, tmp_path):
             np.testing.assert_array_equal(weights(replica), found)
         return found
 
-    found = trained(training.ParallelUpdater, devices=THREE, static=static)
+    found = trained(averaging, devices=THREE, static=static)
     np.testing.assert_allclose(found, trained(training.StandardUpdater), 1e-4, 1e-5)
 
 
 def test_a_method_as_the_loss_runs_on_each_copy(tmp_path):
     optimizer = new_optimizer()
-    updater = training.ParallelUpdater(
-        batches(), optimizer, devices=TWO, loss_func=optimizer.target.forward
-    )
+    updater = averaging(batches(), optimizer, devices=TWO, loss_func=optimizer.target.forward)
     assert {"main/loss", "second/loss"} <= weights_after(updater, tmp_path)[1].observation.keys()
 
 
@@ -165,7 +165,7 @@ def test_batch_normalization_keeps_the_averages_of_the_main_share():
         return L.Classifier(sg.Sequential(L.BatchNormalization(axis=0), L.Linear(3)))
 
     optimizer = new_optimizer(model)
-    training.ParallelUpdater(batches(8), optimizer, devices=TWO).update()
+    averaging(batches(8), optimizer, devices=TWO).update()
     averages = optimizer.target.predictor[0].avg_mean
     np.testing.assert_allclose(averages, 0.1 * INPUTS[:8:2].mean(0), 1e-5)
 
@@ -174,7 +174,7 @@ def test_batch_normalization_keeps_the_averages_of_the_main_share():
 def test_a_snapshot_resumes_in_a_new_updater_and_in_a_used_one(static, tmp_path):
     def new_updater():
         optimizer = new_optimizer(lambda: L.Classifier(L.Linear(3)), sg.optimizers.Adam)
-        return training.ParallelUpdater(batches(), optimizer, devices=TWO, static=static)
+        return averaging(batches(), optimizer, devices=TWO, static=static)
 
     used = new_updater()
     used.update()
@@ -205,4 +205,12 @@ def test_one_iterator_for_each_device(tmp_path):
 def test_devices_and_models_that_do_not_fit_are_refused(options, message):
     optimizer = new_optimizer()
     with pytest.raises(ValueError, match=message):
-        training.ParallelUpdater(batches(), optimizer, **options(optimizer.target))
+        averaging(batches(), optimizer, **options(optimizer.target))
+
+
+def test_gradients_are_summed_by_default():
+    model = sg.links.Linear(1, 1, nobias=True, initialW=0.0)
+    iterator = sg.iterators.SerialIterator(np.ones((3, 1), np.float32), 3)
+    optimizer, devices = sg.optimizers.SGD(1.0).setup(model), {"main": -1, "b": -1, "c": -1}
+    training.ParallelUpdater(iterator, optimizer, devices=devices).update()
+    assert model.W.array.item() == -3

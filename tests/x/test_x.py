@@ -7,6 +7,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph import x as X
+from staticgraph.support.tree import leaves, map_leaves
 
 A, B = np.random.default_rng(0).uniform(0.1, 0.9, (2, 3, 4))
 
@@ -279,3 +280,46 @@ def test_a_function_of_numpy_s_with_an_effect_runs_on_every_call(tmp_path):
     for value in range(5):
         np.save(path, value)
         assert compiled().item() == value + 1
+
+
+def test_layers_are_the_functions_on_arrays():
+    F, labels, signs = sg.functions, np.int32([[0, 1, -1, 1]] * 3), np.sign(B - 0.5)
+    x, v, ws = A - 0.5, B[0], [[B[:, :3].T.copy()[:, :3]] * 2]
+    steps, bs, state = [A[:, :3], B[:2, :3]], [[v[:3]] * 2], A[None, :, :3]
+    rows = [
+        *[(name, [x], getattr(F, name)(x)) for name in ("crelu", "elu", "leaky_relu", "softplus")],
+        ("clipped_relu", [x, 0.2], x.clip(0, 0.2)), ("absolute_error", [x, v], abs(x - v)),
+        ("squared_error", [x, v], (x - v) ** 2), ("hinge", [x, signs, 2], (1 - x * signs) ** 2),
+        ("huber_loss", [x, B, 0.3], F.huber_loss(x, B, 0.3, "no")),
+        ("sigmoid_cross_entropy", [x, labels], F.sigmoid_cross_entropy(x, labels, reduce="no")),
+        ("gaussian_kl_divergence", [x, B], (x * x + np.exp(B) - B - 1) / 2),
+        ("accuracy", [x, x.argmax(1)], 1.0), ("lstm", [x[:, :1], B], F.lstm(x[:, :1], B)[1]),
+        ("slstm", [x[:, :1], x[:, 1:2], A, B], F.slstm(x[:, :1], x[:, 1:2], A, B)[1]),
+        ("conv_transpose", [x[None], B[:, None]], F.deconvolution_1d(x[None], B[:, None])),
+        ("fixed_batch_norm", [x, v, v, v, v], (x - v) / np.sqrt(v + 2e-5) * v + v),
+        ("n_step_rnn", [1, state, ws, bs, steps], F.n_step_rnn(1, 0, state, ws, bs, steps)[1][1]),
+    ]  # fmt: skip
+    for name, arguments, expected in rows:
+        arrays = map_leaves(lambda a: X.array(a) if isinstance(a, np.ndarray) else a, arguments)
+        found = leaves(getattr(X, name)(*arrays))[-1]
+        assert isinstance(found, X.ndarray), name
+        np.testing.assert_allclose(X.to_numpy(found), sg.as_array(expected), 1e-9, err_msg=name)
+
+
+def test_what_chainerx_tells_of_an_array():
+    a = X.array(A)
+    assert a.device == X.get_default_device() and X.tri(2, device="native:1").device.index == 1
+    assert (a.strides, a.is_contiguous, a.T.is_contiguous) == ((32, 8), True, False)
+    assert a[1].data_ptr - a.data_ptr == 32
+    assert X.exp2(X.array(np.uint8([3]))).dtype == np.float32
+    with pytest.raises(X.DimensionError):
+        a + a.T
+
+
+def test_a_node_may_compute_with_arrays():
+    class Double(sg.FunctionNode):
+        def forward_chainerx(self, inputs):
+            return (inputs[0] * 2,)
+
+    Double().apply([a := X.ones(2).require_grad()])[0].backward()
+    assert a.grad.tolist() == [2, 2]

@@ -133,6 +133,17 @@ ROWS = {
         xp.hstack([s, v]), xp.vstack([v, v]), xp.dstack([s, s]), xp.flip(t, (0, -1)),
         xp.fliplr(xp.flipud(t)), xp.moveaxis(xp.swapaxes(t, 0, 1), 0, -1),
         xp.repeat(xp.ravel(t), 2), xp.tile(v, [2, 2]))),
+    "remainders": ("ddd", lambda xp, a, v: (
+        xp.fmod(a - 3, v) + xp.remainder(a - 3, v), xp.reciprocal(a) + xp.arcsinh(a * 9 - 4),
+        xp.nansum(a, 1))),
+    "pieces": ("ddddddddd", lambda xp, a, t, v: (
+        xp.tril(a, 1) - 2 * xp.triu(a, -1), *xp.meshgrid(v, a[:, 0]), xp.rollaxis(t, 2),
+        xp.atleast_2d(v), xp.hsplit(a, 2)[1], xp.vsplit(a, [1])[1], xp.dsplit(t, 2)[0],
+        xp.take(v, [5, -1], 0, mode="wrap") * xp.take(v, [5, -1], 0, mode="clip"))),
+    "shifts": ("ii", lambda xp, i: (i << 3, (i * 9) >> (i + 3))),
+    "linear algebra": ("ddd", lambda xp, a: (
+        xp.linalg.inv(a @ a.T + np.eye(3)), xp.linalg.solve(a @ a.T + np.eye(3), a),
+        xp.linalg.cholesky(a @ a.T + np.eye(3)))),
 }  # fmt: skip
 
 each_row = pytest.mark.parametrize("name", ROWS)

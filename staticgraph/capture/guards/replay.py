@@ -184,6 +184,10 @@ class Writer:
                 code.miss_if(
                     f"{name}.{NODE} is not None and {name}.{NODE}.creator_node is not None"
                 )
+            if use.data_set:  # A new array would reach its shallow copies too.
+                code.require_value(
+                    f"{name}.{fields.IS_SHARED}", before.get(fields.IS_SHARED, False)
+                )
             if use.grad_read:
                 if before.get(GRAD_VAR) is not None:
                     raise Impure("it reads a gradient that is held as a Variable")

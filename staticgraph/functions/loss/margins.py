@@ -77,6 +77,8 @@ def triplet(
         anchor.ndim > 1, "triplet takes batches of vectors.", "add a batch axis.", anchor=anchor
     )
     loss = relu(ops.sum(square(anchor - near) - square(anchor - far), 1) + margin)
+    if reduce == "mean" and loss.ndim > 1:  # The mean is over samples alone.
+        loss = ops.sum(loss, range(1, loss.ndim))
     return reduced(loss, reduce, "mean", "no")
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.debugging import warn
-from staticgraph.core.forgetting import as_first_seen
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable, promoted
 from staticgraph.errors import ShapeError, explained
 from staticgraph.functions.arguments import as_float, require, widened
 from staticgraph.functions.math.elementwise import clipped
+from staticgraph.functions.recomputation import as_first_seen
 from staticgraph.ir import (
     Array,
     Composite,

@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from staticgraph.core.debugging import warn
 from staticgraph.core.reporter import Reporter, report, report_scope
 from staticgraph.core.summary import DictSummary
 from staticgraph.data.convert import call_with, concat_examples
@@ -86,7 +87,11 @@ class Evaluator(Extension):
     def _batches(self) -> Iterator[Any]:
         iterator = self._iterators["main"]
         if getattr(iterator, "repeat", False) is True:
-            raise ValueError("this Evaluator would never finish; give its iterator repeat=False")
+            if type(iterator).__module__.startswith("staticgraph."):
+                raise ValueError(
+                    "this Evaluator would never finish; give its iterator repeat=False"
+                )
+            warn("an Evaluator's iterator repeats, so it has to stop itself")
         if hasattr(iterator, "reset"):
             iterator.reset()
         else:

@@ -101,7 +101,8 @@ class PrintReport(Extension):
         widths = [max(10, len(key)) for key in self._entries]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         tqdm.write("\n".join(lines), out)  # It moves a progress bar out of the way.
-        out.flush()
+        if hasattr(out, "flush"):
+            out.flush()
 
     def serialize(self, serializer: Any) -> None:
         serialize_if_able(self._log_report, serializer, "_log_report")

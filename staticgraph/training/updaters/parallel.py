@@ -44,11 +44,11 @@ def _add_gradients(source: Link, target: Link) -> None:
 
 
 class ParallelUpdater(StandardUpdater):
-    """Deals each batch out to copies of the model, and updates from their mean gradient.
+    """Deals each batch out to copies of the model, and updates from the sum of their gradients.
 
     `devices` maps names to devices, and must have 'main'. Give `models`, under the same names, to
-    use copies of your own. Each share counts by its size, so for a loss that is a mean over
-    examples the step is that of one device on the whole batch.
+    use copies of your own. With `mean`, each share counts by its size, so for a loss that is a
+    mean over examples the step is that of one device on the whole batch.
     """
 
     def __init__(
@@ -63,6 +63,7 @@ class ParallelUpdater(StandardUpdater):
         auto_new_epoch: bool = True,
         *,
         static: bool | None = None,
+        mean: bool = False,
     ) -> None:
         super().__init__(
             iterator,
@@ -74,7 +75,7 @@ class ParallelUpdater(StandardUpdater):
             auto_new_epoch,
             static=static,
         )
-        main = self._optimizers["main"].target
+        self.mean, main = mean, self._optimizers["main"].target
         if devices is None:
             devices = {name: model.device for name, model in (models or {}).items()}
         if not isinstance(devices, Mapping) or "main" not in devices:
@@ -115,7 +116,8 @@ class ParallelUpdater(StandardUpdater):
             if len(share):
                 with device.create_context():
                     arrays = call_converter(self.converter, share, device)
-                    self._step_of(name)(arrays, len(share) / total, optimizer._loss_scale)
+                    weight = len(share) / total if self.mean else 1.0
+                    self._step_of(name)(arrays, weight, optimizer._loss_scale)
             if _count_initialized(model) > initialized:  # A link has inferred its sizes.
                 self._copy_from(model)
         with self._devices["main"].create_context():
@@ -160,7 +162,7 @@ class ParallelUpdater(StandardUpdater):
 
 
 class MultiprocessParallelUpdater(ParallelUpdater):
-    """A `ParallelUpdater` with one iterator for each device. It needs no other processes.
+    """A `ParallelUpdater` that takes the mean, with an iterator for each device and no processes.
 
     `devices` is a dictionary or a list, whose first is the main one.
     """
@@ -181,6 +183,7 @@ class MultiprocessParallelUpdater(ParallelUpdater):
             devices = dict(zip(names, devices, strict=True))
         named = dict(zip(names, iterators, strict=True))
         super().__init__(named, optimizer, converter, None, devices, None, None, auto_new_epoch)
+        self.mean = True
 
     @staticmethod
     def available() -> bool:

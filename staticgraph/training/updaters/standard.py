@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,15 @@ from staticgraph.core.serializer import serialize_if_able
 from staticgraph.data.convert import call_with, concat_examples
 from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import CPU, get_device
+from staticgraph.training.own_steps import OwnStep, note_running
 from staticgraph.training.steps import by_name, compiled, finalize_all
 
 
 class Updater:
     """What a Trainer needs. Triggers also read `iteration` and `epoch_detail`."""
+
+    static: bool | None = None
+    """Whether to compile. `compat.install(static=True)` sets it here, for every updater."""
 
     def connect_trainer(self, trainer: Any) -> None:
         """Called by the Trainer that is given this updater."""
@@ -38,18 +43,30 @@ def _of_main_iterator(name: str) -> Any:
     return property(lambda self: getattr(self._iterators["main"], name))
 
 
+def update_of(updater: Any) -> Callable[[], None]:
+    """Return `updater.update`, compiled if it is the user's own and the updater is `static`."""
+    method = getattr(type(updater), "update", None)
+    if method is StandardUpdater.update or "update" in vars(updater):
+        return updater.update
+    if Updater.static:
+        note_running(updater)
+    if method is None or not getattr(updater, "static", Updater.static):
+        return updater.update
+    return functools.partial(OwnStep(method), updater)
+
+
 class StandardUpdater(Updater):
     """Takes a batch, converts it, and has the optimizer minimise `loss_func` or its target.
 
     `iterator` and `optimizer` may be dictionaries, for a subclass that overrides `update_core`.
     Forward, backward and update compile into one schedule if `static` is true, or if it is None
-    and the model holds a `static_graph` chain.
+    and the model holds a `static_graph` chain. If it is true, a subclass's `update_core` compiles.
     """
 
-    static: bool | None = None
     step: Callable[..., None] | None = None
     """The function that the last update ran, for `staticgraph.stats` and `staticgraph.explain`."""
     _step_was_made_for: tuple[Any, ...] = ()
+    _own_step: OwnStep | None = None
 
     epoch = _of_main_iterator("epoch")
     epoch_detail = _of_main_iterator("epoch_detail")
@@ -97,7 +114,15 @@ class StandardUpdater(Updater):
         return dict(self._optimizers)
 
     def update(self) -> None:
-        self.update_core()
+        if Updater.static:
+            note_running(self)
+        method = type(self).update_core
+        if not self.static or method is StandardUpdater.update_core or "update_core" in vars(self):
+            self.update_core()
+        else:
+            if self._own_step is None or self._own_step.method is not method:
+                self._own_step = OwnStep(method)
+            self._own_step(self)
         self.iteration += 1
 
     def update_core(self) -> None:
