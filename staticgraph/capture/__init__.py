@@ -1,10 +1,17 @@
 """`static_graph`: records a call, has it compiled, and replays it when that is provably safe."""
 
-from staticgraph.capture.decorator import explain, is_decorated, static_code, static_graph, stats
+from staticgraph.capture.decorator import (
+    compiled_if_it_pays,
+    explain,
+    is_decorated,
+    static_code,
+    static_graph,
+    stats,
+)
 from staticgraph.capture.dispatch import FallbackWarning, StaticGraphError
 from staticgraph.capture.export import Captured, CaptureError, capture_graph
 
-__all__ = [
+__all__ = ["compiled_if_it_pays",
     "CaptureError", "Captured", "FallbackWarning", "StaticGraphError", "capture_graph", "explain",
     "is_decorated", "static_code", "static_graph", "stats",
 ]  # fmt: skip

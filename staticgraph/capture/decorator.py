@@ -42,6 +42,11 @@ def static_graph(
     return _applied(functools.partial(decorate, options=options), args)
 
 
+def compiled_if_it_pays(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate, on the user's behalf, a function whose Python will run on every call."""
+    return decorate(function, Options(quiet=True, never_replays=True))
+
+
 def decorate(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     if isinstance(function, type) and issubclass(function, Link):
         raise TypeError(

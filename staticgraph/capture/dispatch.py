@@ -36,6 +36,7 @@ MAX_SHAPES = 256
 _MAX_ITEMS, _MAX_ITEMS_IN_ALL, _MAX_DEPTH = 256, 1024, 48  # Of containers among the arguments.
 _WARM_UP_CALLS = 4
 _TOO_SMALL = "its sizes keep changing, and its arrays are too small to pay for tracing each call"
+_ALWAYS_TOO_SMALL = "its arrays are too small to pay for tracing each call"
 _REDECORATED = "it is decorated anew for each call, so its compiled code is never used again"
 
 
@@ -55,6 +56,7 @@ class Options:
     keep_graph: bool = False
     strict: bool = False
     quiet: bool = False  # For the framework's own use, where the user decorated nothing.
+    never_replays: bool = False  # Then following has to pay by itself, whatever the shapes.
 
 
 @dataclass
@@ -183,7 +185,7 @@ class StaticFunction(Decoration):
         if transaction.stays_plain and transaction.fallback:
             pause.lengthen(transaction.fallback)
         elif pause.has_lost_enough(transaction.loss):
-            pause.lengthen(_TOO_SMALL)
+            pause.lengthen(_ALWAYS_TOO_SMALL if self.options.never_replays else _TOO_SMALL)
         else:
             pause.shorten()
         if self._code is not None:

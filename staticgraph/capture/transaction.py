@@ -115,7 +115,7 @@ class Call(CallRecording):
         )  # fmt: skip
         runner = self.owner.cache.runner_for(request)
         self.compiled |= request.is_new
-        if self.shapes.are_passing:
+        if self.shapes.are_passing or self.owner.options.never_replays:
             self.loss += loss_of_following(trace.entries)
         if request.refusal is not None:
             self.fallback, self.is_futile = request.refusal, not self.run.schedule

@@ -6,6 +6,7 @@ is one integer, and any element can be computed on its own.
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 import operator
@@ -58,18 +59,14 @@ def seed(value: int) -> None:
 
 def start_from_numpy() -> None:
     """Restart the stream from NumPy's state, without advancing that."""
-    state: Any = np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
-    _start_from(state)
+    _start_from(copy.deepcopy(_numpys.get_bit_generator()))
 
 
-def _start_from(state: dict[str, Any]) -> None:
-    parts = [
-        x.astype("<u8").tobytes() if isinstance(x, np.ndarray) else b"%d" % x
-        for x in state.values()
-    ]
-    generator.start(b"".join(parts))
+def _start_from(bits: Any) -> None:
+    generator.start(bits.random_raw(4).astype("<u8").tobytes())
 
 
+_numpys: Any = np.random
 _NUMPYS_STATE: Any = vars(np.random.MT19937)["state"]
 _counters: dict[int, Any] = {}
 """Where the stream stood when each living state was taken from NumPy, by the id of its key."""
@@ -84,7 +81,8 @@ class MT19937(np.random.MT19937):
 
     def _legacy_seeding(self, seed: Any) -> None:
         super()._legacy_seeding(seed)  # type: ignore[misc]
-        self._restart()
+        _start_from(self)
+        super()._legacy_seeding(seed)  # type: ignore[misc]  # Quicker than copying the state.
 
     @property  # type: ignore[override]
     def state(self) -> Any:
@@ -101,10 +99,7 @@ class MT19937(np.random.MT19937):
         if id(key) in _counters:
             generator.state = _counters[id(key)]
         else:
-            self._restart()
-
-    def _restart(self) -> None:
-        _start_from(_NUMPYS_STATE.__get__(self)["state"])
+            _start_from(copy.deepcopy(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is NumPy's own, and has no hold on our stream."""
@@ -112,10 +107,9 @@ class MT19937(np.random.MT19937):
 
 
 def _follow_numpy() -> None:
-    numpys: Any = np.random
-    if type(numpys.get_bit_generator()) is np.random.MT19937:
+    if type(_numpys.get_bit_generator()) is np.random.MT19937:
         state = np.random.get_state()
-        numpys.set_bit_generator(MT19937())
+        _numpys.set_bit_generator(MT19937())
         np.random.set_state(state)
     start_from_numpy()
 

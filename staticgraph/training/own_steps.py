@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from staticgraph.capture import is_decorated, static_graph
+from staticgraph.capture import compiled_if_it_pays, is_decorated
 from staticgraph.core.link import decorations_of
 
 _unreported: dict[int, Any] = {}
@@ -32,7 +32,7 @@ class OwnStep:
         if _decorated_parts(updater):
             self.function = self.method
         else:
-            self.function = updater.step = static_graph(self.method)
+            self.function = updater.step = compiled_if_it_pays(self.method)
 
 
 def _decorated_parts(updater: Any) -> list[Any]:

@@ -171,6 +171,21 @@ def test_mixed_dtypes_are_refused_again_once_type_check_is_back():
         add(X, X.astype("d"))
 
 
+def test_an_updaters_own_step_goes_back_to_eager_mode_if_it_is_tiny(monkeypatch):
+    class Own(sg.training.StandardUpdater):
+        def update_core(self):
+            optimizer, x = self.get_optimizer("main"), np.array(self.get_iterator("main").next())
+            optimizer.update(lambda: F.sum(optimizer.target(x)))
+
+    monkeypatch.setattr("staticgraph.capture.budget.MAX_LOSS", 0.005)
+    optimizer = sg.optimizers.SGD().setup(L.Linear(3, 1))
+    updater = Own(sg.iterators.SerialIterator(X, 2), optimizer, static=True)
+    for _ in range(100):
+        updater.update()
+    counts = sg.stats(updater.step)
+    assert counts.fallbacks > 70 and counts.replays and optimizer.t == 100
+
+
 def test_integer_gradients_pass_a_decorated_call():
     decorated = sg.static_graph(lambda x: F.identity(x) + x)
     for _ in range(4):

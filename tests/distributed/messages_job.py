@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 
 import staticgraph as sg
 import staticgraph.functions as F
@@ -28,6 +29,12 @@ def collectives():
     assert comm.alltoall([(rank, r) for r in RANKS]) == tuple((r, rank) for r in RANKS)
     assert comm.allreduce(np.array([[1, 0], [rank, 0]]).T).tolist() == [[3, 3], [0, 0]]
     assert comm.allreduce_obj([rank]) == [0, 1, 2]
+    with comm.config_scope():
+        status = MPI.Status()
+        if rank == 1:
+            comm.send_obj("word", 0, 5)
+        elif rank == 0:
+            assert (comm.recv_obj(1, 5, status=status), status.Get_tag()) == ("word", 5)
     part = comm.split(rank % 2, -rank)
     assert (part.rank, part.allreduce(np.array(rank))) == [(1, 2), (0, 1), (0, 2)][rank]
     with pytest.raises(ValueError, match="no rank 3 among 3"):
@@ -126,7 +133,7 @@ def evaluators():
             return x.sum()
 
         def aggregate(self, results):
-            return sum(results)
+            return sum(results) * sum(results) / 36  # They can be read twice.
 
     def measure(x):
         sg.report({"mean": x.mean(), **({"rare": 7} if rank else {})})
@@ -135,6 +142,8 @@ def evaluators():
     evaluator = training.extensions.Evaluator(batches, model, eval_func=measure)
     assert distributed.create_multi_node_evaluator(evaluator, comm)() == {"mean": 3, "rare": 7}
     assert Total(comm, batches, model, root=1)() == [None, 36, None][rank]
+    listing = distributed.extensions.GenericMultiNodeEvaluator(comm, batches, len)
+    assert listing() == [[2] * 6, None, None][rank]
     model.avg_mean[...] = rank
     distributed.extensions.AllreducePersistent(model, comm)()
     assert model.avg_mean.tolist() == [1]
