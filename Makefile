@@ -8,7 +8,7 @@ QUICK = core optimizers training data serializers release_0_1 export/caffe compi
 	functions/test_behaviour.py capture/test_decorator.py capture/test_hazards.py
 PER_PYTHON = cpython fallbacks hazards transaction wrappers
 
-.PHONY: demo test test-quick test-gpu test-simulated-gpu test-newest-python lint docs
+.PHONY: demo test test-quick test-gpu test-simulated-gpu test-numba test-newest-python lint docs
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
@@ -22,6 +22,11 @@ test-quick: $(VENV)/installed-test
 
 test-simulated-gpu: $(VENV)/installed-test
 	STATICGRAPH_TEST_GPU=1 PYTHONPATH=$(CURDIR)/tests/simulated_gpu $(BIN)/python -m pytest -q -n auto -m gpu
+
+test-numba: $(VENV)/installed-test
+	STATICGRAPH_BACKEND=numba STATICGRAPH_TEST_NUMBA_PROGRAMS=120 $(BIN)/python -m pytest -q -n auto \
+		tests/functions/test_table.py::test_compiled_is_eager tests/capture/test_hazards.py tests/kernels
+	STATICGRAPH_BACKEND=numba $(BIN)/python examples/mnist.py
 
 test-gpu: $(VENV)/installed-test $(VENV)/installed-$(CUDA)
 	STATICGRAPH_TEST_GPU=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 12 -m gpu

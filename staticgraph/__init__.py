@@ -18,6 +18,7 @@ from staticgraph.core.distribution import Distribution, cross_entropy, kl_diverg
 from staticgraph.core.function import Function, FunctionAdapter
 from staticgraph.core.function_node import FunctionNode
 from staticgraph.core.hooks import FunctionHook, LinkHook
+from staticgraph.core.kernel import kernel
 from staticgraph.core.link import Chain, ChainList, Link
 from staticgraph.core.optimizer import GradientMethod, Optimizer, UpdateRule
 from staticgraph.core.parameter import Parameter
@@ -52,9 +53,9 @@ __all__ = [
     "StaticGraphError", "Summary", "UpdateRule", "Variable", "as_array", "as_variable", "backward",
     "compat", "config", "cross_entropy", "explain", "force_backprop_mode", "functions",
     "get_current_reporter", "get_device", "get_dtype", "global_config", "grad", "initializers",
-    "is_debug", "kl_divergence", "links", "mixed16", "no_backprop_mode", "print_runtime_info",
-    "profile", "register_kl", "report", "report_scope", "seed", "set_debug", "static_code",
-    "static_graph", "stats", "using_config", "using_device", "utils",
+    "is_debug", "kernel", "kl_divergence", "links", "mixed16", "no_backprop_mode",
+    "print_runtime_info", "profile", "register_kl", "report", "report_scope", "seed", "set_debug",
+    "static_code", "static_graph", "stats", "using_config", "using_device", "utils",
 ]  # fmt: skip
 
 disable_experimental_feature_warning = False

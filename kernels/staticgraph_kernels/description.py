@@ -10,9 +10,13 @@ of a word in the launch's table in its place. Only an open extent may be 0.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from staticgraph_kernels.snapshot import Snapshot
 
 Shape = tuple[Any, ...]
 
@@ -212,6 +216,43 @@ class Check(NamedTuple):
     dtype: str = "b1"
 
 
+class Operand(NamedTuple):
+    """An array of a `Routine`, in C order."""
+
+    dtype: str
+    shape: Shape
+    is_result: bool
+    is_split: bool
+    """Whether each thread gets only its share of the rows."""
+
+
+class Routine(NamedTuple):
+    """A Python function of its operands, for numba to compile. A backend need not have it.
+
+    Results are zeroed first, and an input with no axes is passed as a number. If the function
+    raises, as it does for an index out of range, one more operand, a boolean, is set.
+    """
+
+    source: Snapshot
+    operands: tuple[Operand, ...]
+    cost: int
+    """In cycles for each element of the operands that are split."""
+
+    @property
+    def is_split(self) -> bool:
+        return any(operand.is_split for operand in self.operands)
+
+    @property
+    def cycles(self) -> Any:
+        return self.cost * sum(math.prod(x.shape) for x in self.operands if x.is_split)
+
+
+class Callback(NamedTuple):
+    """Calls the Python object at the address `function` with that of the bases. It may raise."""
+
+    function: Any
+
+
 class Allreduce(NamedTuple):
     """Starts a sum over all ranks, or `waits` for it. A backend need not have it.
 
@@ -228,7 +269,7 @@ Kernel = Map | Reduce | Contract | Cumulative | ScatterAdd | Put | Hash | Check
 """What every backend takes."""
 
 
-AnyKernel = TypeVar("AnyKernel", bound=Kernel | Allreduce)
+AnyKernel = TypeVar("AnyKernel", bound=Kernel | Routine | Callback | Allreduce)
 
 
 def kept_axes(kernel: Map | Reduce | Contract) -> list[int]:
@@ -236,7 +277,7 @@ def kept_axes(kernel: Map | Reduce | Contract) -> list[int]:
     return [axis for axis in range(len(kernel.shape)) if axis not in reduced]
 
 
-def results_of(kernel: Kernel | Allreduce) -> Shape:
+def results_of(kernel: Kernel | Routine | Callback | Allreduce) -> Shape:
     """Return the extents of what a kernel stores. If one is 0, the kernel is not launched."""
     if isinstance(kernel, Map | Reduce | Contract):
         return tuple([kernel.shape[axis] for axis in kept_axes(kernel)])
@@ -261,9 +302,14 @@ class Reach(NamedTuple):
     """Otherwise `first` and `end` hold as long as none of these is negative."""
 
 
-def reaches(kernel: Kernel | Allreduce) -> Iterator[Reach]:
+def reaches(kernel: Kernel | Routine | Allreduce) -> Iterator[Reach]:
     if isinstance(kernel, Check):
         yield Reach(0, 0, 1)
+    elif isinstance(kernel, Routine):
+        for number, (dtype, shape, _, _) in enumerate(kernel.operands):
+            if 0 not in shape:
+                yield Reach(number, 0, math.prod(shape) * itemsize(dtype), shape)
+        yield Reach(len(kernel.operands), 0, 1)
     elif isinstance(kernel, Allreduce):
         sizes = [kernel.elements * itemsize(kernel.dtype)] * 2 + [8 * kernel.handles, 8]
         yield from (Reach(operand, 0, size) for operand, size in enumerate(sizes))
@@ -321,6 +367,11 @@ def operand_count(kernel: Map | Reduce | Contract) -> int:
     return 1 + max(access.operand for access in (*kernel.body.accesses(), *factors))
 
 
+def operands_of(kernel: Kernel) -> int:
+    """Return how many operands a launch of any kernel has."""
+    return 1 + max(reach.operand for reach in reaches(kernel))
+
+
 def with_numbers(kernel: AnyKernel, change: Callable[[Any], Any]) -> AnyKernel:
     """Return a kernel with each of its open numbers changed."""
 
@@ -332,7 +383,7 @@ def with_numbers(kernel: AnyKernel, change: Callable[[Any], Any]) -> AnyKernel:
     return changed(kernel)
 
 
-def open_numbers(kernel: Kernel | Allreduce) -> list[Any]:
+def open_numbers(kernel: Kernel | Routine | Callback | Allreduce) -> list[Any]:
     found: list[Any] = []
     with_numbers(kernel, found.append)
     return list(dict.fromkeys(found))
@@ -344,5 +395,10 @@ def _is_name(field: Any) -> bool:
 
 def tabulated(kernel: AnyKernel) -> tuple[AnyKernel, list[Any]]:
     """Return a kernel whose open numbers are the words `%size0`, `%size1`..., and those numbers."""
+    if isinstance(kernel, Routine):  # It is slow to compile, so all its sizes count as open.
+        names = map("%size{}".format, itertools.count())
+        forms = [x._replace(shape=tuple([next(names) for _ in x.shape])) for x in kernel.operands]
+        sizes = [size for operand in kernel.operands for size in operand.shape]
+        return kernel._replace(operands=tuple(forms)), sizes
     words = {number: f"%size{i}" for i, number in enumerate(open_numbers(kernel))}
     return with_numbers(kernel, words.get) if words else kernel, list(words)

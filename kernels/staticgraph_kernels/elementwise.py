@@ -50,7 +50,7 @@ def _rounded_to_odd(x: Lanes) -> Lanes:
 
 
 @functools.cache
-def _signs_of_ties(name: str, dtype: str) -> tuple[bool, ...]:
+def signs_of_ties(name: str, dtype: str) -> tuple[bool, ...]:
     """Tell which of op(-0, 0) and op(0, -0) is -0 in NumPy. That varies by dtype and processor."""
     zeros = np.array([-0.0, 0.0], dtype)
     return tuple(np.signbit(getattr(np, name)(zeros, -zeros)).tolist())
@@ -61,7 +61,7 @@ def _extremum(name: str, dtype: str, a: Lanes, b: Lanes) -> Lanes:
     beats = operator.gt if name == "maximum" else operator.lt
     if dtype[0] != "f":
         return beats(b, a).choose(b, a)
-    keeps_a, keeps_b = _signs_of_ties(name, dtype)
+    keeps_a, keeps_b = signs_of_ties(name, dtype)
     if keeps_a == keeps_b:
         return a.intrinsic(name, b)
     a, b = (a, b) if keeps_a else (b, a)
@@ -121,7 +121,7 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "divide": operator.truediv,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],
-    "power": lambda a, b: b.equals(0.5).choose(a.intrinsic("sqrt"), a.library("pow", b)),
+    "power": lambda a, b: b.equals(0.5).choose(a.intrinsic("sqrt"), transcendental.power(a, b)),
     "negative": operator.neg,
     "absolute": _absolute,
     "sign": _sign,
@@ -136,6 +136,10 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "sin": transcendental.sin,
     "cos": transcendental.cos,
     "erf": transcendental.erf,
+    "arcsin": transcendental.arcsin,
+    "arccos": transcendental.arccos,
+    "arctan": transcendental.arctan,
+    "arctan2": transcendental.arctan2,
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": Lanes.equals,
@@ -150,6 +154,7 @@ _EXTREMA = ("maximum", "minimum")
 
 LONG_OPERATIONS = frozenset(
     ("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf", "power", "uniform")
+    + ("arcsin", "arccos", "arctan", "arctan2")
 )
 """Those that take tens of instructions."""
 

@@ -154,3 +154,75 @@ def sin(x: Lanes) -> Lanes:
 
 def cos(x: Lanes) -> Lanes:
     return _sinusoid(x, "cos")
+
+
+def _angle(rise: Lanes, run: Lanes) -> Lanes:
+    """Return the angle of a point that has no negative coordinate, and is not 0/0 or inf/inf."""
+    is_steep = rise > run
+    low, high = is_steep.choose(run, rise), is_steep.choose(rise, run)
+    # Past an eighth of a half turn, measure from the diagonal. Halving keeps the sum finite.
+    is_near_diagonal, scale = (
+        low > high * math.tan(math.pi / 8),
+        (high > 1).choose(0.5, low.like(1)),
+    )
+    a, b = low * scale, high * scale
+    r = is_near_diagonal.choose(a - b, low) / is_near_diagonal.choose(a + b, high)
+    r = is_steep.choose(-r, r)
+    square, terms = r * r, 9 if r.dtype == "f4" else 21
+    series = square.polynomial([(-1) ** k / (2 * k + 1) for k in range(1, terms)])
+    quarters = is_near_diagonal.choose(1, is_steep.choose(2, r.like(0)))
+    quarter = float(np.dtype(r.dtype).type(math.pi / 4))
+    rest = math.pi / 4 - quarter + _HALF_PI_ROUNDING / 2
+    return quarters * quarter + (quarters.fma(rest, r * square * series) + r)
+
+
+def arctan(x: Lanes) -> Lanes:
+    return _angle(abs(x), x.like(1)).intrinsic("copysign", x)
+
+
+def arctan2(rise: Lanes, run: Lanes) -> Lanes:
+    up, along = abs(rise), abs(run)
+    is_diagonal = up.equals(along)
+    angle = _angle((is_diagonal & (up > 0)).choose(1, up), is_diagonal.choose(1, along))
+    is_leftwards = run.like(1).intrinsic("copysign", run) < 0
+    return is_leftwards.choose(-angle + math.pi, angle).intrinsic("copysign", rise)
+
+
+def _other_side(x: Lanes) -> Lanes:
+    return ((-x + 1) * (x + 1)).intrinsic("sqrt")
+
+
+def arcsin(x: Lanes) -> Lanes:
+    return _angle(abs(x), _other_side(x)).intrinsic("copysign", x)
+
+
+def arccos(x: Lanes) -> Lanes:
+    angle = _angle(_other_side(x), abs(x))
+    return (x < 0).choose(-angle + math.pi, angle)
+
+
+def power(a: Lanes, b: Lanes) -> Lanes:
+    """float32 is worked out in float64, whose spare digits make whole powers come out exact."""
+    if a.dtype == "f8":
+        return a.library("pow", b)
+    size, form = abs(a), _FORMATS["f8"]
+    bits = size.convert("fpext", "f8").convert("bitcast", "i8")
+    n = (bits - int(np.float64(math.sqrt(0.5)).view(np.int64))) >> form.mantissa_bits
+    m = (bits - (n << form.mantissa_bits)).convert("bitcast", "f8")
+    s = (m - 1) / (m + 1)
+    series = (s * s).polynomial([2 / math.log(2) / (2 * k + 1) for k in range(7)])
+    # 0 and infinity take a logarithm that is infinite, and NaN one that is NaN.
+    is_usual = (size > 0) & (size < math.inf)
+    whole = n.convert("trunc", "i4").convert("sitofp", "f4")
+    whole = is_usual.choose(whole, size.equals(0).choose(-math.inf, size))
+    exponent = s.fma(series, whole.convert("fpext", "f8")) * b.convert("fpext", "f8")
+    exponent = exponent.at_least(-160).at_most(160)
+    shifted = exponent + form.rounder
+    r = exponent - (shifted - form.rounder)
+    growth = r.polynomial([math.log(2) ** k / math.factorial(k) for k in range(10)])
+    y = (growth * _power_of_two(shifted.convert("bitcast", "i8"), "f8")).convert("fptrunc", "f4")
+    y = (size.equals(1) | b.equals(0)).choose(1, y)
+    is_fraction = b.intrinsic("floor").differs(b)
+    is_odd = (b * 0.5).intrinsic("floor").differs(b * 0.5) & b.intrinsic("floor").equals(b)
+    y = is_odd.choose(y.intrinsic("copysign", a), y)
+    return (is_fraction & is_usual & (a < 0)).choose(math.nan, y)

@@ -106,7 +106,7 @@ class DryRun(CallRecording):
         """Record `run(operands)` as one step. It runs on the example, to give the result types."""
         arrays = [self._contents(as_array(x)) for x in operands]
         pairs = zip(operands, arrays, strict=True)
-        with self._suspended():
+        with self.unwatched():
             self.in_foreign_call = True
             try:
                 result = run([wrap(a, False) if isinstance(x, Variable) else a for x, a in pairs])

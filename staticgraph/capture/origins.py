@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib.util
 import math
 import operator
 import os
@@ -35,26 +36,32 @@ _RUNTIME = tuple(
         "core/random.py",
         "core/reporter.py", "core/scalars.py", "core/tape.py", "core/variable.py",
         "core/changes.py", "core/followed.py", "core/row_gradients.py", "core/stored_values.py",
+        "core/kernel.py", "core/kernel_gradient.py", "core/routine.py",
     )
 )  # fmt: skip
+_KERNELS = tuple(
+    os.path.join(folder, "")
+    for folder in importlib.util.find_spec("staticgraph_kernels").submodule_search_locations  # type: ignore[union-attr]
+)
 _TRACING = os.path.join(PACKAGE_FOLDER, "capture", "tracing", "")
 _STANDARD_FOLDER = os.path.dirname(functools.__file__) + os.sep
 _NUMPY_FOLDER = os.path.dirname(np.__file__) + os.sep
 
 
-def _cupy_folders() -> list[str]:
-    modules = map(sys.modules.get, ("cupy", "cupyx", "cupy_backends", "cuda.pathfinder"))
+def _loaded_folders() -> list[str]:
+    names = "cupy", "cupyx", "cupy_backends", "cuda.pathfinder", "numba", "llvmlite"
+    modules = map(sys.modules.get, names)
     return [folder + os.sep for module in modules for folder in getattr(module, "__path__", ())]
 
 
 @functools.lru_cache(maxsize=4096)
 def origin_of_file(file: str) -> Origin:
-    if file.startswith((*_RUNTIME, "<staticgraph")):
+    if file.startswith((*_RUNTIME, *_KERNELS, "<staticgraph")):
         return Origin.RUNTIME
     if file.startswith(PACKAGE_FOLDER):
         return Origin.FRAMEWORK
     standard = file.startswith(_STANDARD_FOLDER) and "-packages" not in file
-    if standard or file.startswith((_NUMPY_FOLDER, "<frozen", *_cupy_folders())):
+    if standard or file.startswith((_NUMPY_FOLDER, "<frozen", *_loaded_folders())):
         return Origin.LIBRARY
     return Origin.USER
 
@@ -84,7 +91,7 @@ def origin_of_module(name: Any) -> Origin:
     package = str(name).partition(".")[0]
     if package == "staticgraph":
         return Origin.FRAMEWORK
-    if package in ("numpy", "cupy"):
+    if package in ("numpy", "cupy", "numba"):
         return Origin.LIBRARY
     if package not in sys.stdlib_module_names:
         return Origin.USER

@@ -20,6 +20,8 @@ class Target:
     late_passes: Mapping[str, Pass] = {}
     overlaps_collectives = False
     """Whether kernels start a collective and wait for it later. Otherwise its reference runs."""
+    runs_routines = False
+    """Whether it takes numba's kernels. Otherwise Python runs those of users."""
     puts_in_order = False
     """Whether its `Put` kernel keeps the last of several values for one row."""
     has_private_caches = False

@@ -135,7 +135,7 @@ class Creator:
     tapes_gradients = True
     """Whether a bundle can stay whole for double backprop."""
     hides_errors = False
-    """Whether a bundle's gradients would miss an error that `np.errstate` now asks for."""
+    """Whether a bundle's gradients would miss an error of `np.errstate`, or a user's change."""
 
     @property
     def looked_up_inputs(self) -> Sequence[int]:

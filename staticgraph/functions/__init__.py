@@ -7,6 +7,7 @@ from staticgraph.functions.array.joining import *
 from staticgraph.functions.array.padding import *
 from staticgraph.functions.array.selection import *
 from staticgraph.functions.array.shapes import *
+from staticgraph.functions.array.sorting import *
 from staticgraph.functions.attention import *
 from staticgraph.functions.conv.convolution import *
 from staticgraph.functions.conv.pooling import *

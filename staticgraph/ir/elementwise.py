@@ -266,6 +266,30 @@ class Cos(Transcendental):
 
 
 @operation
+class Arcsin(Transcendental):
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return gy / sqrt((1 - x) * (1 + x))
+
+
+@operation
+class Arccos(Transcendental):
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return -gy / sqrt((1 - x) * (1 + x))
+
+
+@operation
+class Arctan(Transcendental):
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return gy / (1 + x * x)
+
+
+@operation
+class Arctan2(Transcendental):
+    def vjp(self, wrt: int, gy: Any, y: Any, rise: Any, run: Any) -> Value:
+        return gy * (-rise if wrt else run) / (rise * rise + run * run)
+
+
+@operation
 class Erf(Transcendental):
     def reference(self, x: Any) -> Array:
         if array_module(x) is not np:
@@ -396,6 +420,7 @@ maximum, minimum, negative, absolute = Maximum(), Minimum(), Negative(), Absolut
 sign, floor, rint, sqrt = Sign(), Floor(), Rint(), Sqrt()
 exp, expm1, log, log1p = Exp(), Expm1(), Log(), Log1p()
 tanh, sin, cos, erf = Tanh(), Sin(), Cos(), Erf()
+arcsin, arccos, arctan, arctan2 = Arcsin(), Arccos(), Arctan(), Arctan2()
 less, less_equal, equal, not_equal = Less(), LessEqual(), Equal(), NotEqual()
 bitwise_and, bitwise_or, bitwise_xor, invert = BitwiseAnd(), BitwiseOr(), BitwiseXor(), Invert()
 where = Where()

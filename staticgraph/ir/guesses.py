@@ -23,7 +23,7 @@ from staticgraph.ir.numbering import Numbers, map_numbers, map_op, split_op
 from staticgraph.ir.op import Op
 from staticgraph.ir.puts import Put
 from staticgraph.ir.scan import Result, Scan
-from staticgraph.ir.scan_gradient import Tie
+from staticgraph.ir.scan_gradient import Knot
 from staticgraph.ir.sizes import (
     Formula,
     Size,
@@ -181,7 +181,7 @@ class Guesses:
         if isinstance(op, Result):
             op = Result.of(operands[0], op.index)
             self.expected.update(zip(positions, op.spec.shape, strict=True))
-        elif isinstance(op, Tie):  # It is there for the tape, so its numbers do not matter.
+        elif isinstance(op, Knot):  # It is there for the tape, so its numbers do not matter.
             return Node(Constant.of(0, node.dtype))
         elif positions:
             numbers = self.numbers(op, positions, operands)

@@ -11,7 +11,7 @@ from staticgraph.ir import ops
 from staticgraph.ir.body import Body
 from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.op import Kind, bind
-from staticgraph.ir.scan import Result, Scan
+from staticgraph.ir.scan import Result, Scan, Several
 from staticgraph.ir.sizes import fixed
 from staticgraph.ir.sources import Input
 from staticgraph.ir.spec import Spec, Value
@@ -117,7 +117,7 @@ def with_invariants_outside(loop: Loop) -> Loop:
         if node not in values:
             values[node] = bind(node.op, *[values[x] for x in node.inputs] or [like])
     # An effect's node stays, since nothing outside would keep its copy alive.
-    moved = [node for node in work if node.op.kind is not Kind.LOOP]
+    moved = [node for node in work if not isinstance(node.op, Several)]
     loop = replace(loop, whole=dict(loop.whole))
     lasting = set(loop.effects)
     replacements = {node: loop.add_whole(values[node]) for node in moved}
@@ -161,7 +161,7 @@ def with_loops_changed(graph: Graph, change: Change) -> Graph:
         if isinstance(node.op, Scan):
             loop = Loop.of(node.op, [copies[x] for x in node.inputs], node.site)
             results[node], effects[node] = change(node, loop)
-        elif isinstance(node.op, Result):
+        elif isinstance(node.op, Result) and node.inputs[0] in results:
             copies[node] = results[node.inputs[0]][node.op.index]
         else:
             copied([node], copies)

@@ -6,6 +6,7 @@ import enum
 import inspect
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, dataclass_transform
 
@@ -31,7 +32,8 @@ class Kind(enum.Enum):
     CHECK = enum.auto()  # Passes its operand on, or raises.
     COLLECTIVE = enum.auto()  # Involves other processes, so it runs exactly once, in its turn.
     LOOP = enum.auto()  # Runs a graph that it holds, and has several results.
-    RESULT = enum.auto()  # One of those.
+    ROUTINE = enum.auto()  # A loop that is written by hand for numba, with several results.
+    RESULT = enum.auto()  # One result of either.
     COMPOSITE = enum.auto()
     OPAQUE = enum.auto()  # No kernel: its reference runs as a step of the schedule.
 
@@ -62,6 +64,8 @@ class Op:
     name: ClassVar[str]
     may_fail: ClassVar[bool] = True
     """Whether an opaque operation's reference can raise for some values of the right type."""
+    runs_users_code: ClassVar[bool] = False
+    """Whether `vjp` does, though the class is ours."""
     has_floats: ClassVar[bool] = False
     sized: ClassVar[tuple[str, ...]] = ()
     """The settings whose numbers may change from call to call, and so may be symbolic."""
@@ -80,6 +84,10 @@ class Op:
         The result may keep axes along which the operand was broadcast; the tape sums them.
         """
         raise NotImplementedError(f"{self.name} has no gradient")
+
+    def vjp_repeats(self, *operands: Spec) -> bool:
+        """Tell whether a `vjp` that `runs_users_code` may be recorded once, and then skipped."""
+        return False
 
     def derived(self, setting: str) -> Any:
         """Return what a `sized` setting usually is, if it follows from those before it."""
@@ -160,6 +168,9 @@ class ArrayRecorder(Protocol):
 
     def copy(self, array: Array, acts_as: type | None = None) -> Array:
         """Return a copy, which costs nothing until both are needed."""
+
+    def unwatched(self) -> AbstractContextManager[None]:
+        """Within this block, nothing is recorded or watched."""
 
     def concrete(self, array: Array) -> Array:
         """Run what is pending, and return the real array, which the caller may keep."""

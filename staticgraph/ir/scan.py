@@ -15,7 +15,7 @@ from staticgraph.support.arrays import Array, array_module
 
 @dataclass(frozen=True)
 class Results:
-    """What a scan's reference returns. It has the type of the scan's node, which says nothing."""
+    """What the reference of `Several` returns. It has the node's type, which says nothing."""
 
     arrays: Sequence[Array]
     shape = ()
@@ -25,9 +25,16 @@ class Results:
         return self
 
 
+class Several(Op):
+    """An operation with several results. Only a `Result` may take its node as an operand."""
+
+    def results(self, operands: Sequence[Any]) -> list[Spec]:
+        raise NotImplementedError
+
+
 @operation
-class Scan(Op):
-    """Runs `body` `length` times. Only a `Result` may take its node as an operand.
+class Scan(Several):
+    """Runs `body` `length` times.
 
     Its operands are the first values of the `carries`, then arrays that are `sliced` along axis 0,
     then values that every step sees whole. The body gives the carries' next values, and then
@@ -93,7 +100,7 @@ class Scan(Op):
 
 @operation
 class Result(Op):
-    """One result of a scan: a carry's last value, or a stack."""
+    """One of several results. A scan's are its carries' last values, and then its stacks."""
 
     index: int
     spec: Spec
@@ -103,7 +110,7 @@ class Result(Op):
 
     @classmethod
     def of(cls, scan: Node, index: int) -> Result:
-        assert isinstance(scan.op, Scan)
+        assert isinstance(scan.op, Several)
         return cls(index, scan.op.results(scan.inputs)[index])
 
     def infer(self, scan: Any) -> Spec:

@@ -91,6 +91,16 @@ class Attach(Composite):
         return None if wrt else Cotangents({self.index: gy})
 
 
+class Knot(Composite):
+    """Stands on the tape for an operation with several results. Its value says nothing."""
+
+    def infer(self, *operands: Any) -> Spec:
+        return _TOKEN
+
+    def expand(self, *operands: Any) -> Value:
+        return ops.full((), 0, operands[0], _TOKEN.dtype)
+
+
 @operation
 class AttachAll(Composite):
     """(x, *others) -> a copy of `x`, with the others behind it on the tape.
@@ -112,16 +122,13 @@ class AttachAll(Composite):
 
 
 @operation
-class Tie(Composite):
-    """Takes a scan's operands, then what was saved for its gradient. Its value says nothing."""
+class Tie(Knot):
+    """Takes a scan's operands, then what was saved for its gradient."""
 
     scan: Scan
     needs: tuple[bool, ...]
     """Which operands need a gradient."""
     sized = ("scan",)
-
-    def infer(self, *operands: Any) -> Spec:
-        return _TOKEN
 
     def expand(self, *operands: Any) -> Value:
         return ops.full((), 0, operands[self.needs.index(True)], _TOKEN.dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from staticgraph.ir.graph import Graph
-from staticgraph.ir.scan import Result, Scan
+from staticgraph.ir.scan import Result, Several
 from staticgraph.ir.sources import Input
 
 
@@ -25,7 +25,7 @@ def verify(graph: Graph) -> None:
             raise MalformedGraph(f"{node!r} cannot take {list(node.inputs)}: {error}") from error
         if spec != node.spec:
             raise MalformedGraph(f"{node!r} should be {spec}")
-        if isinstance(node.op, Result) != any(isinstance(x.op, Scan) for x in node.inputs):
+        if isinstance(node.op, Result) != any(isinstance(x.op, Several) for x in node.inputs):
             raise MalformedGraph(f"{node!r} takes a scan and is no result, or the reverse")
         if isinstance(node.op, Result) and node.op != Result.of(node.inputs[0], node.op.index):
             raise MalformedGraph(f"{node!r} is not of the type that its scan gives")

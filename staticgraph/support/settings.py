@@ -33,9 +33,14 @@ def skipped_passes() -> list[str]:
     return _words("STATICGRAPH_SKIP_PASSES")
 
 
+def backend() -> str:
+    """Return what `STATICGRAPH_BACKEND` names for NumPy arrays, or "" for the best that can run."""
+    return _choice("STATICGRAPH_BACKEND", ("cpu", "numba", "cuda-host"))
+
+
 def emulates_cuda() -> bool:
     """Tell whether `STATICGRAPH_BACKEND` sends NumPy arrays through the CUDA kernels."""
-    return _choice("STATICGRAPH_BACKEND", ("cpu", "cuda-host")) == "cuda-host"
+    return backend() == "cuda-host"
 
 
 def allows_tf32() -> bool:

@@ -27,6 +27,7 @@ def facts() -> Iterator[tuple[str, str]]:
     yield "staticgraph", __version__
     yield "NumPy", np.__version__
     yield "llvmlite", _version("llvmlite")
+    yield "numba", _version("numba")
     yield "mpi4py", _version("mpi4py")
     for part in (_cpu_facts(), _gpu_facts(), _backend_facts()):
         try:
@@ -45,8 +46,12 @@ def _cpu_facts() -> Iterator[tuple[str, str]]:
 
 
 def _backend_facts() -> Iterator[tuple[str, str]]:
+    from staticgraph_kernels.cpu.runtime import obstacle
+
     if settings.emulates_cuda():
         yield "Backend", "cuda-host (CUDA kernels compiled for the CPU; slow, and for testing)"
+    elif settings.backend() == "numba" or obstacle():
+        yield "Backend", f"numba ({obstacle() or 'as STATICGRAPH_BACKEND asks'})"
 
 
 def _gpu_facts() -> Iterator[tuple[str, str]]:

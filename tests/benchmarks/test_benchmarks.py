@@ -42,6 +42,11 @@ def test_speedup_needs_no_peer():
     assert printed.splitlines()[1].startswith("policy_infer")
 
 
+def test_irregular_needs_no_peer():
+    printed = run("irregular", "--only", "topk", "--seconds", 0)
+    assert printed.splitlines()[1].startswith("topk")
+
+
 def test_tokens_must_be_equal():
     assert deviation([[1000, 7]], [[1000, 8]]) == 1
 

@@ -17,6 +17,7 @@ RUNS = {
     "mnist": ("--width 16", "--epochs {}", r"test accuracy (\S+)"),
     "mnist_trainer": ("--data . --batch 1", "--epochs {}", r"\n2 +(\S+)"),
     "cifar_resnet": ("--data . --batch 4", "--epochs {}", r"\n1 +(\S+)"),
+    "custom_kernel": ("", "--steps {}0", r"loss ([\d.]+)"),
     "ptb_lstm": ("--data . --width 8 --batch 2 --length 3", "--epochs {}", r"validation (\S+)"),
     "save_and_resume": ("", "--epochs {0} --out run{0}", r"\n2 +(\S+)"),
     "session": ("", "--epochs {}", r"validate_loss ([\d.]+)"),

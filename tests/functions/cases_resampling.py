@@ -55,7 +55,7 @@ CASES = [
     Case(finite(F.roi_max_pooling_2d), IMAGES, *REGIONS, 3, 0.5, expect=None),
     Case(F.roi_average_pooling_2d, IMAGES, *REGIONS, (2, 3), 0.5, expect=None),
     Case(F.roi_average_align_2d, IMAGES, *REGIONS, (2, 3), 0.5, 2, expect=None),
-    Case(F.roi_average_align_2d, IMAGES, *REGIONS, 2, 0.5, expect=None, replays=False),
+    Case(F.roi_average_align_2d, IMAGES, *REGIONS, 2, 0.5, expect=None),
     Case(F.roi_max_align_2d, IMAGES, *INSIDE, (2, 3), 0.5, (2, 3), expect=None),
-    Case(finite(F.roi_max_align_2d), IMAGES, *REGIONS, 2, 0.5, expect=None, replays=False),
+    Case(finite(F.roi_max_align_2d), IMAGES, *REGIONS, 2, 0.5, expect=None),
 ]

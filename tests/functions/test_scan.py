@@ -134,7 +134,7 @@ def recomputes(scan, m, x, ids):
 
 
 def has_no_kernel(scan, m, x, ids):
-    return scan(lambda h, x: m.cell(F.arctan(h), x), zeros(x), x)
+    return scan(lambda h, x: m.cell(F.erfc(h), x), zeros(x), x)
 
 
 def fills_a_cache(scan, m, x, ids):

@@ -14,7 +14,7 @@ from tests.functions import table
 MANUAL = (Path(__file__).parents[2] / "docs" / "export.md").read_text(encoding="utf-8")
 LIMITS = MANUAL.partition("### What ONNX cannot express")[2].partition("\n## ")[0]
 NOT_IN_ONNX = set(re.findall(r"`(\w+)`", "".join(re.findall(r"^\|(.*?)\|", LIMITS, re.M))))
-NOT_SAVED = {"gammaincinv", "poisson_quantile", "region_argmax"}
+NOT_SAVED = {"gammaincinv", "poisson_quantile", "region_argmax", "align_weights", "best_points"}
 
 rows = pytest.mark.parametrize("case", table.all_cases(), ids=str)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from staticgraph_kernels.llvm import Function, Index
 ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 SYMBOL = "@@kernel@@"
 """Stands for the kernel's name until its digest is known."""
+KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 PARTS = "%parts"
 """The number of parts of a kernel with open numbers, which is chosen for each launch."""
 

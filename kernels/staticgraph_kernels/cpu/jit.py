@@ -17,6 +17,7 @@ from staticgraph_kernels.cpu.contract import emit_contract
 from staticgraph_kernels.cpu.frame import SYMBOL, KernelText
 from staticgraph_kernels.cpu.host import Cpu, cpu_model, is_x86
 from staticgraph_kernels.cpu.library import (
+    emit_callback,
     emit_check,
     emit_cumulative,
     emit_hash,
@@ -28,6 +29,7 @@ from staticgraph_kernels.cpu.mpi import emit_allreduce
 from staticgraph_kernels.cpu.packing import Transposition
 from staticgraph_kernels.description import (
     Allreduce,
+    Callback,
     Check,
     Contract,
     Cumulative,
@@ -49,7 +51,7 @@ class Compiled(NamedTuple):
     scratch_bytes: int
 
 
-def text_of(kernel: Kernel | Allreduce, cpu: Cpu) -> KernelText:
+def text_of(kernel: Kernel | Callback | Allreduce, cpu: Cpu) -> KernelText:
     if isinstance(kernel, Contract):
         return emit_contract(kernel, cpu)
     if isinstance(kernel, Cumulative):
@@ -62,6 +64,8 @@ def text_of(kernel: Kernel | Allreduce, cpu: Cpu) -> KernelText:
         return emit_hash(kernel)
     if isinstance(kernel, Allreduce):
         return emit_allreduce(kernel)
+    if isinstance(kernel, Callback):
+        return emit_callback(kernel)
     if isinstance(kernel, Check):
         return emit_check()
     return emit_loops(kernel, cpu)

@@ -12,6 +12,7 @@ from staticgraph_kernels.cpu.frame import PARTS, Frame, KernelText, parts_for
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cumulative import emit_lines
 from staticgraph_kernels.description import (
+    Callback,
     Cumulative,
     Hash,
     Put,
@@ -28,6 +29,25 @@ def emit_check() -> KernelText:
     frame = Frame()
     flag = frame.let(f"load i8, ptr {frame.operand(0)}")
     frame.do(f"ret i32 {frame.let(f'zext i8 {flag} to i32')}")
+    return KernelText(module_text(frame))
+
+
+def emit_callback(kernel: Callback) -> KernelText:
+    """It has one part, so the caller's own thread runs it, and then finds any exception set."""
+    frame = Frame()
+    state = frame.call("i32", "PyGILState_Ensure")
+    function = frame.let(f"inttoptr i64 {kernel.function} to ptr")
+    bases = frame.call("ptr", "PyLong_FromVoidPtr", "ptr %bases")
+    status = frame.variable("i32")
+    frame.do(f"store i32 1, ptr {status}")
+    with frame.when(frame.let(f"icmp ne ptr {bases}, null")):
+        result = frame.call("ptr", "PyObject_CallOneArg", f"ptr {function}", f"ptr {bases}")
+        with frame.when(frame.let(f"icmp ne ptr {result}, null")):
+            frame.do(f"store i32 0, ptr {status}")
+            frame.call("void", "Py_DecRef", f"ptr {result}")
+        frame.call("void", "Py_DecRef", f"ptr {bases}")
+    frame.call("void", "PyGILState_Release", f"i32 {state}")
+    frame.do(f"ret i32 {frame.let(f'load i32, ptr {status}')}")
     return KernelText(module_text(frame))
 
 

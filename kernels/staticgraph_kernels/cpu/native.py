@@ -430,7 +430,10 @@ def _entry(fields: ArrayFields) -> Function:
                 status = f.call("i32", "run", f"ptr {header}", f"ptr {bases}")
                 f.call("void", "PyEval_RestoreThread", f"ptr {thread}")
                 f.publish(arena, 0)
-                f.leave_if(f.let(f"icmp ne i32 {status}, 0"), refused)
+                with f.when(f.let(f"icmp ne i32 {status}, 0")):
+                    raised = f.let(f"icmp ne ptr {f.call('ptr', 'PyErr_Occurred')}, null")
+                    f.return_if(raised, "ptr null")
+                    f.leave_if("true", refused)
                 none = item(2)
                 f.call("void", "Py_IncRef", f"ptr {none}")
                 f.return_if("true", f"ptr {none}")
@@ -442,7 +445,8 @@ def _entry(fields: ArrayFields) -> Function:
 
 PYTHON_SYMBOLS = (
     "PyEval_RestoreThread", "PyEval_SaveThread", "PyObject_Vectorcall", "PyThread_acquire_lock",
-    "PyThread_release_lock", "PyTuple_GetItem", "Py_IncRef",
+    "PyThread_release_lock", "PyTuple_GetItem", "Py_IncRef", "Py_DecRef", "PyErr_Occurred",
+    "PyGILState_Ensure", "PyGILState_Release", "PyLong_FromVoidPtr", "PyObject_CallOneArg",
 )  # fmt: skip
 
 

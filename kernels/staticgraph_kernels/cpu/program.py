@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,11 +12,12 @@ import numpy as np
 from staticgraph_kernels.body import cycles_per_vector
 from staticgraph_kernels.cpu.frame import parts_for_each
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.cpu.jit import Library, compile_kernels
+from staticgraph_kernels.cpu.jit import Compiled, Library, compile_kernels, text_of
 from staticgraph_kernels.cpu.library import put_cycles
 from staticgraph_kernels.cpu.native import Argument, Header, Moved, Repetition, Step
 from staticgraph_kernels.cpu.runtime import runtime
 from staticgraph_kernels.description import (
+    Callback,
     Contract,
     Cumulative,
     Hash,
@@ -23,6 +25,7 @@ from staticgraph_kernels.description import (
     Map,
     Put,
     Reduce,
+    Routine,
     is_open,
     itemsize,
     results_of,
@@ -45,7 +48,7 @@ class Loop(NamedTuple):
 
 
 class Launch(NamedTuple):
-    kernel: Kernel | Loop
+    kernel: Kernel | Routine | Callback | Loop
     operands: Sequence[tuple[int, Any, int]]
     """For each a base, and two byte offsets that are added. The first may be open."""
 
@@ -56,7 +59,7 @@ class Parameter(NamedTuple):
     written: bool
 
 
-def kernels_of(launches: Sequence[Launch]) -> Iterator[Kernel]:
+def kernels_of(launches: Sequence[Launch]) -> Iterator[Any]:
     for kernel, _ in launches:
         yield from kernels_of(kernel.launches) if isinstance(kernel, Loop) else [kernel]
 
@@ -74,11 +77,34 @@ def _cycles(kernel: Any, cpu: Cpu) -> Any:
         return (math.prod(grid) + 8 * packed) // cpu.lanes(itemsize(kernel.a.dtype))
     if isinstance(kernel, Map | Reduce):
         return math.prod(kernel.shape) * math.ceil(cycles_per_vector(kernel.body)) // cpu.lanes(4)
+    if isinstance(kernel, Routine):
+        return kernel.cycles
+    if isinstance(kernel, Callback):
+        return 0
     if isinstance(kernel, Put):
         return put_cycles(kernel, cpu)
     if isinstance(kernel, Cumulative | Hash):
         return math.prod(results_of(kernel))
     return (kernel.rows + 3 * kernel.updates) * kernel.width // cpu.lanes(4)
+
+
+class Generator:
+    """Makes vector code of descriptions. A subclass may make other code."""
+
+    def tabulated(self, kernel: Any) -> tuple[Any, list[Any]]:
+        """Return what is to be compiled, and the numbers that it reads from its table."""
+        return tabulated(kernel)
+
+    def text(self, form: Any, cpu: Cpu) -> str:
+        return f"; {form.source.name}" if isinstance(form, Routine) else text_of(form, cpu).text
+
+    def compile(self, forms: Sequence[Any], cpu: Cpu) -> dict[Any, Compiled]:
+        code = compile_kernels([form for form in forms if not isinstance(form, Routine)], cpu)
+        if routines := [form for form in forms if isinstance(form, Routine)]:
+            from staticgraph_kernels.numba.routines import compile_routine
+
+            code |= {form: compile_routine(form, cpu) for form in routines}
+        return code
 
 
 class CpuProgram:
@@ -94,11 +120,13 @@ class CpuProgram:
         buffer_bytes: Hashable,
         cpu: Cpu,
         margin: int = 0,
+        generator: Generator | None = None,
     ) -> None:
         self.runtime = runtime()
-        forms = {k: tabulated(k) for k in dict.fromkeys(kernels_of(launches))}
-        kernels = compile_kernels((form for form, _ in forms.values()), cpu)
-        self._library = Library(kernels.values())
+        generator = generator or Generator()
+        forms = {k: generator.tabulated(k) for k in dict.fromkeys(kernels_of(launches))}
+        kernels = generator.compile([*dict.fromkeys(form for form, _ in forms.values())], cpu)
+        self._library = Library({code.symbol: code for code in kernels.values()}.values())
         addresses = {code: self._library.address(code.symbol) for code in kernels.values()}
         self.code_bytes = sum(len(code.code) for code in addresses)
         scratch = max((code.parts * code.scratch_bytes for code in addresses), default=0)
@@ -110,9 +138,7 @@ class CpuProgram:
         unknowns: dict[Hashable, int] = {}
         opened: list[tuple[int, int]] = []  # Words to which an unknown is added.
         pointers: list[int] = []  # Words to which the table's address is added.
-        self.time_words = 2 * (len(launches) + 1)
-        """What `walk` needs for times: a timespec at each boundary, then a total for each launch
-        that is in a loop, in the order in which they first start."""
+        time_words = itertools.count(2 * (len(launches) + 1))  # No closure may hold `self`.
         cuts: list[tuple[int, ...]] = []
 
         def unknown(number: Any) -> int:
@@ -153,8 +179,7 @@ class CpuProgram:
             for number, (kernel, operands) in enumerate(launches):
                 row = first + number * Step.WORDS
                 if is_repeated:
-                    words[row + Step.TOTAL] = self.time_words
-                    self.time_words += 1
+                    words[row + Step.TOTAL] = next(time_words)
                 if isinstance(kernel, Loop):
                     link_loop(row, kernel, operands)
                     continue
@@ -172,6 +197,9 @@ class CpuProgram:
                     append(start, offset)
 
         link(steps, launches)
+        self.time_words = next(time_words)
+        """What `walk` needs for times: a timespec at each boundary, then a total for each launch
+        that is in a loop, in the order in which they first start."""
         put(Header.KERNEL_RUNS, _runs(launches))
         for number, (shape, dtype, written) in enumerate(parameters):
             row = arguments + number * Argument.WORDS
@@ -216,6 +244,8 @@ class Table:
 
     def __init__(self, program: CpuProgram, words: np.ndarray) -> None:
         self.program, self._words = program, words
+        self.kept: Any = None
+        """Objects whose addresses are among its words."""
         self.arena_bytes = int(words[Header.ARENA_BYTES])
 
     def builtin(self, otherwise: Callable[..., None]) -> Callable[..., None]:

@@ -17,7 +17,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from staticgraph_kernels.cache import DiskCache
-from staticgraph_kernels.cpu.host import MAX_THREADS
+from staticgraph_kernels.cpu.host import MAX_THREADS, is_x86
 from staticgraph_kernels.cpu.jit import Library, compiled
 from staticgraph_kernels.cpu.native import (
     CONTIGUOUS_AND_ALIGNED,
@@ -94,15 +94,26 @@ def checked_array_fields() -> ArrayFields:
     if not all(_reads_truly(fields, probe) for probe in probes):
         raise RuntimeError(
             f"NumPy {np.__version__} on Python {platform.python_version()} lays arrays out in an "
-            "unknown way, so nothing can be compiled; use NumPy 2 on 64-bit CPython"
+            "unknown way"
         )
     return fields
 
 
+@functools.cache
+def obstacle() -> str | None:
+    """Say why the vector code and the native routines cannot run here, if they cannot."""
+    machine = platform.machine().lower()
+    if not is_x86() and machine not in ("aarch64", "arm64"):
+        return f"there is no vector code for {machine}"
+    try:
+        checked_array_fields()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
 class Runtime:
     def __init__(self) -> None:
-        for name in PYTHON_SYMBOLS:
-            llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), _POINTER).value)
         fields = checked_array_fields()
         code = compiled(fields, lambda: emit_runtime(fields), DiskCache())
         self._library = _immortal(Library([code]))
@@ -213,11 +224,19 @@ _runtime: Runtime | None = None
 _creating = threading.Lock()
 
 
+def _portable() -> Any:
+    from staticgraph_kernels.cpu.portable import PortableRuntime
+
+    return PortableRuntime(aligned_bytes)
+
+
 def runtime() -> Runtime:
     global _runtime
     if _runtime is not None:  # Then a lock that a fork left taken does no harm.
         return _runtime
     with _creating:
         if _runtime is None:
-            _runtime = Runtime()
+            for name in PYTHON_SYMBOLS:
+                llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), _POINTER).value)
+            _runtime = Runtime() if obstacle() is None else _portable()
         return _runtime

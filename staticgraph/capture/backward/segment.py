@@ -49,6 +49,11 @@ class Tape:
         for _, result, operands in template.steps:
             ranks[result] = 1 + max([ranks[operand] for operand in operands if operand >= 0])
         self.depths = [ranks[place] for place in template.outputs]
+        self.users_steps = [
+            (signature.op, [template.places[operand].spec for operand in operands])
+            for signature, _, operands in template.steps
+            if signature is not None and signature.op.runs_users_code
+        ]
         self.read_inputs = template.stored(Store.INPUT)
         takes = [x for step, _, x in template.steps if step is not None and type(step.op) is Take]
         large = {x[0] for x in takes if template.places[x[0]].spec.shape[0] >= FEWEST_ROWS}
@@ -152,7 +157,8 @@ class Segment(Creator):
 
     @property
     def hides_errors(self) -> bool:  # type: ignore[override]
-        return numpy_may_raise()
+        rules = self.tape.users_steps
+        return numpy_may_raise() or not all([op.vjp_repeats(*specs) for op, specs in rules])
 
     @property
     def looked_up_inputs(self) -> Sequence[int]:

@@ -36,6 +36,7 @@ from staticgraph.capture.tracing.array_recorder import is_liftable
 from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.capture.wrappers import DecoratedLink
 from staticgraph.core import fields, random
+from staticgraph.core.kernel import Kernel
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.scalars import Counter, Setting
@@ -267,6 +268,8 @@ class Walk(DefinitionWalk):
         elif issubclass(kind, DecoratedLink):
             self.classes.add(kind)
             self.visit(value.undecorated, source.part("undecorated"))
+        elif kind is Kernel:
+            self._visit_kernel(value, source)
         elif kind in PARTS:
             for part in PARTS[kind]:
                 found = self.code.attribute(source, part)
@@ -296,6 +299,15 @@ class Walk(DefinitionWalk):
                 self._visit_variable(value, source)
             if isinstance(value, defaultdict):
                 self.visit(value.default_factory, self.code.attribute(source, "default_factory"))
+
+    def _visit_kernel(self, kernel: Kernel, source: Source) -> None:
+        """Its body runs in no Python, so the kernel itself watches what that reads."""
+        code, parts = self.code, kernel.parts
+        code.require_identity(source.part("parts"), parts)
+        code.miss_if(f"{source}.current() != {code.constant(kernel.current())}")
+        for name, function in (("out", parts.out), ("vjp", parts.vjp)):
+            self.visit(function, code.constant(function).called(f"{source.label}'s {name}"))
+        self._visit_tags(kernel, source)
 
     def _is_changeable(self, value: Any, source: Source) -> bool:
         """Tell whether a line may change this and change it back, which leaves no sign."""

@@ -65,7 +65,7 @@ class Numbering:
         is_same = isinstance(op, Cast | Reshape) and bool(specs) and op.infer(*specs) == specs[0]
         if is_same or isinstance(op, AttachAll):
             return operands[0]
-        if isinstance(op, Result):
+        if isinstance(op, Result) and operands[0] in self._results:
             return self._results[operands[0]][op.index]
         if not isinstance(op, Scan):
             return self._number(op, *operands)

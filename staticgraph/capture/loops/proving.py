@@ -181,7 +181,7 @@ class StepProof:
         if self._lines is None:
             return None
         try:
-            with self._recording._suspended():
+            with self._recording.unwatched():
                 walk = StepWalk(self._lines)
                 walk.start(body, {}, {})
         except Impure as impure:

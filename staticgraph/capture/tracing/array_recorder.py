@@ -135,7 +135,7 @@ class ArrayRecording:
     def _run_now(self, op: Op, arrays: Sequence[Array]) -> Array:
         self.catch_up()
         operands = [array_of(x) if type(x) is Tracer else x for x in arrays]
-        with self._suspended():
+        with self.unwatched():
             op.infer(*operands)
             result = evaluate(op, operands)
             return in_c_order(op, result)
@@ -332,7 +332,7 @@ class ArrayRecording:
                 is_entered = False
         signature = signatures.get(tuple(key))
         if signature is None:
-            with self._suspended():
+            with self.unwatched():
                 signature = new_signature(tuple(key), op, arrays)
         if not signature.is_traced:
             self.stop_tracing(Obstacle.SPECIAL_ARRAY, f"the dtype {signature.dtype}")
@@ -386,7 +386,7 @@ class ArrayRecording:
             return  # A collective must run only once, so the check is left to the schedule.
         arrays = [self.peek(operand) if used else np.empty(0) for operand, used in pairs]
         try:
-            with self._suspended():
+            with self.unwatched():
                 interpret(signature.checks, arrays)
         except Exception:
             self.keep_python(Obstacle.FAILS)
@@ -400,7 +400,7 @@ class ArrayRecording:
         values = self.peeked if values is None else values
         missing = needed_by(self.entries, [operand], values)
         sources = {source.index: source for source in self.sources} if missing else {}
-        with self._suspended(), self._on_its_gpu(), np.errstate(all="ignore"):
+        with self.unwatched(), self._on_its_gpu(), np.errstate(all="ignore"):
             for index in missing:
                 signature, *operands = self.entries[index]
                 if index in sources:
@@ -410,7 +410,7 @@ class ArrayRecording:
                     values[index] = evaluate(signature.op, arrays)
         return values[operand]
 
-    def _suspended(self) -> contextlib.AbstractContextManager[None]:
+    def unwatched(self) -> contextlib.AbstractContextManager[None]:
         """Within this block, nothing is recorded or watched."""
         return _Unwatched(None) if self.watched else suspended()
 
@@ -536,7 +536,7 @@ class ArrayRecording:
         with self.running:
             self.waiting = outputs
             if outputs or self.written or self.has_effects:
-                with self._suspended(), self._on_its_gpu():
+                with self.unwatched(), self._on_its_gpu():
                     inputs = [source.array() for source in self.sources]
                     results = self._run(self.trace(outputs), inputs, graph_break)
                     if self.gpu is not None:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture import cpython
-from staticgraph.capture.origins import Origin, called_by_user, origin_of_class, origin_of_file
+from staticgraph.capture.origins import Origin, called_by_user, origin_of_file
 from staticgraph.capture.tracing.array_recorder import ArrayRecording, is_liftable
-from staticgraph.capture.tracing.gradients import deferred_gradients, is_built_in
+from staticgraph.capture.tracing.gradients import deferred_gradients, has_our_vjp, is_built_in
 from staticgraph.capture.tracing.memo import record_step
 from staticgraph.capture.tracing.trace import Signature
 from staticgraph.capture.tracing.tracer import Tracer, array_of, final_value, is_lost, read, root_of
@@ -284,7 +284,7 @@ class CallRecording(ArrayRecording):
     def gradients_of(self, step: Any, wanted: list[int], gys: list[Any], taped: bool) -> Any:
         """Record a step's gradients. A built-in `vjp` reads no state, so it need not be watched."""
         op = step.op if self.watched and type(step) is Application else None
-        if op is None or origin_of_class(type(op)) is not Origin.FRAMEWORK:
+        if op is None or not has_our_vjp(type(op)):
             return self._gradients_of(step, wanted, gys, taped)
         watcher = sys.gettrace()
         try:

@@ -15,7 +15,7 @@ from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.core.tape import Application, VariableNode
 from staticgraph.ir.gradients import Gradient
 from staticgraph.ir.graph import trace
-from staticgraph.ir.op import Kind, suspended
+from staticgraph.ir.op import Kind, Op, suspended
 from staticgraph.ir.spec import Spec
 
 
@@ -30,7 +30,11 @@ def is_built_in(ends: Iterable[VariableNode]) -> bool:
             seen.add(step)
             stack += step.inputs
     kinds = {type(step.op) for step in seen}
-    return all([origin_of_class(kind) is Origin.FRAMEWORK for kind in kinds])
+    return all(map(has_our_vjp, kinds))
+
+
+def has_our_vjp(kind: type[Op]) -> bool:
+    return origin_of_class(kind) is Origin.FRAMEWORK and not kind.runs_users_code
 
 
 def deferred_gradients(

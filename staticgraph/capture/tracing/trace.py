@@ -111,7 +111,7 @@ class Signature:
 
 def _checks(op: Op, specs: Sequence[Spec]) -> Graph | None:
     """Return the part of an operation that can raise, as a graph on its operands."""
-    if op.kind is Kind.CHECK or (op.kind is Kind.OPAQUE and op.may_fail):
+    if op.kind is Kind.CHECK or (op.kind in (Kind.OPAQUE, Kind.ROUTINE) and op.may_fail):
         inputs = tuple([Node(Input(spec)) for spec in specs])
         return Graph(inputs, (), effects=(Node(op, inputs),))
     if isinstance(op, Scan):

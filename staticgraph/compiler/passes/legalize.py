@@ -14,6 +14,8 @@ from staticgraph.ir.indexed import CheckRange
 from staticgraph.ir.movement import Transpose
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import LONGEST_RUN, Contract, Sum
+from staticgraph.ir.routines import Call
+from staticgraph.ir.scan import Result
 from staticgraph.ir.sizes import is_symbolic, typical
 from staticgraph.ir.spec import INDEX
 from staticgraph_kernels import elementwise
@@ -44,8 +46,15 @@ def hoist_checks(graph: Graph) -> Graph:
             below = ops.less(indices, max(low, limits.min))
             outside = ops.bitwise_or(below, ops.less(min(last, limits.max), indices))
         stops.append(Node(StopIf(), [ops.max(outside, keepdims=True)], check.site))
-    checked = Graph(graph.inputs, graph.outputs, graph.writes, (*graph.effects, *stops))
-    return rewrite(checked, {}, {check: check.inputs[0] for check in checks}) if checks else graph
+    replacements = {check: check.inputs[0] for check in checks}
+    for node in graph.nodes:
+        if isinstance(node.op, Call) and node.op.may_fail:
+            call = replacements[node] = Node(node.op.flagging(), node.inputs, node.site)
+            failed = Result.of(call, len(node.op.shapes))(call)
+            stops.append(Node(StopIf(), [failed], node.site))
+    effects = [node for node in graph.effects if node.op.kind is not Kind.ROUTINE]
+    checked = Graph(graph.inputs, graph.outputs, graph.writes, (*effects, *stops))
+    return rewrite(checked, {}, replacements) if replacements else graph
 
 
 def contraction_of(node: Node) -> tuple[Contract, dict[str, int]]:

@@ -71,7 +71,7 @@ def rewrite(
             stack += [(n, n if n in own else origin) for n in waiting if n is not node]
     result = graph.with_roots(final.__getitem__)
     # A composite among the effects holds a check, which is found once it is inlined.
-    lasting = (Kind.CHECK, Kind.COLLECTIVE, Kind.OPAQUE, Kind.COMPOSITE, Kind.LOOP)
+    lasting = (Kind.CHECK, Kind.COLLECTIVE, Kind.OPAQUE, Kind.COMPOSITE, Kind.LOOP, Kind.ROUTINE)
     effects = [node for node in result.effects if node.op.kind in lasting]
     return Graph(
         result.inputs, result.outputs, result.writes, tuple(dict.fromkeys(effects + checks))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from staticgraph.compiler.passes.internal_ops import Contiguous
 from staticgraph.compiler.passes.pipeline import optimize
+from staticgraph.compiler.passes.routines import with_routines, without_routines
 from staticgraph.compiler.schedule.bounds import Bounds
 from staticgraph.compiler.schedule.fusion import fuse
 from staticgraph.compiler.schedule.in_place import with_equal_repeats, with_puts_in_place
@@ -59,7 +60,7 @@ def make_schedule(graph: Graph, target: Target) -> Schedule:
         steps = lower(statements, fuse(statements), target.overlaps_collectives, plan)
         return steps, statements.placement.arguments
 
-    steps, arguments = plan(graph)
+    steps, arguments = plan((with_routines if target.runs_routines else without_routines)(graph))
     spans = lifetimes([step] for step in nested_steps(steps))
     for number, buffer in enumerate(spans):
         buffer.name = f"h{number}"

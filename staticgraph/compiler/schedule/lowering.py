@@ -34,6 +34,7 @@ from staticgraph.ir.indexed import Take
 from staticgraph.ir.op import Kind
 from staticgraph.ir.puts import LastEqual
 from staticgraph.ir.reductions import Cumulative
+from staticgraph.ir.routines import Call
 from staticgraph.ir.sizes import Formula, is_symbolic
 from staticgraph.ir.sources import Constant, Scalar
 from staticgraph.support.arrays import Shape
@@ -70,6 +71,8 @@ def lower(
             steps += _FusedKernel(statements, group, needed).steps()
         elif group.kind is Kind.LOOP:
             steps.append(loop_step(statements, next(iter(group.members)), plan))
+        elif group.kind is Kind.ROUTINE:
+            steps += _routine_steps(statements, next(iter(group.members)))
         elif group.kind is Kind.COLLECTIVE:
             steps += _collective_step(statements, next(iter(group.members)), overlaps_collectives)
         else:
@@ -109,6 +112,20 @@ def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
         work, summary = ReferenceCall(node.op, inputs, target), " by its reference, with no kernel"
     operands = tuple(map(_pointer, (target, *inputs)))
     yield Step(work, operands, (target.buffer,), node.op.name + summary, node.site)
+
+
+def _routine_steps(statements: Statements, statement: Statement) -> Iterator[Step]:
+    node = statement.value
+    assert node is not None and isinstance(op := node.op, Call)
+    inputs = [statements.operand_layout(node, i) for i in range(len(node.inputs))]
+    results = statements.results[node]
+    if op.failure == "flags":
+        yield fill_step(results[-1], 0)
+    else:
+        results = [*results, statements.placement.layouts[node]]  # A flag that nothing reads.
+    work, operands = op.routine.describe(inputs, op.outputs), map(_pointer, inputs + results)
+    written = tuple(dict.fromkeys(layout.buffer for layout in results))
+    yield Step(work, tuple(operands), written, f"{op.name} by numba", node.site)
 
 
 def _collective_step(

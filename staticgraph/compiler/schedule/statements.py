@@ -17,7 +17,7 @@ from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import Take
 from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
 from staticgraph.ir.op import Kind
-from staticgraph.ir.scan import Scan
+from staticgraph.ir.scan import Scan, Several
 from staticgraph.ir.spec import INDEX, Spec
 from staticgraph.support.arrays import Shape
 from staticgraph_kernels.elementwise import LONG_OPERATIONS
@@ -76,11 +76,11 @@ class Statements:
         stops = list(filter(may_stop, graph.nodes))
         early, nodes = ordered(graph, stops)
         # A loop writes all its results, whichever of them a check needs.
-        siblings = [x for node in early if node.op.kind is Kind.LOOP for x in graph.users[node]]
+        siblings = [x for node in early if isinstance(node.op, Several) for x in graph.users[node]]
         self.placement = placement = Placement(graph, roles, {*early, *siblings})
         self._users = graph.users
         self.results: dict[Node, list[Layout]] = {}
-        """Where each loop's results lie."""
+        """Where the results of each loop and routine lie."""
         self.ordered: list[Statement] = []
         self.producers: dict[Node, list[Statement]] = {}
         self._readers: dict[Buffer, list[Statement]] = {b: [] for b in placement.arguments}
@@ -132,6 +132,8 @@ class Statements:
             made = [self._communicate(node)]
         elif node.op.kind is Kind.LOOP:
             made = [self._repeat(node)]
+        elif node.op.kind is Kind.ROUTINE:
+            made = [self._call(node)]
         elif node.op.kind is Kind.RESULT:
             made = self.producers[node.inputs[0]]
         elif isinstance(node.op, PutInPlace):
@@ -208,14 +210,33 @@ class Statements:
         self._waits.append(wait)
         return wait
 
+    def _place_results(self, node: Node, op: Several) -> list[Layout]:
+        layouts = self.placement.layouts
+        picks = [user for user in self._users[node] if user.op.kind is Kind.RESULT]
+        taken = {user.op.index: layouts[user] for user in picks}  # type: ignore[attr-defined]
+        specs = enumerate(op.results(node.inputs))
+        self.results[node] = [taken.get(i) or Layout.whole(Buffer(x)) for i, x in specs]
+        return self.results[node]
+
+    def _call(self, node: Node) -> Statement:
+        assert isinstance(node.op, Several)
+        results = self._place_results(node, node.op)
+        call = Statement(node, None, True, kind=Kind.ROUTINE)
+        call.after += self._make_dense(node)
+        for source in node.inputs:
+            call.reads.append(Read(source, None))
+            call.after += self.producers[source]
+            self._readers.get(self.placement.layouts[source].buffer, []).append(call)
+        if self._gate is not None and any(x.buffer.argument is not None for x in results):
+            call.after.append(self._gate)
+        self._append(call)
+        return call
+
     def _repeat(self, node: Node) -> Statement:
         """A loop updates each carry in place, in its result, which starts as a copy."""
         scan, layouts = node.op, self.placement.layouts
         assert isinstance(scan, Scan)
-        picks = [user for user in self._users[node] if user.op.kind is Kind.RESULT]
-        taken = {user.op.index: layouts[user] for user in picks}  # type: ignore[attr-defined]
-        specs = enumerate(scan.results(node.inputs))
-        results = self.results[node] = [taken.get(i) or Layout.whole(Buffer(x)) for i, x in specs]
+        results = self._place_results(node, scan)
         loop = Statement(node, None, True, kind=Kind.LOOP)
         for position, source in enumerate(node.inputs):
             if position < scan.carries:

@@ -1,11 +1,11 @@
-"""The backends. Each is one folder, with a `Target` and an `Executable`."""
+"""The backends. Each has a `Target`, and an `Executable` of its own or the CPU's."""
 
 from collections.abc import Sequence
 
 from staticgraph.compiler.target import Target
 from staticgraph.ir.graph import Graph
 from staticgraph.support.arrays import Array, is_gpu_array
-from staticgraph.support.settings import emulates_cuda
+from staticgraph.support.settings import backend, emulates_cuda
 
 
 def target_for(graph: Graph, inputs: Sequence[Array]) -> Target:
@@ -14,5 +14,10 @@ def target_for(graph: Graph, inputs: Sequence[Array]) -> Target:
 
         return CudaTarget(graph, inputs)
     from staticgraph.compiler.targets.cpu.executable import CpuTarget
+    from staticgraph_kernels.cpu.runtime import obstacle
 
+    if backend() == "numba" or obstacle() is not None:
+        from staticgraph.compiler.targets.numba import NumbaTarget
+
+        return NumbaTarget()
     return CpuTarget()

@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph.capture.export import Call, Foreign
 from staticgraph.core.variable import as_array
 from staticgraph.export.onnx.builder import Builder, Step
-from staticgraph.ir import Node
+from staticgraph.ir import Node, routines
 from staticgraph.ir.numbering import split_op
 from staticgraph.ir.sizes import is_symbolic
 
@@ -59,6 +59,8 @@ class Converters:
 
     def __call__(self, b: Builder, node: Node, *operands: str) -> str | None:
         op = node.op
+        if isinstance(op, routines.Call):
+            return self._kernel(b, op, operands)
         if not isinstance(op, Foreign):
             name = type(op).__name__
             try:
@@ -82,6 +84,19 @@ class Converters:
             count = len(call.results)
             self.converted[call] = self._convert(b, call.name, call.function, operands, count)
         return self.converted[call][op.index]
+
+    def _kernel(self, b: Builder, op: routines.Call, operands: tuple[str, ...]) -> str:
+        whole, count = b.names.numbered(op.name), len(op.shapes)
+        if op.name in self.converters:
+            b.results[whole] = tuple(self._convert(b, op.name, op, operands, count))
+        else:
+            refused = b.refuse(
+                f"{op.name} cannot be exported to ONNX.",
+                cause="it is a kernel, whose code ONNX cannot hold.",
+                fix=f"write it with functions, or give external_converters a {op.name!r} entry.",
+            )
+            b.results[whole] = (refused,) * count
+        return whole
 
     def _convert(
         self, b: Builder, name: str, function: Any, operands: tuple[str, ...], count: int

@@ -12,7 +12,7 @@ import numpy as np
 
 from staticgraph.export.onnx.builder import Builder, element_type, translates
 from staticgraph.export.patterns import concatenation_axis
-from staticgraph.functions.math import linalg, special
+from staticgraph.functions.math import linalg
 from staticgraph.ir import Node, Shape, Value, indexed, movement, ops, reductions, sources
 from staticgraph.ir import elementwise as e
 from staticgraph.ir.boxes import Box, Span, length, spaced, whole_box
@@ -24,7 +24,7 @@ _DIRECT = {
     e.Maximum: "Max", e.Minimum: "Min", e.Absolute: "Abs", e.Sign: "Sign", e.Floor: "Floor",
     e.Rint: "Round", e.Sqrt: "Sqrt", e.Exp: "Exp", e.Log: "Log", e.Tanh: "Tanh", e.Sin: "Sin",
     e.Cos: "Cos", e.Erf: "Erf", e.Less: "Less", e.LessEqual: "LessOrEqual", e.Equal: "Equal",
-    special.Arcsin: "Asin", special.Arccos: "Acos", special.Arctan: "Atan", linalg.Det: "Det",
+    e.Arcsin: "Asin", e.Arccos: "Acos", e.Arctan: "Atan", linalg.Det: "Det",
 }  # fmt: skip
 _LOGICAL = {e.BitwiseAnd: "And", e.BitwiseOr: "Or", e.BitwiseXor: "Xor", e.Invert: "Not"}
 _REDUCTIONS = {

@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from staticgraph.export.onnx.builder import Builder, translates
+from staticgraph.export.onnx.builder import Builder, Step, translates
+from staticgraph.functions.array.sorting import TopIndices
 from staticgraph.functions.math import linalg, special
-from staticgraph.ir import Node, Value, ops
+from staticgraph.ir import Node, Value, elementwise, ops
 
 
-@translates(special.Arctan2)
+@translates(elementwise.Arctan2)
 def _arctan2(b: Builder, node: Node, *xs: str) -> str:
     def by_quadrant(rise: Value, run: Value) -> Value:
         def is_negative(x: Value) -> Value:  # The reciprocal tells the two zeros apart.
             return ops.less(x + 1 / x, 0)
 
-        angle = special.Arctan()(ops.where(ops.equal(rise, 0), run * 0, rise / run))
+        angle = elementwise.arctan(ops.where(ops.equal(rise, 0), run * 0, rise / run))
         turned = ops.where(is_negative(rise), angle - math.pi, angle + math.pi)
         return ops.where(is_negative(run), turned, angle)
 
@@ -66,3 +67,13 @@ def _fourier(b: Builder, node: Any, parts: str) -> str:
     if node.op.inverse:
         y = b.emit("Mul", y, b.literal(length, node.dtype))
     return b.reshape(b.transpose(y, (2, 0, 1)), node.shape)
+
+
+@translates(TopIndices)
+def _top_indices(b: Builder, node: Any, x: str) -> str:
+    dtype = node.inputs[0].dtype
+    x = b.cast(x, dtype, np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.int64)
+    values, indices = b.names.numbered("TopK"), b.names.numbered("TopK")
+    settings = {"axis": 1, "largest": int(node.op.largest)}
+    b.steps.append(Step("TopK", (x, b.literal([node.op.count])), (values, indices), settings))
+    return indices

@@ -15,6 +15,7 @@ import numpy as np
 
 from staticgraph.export.saved.fields import MAX_SIZE, check, integer, items, text
 from staticgraph.export.saved.sizes import SizeReader, SizeWriter, check_product
+from staticgraph.functions.array.sorting import TopIndices
 from staticgraph.functions.math import linalg, special
 from staticgraph.functions.normalization import whitening
 from staticgraph.ir import Node, Op, indexed, movement, reductions, sources
@@ -120,7 +121,7 @@ _UNARY: dict[str, type[Op]] = {
     "floor": e.Floor, "invert": e.Invert, "log": e.Log, "log1p": e.Log1p, "negative": e.Negative,
     "rint": e.Rint, "sign": e.Sign, "sin": e.Sin, "sqrt": e.Sqrt, "tanh": e.Tanh,
     "stop_gradient": movement.StopGradient,
-    "arccos": special.Arccos, "arcsin": special.Arcsin, "arctan": special.Arctan,
+    "arccos": e.Arccos, "arcsin": e.Arcsin, "arctan": e.Arctan,
     "digamma": special.Digamma, "erfc": special.Erfc, "erfcinv": special.Erfcinv,
     "erfcx": special.Erfcx, "erfinv": special.Erfinv, "gammaln": special.Gammaln,
     "log_ndtr": special.LogNdtr, "ndtri": special.Ndtri,
@@ -133,7 +134,7 @@ _BINARY: dict[str, type[Op]] = {
     "floor_divide": e.FloorDivide, "less": e.Less, "less_equal": e.LessEqual,
     "maximum": e.Maximum, "minimum": e.Minimum, "multiply": e.Multiply, "not_equal": e.NotEqual,
     "power": e.Power, "remainder": e.Remainder, "subtract": e.Subtract, "take": indexed.Take,
-    "arctan2": special.Arctan2, "polygamma": special.Polygamma, "zeta": special.Zeta,
+    "arctan2": e.Arctan2, "polygamma": special.Polygamma, "zeta": special.Zeta,
 }  # fmt: skip
 WORDS = {
     **{name: Word(operation, 1) for name, operation in _UNARY.items()},
@@ -161,6 +162,7 @@ WORDS = {
         indexed.CheckRange, 1, {"low": _BOUND, "high": _BOUND, "what": _fixed(text, str)}
     ),
     "scatter_add": Word(indexed.ScatterAdd, 2, {"rows": _SIZE}),
+    "top_indices": Word(TopIndices, 1, {"count": _SIZE, "largest": _fixed(_flag, bool)}),
     "fourier": Word(linalg.Fourier, 1, {"inverse": _fixed(_flag, bool)}),
 }
 NAMES = {word.operation: name for name, word in WORDS.items()}

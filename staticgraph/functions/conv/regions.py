@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from staticgraph.core.routine import library
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_labels, require
+from staticgraph.functions.arguments import as_labels, require, widened
 from staticgraph.functions.array.joining import separate
 from staticgraph.functions.conv.resampling import interpolate
 from staticgraph.functions.conv.sliding import Sizes, as_images, per_axis
 from staticgraph.functions.math.elementwise import clipped
-from staticgraph.ir import Array, Kind, Op, Spec, Value, concrete, operation, ops
+from staticgraph.ir import Spec, Value, operation, ops
+from staticgraph.ir.routines import Looped, OnHost, call
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import INDEX
-from staticgraph.support.arrays import array_module
 
 __all__ = [
     "roi_average_align_2d", "roi_average_pooling_2d", "roi_max_align_2d", "roi_max_pooling_2d",
@@ -28,6 +29,7 @@ __all__ = [
 ]  # fmt: skip
 
 _REAL = np.dtype(np.float64)
+_LAST, _FIRST = (0, 2, 3, 1), (0, 3, 1, 2)  # Where they move the channels.
 MAX_SAMPLES = 1024
 
 
@@ -47,22 +49,13 @@ class _Extent(NamedTuple):
         low, high = ops.floor(step * index), -ops.floor(-step * (index + 1))
         return clipped(start + low, 0, self.size), clipped(start + high, 0, self.size)
 
-    def samples(self, count: int | None) -> tuple[Value, Value]:
+    def samples(self, count: int) -> tuple[Value, Value]:
         """Return evenly spaced points as (regions, bins, samples), and their weights in a mean."""
         step = ops.maximum(self.stop - self.start, 1) / self.bins
-        counts = -ops.floor(-step) if count is None else ops.full(step.shape, count, step)
-        if count is None:
-            count = concrete(ops.max(ops.pad(counts, [(0, 1), (0, 0)], 1)).array).item()
-        if not count <= MAX_SAMPLES:
-            raise ValueError(
-                f"a bin would need {count} samples along an axis; the most is {MAX_SAMPLES}"
-            )
-        start, step, counts = (ops.reshape(v, (len(v), 1, 1)) for v in (self.start, step, counts))
-        sample = Iota(int(count), _REAL)(start)
+        start, step = (ops.reshape(v, (len(v), 1, 1)) for v in (self.start, step))
         index = ops.reshape(Iota(self.bins, _REAL)(start), (self.bins, 1))
-        points = start + index * step + (sample + 0.5) * step / counts
-        near = ops.equal(points, clipped(points, -1, self.size))
-        weights = ops.where(ops.bitwise_and(near, ops.less(sample, counts)), 1 / counts, 0)
+        points = start + index * step + (Iota(count, _REAL)(start) + 0.5) * step / count
+        weights = ops.cast(ops.equal(points, clipped(points, -1, self.size)), _REAL) / count
         return clipped(points, 0, self.size - 1), weights
 
 
@@ -89,28 +82,81 @@ def _regions(
 
 
 @operation
-class RegionArgmax(Op):
+class RegionArgmax(OnHost):
     """(x, images, top, bottom, left, right) -> each bin's first maximum in flat `x`, or else -1."""
-
-    kind = Kind.OPAQUE
-    may_fail = False
-    differentiable = False
 
     def infer(self, x: Any, images: Any, top: Any, bottom: Any, left: Any, right: Any) -> Spec:
         return Spec((top.shape[0], x.shape[1], top.shape[1], left.shape[1]), INDEX)
 
-    def reference(self, x: Any, *bins: Any) -> Array:
-        xp, (_, channels, height, width) = array_module(x), x.shape
-        found = xp.full(self.infer(x, *bins).shape, -1, INDEX)
-        images, top, bottom, left, right = (values.tolist() for values in bins)
-        for region, i, j in np.ndindex(len(found), *found.shape[2:]):
-            low, first = top[region][i], left[region][j]
-            part = x[images[region], :, low : bottom[region][i], first : right[region][j]]
-            if part.size:
-                row, column = xp.divmod(part.reshape(channels, -1).argmax(1), part.shape[2])
-                planes = images[region] * channels + xp.arange(channels)
-                found[region, :, i, j] = (planes * height + low + row) * width + first + column
-        return found
+    def by_routines(self, x: Any, *bins: Any) -> Value:
+        routine = library("images.region_argmax", "wrrrrr", 20)
+        return call(routine, [widened(x), *bins], self.infer(x, *bins))[0]
+
+
+@operation
+class AlignWeights(OnHost):
+    """(start, stop) -> (regions, bins, pixels), for bins that have about one point a pixel."""
+
+    bins: int
+    size: int
+    sized = ("bins", "size")
+    may_fail = True
+
+    def infer(self, start: Any, stop: Any) -> Spec:
+        return Spec((start.shape[0], self.bins, self.size), _REAL)
+
+    def by_routines(self, *ends: Any) -> Value:
+        return call(library("images.align_weights"), ends, self.infer(*ends), may_fail=True)[0]
+
+
+@operation
+class BestPoints(OnHost):
+    """(x, images, corners) -> the row and column of each bin's largest point, or else -1."""
+
+    bins: tuple[int, int]
+    counts: tuple[int, int]
+    """The points along each axis of a bin. 0 stands for about one a pixel."""
+    may_fail = True
+
+    def infer(self, x: Any, images: Any, corners: Any) -> Spec:
+        return Spec((images.shape[0], x.shape[1], *self.bins, 2), _REAL)
+
+    def by_routines(self, x: Any, *regions: Any) -> Value:
+        operands = [widened(x), *regions, *[ops.full((), n, x, INDEX) for n in self.counts]]
+        routine = library("images.best_points", "wrrww", 40)
+        return call(routine, operands, self.infer(x, *regions), may_fail=True)[0]
+
+
+@operation
+class RegionSums(Looped):
+    """(x, images, rows, columns) -> each bin's pixels, weighed by (regions, bins, pixels) twice."""
+
+    def infer(self, x: Any, images: Any, rows: Any, columns: Any) -> Spec:
+        return Spec((images.shape[0], x.shape[1], rows.shape[1], columns.shape[1]), x.dtype)
+
+    def expand(self, x: Any, images: Any, rows: Any, columns: Any) -> Value:
+        chosen = ops.equal(
+            ops.reshape(images, (images.shape[0], 1, 1, 1)),
+            ops.reshape(Iota(x.shape[0], INDEX)(x), (x.shape[0], 1)),
+        )
+        rows = ops.reshape(rows, (*rows.shape[:2], 1, rows.shape[2]))
+        partial = ops.contract("rinh,nchw->ricw", ops.where(chosen, rows, 0), x)
+        return ops.contract("ricw,rjw->rcij", partial, columns)
+
+    def by_routines(self, x: Any, *bins: Any) -> Value:
+        count, channels, *grid = self.infer(x, *bins).shape
+        operands, result = [ops.transpose(x, _LAST), *bins], ((count, *grid, channels), x.dtype)
+        (y,) = call(library("images.region_sums", "wrrr", 4), operands, result)
+        return ops.transpose(y, _FIRST)
+
+    def gradient_by_routines(self, wrt: int, gy: Any, x: Any, *bins: Any) -> Value:
+        operands = [ops.transpose(gy, _LAST), *bins, Iota(x.shape[0], INDEX)(gy)]
+        result = tuple([x.shape[axis] for axis in _LAST]), x.dtype
+        (gx,) = call(library("images.region_spread", "wwwwr", 4), operands, result)
+        return ops.transpose(gx, _FIRST)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, *operands: Any) -> Value | None:
+        return None if wrt else super().vjp(wrt, gy, y, *operands)
 
 
 def _max_pool(
@@ -125,13 +171,9 @@ def _max_pool(
 
 def _weighted_sums(x: Variable, images: Value, rows: Value, columns: Value) -> Variable:
     """Weigh each bin's pixels by the product of two (regions, bins, pixels) arrays."""
-    chosen = ops.equal(
-        ops.reshape(images, (len(images), 1, 1, 1)),
-        ops.reshape(Iota(len(x), INDEX)(x), (len(x), 1)),
-    )
-    rows = ops.reshape(ops.cast(rows, x.dtype), (*rows.shape[:2], 1, rows.shape[2]))
-    partial = ops.contract("rinh,nchw->ricw", ops.where(chosen, rows, 0), x)
-    return ops.contract("ricw,rjw->rcij", partial, ops.cast(columns, x.dtype))
+    wide = widened(x)
+    weights = [ops.cast(v, wide.dtype) for v in (rows, columns)]
+    return ops.cast(RegionSums()(wide, images, *weights), x.dtype)
 
 
 def roi_max_pooling_2d(
@@ -176,9 +218,15 @@ def roi_average_pooling_2d(
     return _weighted_sums(x, images, *weights)
 
 
-def _sample_counts(ratio: Any) -> list[int | None]:
+def _sample_counts(ratio: Any) -> list[int]:
+    """0 stands for about one point a pixel."""
     pair = ratio if isinstance(ratio, tuple | list) else (ratio, ratio)
-    return [None if count is None else per_axis(count, 1, "sampling_ratio")[0] for count in pair]
+    counts = [0 if count is None else per_axis(count, 1, "sampling_ratio")[0] for count in pair]
+    if max(counts) > MAX_SAMPLES:
+        raise ValueError(
+            f"a bin would need {max(counts)} samples along an axis; the most is {MAX_SAMPLES}"
+        )
+    return counts
 
 
 def roi_average_align_2d(
@@ -191,15 +239,31 @@ def roi_average_align_2d(
 ) -> Variable:
     """Return the mean of `sampling_ratio` interpolated points along each axis of each bin.
 
-    By default there is about one point a pixel, so the regions are read to count them.
+    By default there is about one point a pixel.
     """
     x, images, *extents = _regions(x, rois, roi_indices, outsize, spatial_scale)
     weights = []
     for extent, count in zip(extents, _sample_counts(sampling_ratio), strict=True):
+        if not count:
+            weights.append(AlignWeights(extent.bins, extent.size)(extent.start, extent.stop))
+            continue
         points, shares = (ops.reshape(v, (*v.shape, 1)) for v in extent.samples(count))
         nearness = ops.maximum(1 - abs(points - Iota(extent.size, _REAL)(x)), 0)
         weights.append(ops.sum(nearness * shares, 2))
     return _weighted_sums(x, images, *weights)
+
+
+def _at_best_points(
+    x: Variable, images: Variable, extents: list[_Extent], counts: list[int]
+) -> Variable:
+    (top, bottom, _, tall), (left, right, _, wide) = extents
+    corners = ops.concat([top, left, bottom, right], 1)
+    points = BestPoints((tall, wide), (counts[0], counts[1]))(x, images, corners)
+    rows, columns = separate(points, 4)
+    planes = ops.reshape(images, (len(images), 1, 1, 1)) * x.shape[1] + ops.iota(rows, 1)
+    apart = ops.reshape(x, (len(x) * x.shape[1], 1, *x.shape[2:]))
+    values = ops.reshape(interpolate(apart, planes, rows, columns), rows.shape)
+    return ops.where(ops.less(rows, 0), -math.inf, values)
 
 
 def roi_max_align_2d(
@@ -212,7 +276,9 @@ def roi_max_align_2d(
 ) -> Variable:
     """Return the maximum over `roi_average_align_2d`'s points, or -inf if all lie outside."""
     x, images, *extents = _regions(x, rois, roi_indices, outsize, spatial_scale)
-    down, across = map(_Extent.samples, extents, _sample_counts(sampling_ratio))
+    if 0 in (counts := _sample_counts(sampling_ratio)):
+        return _at_best_points(x, images, extents, counts)
+    down, across = map(_Extent.samples, extents, counts)
     # The axes are (regions, bin row, bin column, sample row, sample column).
     rows, row_shares = (ops.reshape(v, (*v.shape[:2], 1, v.shape[2], 1)) for v in down)
     columns, column_shares = (

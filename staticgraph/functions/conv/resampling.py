@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.routine import library
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import on_device_of, require, require_choice, widened
 from staticgraph.functions.array.joining import separate
@@ -15,6 +16,7 @@ from staticgraph.functions.conv.convolution import convolution_2d
 from staticgraph.functions.conv.sliding import Sizes, Unfold, as_images, per_axis
 from staticgraph.functions.math.elementwise import clipped
 from staticgraph.ir import Composite, Saves, Shape, Spec, Value, operation, ops
+from staticgraph.ir.routines import Looped, call
 from staticgraph.ir.sizes import larger
 from staticgraph.ir.sources import Iota
 from staticgraph.ir.spec import INDEX
@@ -107,6 +109,36 @@ def interpolate(x: Variable, images: Value, rows: Value, columns: Value) -> Vari
     return sum(others, first)
 
 
+@operation
+class GridSample(Looped):
+    """(x, rows, columns) -> (batch, channels, points), where each image has its own points."""
+
+    def infer(self, x: Any, rows: Any, columns: Any) -> Spec:
+        return Spec((*x.shape[:2], rows.shape[1]), x.dtype)
+
+    def expand(self, x: Any, rows: Any, columns: Any) -> Value:
+        return ops.transpose(interpolate(x, ops.iota(rows, 0), rows, columns), (0, 2, 1))
+
+    def by_routines(self, x: Any, rows: Any, columns: Any) -> Value:
+        operands = ops.transpose(x, (0, 2, 3, 1)), rows, columns
+        result = (*rows.shape, x.shape[1]), x.dtype
+        (y,) = call(library("images.grid_sample", "rrr", 4), operands, result)
+        return ops.transpose(y, (0, 2, 1))
+
+    def gradient_by_routines(self, wrt: int, gy: Any, x: Any, *points: Any) -> Value:
+        operands = ops.transpose(gy, (0, 2, 1)), ops.transpose(x, (0, 2, 3, 1)), *points
+        results = [(each.shape, each.dtype) for each in operands[1:]]
+        gradients = call(library("images.grid_sample_backward", "rrrr", 4), operands, *results)
+        return gradients[wrt] if wrt else ops.transpose(gradients[0], (0, 3, 1, 2))
+
+
+def _sampled(x: Variable, rows: Variable, columns: Variable) -> Variable:
+    """Read each image at its own array of points, to give (batch, channels, ...)."""
+    points = [ops.reshape(v, (len(v), math.prod(v.shape[1:]))) for v in (rows, columns)]
+    y = ops.cast(GridSample()(widened(x), *points), x.dtype)
+    return ops.reshape(y, (*x.shape[:2], *rows.shape[1:]))
+
+
 def spatial_transformer_grid(theta: VariableLike, output_shape: Sizes) -> Variable:
     """Map a grid over [-1, 1] by (batch, 2, 3) affine matrices, to (batch, 2, height, width)."""
     theta = as_variable(theta)
@@ -130,7 +162,7 @@ def spatial_transformer_sampler(x: VariableLike, grid: VariableLike) -> Variable
     )
     across, down = separate(widened(grid) + 1, 1)
     rows, columns = down * ((x.shape[2] - 1) / 2), across * ((x.shape[3] - 1) / 2)
-    return ops.transpose(interpolate(x, ops.iota(rows, 0), rows, columns), (0, 3, 1, 2))
+    return _sampled(x, rows, columns)
 
 
 def deformable_convolution_2d_sampler(
@@ -162,7 +194,7 @@ def deformable_convolution_2d_sampler(
         - plain.pads[axis][0]
         for axis, moves in enumerate(separate(offsets, 1)[::-1])
     )
-    taps = ops.transpose(interpolate(x, ops.iota(rows, 0), rows, columns), (0, 5, 1, 2, 3, 4))
+    taps = _sampled(x, rows, columns)
     taps = ops.reshape(taps, (len(x), math.prod(taps.shape[1:4]), *plain.positions))
     return convolution_2d(taps, ops.reshape(W, (len(W), -1, 1, 1)), b)
 

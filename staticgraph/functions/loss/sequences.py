@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import log_softmax
 from staticgraph.functions.arguments import (
@@ -15,15 +17,21 @@ from staticgraph.functions.arguments import (
     require,
     widened,
 )
-from staticgraph.functions.array.joining import separate, stack
-from staticgraph.functions.array.selection import select_item
-from staticgraph.functions.math.reduction import argmax, logsumexp
-from staticgraph.functions.rnn.recurrent import with_leading_rows
+from staticgraph.functions.array.joining import stack
+from staticgraph.functions.array.padding import pad_sequence
+from staticgraph.functions.loss.sequence_ops import (
+    IMPOSSIBLE,
+    BestPath,
+    CrfPartition,
+    CtcLoss,
+    delayed,
+)
 from staticgraph.ir import Array, ops
+from staticgraph.ir.elementwise import common_dtype
+from staticgraph.ir.sources import Iota
+from staticgraph.ir.spec import INDEX
 
 __all__ = ["argmax_crf1d", "connectionist_temporal_classification", "crf1d"]
-
-_IMPOSSIBLE = -1e10  # The logarithm of 0, kept finite so that gradients stay numbers.
 
 
 def _as_steps(function: str, cost: VariableLike, xs: Sequence[VariableLike]) -> list[Variable]:
@@ -47,34 +55,42 @@ def crf1d(
     `cost[i, j]` scores label `i` followed by `j`. `xs` and `ys` hold each time step's scores and
     labels, for a batch of sequences sorted longest first.
     """
-    cost = as_variable(cost)
     steps, labels = _as_steps("crf1d", cost, xs), [as_labels("crf1d", y) for y in ys]
     if len(labels) != len(steps):
         raise ValueError(f"{len(steps)} steps of scores need as many of labels, not {len(labels)}")
-    every_path, true_path = steps[0], select_item(steps[0], labels[0])
-    for x, previous, label in zip(steps[1:], labels, labels[1:], strict=False):
-        running = len(x)
-        extended = logsumexp(every_path[:running, :, None] + cost, 1) + x
-        every_path = with_leading_rows(every_path, extended)
-        gain = select_item(x, label) + cost[previous[:running], label]
-        true_path = with_leading_rows(true_path, true_path[:running] + gain)
-    return reduced(logsumexp(every_path, 1) - true_path, reduce, "mean", "no")
+    for x, y in zip(steps, labels, strict=True):
+        summary, fix = "crf1d takes one label for each row.", "give each the shape (batch,)."
+        require(y.shape == x.shape[:1], summary, fix, step=x, labels=y)
+    chain = _chain(cost, steps)
+    padded = ops.transpose(pad_sequence([ops.cast(y, INDEX) for y in labels]))
+    losses = CrfPartition()(*chain) - _score(*chain, ops.wrap_indices(padded, len(cost)))
+    return ops.cast(reduced(losses, reduce, "mean", "no"), cost.dtype)
 
 
 def argmax_crf1d(cost: VariableLike, xs: Sequence[VariableLike]) -> tuple[Variable, list[Array]]:
     """Return each sequence's best score under `crf1d`, and its best labels step by step."""
-    cost = as_variable(cost)
-    best, *steps = _as_steps("argmax_crf1d", cost, xs)
-    predecessors = []
-    for x in steps:
-        scores = best[: len(x), :, None] + cost
-        predecessors.append(argmax(scores, 1))
-        best = with_leading_rows(best, ops.max(scores, 1) + x)
-    label, path = argmax(best, 1), []
-    for choices in reversed(predecessors):
-        path.append(label[: len(choices)])
-        label = with_leading_rows(label, select_item(choices, path[-1]))
-    return ops.max(best, 1), [step.array for step in (label, *reversed(path))]
+    steps = _as_steps("argmax_crf1d", cost, xs)
+    chain = _chain(cost, steps)
+    path = BestPath()(*chain)
+    labels = [ops.cast(path[: len(x), time], np.int32).array for time, x in enumerate(steps)]
+    return ops.cast(_score(*chain, path), cost.dtype), labels
+
+
+def _chain(cost: VariableLike, steps: list[Variable]) -> tuple[Variable, Variable, Variable]:
+    """Return the cost, the scores as (batch, steps, labels), and each sequence's length."""
+    cost, x = as_variable(cost), ops.transpose(pad_sequence(steps), (1, 0, 2))
+    common_dtype("crf1d", (cost, x), "f")
+    rows = Iota(len(x), INDEX)(x)
+    first, *others = [ops.cast(ops.less(rows, len(step)), INDEX) for step in steps]
+    return widened(cost), widened(x), sum(others, first)
+
+
+def _score(cost: Variable, x: Variable, lengths: Variable, path: Variable) -> Variable:
+    is_running, count = ops.less(ops.iota(path, 1), lengths[:, None]), len(cost)
+    places = ops.iota(path, 0) * path.shape[1] + ops.iota(path, 1)
+    own = ops.take(ops.reshape(x, (x.size,)), places * count + path)
+    moves = ops.take(ops.reshape(cost, (cost.size,)), path[:, :-1] * count + path[:, 1:])
+    return ops.sum(ops.where(is_running, own + ops.pad(moves, [(1, 0)]), 0), 1)
 
 
 def connectionist_temporal_classification(
@@ -107,22 +123,12 @@ def connectionist_temporal_classification(
     # An alignment walks through blank, label, blank, ..., label, blank.
     spaced = ops.reshape(ops.pad(t[:, :, None], [(1, 0)], blank_symbol), (len(t), 2 * t.shape[1]))
     states = ops.pad(spaced, [(0, 1)], blank_symbol)
-    state = ops.iota(states, 1, t.dtype)
-    may_skip = ops.not_equal(states, _delayed(states, 2, blank_symbol))
-    emissions = log_softmax(widened(scores), 2)[:, ops.iota(states, 0), states]
-    reach = ops.where(ops.equal(state, 0), 0, ops.full(states.shape, _IMPOSSIBLE, emissions))
-    for time, emission in enumerate(separate(emissions)):
-        skip = ops.where(may_skip, _delayed(reach, 2, _IMPOSSIBLE), _IMPOSSIBLE)
-        advanced = logsumexp(stack([reach, _delayed(reach, 1, _IMPOSSIBLE), skip]), 0) + emission
-        reach = ops.where(ops.greater(input_length, time), advanced, reach)
-    last = label_length * 2
-    is_end = ops.bitwise_or(ops.equal(state, last), ops.equal(state, last - 1))
-    loss = -logsumexp(ops.where(is_end, reach, _IMPOSSIBLE), 1)
+    may_skip = ops.not_equal(states, delayed(states, 2, blank_symbol))
+    logarithms = log_softmax(ops.transpose(widened(scores), (1, 0, 2)), 2)
+    ends = [ops.cast(x[:, 0], INDEX) for x in (input_length, label_length * 2)]
+    loss = CtcLoss()(logarithms, ops.cast(states, INDEX), may_skip, *ends)
+    loss = ops.where(ops.less(-0.99 * IMPOSSIBLE, loss), -IMPOSSIBLE, loss)
     return ops.cast(reduced(loss, reduce, "mean", "no"), scores.dtype)
-
-
-def _delayed(x: Variable, states: int, fill: float) -> Variable:
-    return ops.pad(x, [(states, 0)], fill)[:, : x.shape[1]]
 
 
 def _lengths(name: str, given: VariableLike | None, longest: int, t: Variable) -> Variable:

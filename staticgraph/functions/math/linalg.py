@@ -1,28 +1,51 @@
-"""Factorisations and Fourier transforms. Each runs NumPy's or CuPy's routine as a step."""
+"""Factorisations and Fourier transforms. All but small matrices go to NumPy or CuPy."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import numpy as np
 
+from staticgraph.core.routine import library
 from staticgraph.core.variable import Variable, VariableLike
-from staticgraph.functions.arguments import as_alike, as_float, require
+from staticgraph.functions.arguments import as_alike, as_float, require, widened
 from staticgraph.functions.array.joining import separate, stack
-from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, operation, ops
+from staticgraph.ir import Array, Kind, Op, Saves, Shape, Spec, Value, operation, ops
+from staticgraph.ir.routines import Irregular, call
+from staticgraph.ir.sizes import typical
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import array_module
 
 __all__ = ["batch_det", "batch_inv", "cholesky", "det", "fft", "ifft", "inv"]
 
 
-class MatrixFunction(Op):
+_LARGEST = 16  # Past this many rows, LAPACK makes up for the call to Python.
+
+
+class MatrixFunction(Irregular):
     """The routine of `numpy.linalg` that has the operation's name, over the last two axes."""
 
     kind = Kind.OPAQUE
     saves = Saves.BOTH
+    routine: ClassVar[str]
+
+    def work(self, size: int) -> Shape:
+        """Return the shape of the memory that the routine needs for one matrix."""
+        raise NotImplementedError
+
+    def by_routines(self, a: Any) -> Value | None:
+        size, count = a.shape[-1], math.prod(a.shape[:-2])
+        if typical(size) > _LARGEST:
+            return None
+        stack, spec = widened(ops.reshape(a, (count, size, size))), self.infer(a)
+        result = (count, *spec.shape[a.ndim - 2 :]), stack.dtype
+        work = (count, *self.work(size)), np.float64
+        routine = library(f"linalg.{self.routine}", "r", 4)
+        y, _ = call(routine, [stack], result, work, may_fail=not isinstance(self, Det))
+        return ops.cast(y, a.dtype)
 
     def infer(self, a: Any) -> Spec:
         return Spec(a.shape, a.dtype)
@@ -48,12 +71,22 @@ def _transposed(a: Value) -> Value:
 
 @operation
 class Inv(MatrixFunction):
+    routine = "inverse"
+
+    def work(self, size: int) -> Shape:
+        return 2, size, 2 * size
+
     def vjp(self, wrt: int, gy: Any, y: Any, a: Any) -> Value:
         return -ops.matmul(ops.matmul(y, gy, transa=True), y, transb=True)
 
 
 @operation
 class Det(MatrixFunction):
+    routine = "determinant"
+
+    def work(self, size: int) -> Shape:
+        return 2, size, size
+
     def infer(self, a: Any) -> Spec:
         return Spec(a.shape[:-2], a.dtype)
 
@@ -63,6 +96,11 @@ class Det(MatrixFunction):
 
 @operation
 class Cholesky(MatrixFunction):
+    routine = "cholesky"
+
+    def work(self, size: int) -> Shape:
+        return size, size
+
     def vjp(self, wrt: int, gy: Any, y: Any, a: Any) -> Value:
         # Murray, "Differentiation of the Cholesky decomposition" (2016), for symmetric input.
         product = ops.matmul(y, gy, transa=True)

@@ -87,7 +87,11 @@ def sum_to(x: VariableLike, shape: Shape) -> Variable:
 
 def logsumexp(x: VariableLike, axis: Axes = None) -> Variable:
     """Return `log(sum(exp(x)))`. Large inputs do not overflow."""
-    x = as_float("logsumexp", x)
+    return log_sum_exp(as_float("logsumexp", x), axis)
+
+
+def log_sum_exp(x: Value, axis: Axes) -> Value:
+    """`logsumexp` for any kind of value, with no checks."""
     largest = ops.stop_gradient(ops.max(x, axis, keepdims=True))
     shift = ops.where(ops.less(abs(largest), np.inf), largest, 0)  # inf - inf would be NaN.
     y = ops.log(ops.sum(ops.exp(x - shift), axis))

@@ -10,7 +10,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_float, as_labels
-from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, operation, ops
+from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, elementwise, operation, ops
 from staticgraph.ir.elementwise import broadcast_shape, common_dtype
 from staticgraph.support import extras
 from staticgraph.support.arrays import array_module
@@ -51,30 +51,6 @@ class Special(Op):
 
     def vjp(self, wrt: int, gy: Any, y: Any, *operands: Any) -> Value:
         return gy * self.slope(operands[0], y)
-
-
-@operation
-class Arcsin(Special):
-    def slope(self, x: Value, y: Value) -> Value:
-        return 1 / ops.sqrt((1 - x) * (1 + x))
-
-
-@operation
-class Arccos(Special):
-    def slope(self, x: Value, y: Value) -> Value:
-        return -Arcsin().slope(x, y)
-
-
-@operation
-class Arctan(Special):
-    def slope(self, x: Value, y: Value) -> Value:
-        return 1 / (1 + x * x)
-
-
-@operation
-class Arctan2(Special):
-    def vjp(self, wrt: int, gy: Any, y: Any, rise: Any, run: Any) -> Value:
-        return gy * (-rise if wrt else run) / (rise * rise + run * run)
 
 
 @operation
@@ -145,22 +121,22 @@ class Zeta(Special):
 
 def arcsin(x: VariableLike) -> Variable:
     """Return the inverse sine."""
-    return Arcsin()(as_variable(x))
+    return elementwise.arcsin(as_variable(x))
 
 
 def arccos(x: VariableLike) -> Variable:
     """Return the inverse cosine."""
-    return Arccos()(as_variable(x))
+    return elementwise.arccos(as_variable(x))
 
 
 def arctan(x: VariableLike) -> Variable:
     """Return the inverse tangent."""
-    return Arctan()(as_variable(x))
+    return elementwise.arctan(as_variable(x))
 
 
 def arctan2(x1: VariableLike, x2: VariableLike) -> Variable:
     """Return the angle of the point whose height is `x1` and whose horizontal position is `x2`."""
-    return Arctan2()(as_variable(x1), as_variable(x2))
+    return elementwise.arctan2(as_variable(x1), as_variable(x2))
 
 
 def arctanh(x: VariableLike) -> Variable:

@@ -87,6 +87,7 @@ def test_the_version_1_file_loads_and_holds_every_operation():
     assert {name for name, _, _ in header["nodes"]} == vocabulary.WORDS.keys() - {
         *LATER_WORDS,
         "scalar",
+        "top_indices",
     }
 
 

@@ -20,7 +20,7 @@ from staticgraph.support.arrays import Array
 
 LONGEST_LAG = 8
 """How many steps back a step may read."""
-_UNROLLED_KINDS = (Kind.COLLECTIVE, Kind.LOOP, Kind.OPAQUE, Kind.RESULT)
+_UNROLLED_KINDS = (Kind.COLLECTIVE, Kind.LOOP, Kind.OPAQUE, Kind.RESULT, Kind.ROUTINE)
 _MOST_RETURNED = 2  # Values of each step. Each is copied out, which more would not repay.
 _TOO_MANY_TO_UNROLL = 250  # Steps. Compiling them would cost more than any copies do.
 _FEW_BYTES = 256

@@ -7,6 +7,7 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from staticgraph.compiler.schedule.steps import (
     may_stop_after_communicating,
 )
 from staticgraph.compiler.target import Target
+from staticgraph.compiler.targets.cpu.callbacks import ReferenceStep
 from staticgraph.compiler.targets.cpu.prepacking import pack_before_loops
 from staticgraph.compiler.targets.cpu.transposes import share_transposed_operands
 from staticgraph.compiler.targets.cpu.winograd import transform_convolutions
@@ -36,17 +38,17 @@ from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, is_same_dtype
 from staticgraph.support.settings import debugging
 from staticgraph_kernels.cpu.host import converts_float16, current_cpu
-from staticgraph_kernels.cpu.jit import text_of
 from staticgraph_kernels.cpu.program import (
     ARENA,
     CpuProgram,
+    Generator,
     Launch,
     Loop,
     Parameter,
     Table,
     kernels_of,
 )
-from staticgraph_kernels.description import tabulated
+from staticgraph_kernels.description import Callback
 
 _CANARY = 0xA5
 
@@ -56,6 +58,7 @@ observers: list[Callable[[Schedule, Binding, list[float]], None]] = []
 
 class CpuTarget(Target):
     overlaps_collectives = True
+    runs_routines = True
     puts_in_order = True
 
     def __init__(self, threads: int | None = None) -> None:
@@ -75,8 +78,18 @@ class CpuTarget(Target):
         return CpuCode(make_schedule(graph, self), symbols)
 
 
+@dataclass(eq=False)
+class _Caller:
+    """Stands for the address of what runs a reference, which each binding has its own of."""
+
+    call: ReferenceCall
+
+
 class CpuCode(Compiled):
-    def __init__(self, schedule: Schedule, symbols: Sequence[Size]) -> None:
+    def __init__(
+        self, schedule: Schedule, symbols: Sequence[Size], generator: Generator | None = None
+    ) -> None:
+        generator = generator or Generator()
         graph, cpu, arena = schedule.graph, current_cpu(), schedule.arena
         self.schedule, self.margin = schedule, canary_bytes()
         written = {target for target, _ in graph.writes}
@@ -84,9 +97,9 @@ class CpuCode(Compiled):
         self.parameters += [Parameter(*node.spec, True) for node in graph.outputs]
         runs = itertools.groupby(schedule.steps, lambda step: isinstance(step.work, ReferenceCall))
         self.stretches = [list(steps) for _, steps in runs]
-        kernels = [step for step in schedule.steps if not isinstance(step.work, ReferenceCall)]
+        self._callers = callers = list[_Caller]()  # A closure that held `self` would be a cycle.
         self.can_repeat = not may_stop_after_communicating(schedule.steps)
-        self.is_native = len(kernels) == len(schedule.steps) and self.can_repeat and not self.margin
+        self.is_native = self.can_repeat and not self.margin
 
         def operand(buffer: Buffer, offset: int) -> tuple[int, Any, int]:
             argument = buffer.argument
@@ -96,18 +109,21 @@ class CpuCode(Compiled):
             work, operands = step.work, list(itertools.starmap(operand, step.operands))
             if isinstance(work, Repeat):
                 work = Loop(work.length, list(map(launch, work.steps)), work.moves)
+            elif isinstance(work, ReferenceCall):
+                callers.append(caller := _Caller(work))
+                return Launch(Callback(caller), [])
             return Launch(work, operands)
 
-        launches = list(map(launch, kernels))
+        launches = list(map(launch, schedule.steps))
         if debugging("source"):
-            for kernel in dict.fromkeys(tabulated(kernel)[0] for kernel in kernels_of(launches)):
-                print(text_of(kernel, cpu).text, file=sys.stderr)
-        self.program = CpuProgram(launches, self.parameters, arena, cpu, self.margin)
+            for form in dict.fromkeys(generator.tabulated(k)[0] for k in kernels_of(launches)):
+                print(generator.text(form, cpu), file=sys.stderr)
+        self.program = CpuProgram(launches, self.parameters, arena, cpu, self.margin, generator)
         self.code_bytes = self.program.code_bytes
 
-        # An unknown is a size, or stands for a buffer's offset or for the arena's size.
-        placed = [*arena.spans, arena]
-        sizes = [x for x in self.program.unknowns if not isinstance(x, Buffer | Arena)]
+        # An unknown is a size, or stands for a buffer's offset, the arena's size or a callback.
+        placed = [*arena.spans, arena, *self._callers]
+        sizes = [x for x in self.program.unknowns if not isinstance(x, Buffer | Arena | _Caller)]
         places = {unknown: place for place, unknown in enumerate([*placed, *sizes])}
         self._order = np.array([places[unknown] for unknown in self.program.unknowns])
         self._count, self._binder = len(sizes), Binder(symbols, sizes, schedule.bounds, arena)
@@ -118,8 +134,11 @@ class CpuCode(Compiled):
 
     def bind(self, sizes: Sequence[int]) -> Executable:
         binding = self._binder(sizes)
-        known = [*binding.plan.offsets, binding.plan.total, *binding.values[: self._count]]
+        callbacks = [ReferenceStep(caller.call, binding) for caller in self._callers]
+        known = [*binding.plan.offsets, binding.plan.total, *map(id, callbacks)]
+        known += binding.values[: self._count]
         table = self.program.table(np.array(known, np.int64)[self._order])
+        table.kept = callbacks
         self.arena_bytes = max(self.arena_bytes, table.arena_bytes)
         outputs = self._outputs.copy()
         for number in self._open_outputs:
@@ -206,16 +225,16 @@ class _CheckedRun:
         stamps = None if seconds is None else np.zeros(self.program.time_words, np.int64)
         first = 0
         for steps in self.code.stretches:
+            end = first + len(steps)
             if isinstance(steps[0].work, ReferenceCall):
                 durations = [self._run_reference(step.work, bases) for step in steps]
             else:
-                end = first + len(steps)
                 self._walk(bases, first, end, stamps)
                 if stamps is not None:
                     durations = (
                         np.diff(stamps[2 * first : 2 * end + 2].reshape(-1, 2), axis=0) @ (1, 1e-9)
                     ).tolist()
-                first = end
+            first = end
             if seconds is not None:
                 seconds += durations
         if seconds is not None and stamps is not None:
@@ -239,8 +258,8 @@ class _CheckedRun:
         arena[: self.table.arena_bytes] = 0xFF
         for output in fenced[len(self.schedule.graph.inputs) :]:
             output[:] = 0xFF
-        bases, number = [arena, *copies], 0
-        for step in self.schedule.steps:
+        bases = [arena, *copies]
+        for number, step in enumerate(self.schedule.steps):
             fences = [arena[self.table.arena_bytes - margin : self.table.arena_bytes]]
             for buffer, _ in step.operands:
                 if buffer.argument is None:
@@ -254,7 +273,7 @@ class _CheckedRun:
             if isinstance(step.work, ReferenceCall):
                 self._run_reference(step.work, bases)
             else:
-                self._walk(bases, number, number := number + 1)
+                self._walk(bases, number, number + 1)
             if (np.concatenate(fences) != _CANARY).any():
                 raise AssertionError(f"a kernel wrote outside its buffers: {step}")
         return copies

@@ -46,6 +46,7 @@ def split_graph(graph: Graph, on_device: Sequence[bool]) -> Split:
         elif resident.issuperset(node.inputs):
             resident.add(node)
             grows = typical(node.size) > max(typical(x.size) for x in node.inputs)
+            grows &= node.op.kind is not Kind.RESULT  # It lies where its call runs.
             if local.issuperset(node.inputs) and not grows and node.op.kind is not Kind.LOOP:
                 local.add(node)
     returned = {node for node in graph.outputs if node in resident and node in fed}

@@ -10,7 +10,8 @@ from tests.compiler.running import run
 # name: (bound for float32, bound for float64)
 MOST_ULPS = {
     "exp": (1.1, 1.5), "expm1": (2, 2.5), "log": (1.1, 1.5), "log1p": (3, 3), "tanh": (3, 3.5),
-    "sin": (2, 1), "cos": (2, 1), "erf": (4, 3),
+    "sin": (2, 1), "cos": (2, 1), "erf": (4, 3), "arctan": (2.5, 2.5), "arcsin": (3.5, 3.5),
+    "arccos": (3.5, 3.5),
 }  # fmt: skip
 
 
@@ -32,7 +33,7 @@ def samples(dtype):
 @pytest.mark.parametrize("name", MOST_ULPS)
 def test_error_is_within_its_bound(name, dtype):
     x = samples(dtype)
-    got = run(getattr(ops, name), x)
+    got = run(getattr(elementwise, name), x)
     with np.errstate(all="ignore"):
         wanted = exact(name, x)
         rounded = wanted.astype(dtype)
@@ -73,6 +74,33 @@ def test_binary_edges_are_numpys(name, dtype):
     op, a = getattr(elementwise, name), x[:, None].copy()
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(run(op, a, x), op.reference(a, x))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "bound"),
+    [("arctan2", "f4", 2.5), ("arctan2", "f8", 2.5), ("power", "f4", 0.51)],
+)
+def test_binary_functions_are_within_their_bounds_and_numpys_at_the_edges(name, dtype, bound):
+    op, a = getattr(elementwise, name), samples(dtype)
+    b = np.random.default_rng(1).permutation(a)
+    b[::2] = np.random.default_rng(2).uniform(-30, 30, len(b[::2])).round(1)
+    b[b == 0.5] = 1
+    x = np.concatenate([edges(dtype), np.array([2, -2, 3, -3, 10], dtype)])
+    with np.errstate(all="ignore"):
+        wanted = getattr(np, name)(*[v.astype("f8" if dtype == "f4" else "g") for v in (a, b)])
+        got, rounded = run(op, a, b), wanted.astype(dtype)
+        finite = np.isfinite(rounded)
+        ulps = np.abs(got - wanted)[finite] / np.spacing(np.abs(rounded[finite]))
+        ours, theirs = run(op, x[:, None].copy(), x), op.reference(x[:, None], x)
+    np.testing.assert_array_equal(got[~finite], rounded[~finite])
+    assert ulps.max() <= bound + (dtype == "f8" and np.finfo("g").nmant == 52)
+    np.testing.assert_allclose(ours, theirs, 4 * np.finfo(dtype).eps, np.finfo(dtype).tiny)
+    assert (np.signbit(ours) == np.signbit(theirs))[~np.isnan(theirs)].all()
+
+
+def test_whole_powers_are_exact():
+    a, b = np.arange(-15, 16, dtype="f4")[:, None], np.arange(7, dtype="f4")
+    np.testing.assert_array_equal(run(ops.power, a, b), a.astype("i8") ** b.astype("i8"))
 
 
 def test_float64_rounds_to_float16_in_one_step():
