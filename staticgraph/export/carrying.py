@@ -11,6 +11,8 @@ import numpy as np
 from staticgraph.errors import refusal
 from staticgraph.export.frozen import Frozen
 from staticgraph.ir import Kind, Node, elementwise
+from staticgraph.ir.loops import Loop
+from staticgraph.ir.scan import Result
 
 
 class _Numbering:
@@ -37,10 +39,36 @@ class _Numbering:
     def of_call(
         self, model: Frozen, arguments: Sequence[int], weights: dict[Node, int]
     ) -> dict[Node, int]:
-        numbers = weights | dict(zip(model.arguments, arguments, strict=True))
-        for node in model.graph.nodes:
+        given = weights | dict(zip(model.arguments, arguments, strict=True))
+        return self._of_nodes(model.graph.nodes, given)
+
+    def _of_result(self, loop: Loop, index: int, outer: dict[Node, int]) -> int:
+        """Only the carries that it depends on count, since an unused one may have been dropped."""
+        nexts, result = (
+            dict(zip(loop.carried, loop.nexts, strict=True)),
+            [*loop.nexts, *loop.ys][index],
+        )
+        stack, needed = [result], set()
+        while stack:
+            if (node := stack.pop()) not in needed and not isinstance(node.op, elementwise.Uniform):
+                needed.add(node)
+                stack += [nexts[node]] if node in nexts else node.inputs
+        carries = {x: i for i, x in enumerate(filter(needed.__contains__, nexts))}
+        given = {
+            x: self._number("operand", carries.get(x), x in loop.sliced, outer[value])
+            for x, value in loop.operands.items()
+        }
+        inner = self._of_nodes(loop.graph().nodes, given)
+        steps = [inner[x] for x in (result, *map(nexts.__getitem__, carries))]
+        return self._number(Result, loop.length, loop.reverse, index < len(nexts), *steps)
+
+    def _of_nodes(self, nodes: Sequence[Node], numbers: dict[Node, int]) -> dict[Node, int]:
+        for node in nodes:
             if isinstance(node.op, elementwise.Uniform):
                 numbers[node] = self._number("random", node.spec)
+            elif isinstance(node.op, Result):
+                loop = Loop.of(node.inputs[0].op, node.inputs[0].inputs)  # type: ignore[arg-type]
+                numbers[node] = self._of_result(loop, node.op.index, numbers)
             elif node not in numbers:
                 op = node.op.name if node.op.kind is Kind.OPAQUE else node.op
                 numbers[node] = self._number(op, node.spec, *[numbers[x] for x in node.inputs])

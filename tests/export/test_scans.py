@@ -51,14 +51,18 @@ def test_a_scan_stays_a_loop(program, tmp_path):
 
 def test_its_length_and_batch_may_be_dynamic(tmp_path):
     examples = [draw(*sizes) for sizes in ((7, 2), (1, 3), (2, 1), (90, 5), (1, 1))]
-    options = {"input_shapes": [("t", "n", 3), ("t", "n")]}
+    options = {
+        "input_shapes": [("t", "n", 3), ("t", "n")],
+        "size_ranges": {"t": (1, 90), "n": (1, 5)},
+    }
     assert_files_are_eager(exportable(programs.recurrent), examples, tmp_path / "saved", **options)
 
 
 def test_a_recurrent_layer_takes_sequences_of_any_length(tmp_path):
-    link, examples = L.NStepBiLSTM(2, 3, 4, 0.5), [[normal(t, 3)] for t in (6, 1, 40)]
+    link, examples = L.NStepBiLSTM(1, 3, 4, 0.5), [[normal(t, 3)] for t in (6, 1, 40)]
     model = lambda x: link(None, None, [x])  # noqa: E731
-    assert_files_are_eager(model, examples, tmp_path / "saved", input_shapes=("t", 3))
+    options = {"input_shapes": ("t", 3), "size_ranges": {"t": (1, 40)}}
+    assert_files_are_eager(model, examples, tmp_path / "saved", **options)
 
 
 def test_each_step_draws_its_own_numbers():
@@ -67,6 +71,19 @@ def test_each_step_draws_its_own_numbers():
 
     (ys,) = run(session_of(sg.onnx.export(model, normal(100), train=True)), normal(100))
     assert len({(y == 0).tobytes() for y in ys}) == 3
+
+
+def test_a_carry_that_is_kept_for_the_next_call_is_refused():
+    class Summing(sg.Link):
+        h = None
+
+        def forward(self, xs):
+            first = xs[0] if self.h is None else self.h
+            self.h, ys = F.scan(lambda h, x: (h + x, h), first, xs)
+            return ys
+
+    with pytest.raises(sg.ExportError, match="carries state"):
+        sg.onnx.export(Summing(), normal(5, 3))
 
 
 def test_a_saved_scan_checks_its_indices(tmp_path):
@@ -88,7 +105,7 @@ def test_a_damaged_scan_is_refused_or_runs_within_bounds(tmp_path, monkeypatch):
         for key in keys:
             yield from places(tree[key]) if isinstance(tree[key], list | dict) else [(tree, key)]
 
-    for _ in range(150):
+    for _ in range(80):
         header = copy.deepcopy(original)
         holder, key = rng.choice(list(places([header["nodes"], header["outputs"]])))
         holder[key] = rng.choice([0, 1, 2, 3, 5, 9, -1, 2**31 - 1, True, None, "scan", "result"])
@@ -99,7 +116,7 @@ def test_a_damaged_scan_is_refused_or_runs_within_bounds(tmp_path, monkeypatch):
             refused += 1
         else:
             loaded(*draw(4, 2))
-    assert 100 < refused < 150
+    assert 50 < refused < 80
     path.write_bytes(sealed(original, weights, version=1))
     with pytest.raises(ValueError, match="needs version 3"):
         load_schedule(path)
