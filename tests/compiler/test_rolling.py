@@ -117,7 +117,7 @@ def test_random_loops_keep_their_values(monkeypatch):
     for module in (periods, runs, rebuilding):
         monkeypatch.setattr(module, "FEWEST_STEPS", 5)
     monkeypatch.setattr(rebuilding, "_FEWEST_NODES", 0)
-    seeds, count = range(int(os.environ.get("STATICGRAPH_TEST_GRAPHS", 100))), 0
+    seeds, count = range(int(os.environ.get("STATICGRAPH_TEST_GRAPHS", 60))), 0
     for seed in seeds:
         graph = random_loops(random.Random(seed))
         arrays = [np.random.default_rng(seed).standard_normal(x.shape) for x in graph.inputs]

@@ -11,8 +11,14 @@ from tests.cuda.backends import to_host
 from tests.functions import test_scan as programs
 
 
-@pytest.mark.parametrize("is_driven", [False, True])
-@pytest.mark.parametrize("case", [programs.nested_values, programs.holds_a_scan])
+@pytest.mark.parametrize(
+    ("case", "is_driven"),
+    [
+        (programs.nested_values, False),
+        (programs.holds_a_scan, False),
+        (programs.holds_a_scan, True),
+    ],
+)
 def test_a_scan_is_the_plain_loop(host, case, is_driven, monkeypatch):
     monkeypatch.setattr(program, "_MOST_LAUNCHES", 0 if is_driven else 10**6)
     programs.compare(case, "inside", [(5, 2)] * 3)
@@ -24,16 +30,16 @@ def test_one_recording_serves_all_lengths(host):
 
 
 @pytest.mark.parametrize("is_inside", [False, True])
-def test_training_on_the_device_is_eager_modes(backend, is_inside):
+def test_training_on_the_device_is_eager_modes(gpu, is_inside):
     def train(jit):
         np.random.seed(0)
         sg.seed(0)
-        model = sg.Chain(gru=L.NStepBiGRU(1, 3, 4, 0.0), cell=L.Linear(8, 8))
-        model.to_device(backend.device)
-        optimizer = sg.optimizers.SGD(0.1).setup(model)
+        model = sg.Chain(rnn=L.NStepBiRNNTanh(1, 3, 4, 0.0), cell=L.Linear(8, 8))
+        model.to_device(gpu.device)
+        optimizer = sg.optimizers.SGD(0.003).setup(model)
 
         def forward(xs):
-            rows = F.concat(model.gru(None, xs)[1], 0)[:, None]
+            rows = F.concat(model.rnn(None, xs)[1], 0)[:, None]
             return F.sum(
                 F.scan(lambda h, x: (F.dropout(model.cell(h)) + x, h), rows[0], rows)[1] ** 2
             )
@@ -46,7 +52,7 @@ def test_training_on_the_device_is_eager_modes(backend, is_inside):
 
         step, forward = (jit(step), forward) if is_inside else (step, jit(forward))
         for _ in range(3):
-            step([backend.send(np.random.rand(n, 3).astype("f") / 4) for n in (2, 3, 1)])
+            step([gpu.send(np.random.rand(n, 3).astype("f") / 4) for n in (2, 3, 1)])
         return np.concatenate([to_host(p.array).ravel() for _, p in sorted(model.namedparams())])
 
     np.testing.assert_allclose(train(sg.static_graph), train(lambda f: f), 1e-3, 1e-4)

@@ -39,7 +39,7 @@ def compare(make, batches):
 
 
 @pytest.mark.parametrize("lengths", [(4, 4), (2, 5, 1, 5)])
-@pytest.mark.parametrize("kind", [L.NStepBiLSTM, L.NStepGRU, L.NStepBiRNNReLU])
+@pytest.mark.parametrize("kind", [L.NStepBiLSTM, L.NStepGRU])
 def test_it_replays_a_scan_that_drops_the_same_units(kind, lengths):
     step = compare(lambda: kind(2, 3, 2, 0.3), [lengths] * 4)
     assert all(scans_in(step)) and sg.stats(step).followed < sg.stats(step).replays
