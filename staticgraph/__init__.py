@@ -1,6 +1,6 @@
 """Chainer's define-by-run API, with a compiler behind `@static_graph`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from staticgraph import compat, functions, initializers, links, utils
 from staticgraph._version import __version__
@@ -44,6 +44,7 @@ from staticgraph.support.configuration import (
 )
 from staticgraph.support.patches import watch as _watch_for_patches
 from staticgraph.support.submodules import submodule_getter as _submodule_getter
+from staticgraph.tools.summary import summary
 
 __all__ = [
     "AbstractSerializer", "Chain", "ChainList", "Deserializer", "DeviceResident", "DictSummary",
@@ -55,7 +56,7 @@ __all__ = [
     "get_current_reporter", "get_device", "get_dtype", "global_config", "grad", "initializers",
     "is_debug", "kernel", "kl_divergence", "links", "mixed16", "no_backprop_mode",
     "print_runtime_info", "profile", "register_kl", "report", "report_scope", "seed", "set_debug",
-    "static_code", "static_graph", "stats", "using_config", "using_device", "utils",
+    "static_code", "static_graph", "stats", "summary", "using_config", "using_device", "utils",
 ]  # fmt: skip
 
 disable_experimental_feature_warning = False
@@ -71,4 +72,26 @@ def print_runtime_info(out: Any = None) -> None:
 
 
 _watch_for_patches()
-__getattr__ = _submodule_getter(__name__)  # The rest loads on first use, to keep import quick.
+if TYPE_CHECKING:
+    from staticgraph import backend as backend
+    from staticgraph import backends as backends
+    from staticgraph import computational_graph as computational_graph
+    from staticgraph import cuda as cuda
+    from staticgraph import dataset as dataset
+    from staticgraph import datasets as datasets
+    from staticgraph import distributed as distributed
+    from staticgraph import distributions as distributions
+    from staticgraph import exporters as exporters
+    from staticgraph import function_hooks as function_hooks
+    from staticgraph import gradient_check as gradient_check
+    from staticgraph import iterators as iterators
+    from staticgraph import link_hooks as link_hooks
+    from staticgraph import onnx as onnx
+    from staticgraph import optimizer_hooks as optimizer_hooks
+    from staticgraph import optimizers as optimizers
+    from staticgraph import serializers as serializers
+    from staticgraph import testing as testing
+    from staticgraph import training as training
+    from staticgraph import x as x
+else:
+    __getattr__ = _submodule_getter(__name__)  # The rest loads on first use, to keep import quick.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar, overload
 
 from staticgraph.capture.dispatch import Options, Shown, StaticFunction, Stats
 from staticgraph.capture.wrappers import DecoratedLink, decorated_link, wrapper_for
@@ -14,7 +14,31 @@ from staticgraph.errors import explained
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import keep_python
 
+Target = TypeVar("Target", bound=Callable[..., Any])
 
+
+@overload
+def static_graph(
+    function: Target,
+    /,
+    *,
+    force_test_define_by_run: bool = ...,
+    minimize_cache_size: bool = ...,
+    verbosity_level: int = ...,
+    enable_double_backprop: bool = ...,
+    keep_graph: bool = ...,
+    strict: bool = ...,
+) -> Target: ...
+@overload
+def static_graph(
+    *,
+    force_test_define_by_run: bool = ...,
+    minimize_cache_size: bool = ...,
+    verbosity_level: int = ...,
+    enable_double_backprop: bool = ...,
+    keep_graph: bool = ...,
+    strict: bool = ...,
+) -> Callable[[Target], Target]: ...
 def static_graph(
     *args: Callable[..., Any],
     force_test_define_by_run: bool = False,
@@ -63,6 +87,10 @@ def decorate(function: Callable[..., Any], options: Options) -> Callable[..., An
     return decorated_link(link, StaticFunction(operator.call, options, shown))
 
 
+@overload
+def static_code(function: Target, /) -> Target: ...
+@overload
+def static_code() -> Callable[[Target], Target]: ...
 def static_code(*args: Callable[..., Any]) -> Any:
     """Mark a function that has to run on every call of the decorated function that calls it."""
 
@@ -126,6 +154,6 @@ def explain(target: Any, file: TextIO | None = None) -> None:
             f"ran each step of the scan at {at}: {why}" for at, why in static.unrolled.items()
         ]
         parts += [f"fell back: {cause}" for cause in sorted(static.fallback_reasons)]
-        if static.prover.finding is not None:
+        if static.prover.finding is not None and not static.is_replaying:
             parts.append(static.why_followed())
         print(*parts, sep="\n", file=file)

@@ -129,6 +129,9 @@ class StaticFunction(Decoration):
             self._count_hits()
             return Stats(**vars(self._counts))
 
+    is_replaying = False
+    """Whether the latest call that has been counted ran none of its Python."""
+
     def compile_updates(self, updates: Callable[[Any], None]) -> Callable[[Any], None]:
         return _Updates(updates, Options(quiet=True), Shown.of(updates))
 
@@ -224,7 +227,7 @@ class StaticFunction(Decoration):
         if replay is not None and (new := replay.hits[0] - self._hits_counted):
             self._hits_counted += new
             self._counts.replays += new
-            self._followed_in_a_row = 0
+            self._followed_in_a_row, self.is_replaying = 0, True
             self.cache.budget.earn(new * replay.schedule.code.saving if replay.schedule else 0)
 
     def _put_first(self, replay: Replay, shapes: Shapes) -> None:
@@ -247,7 +250,7 @@ class StaticFunction(Decoration):
 
     def _count(self, compiled: bool, fallback: str | None) -> None:
         with self._lock.current:
-            counts = self._counts
+            counts, self.is_replaying = self._counts, False
             if fallback:
                 counts.fallbacks += 1
             elif compiled:
@@ -260,7 +263,11 @@ class StaticFunction(Decoration):
         if fallback and (self.options.strict or fallback not in self.fallback_reasons):
             self._report_fallback(fallback)
         elif self.options.strict and self._followed_in_a_row > _WARM_UP_CALLS:
-            raise StaticGraphError(self.why_followed())
+            finding = self.prover.finding
+            if (
+                finding is None or finding.obstacle is not Obstacle.DEBUGGER
+            ):  # No fault of the code.
+                raise StaticGraphError(self.why_followed())
 
     def why_followed(self) -> str:
         finding = self.prover.finding or Finding.of("its shapes or its paths keep changing")

@@ -25,7 +25,10 @@ TABLES = frozenset(
     {SETTINGS, RULE_STATE, "_children", "_hooks", "_params", "_parent", "hyperparam"}
 )
 """Fields whose type the framework never changes."""
-FIXED_DEFAULTS = ("_initial_device", "_local_hooks", "_use_fp32_update", "_within_init_scope")
+FIXED_DEFAULTS = (
+    "_in_test_mode", "_initial_device", "_local_hooks", "_use_fp32_update",
+    "_within_init_scope",
+)  # fmt: skip
 """Fields that only instances override: their class defaults never change."""
 
 
@@ -88,5 +91,6 @@ def lookup_counts(optimizer: Any) -> list[int]:
 
 def parts_of(optimizer: Any) -> list[Any]:
     """Return all whose code an update runs: the optimizer, its rules and their hooks."""
-    steppers = [optimizer, *filter(None, [p.update_rule for p in optimizer.target.params()])]
+    rules = [param.update_rule for param in optimizer.target.params()]
+    steppers = [optimizer, *filter(None, rules + [rule for _, rule in optimizer._set_aside])]
     return steppers + [hook for stepper in steppers for _, hook in stepper._hooks.values()]

@@ -14,7 +14,7 @@ from staticgraph.core.link import Link
 _OF_THE_FRAMEWORK = frozenset({"name", "_device", "_place", "_within_init_scope"})
 _SAVED_WITH_OPTIMIZERS = frozenset({
     "epoch", "target", "use_auto_new_epoch", "_changes", "_ever_overflowed", "_fp32_param",
-    "_hooks", "_loaded_fp32", "_overflowed", "_state", "_steps",
+    "_hooks", "_loaded_fp32", "_overflowed", "_state", "_steps", "_came_late", "_set_aside",
 })  # fmt: skip
 
 
@@ -62,15 +62,35 @@ def settings_of(optimizer: Any) -> dict[str, Holder]:
     hooks = optimizer._hooks
     holders = own_settings(optimizer)
     holders[":hooks"] = Holder(_Hooks(hooks), dict.fromkeys(hooks, True), is_code=True)
+    for number, group in enumerate(getattr(getattr(optimizer, "hyperparam", None), "_groups", ())):
+        values = {name: setting.value for name, setting in group._settings.items()}
+        values.pop(group._rate_name(), None)  # It follows from `lr_scale`.
+        holders[f":group {number}"] = Holder(group, values)
+    set_aside = {id(param): rule for param, rule in optimizer._set_aside}
     for path, param in _named_params(optimizer.target, ""):
         holders[f"{path}:parameter"] = Holder(param, {"requires_grad": param._requires_grad})
-        if param.update_rule is not None:
-            holders |= own_settings(param.update_rule, path)
+        if (rule := set_aside.get(id(param), param.update_rule)) is not None:
+            holders |= own_settings(rule, path)
     return holders
+
+
+def distinct(objects: Iterable[Any]) -> list[Any]:
+    """Return each object once. Which of a model's objects are the same is guarded already."""
+    return list({id(each): each for each in objects}.values())
+
+
+def one_pair_each(pairs: Iterable[tuple[Any, Any]], others: Iterable[tuple[Any, Any]]) -> list[Any]:
+    """Return one pair for each object that begins one of `pairs`: that of `others`, if any."""
+    found = {id(pair[0]): pair for pair in pairs}
+    for pair in others:
+        if id(pair[0]) in found:
+            found[id(pair[0])] = pair
+    return list(found.values())
 
 
 def note_first_update(optimizer: Any) -> None:
     if not (changes := optimizer._changes).has_begun:
+        optimizer.params_and_rules()  # A layer may have been replaced since `setup`.
         changes.note(settings_of(optimizer), is_certain=False)
         changes.has_begun = True
 

@@ -18,9 +18,11 @@ from staticgraph.core.parameter import Parameter
 from staticgraph.core.recording import Decoration, slot
 from staticgraph.core.serializer import Checker, Deserializer
 from staticgraph.devices.device import CPU, Device, DeviceResident, GpuDevice, get_device, overwrite
+from staticgraph.errors import explained
 from staticgraph.initializers import Constant, as_initializer
 from staticgraph.support.arrays import is_array
-from staticgraph.support.configuration import config
+from staticgraph.support.configuration import config, using_config
+from staticgraph.support.spellings import advise_on
 
 
 class _Name:
@@ -41,7 +43,7 @@ class Link(Hookable, DeviceResident):
 
     name: str | None = _Name()  # type: ignore[assignment]
     _place: tuple[list[int], int] | None = None
-    _within_init_scope = False
+    _within_init_scope = _in_test_mode = False
     _hook_type = LinkHook
 
     def __init__(self, **params: Any) -> None:
@@ -62,9 +64,17 @@ class Link(Hookable, DeviceResident):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if slot.recorder is not None:
             slot.recorder.enter_link(self)
+        if self._in_test_mode:
+            return self._call_in_test_mode(args, kwargs)
         if self._local_hooks or config.link_hooks:
             return call_link(self, args, kwargs)
         return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
+
+    def _call_in_test_mode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with using_config("train", False):
+            if self._local_hooks or config.link_hooks:
+                return call_link(self, args, kwargs)
+            return self.forward(*args, **kwargs)  # type: ignore[attr-defined]
 
     def __setstate__(self, state: Any) -> None:
         own, slots = state if isinstance(state, tuple) else (state, {})
@@ -89,9 +99,15 @@ class Link(Hookable, DeviceResident):
         """The names and values of the settings that `str` shows."""
         return iter(())
 
+    def _printed_parts(self) -> list[tuple[str, Any]]:
+        return self._named_children()
+
     def __str__(self) -> str:
+        return Link.__repr__(self)
+
+    def __repr__(self) -> str:
         specs = ", ".join(f"{name}={value}" for name, value in self.printable_specs)
-        children = "".join(f"({name}): {child},\n" for name, child in self._named_children())
+        children = "".join(f"({name}): {part},\n" for name, part in self._printed_parts())
         inside = f"{specs}\n{textwrap.indent(children, '  ')}" if children else specs
         return f"{type(self).__name__}({inside})"
 
@@ -248,7 +264,12 @@ class Link(Hookable, DeviceResident):
         clone = copy.deepcopy(self)
         for param in clone.params(include_uninit=False) if mode == "init" else ():
             param.initialize(param.shape)
+        for link in clone.links() if mode == "init" else ():
+            link._finish_initializing()
         return clone
+
+    def _finish_initializing(self) -> None:
+        """Write the first values that the parameters' own initializers cannot give."""
 
     def _share_children(self) -> None:
         """Replace the children, which a shallow copy left in common, with sharing copies."""
@@ -271,17 +292,35 @@ class Link(Hookable, DeviceResident):
             param.requires_grad = True
         return self
 
+    def keep_in_test_mode(self, keep: bool = True) -> Self:
+        """Have this link and every child run with `config.train` false, whatever the caller has.
+
+        Dropout is then off, and batch normalization uses its averages and leaves them alone.
+        Parameters still train, unless they are frozen. `keep=False` undoes it.
+        """
+        for link in self.links() if keep else ():
+            if not type(link).__call__.__module__.startswith("staticgraph."):
+                name = type(link).__name__
+                cause = "it defines __call__, which is where a link changes the mode."
+                fix = f"rename {name}.__call__ to forward."
+                raise TypeError(explained(f"{name} cannot be kept in test mode.", cause, fix))
+        for link in self.links():
+            link._in_test_mode = bool(keep)
+        return self
+
     def enable_update(self) -> None:
         self._set_updates(True)
 
     def disable_update(self) -> None:
-        """Switch off the rules that an optimizer has set up. Unlike `freeze`, it spares no work."""
+        """Have optimizers pass over it until `enable_update`. `freeze` also spares the gradient."""
         self._set_updates(False)
 
     def _set_updates(self, enabled: bool) -> None:
         for param in self.params():
             if param.update_rule is not None:
                 param.update_rule.enabled = enabled
+            else:
+                param._starts_enabled = enabled
 
     @property
     def update_enabled(self) -> bool:
@@ -325,6 +364,21 @@ class Link(Hookable, DeviceResident):
             setattr(self, name, serializer(name, getattr(self, name)))
         for name, child in self._named_children():
             child.serialize(serializer[name])
+
+
+advise_on(Link, {
+    "parameters": "link.params(), or link.count_params() for their number",
+    "named_parameters": "link.namedparams()",
+    "modules named_modules": "link.links() or link.namedlinks()",
+    "eval train": "`with sg.using_config('train', False):` around the call, or "
+    "link.keep_in_test_mode()",
+    "zero_grad": "link.cleargrads()",
+    "state_dict load_state_dict": "sg.serializers.save_npz(path, link) and load_npz(path, link), "
+    "or link.copyparams(other)",
+    "requires_grad_": "link.freeze() or link.unfreeze()",
+    "to cuda cpu": "link.to_device(name)",
+    "register_buffer": "link.add_persistent(name, array)",
+})  # fmt: skip
 
 
 class Chain(Link):

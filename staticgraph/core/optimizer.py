@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from staticgraph.core.changes import Changes
-from staticgraph.core.followed import note_first_update, own_settings, settings_of
+from staticgraph.core.followed import note_first_update, one_pair_each, own_settings, settings_of
 from staticgraph.core.link import Link, decorations_of
+from staticgraph.core.parameter import Parameter
 from staticgraph.core.recording import slot
 from staticgraph.core.row_gradients import held_gradient
 from staticgraph.core.scalars import Counter
@@ -18,6 +19,7 @@ from staticgraph.core.serializer import Deserializer, optional
 from staticgraph.core.stored_values import serialize_values
 from staticgraph.core.update_rule import (
     BuiltInRule,
+    Group,
     Hyperparameter,
     HyperparameterProxy,
     NoStoredState,
@@ -26,10 +28,15 @@ from staticgraph.core.update_rule import (
 )
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import CPU
+from staticgraph.errors import explained
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import working_on
+from staticgraph.support.spellings import advise_on
 
 __all__ = ["GradientMethod", "Hyperparameter", "HyperparameterProxy", "Optimizer", "UpdateRule"]
+
+_alive: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
+"""Every optimizer. A rule cannot name its own, which it would keep alive, and copy with a link."""
 
 
 class Optimizer(Stepping):
@@ -43,17 +50,21 @@ class Optimizer(Stepping):
     _loss_scale_growth: float | None = None  # Set if the scale adapts.
     _overflowed = False
     _ever_overflowed = False
+    _set_aside: tuple[tuple[Parameter, Any], ...] = ()
+    """Its rules for the parameters whose `update_rule` is that of a later optimizer."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Subclasses written for Chainer need not call __init__.
         optimizer = super().__new__(cls)
         optimizer._reset()
+        _alive[id(optimizer)] = optimizer
         return optimizer
 
     def setup(self, link: Link) -> Self:
         """Take `link` as the target, and forget counts and hooks."""
         if not isinstance(link, Link):
             raise TypeError(f"an optimizer's target must be a Link, not a {type(link).__name__}")
+        _refuse_if_unregistered(link)
         self.target = link
         self.epoch = 0
         self._reset()
@@ -66,8 +77,21 @@ class Optimizer(Stepping):
 
     def note_settings(self) -> None:
         """Take the present settings for the script's own, and later changes for the run's."""
+        self.params_and_rules()
         self._changes.note(settings_of(self))
         self._changes.has_begun = True
+
+    def params_and_rules(self) -> list[tuple[Parameter, Any]]:
+        """Return each parameter of the target once, however many links hold it, with its rule."""
+        pairs = [(param, param.update_rule) for param in self.target.params()]
+        pairs = one_pair_each(pairs, self._set_aside)
+        for index, (param, rule) in enumerate(pairs):
+            if rule is None:
+                pairs[index] = param, self._missing_rule(param)
+        return pairs
+
+    def _missing_rule(self, param: Parameter) -> Any:
+        return None
 
     def require_target(self) -> None:
         if self.target is None:
@@ -107,10 +131,10 @@ class Optimizer(Stepping):
 
     def call_hook(self, hook: Any) -> None:
         if getattr(hook, "call_for_each_param", False):
-            for param in self.target.params():
+            for param, rule in self.params_and_rules():
                 if param.requires_grad:
                     with working_on(param):
-                        hook(param.update_rule, param)
+                        hook(rule, param)
         else:
             hook(self)
 
@@ -120,6 +144,7 @@ class Optimizer(Stepping):
         A load restores the settings that the saved run changed, unless this script gives others.
         """
         self.require_target()
+        rules = {id(param): rule for param, rule in self.params_and_rules()}
         if isinstance(serializer, Deserializer):
             self._changes.note(settings_of(self))
         self._changes.serialize(serializer["_changes"], settings_of(self))
@@ -130,14 +155,15 @@ class Optimizer(Stepping):
         self.epoch = serializer("epoch", self.epoch)
         _serialize_gradient_scales(self.target, serializer["_gradient_scales"])
         for path, param in self.target.namedparams():
-            if param.update_rule is not None:
+            rule = rules[id(param)]
+            if rule is not None and not _was_saved_without(rule, serializer[path[1:]]):
                 try:
-                    _check_stored_state(param, serializer[path[1:]])
-                    param.update_rule.serialize(serializer[path[1:]])
+                    _check_stored_state(param, rule, serializer[path[1:]])
+                    rule.serialize(serializer[path[1:]])
                 except NoStoredState:
                     if param.array is not None:  # One that was never sized counts steps too.
                         raise
-                _serialize_fp32_copy(param, serializer[path[1:]])
+                _serialize_fp32_copy(param, rule, serializer[path[1:]])
 
     def loss_scaling(self, interval: int = 1000, scale: float | None = None) -> None:
         """Scale gradients by `scale`, or by a factor that doubles every `interval` good steps."""
@@ -177,6 +203,37 @@ class Optimizer(Stepping):
             self._loss_scale = min(max(scale, 1), 65504)
 
 
+advise_on(Optimizer, {
+    "step": "optimizer.update()",
+    "zero_grad": "model.cleargrads(), then loss.backward() and optimizer.update()",
+    "param_groups": "optimizer.add_group(link, lr=...), or set an attribute such as optimizer.lr",
+    "state_dict load_state_dict": "sg.serializers.save_npz(path, optimizer) and load_npz",
+})  # fmt: skip
+
+
+def _refuse_if_unregistered(link: Link) -> None:
+    """Links may be left out on purpose, but not all that there are."""
+    if next(link.params(), None) is not None:
+        return
+    for holder in link.links():
+        for name, value in vars(holder).items():
+            if isinstance(value, Link) and next(value.params(), None) is not None:
+                raise ValueError(
+                    explained(
+                        f"{type(link).__name__} has no parameters to optimize.",
+                        cause=f"{type(holder).__name__}.{name} is a link that is not registered.",
+                        fix="assign layers under `with self.init_scope():`, in a sg.Chain.",
+                    )
+                )
+
+
+def _was_saved_without(rule: Any, serializer: Any) -> bool:
+    """In the files of Chainer and of release 0.1, a layer that came after `setup` has no rule."""
+    loader = getattr(serializer, "rehearsed", serializer)
+    is_late = getattr(rule, "_came_late", False)
+    return is_late and isinstance(loader, Deserializer) and optional(loader, "t", None) is None
+
+
 def _serialize_gradient_scales(target: Link, serializer: Any) -> None:
     """A parameter that a backward pass does not reach is updated at the scale of its last one."""
     params = dict(target.namedparams())
@@ -187,8 +244,7 @@ def _serialize_gradient_scales(target: Link, serializer: Any) -> None:
                 params[path]._loss_scale = scale
 
 
-def _serialize_fp32_copy(param: Any, serializer: Any) -> None:
-    rule = param.update_rule
+def _serialize_fp32_copy(param: Any, rule: Any, serializer: Any) -> None:
     if isinstance(serializer, Deserializer):
         stored = optional(serializer, "_fp32_param", None) if rule._use_fp32_update else None
         rule._fp32_param = None if stored is None else Variable(stored.copy(), name=param.name)
@@ -200,11 +256,11 @@ def _serialize_fp32_copy(param: Any, serializer: Any) -> None:
         optional(serializer, "_fp32_param", rule._fp32_param.array)
 
 
-def _check_stored_state(param: Any, serializer: Any) -> None:
+def _check_stored_state(param: Any, rule: Any, serializer: Any) -> None:
     """While a load is rehearsed, try it on a copy of a rule that has no state to compare with."""
     loader = getattr(serializer, "rehearsed", None)
-    if loader is not None and param.update_rule._state is None:
-        trial = copy.copy(param.update_rule)
+    if loader is not None and rule._state is None:
+        trial = copy.copy(rule)
         trial.serialize(loader)
         if isinstance(trial, BuiltInRule) and param.array is not None:
             for name in trial._state or ():
@@ -239,11 +295,72 @@ class GradientMethod(Optimizer):
 
     def setup(self, link: Link) -> Self:
         super().setup(link)
-        for param in link.params():
-            param.update_rule = self.create_update_rule()
-            if self._use_fp32_update:
-                param.update_rule.use_fp32_update()
+        vars(self).pop("_set_aside", None)
+        if hasattr(hyperparam := getattr(self, "hyperparam", None), "_groups"):
+            hyperparam._groups = ()  # type: ignore[union-attr]
+        self._give_rules({id(param): param for param in link.params()})
         return self
+
+    def _give_rules(self, params: dict[int, Parameter]) -> None:
+        """Put new rules on parameters. Any other optimizer of theirs keeps the rules it had."""
+        for other in list(_alive.values()):
+            if other is not self and isinstance(other, GradientMethod) and other.target is not None:
+                other._keep_rules_of(params)
+        for param in params.values():
+            earlier, rule = param.update_rule, self._new_rule()
+            is_enabled = param._starts_enabled if earlier is None else earlier.enabled
+            if earlier is not None:
+                earlier.enabled = True  # The switch that counts is that of `update_rule`.
+            if not is_enabled:
+                rule.enabled = False
+            param.update_rule, param._has_had_rule = rule, True
+
+    def _new_rule(self) -> UpdateRule:
+        rule = self.create_update_rule()
+        if self._use_fp32_update:
+            rule.use_fp32_update()
+        return rule
+
+    def _keep_rules_of(self, params: dict[int, Parameter]) -> None:
+        kept = {id(param) for param, _ in self._set_aside}
+        shared = {id(p): p for p in self.target.params() if id(p) in params and id(p) not in kept}
+        if shared:
+            self._set_aside += tuple(
+                [(p, p.update_rule or self._new_rule()) for p in shared.values()]
+            )
+
+    def _missing_rule(self, param: Parameter) -> Any:
+        if not param._has_had_rule:
+            self._give_rules({id(param): param})
+            param.update_rule._came_late = True
+        return param.update_rule
+
+    def add_group(self, params: Link | Iterable[Any], **settings: Any) -> Group:
+        """Give a link, or some links and parameters, their own values of hyperparameters.
+
+        `lr` is kept as `lr_scale`, a multiple of the optimizer's rate, which may be given instead.
+        So a schedule moves every group. The result has the settings as attributes, to change
+        later. Where groups overlap, the later one overrides just the settings that it has.
+        """
+        self.require_target()
+        rules = {id(param): rule for param, rule in self.params_and_rules()}
+        members = [params] if isinstance(params, Link | Variable) else list(params)
+        chosen = [p for x in members for p in (x.params() if isinstance(x, Link) else [x])]
+        if not chosen or any([rules.get(id(param)) is None for param in chosen]):
+            raise ValueError(
+                explained(
+                    "a group holds one or more parameters of the optimizer's target.",
+                    cause="it was given something else." if chosen else "it was given none.",
+                    fix="pass a part of the link that `setup` was given, or a list of parameters.",
+                )
+            )
+        group = Group(self.hyperparam)
+        for name, value in settings.items():
+            setattr(group, name, value)
+        self.hyperparam._groups += (group,)
+        for key in dict.fromkeys(map(id, chosen)):
+            rules[key].hyperparam._parent = group.over(rules[key].hyperparam._parent)
+        return group
 
     def reallocate_cleared_grads(self) -> None:
         """Give zeros to each parameter that has no gradient, and is not frozen."""
@@ -274,8 +391,11 @@ class GradientMethod(Optimizer):
         self.call_hooks("pre")
         self._steps.advance()
         if self.is_safe_to_update():
-            for param in self.target.params():
-                param.update()
+            for param, rule in self.params_and_rules():
+                if rule is param.update_rule:
+                    param.update()
+                elif is_updated(param):
+                    _update_beside_another(param, rule)
         self.call_hooks("post")
         self.update_loss_scale()
         if slot.recorder is not None:
@@ -288,5 +408,20 @@ class GradientMethod(Optimizer):
     def use_fp32_update(self, flag: bool = True) -> None:
         """Update float16 parameters through float32 copies."""
         self._use_fp32_update = flag
-        for param in () if self.target is None else self.target.params():
-            param.update_rule.use_fp32_update(flag)
+        for _, rule in () if self.target is None else self.params_and_rules():
+            if rule is not None:
+                rule.use_fp32_update(flag)
+
+
+def is_updated(param: Parameter) -> bool:
+    """Tell whether a parameter is neither frozen nor disabled."""
+    if param.update_rule is None:
+        return param.requires_grad and param._starts_enabled and not param._has_had_rule
+    return param.requires_grad and param.update_rule.enabled
+
+
+def _update_beside_another(param: Parameter, rule: UpdateRule) -> None:
+    """Each optimizer may have a float32 copy, which has to take up the other's steps."""
+    rule.follow(param)
+    rule.update(param)
+    param.note_new_values()

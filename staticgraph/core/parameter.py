@@ -23,6 +23,8 @@ class Parameter(Variable):
     initializer: Any = None
     _initial_device: Device = CPU  # Afterwards too, if the user has defined its class.
     _starts_with_zeros = False  # Whether `zerograd` came before the array.
+    _has_had_rule = False  # If so, an `update_rule` of None is the user's way to spare it.
+    _starts_enabled = True  # What `disable_update` leaves for a rule that is yet to come.
 
     def __init__(
         self,

@@ -134,6 +134,10 @@ class Sequential(ChainList):
         if isinstance(serializer, Checker):
             serializer.require_same_numbering()
 
+    def _printed_parts(self) -> list[tuple[str, Any]]:
+        parts = [x if isinstance(x, Link) else _type_name(x) for x in self._layers]
+        return [(str(index), part) for index, part in enumerate(parts)]
+
     def _adopt_chainers_state(self) -> None:
         super()._adopt_chainers_state()
         self._link_count = [0]

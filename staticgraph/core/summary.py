@@ -80,6 +80,9 @@ class DictSummary:
     def compute_mean(self) -> dict[str, Any]:
         return {key: summary.compute_mean() for key, summary in self._summaries.items()}
 
+    def total_weights(self) -> dict[str, float]:
+        return {key: float(summary._n) for key, summary in self._summaries.items()}
+
     def float_means(self) -> dict[str, float]:
         """Return the means as Python's numbers, which waits for a GPU."""
         return {key: float(mean) for key, mean in self.compute_mean().items()}

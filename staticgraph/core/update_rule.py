@@ -22,7 +22,8 @@ from staticgraph.support.arrays import Array, working_on
 class Hyperparameter:
     """Named settings. One that is not set here is looked up in the parent."""
 
-    __slots__ = ("_settings", "_parent", "_ranges")
+    __slots__ = ("_settings", "_parent", "_ranges", "_groups")
+    _groups: tuple[Group, ...]
     _settings: dict[str, Setting]
     _parent: Hyperparameter | None
     _ranges: dict[str, tuple[float, float]]  # Shared with the parent, where values are mostly set.
@@ -30,6 +31,7 @@ class Hyperparameter:
     def __init__(self, parent: Hyperparameter | None = None) -> None:
         self._settings = {}
         self._parent = parent
+        self._groups = ()
         self._ranges = {} if parent is None else parent._ranges
 
     @property
@@ -54,6 +56,8 @@ class Hyperparameter:
             super().__setattr__(name, value)
         else:
             self._settings[name] = self._checked(name, Setting(value))
+            for group in self._groups:
+                group._follow_rate()
 
     def confine(self, name: str, low: float, high: float) -> None:
         """Refuse values outside an open range, now and whenever the setting is assigned."""
@@ -105,6 +109,60 @@ class Hyperparameter:
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in sorted(self.get_dict().items()))
         return f"Hyperparameter({settings})"
+
+
+class Group(Hyperparameter):
+    """The settings of some parameters, between their optimizer's and each one's own.
+
+    Its learning rate is `lr_scale` times the optimizer's, so that any schedule moves both.
+    """
+
+    __slots__ = ()
+
+    @property
+    def lr(self) -> Any:
+        """The learning rate, which Adam calls `alpha`."""
+        return self._setting(self._rate_name() or "lr").read()
+
+    def _rate_name(self) -> str | None:
+        assert self._parent is not None
+        settings = self._parent._settings
+        return "lr" if "lr" in settings else "alpha" if "alpha" in settings else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Hyperparameter.__slots__:
+            super().__setattr__(name, value)
+            return
+        assert self._parent is not None
+        rate, known = self._rate_name(), self._parent._settings
+        if rate is not None and name in ("lr", rate):
+            if not (whole := getattr(self._parent, rate)):
+                cause = f"it is kept as a multiple of the optimizer's {rate}, which is 0."
+                raise ValueError(explained(f"a group cannot take {name}.", cause, "give lr_scale."))
+            name, value = "lr_scale", value / whole
+        elif name not in known and not (rate and name == "lr_scale"):
+            cause, fix = "its optimizer has no such setting.", f"give one of {', '.join(known)}."
+            raise TypeError(explained(f"a group cannot take {name}.", cause, fix))
+        super().__setattr__(name, value)
+        self._follow_rate()
+
+    def __delattr__(self, name: str) -> None:
+        is_rate = name in ("lr_scale", "lr", rate := self._rate_name())
+        super().__delattr__("lr_scale" if is_rate else name)
+        if is_rate:
+            super().__delattr__(str(rate))
+
+    def over(self, below: Hyperparameter | None) -> Hyperparameter:
+        """Return what has this group's settings, now and later, and otherwise those of `below`."""
+        if below is self._parent:
+            return self
+        view = Hyperparameter(below)
+        view._settings = self._settings
+        return view
+
+    def _follow_rate(self) -> None:
+        if "lr_scale" in self._settings and (rate := self._rate_name()):
+            self._settings[rate] = Setting(getattr(self._parent, rate) * self.lr_scale)
 
 
 class HyperparameterProxy:
@@ -170,6 +228,7 @@ class UpdateRule(Stepping):
     """
 
     _use_fp32_update = False
+    _came_late = False  # Whether its parameter joined the target after `setup`.
     _fp32_param: Variable | None = None
     _loaded_fp32: Array = None  # A stored copy, until the parameter has been loaded too.
 
@@ -235,6 +294,7 @@ class UpdateRule(Stepping):
         self._prepare(param)
         if loss_scale is not None and param.grad is not None:
             param.grad /= loss_scale
+            param._loss_scale = None  # Later hooks and optimizers must not allow for it again.
         self._run_with_hooks(param)
 
     def _run_with_hooks(self, param: Variable) -> None:

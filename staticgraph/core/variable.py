@@ -6,11 +6,12 @@ import math
 import operator
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from staticgraph.core import debugging
+from staticgraph.core.array_like import ArrayLike
 from staticgraph.core.hooks import evaluate_observed
 from staticgraph.core.recording import slot
 from staticgraph.core.row_gradients import RowGradient, held_gradient
@@ -25,7 +26,7 @@ from staticgraph.devices.device import (
     require_one_device,
 )
 from staticgraph.errors import ShapeError, explained
-from staticgraph.ir import indexing, ops
+from staticgraph.ir import elementwise, indexing, ops
 from staticgraph.ir.composite import Composite
 from staticgraph.ir.movement import Reshape
 from staticgraph.ir.obstacles import Obstacle
@@ -41,13 +42,13 @@ from staticgraph.support.arrays import (
     one_sequence,
     working_on,
 )
-from staticgraph.support.configuration import config
+from staticgraph.support.configuration import config, get_dtype
 
 VariableLike: TypeAlias = Any
 """A Variable, or an array, which counts as a Variable that needs no gradient."""
 
 
-class Variable(Operand, Arithmetic, DeviceResident):
+class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
     """An array with a gradient, and a link to the function that produced it."""
 
     # Every instance has these. A class default would keep Python from specializing their uses.
@@ -345,10 +346,10 @@ class Variable(Operand, Arithmetic, DeviceResident):
     def T(self) -> Variable:
         return distinct(ops.transpose(self), self)
 
-    def mean(self, axis: Any = None, *, weights: Any = None, keepdims: bool = False) -> Variable:
-        if weights is None:
-            return ops.mean(self, axis, keepdims)
-        return ops.weighted_mean(self, as_variable(weights), axis, keepdims)
+    def detach(self) -> Variable:
+        """Return a Variable with the same array, no history and no need of a gradient."""
+        recorder = slot.recorder
+        return wrap(self._data if recorder is None else recorder.data_of(self), False)
 
     def __getitem__(self, key: Any) -> Variable:
         return indexing.get_item(self, indexing.as_chainer_reads(key))
@@ -383,6 +384,8 @@ class Variable(Operand, Arithmetic, DeviceResident):
             return other
         dtype = self._data.dtype
         if dtype.kind != "f":
+            if dtype.kind == "b" and (number := _beside_booleans(other, self)) is not None:
+                return number
             _refuse_fractions(self, other)
         if isinstance(other, Operand):  # A tracer, which may pass for a scalar.
             other = ops.cast(other, dtype)
@@ -397,12 +400,6 @@ class Variable(Operand, Arithmetic, DeviceResident):
 
     def _bind(self, op: Op, operands: Sequence[Value]) -> Variable:
         return apply(op, operands)
-
-    def _refuse_comparison(self, *other: Any) -> NoReturn:
-        raise TypeError("a Variable has no truth value or order; compare its .array")
-
-    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_comparison
-    __hash__ = None  # type: ignore[assignment]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle has the array and the gradient, and no history."""
@@ -490,6 +487,36 @@ def promoted(*values: Value) -> Sequence[Value]:
     return [ops.cast(x, widest) if dtype in floats else x for x, dtype in pairs]
 
 
+def as_variable_like(value: Any, like: Variable) -> Variable:
+    """Return a number as a Variable of no axes, with the dtype and the device of `like`."""
+    if not isinstance(value, int | float | np.generic):
+        return as_variable(value)
+    value = like._coerce(value)
+    return ops.full((), value, like) if type(value) in SCALAR_TYPES else as_variable(value)
+
+
+def _beside_booleans(other: Any, mask: Variable) -> Value | None:
+    """Keep the other operand a number, so that `apply` converts the mask: `1 - mask` is no mask."""
+    if isinstance(other, np.generic) or is_array(other):
+        if other.dtype.kind == "b":
+            return None
+        return as_variable_like(other, ops.full((), 0, mask, other.dtype))
+    if isinstance(other, bool) or not isinstance(other, int | float):
+        return None
+    return as_variable_like(other, ops.full((), 0, mask, get_dtype()))
+
+
+def _with_booleans_as_numbers(op: Op, operands: Sequence[Value]) -> list[Value] | None:
+    """In arithmetic with numbers, a mask counts as ones and zeros."""
+    if op not in (elementwise.add, elementwise.subtract, elementwise.multiply, elementwise.divide):
+        return None
+    dtypes = [x.dtype for x in operands if type(x) not in SCALAR_TYPES]
+    numbers = [dtype for dtype in dtypes if dtype.kind != "b"]
+    if len(dtypes) != 2 or len(numbers) != 1:
+        return None
+    return [ops.cast(as_variable(x), numbers[0]) for x in operands]
+
+
 def _refuse_fractions(integers: Variable, other: Any) -> None:
     if isinstance(other, float) and not isinstance(other, np.generic):
         is_lost = not float(other).is_integer()
@@ -524,6 +551,8 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
         _reject_non_arrays(op, arrays)
         raise
     except ShapeError:
+        if (counted := _with_booleans_as_numbers(op, operands)) is not None:
+            return apply(op, counted)
         if config.type_check or all(map(operator.is_, widened := promoted(*operands), operands)):
             raise
         keep_python(Obstacle.UNGUARDED, "it mixes dtypes, with config.type_check off")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,17 @@ from staticgraph.errors import explained
 from staticgraph.ir import ops
 from staticgraph.ir.op import Operand
 from staticgraph.support.arrays import Array, is_array, is_gpu_array, loaded_cupy, working_on
-from staticgraph.support.tree import map_leaves
+from staticgraph.support.tree import leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class Collated:
+    """A batch that needs no stacking: an array, or a tuple or dictionary of them."""
+
+    arrays: Any
+
+    def __len__(self) -> int:
+        return next((len(x) for x in leaves(self.arrays) if getattr(x, "shape", ())), 1)
 
 
 class Converter:
@@ -67,6 +78,8 @@ def concat_examples(batch: Sequence[Any], device: Any = None, padding: Any = Non
     With `padding`, a value or one for each field, examples of different shapes are filled up to
     the largest.
     """
+    if isinstance(batch, Collated):
+        return to_device(device, batch.arrays)
     if len(batch) == 0:
         raise ValueError("the batch is empty")
     first = batch[0]

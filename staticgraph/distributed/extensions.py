@@ -26,11 +26,16 @@ __all__ = ["AllreducePersistent", "GenericMultiNodeEvaluator", "multi_node_snaps
 
 
 def create_multi_node_evaluator(actual_evaluator: Any, communicator: CommunicatorBase) -> Any:
-    """Make an Evaluator report, for each value, the plain mean over the ranks that have it."""
+    """Make an Evaluator report, for each value, the mean over all ranks' examples.
+
+    With an `evaluate` of your own, the ranks that have a value count equally.
+    """
     evaluate_here = actual_evaluator.evaluate
 
     def evaluate() -> dict[str, Any]:
-        mine = {key: CPU.send(as_array(value)) for key, value in evaluate_here().items()}
+        actual_evaluator.weights = {}
+        means, weights = evaluate_here(), actual_evaluator.weights
+        mine = {key: (CPU.send(as_array(x)), weights.get(key, 1)) for key, x in means.items()}
         summary = DictSummary()
         for result in communicator.allgather(mine):
             summary.add(result)
@@ -73,7 +78,7 @@ class GenericMultiNodeEvaluator(Evaluator):
     def __call__(self, trainer: Any = None) -> Any:
         """Return what `aggregate` returns on the root, and None elsewhere."""
         with inference(), silenced():
-            mine = [call_with(self.calc_local, arrays) for arrays in self._batches()]
+            mine = [call_with(self.calc_local, arrays) for arrays, _ in self._batches()]
         gathered = self.comm.gather_obj(mine, self.root)
         if gathered is None:
             return None

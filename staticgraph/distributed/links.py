@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from typing import Any
 
@@ -74,7 +75,7 @@ class MultiNodeChainList(ChainList):
 
 
 class MultiNodeBatchNormalization(BatchNormalization):
-    """Batch normalization over the batches of all ranks, which must be of one size."""
+    """Batch normalization over the batches of all ranks, each counting by its size."""
 
     def __init__(
         self,
@@ -96,17 +97,18 @@ class MultiNodeBatchNormalization(BatchNormalization):
     def _train(self, x: Variable, gamma: Any, beta: Any, decay: float) -> Variable:
         wide, gamma, beta = standardizing.in_working_dtype("batch_normalization", x, gamma, beta)
         axes = standardizing.batch_axes(wide, self.axis, gamma, beta, self.avg_mean)
-        mean = self._mean(wide, axes)
+        sums = ops.sum(wide, axes, keepdims=True)
+        # The count of elements travels in the same message.
+        count = ops.full((1,), 1, wide) * math.prod([wide.shape[axis] for axis in axes])
+        totals = self.comm.allreduce(ops.concat([ops.reshape(sums, (sums.size,)), count], 0))
+        count = ops.stop_gradient(totals[sums.size])
+        mean = ops.reshape(totals[: sums.size], sums.shape) / count
         centered = wide - mean
-        var = self._mean(centered * centered, axes)
-        count = wide.size // max(mean.size, 1) * self.comm.size
+        var = self.comm.allreduce(ops.sum(centered * centered, axes, keepdims=True)) / count
         standardizing.move_average(self.avg_mean, mean, decay)
-        standardizing.move_average(self.avg_var, var, decay, count / max(count - 1, 1))
+        standardizing.move_average(self.avg_var, var * (count / ops.maximum(count - 1, 1)), decay)
         scale = ops.reshape(gamma, mean.shape) * standardizing.inverse_deviation(var, self.eps)
         return ops.cast(centered * scale + ops.reshape(beta, mean.shape), x.dtype)
-
-    def _mean(self, x: Variable, axes: tuple[int, ...]) -> Variable:
-        return self.comm.allreduce(ops.mean(x, axes, keepdims=True)) / self.comm.size
 
 
 def _check_backend(name: str) -> None:

@@ -1,14 +1,17 @@
 """Differentiable functions of Variables and arrays. Each module's `__all__` is published here."""
 
 import inspect as _inspect
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from staticgraph.functions.activation import *
 from staticgraph.functions.array.joining import *
+from staticgraph.functions.array.lookup import *
 from staticgraph.functions.array.padding import *
 from staticgraph.functions.array.selection import *
 from staticgraph.functions.array.shapes import *
 from staticgraph.functions.array.sorting import *
 from staticgraph.functions.attention import *
+from staticgraph.functions.conv.adaptive import *
 from staticgraph.functions.conv.convolution import *
 from staticgraph.functions.conv.pooling import *
 from staticgraph.functions.conv.regions import *
@@ -35,5 +38,8 @@ from staticgraph.functions.recomputation import *
 from staticgraph.functions.rnn.n_step import *
 from staticgraph.functions.rnn.recurrent import *
 from staticgraph.functions.scanning import *
+from staticgraph.support.spellings import name_refuser as _name_refuser
 
-__all__ = sorted(name for name, value in globals().items() if _inspect.isfunction(value))
+__all__ = sorted(n for n, value in globals().items() if _inspect.isfunction(value) and n[0] != "_")
+if not _TYPE_CHECKING:  # A type checker would take any name for good.
+    __getattr__ = _name_refuser(__name__)

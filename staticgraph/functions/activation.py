@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_float, require, widened, without_negative_zero
+from staticgraph.functions.arguments import (
+    as_float,
+    require,
+    widened,
+    without_negative_zero,
+)
 from staticgraph.ir import Array, Composite, Saves, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import common_dtype
 from staticgraph.support import unpatched
+from staticgraph.support.spellings import refuse_keywords
 
 __all__ = [
     "clipped_relu", "crelu", "elu", "gelu", "hard_sigmoid", "leaky_relu", "log_softmax", "maxout",
@@ -126,10 +132,12 @@ class Softmax(Activation):
         return y * (gy - ops.sum(y * gy, self.axis, keepdims=True))
 
 
-def softmax(x: VariableLike, axis: int = 1) -> Variable:
+def softmax(x: VariableLike, axis: int = 1, **unknown: Never) -> Variable:
     """Return probabilities along `axis`. Large inputs do not overflow."""
+    if unknown:
+        refuse_keywords("softmax", unknown)
     x = as_variable(x)
-    return Softmax(ops.normalize_axis(axis, x))(x)
+    return ops.cast(Softmax(ops.normalize_axis(axis, x))(widened(x)), x.dtype)
 
 
 @operation
@@ -144,14 +152,16 @@ class LogSoftmax(Activation):
         return gy - ops.exp(y) * ops.sum(gy, self.axis, keepdims=True)
 
 
-def log_softmax(x: VariableLike, axis: int = 1) -> Variable:
+def log_softmax(x: VariableLike, axis: int = 1, **unknown: Never) -> Variable:
     """Return log-probabilities along `axis`. Large inputs do not overflow.
 
     >>> log_softmax(np.array([[1000.0, 1000.0]])).array.round(3)
     array([[-0.693, -0.693]])
     """
+    if unknown:
+        refuse_keywords("log_softmax", unknown)
     x = as_variable(x)
-    return LogSoftmax(ops.normalize_axis(axis, x))(x)
+    return ops.cast(LogSoftmax(ops.normalize_axis(axis, x))(widened(x)), x.dtype)
 
 
 @operation

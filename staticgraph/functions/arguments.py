@@ -7,7 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.variable import Variable, VariableLike, as_variable, promoted
+from staticgraph.core.variable import (
+    Variable,
+    VariableLike,
+    as_variable,
+    as_variable_like,
+    promoted,
+)
 from staticgraph.errors import ShapeError, explained
 from staticgraph.ir import Value, describe, ops
 from staticgraph.ir.elementwise import common_dtype
@@ -33,8 +39,29 @@ def as_float(function: str, x: VariableLike) -> Variable:
     return x
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def as_operands(*operands: Any) -> list[Variable]:
+    """Return Variables. Python's numbers take the dtype of the first operand that is no number."""
+    if not any(map(_is_number, operands)):
+        return list(map(as_variable, operands))
+    like = next((as_variable(x) for x in operands if not _is_number(x)), None)
+    if like is None:
+        return [as_variable(x) for x in operands]  # It raises.
+    return [as_variable_like(x, like) for x in operands]
+
+
 def as_alike(function: str, **operands: VariableLike) -> list[Variable]:
     """Return floating-point Variables of one shape and dtype."""
+    if any(map(_is_number, operands.values())):  # A number stands for an array that is full of it.
+        given = dict(zip(operands, as_operands(*operands.values()), strict=True))
+        shape = next(given[name].shape for name, x in operands.items() if not _is_number(x))
+        operands = {
+            name: ops.broadcast_to(given[name], shape) if _is_number(x) else x
+            for name, x in operands.items()
+        }
     variables = {name: as_variable(x) for name, x in operands.items()}
     if len({x.dtype for x in variables.values()}) > 1 and not config.type_check:
         variables = dict(zip(variables, promoted(*variables.values()), strict=True))

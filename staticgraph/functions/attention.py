@@ -1,4 +1,4 @@
-"""Attention, which Chainer does not have."""
+"""Attention and rotary positions, which Chainer does not have."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import softmax
-from staticgraph.functions.arguments import as_float, require
+from staticgraph.functions.arguments import as_float, as_labels, on_device_of, require, widened
 from staticgraph.functions.noise import dropout
 from staticgraph.ir import ops
+from staticgraph.ir.elementwise import common_dtype
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = ["rotary_embedding", "scaled_dot_product_attention"]
 
 
 def scaled_dot_product_attention(
@@ -43,6 +44,8 @@ def scaled_dot_product_attention(
         key=key,
         value=value,
     )
+    dtype = common_dtype("attention", (query, key, value), "f")
+    query, key, value = widened(query), widened(key), widened(value)  # Scores outgrow float16.
     scores = ops.matmul(query, key, transb=True)
     scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     allowed = ops.less_equal(ops.iota(scores, -1), ops.iota(scores, -2)) if causal else None
@@ -62,4 +65,55 @@ def scaled_dot_product_attention(
     weights = softmax(scores, -1)
     if may_hide_all:
         weights = ops.where(allowed, weights, 0)
-    return ops.matmul(dropout(weights, dropout_ratio) if dropout_ratio else weights, value)
+    weights = dropout(weights, dropout_ratio) if dropout_ratio else weights
+    return ops.cast(ops.matmul(weights, value), dtype)
+
+
+def rotary_embedding(
+    x: VariableLike,
+    positions: VariableLike | None = None,
+    *,
+    base: float = 10000.0,
+    interleaved: bool = False,
+) -> Variable:
+    """Turn pairs of features by angles that grow with the position (RoPE).
+
+    Args:
+        x: Queries or keys, (..., length, depth), with an even depth.
+        positions: Integers that broadcast to (..., length). By default 0, 1, 2 and so on.
+        base: Pair `i` turns by `position * base ** (-2 * i / depth)`.
+        interleaved: Whether pair `i` is features `2 * i` and `2 * i + 1`, as in GPT-J, and not
+            `i` and `i + depth / 2`, as in Hugging Face's Llama.
+
+    Returns:
+        A Variable shaped like `x`.
+
+    >>> rotary_embedding(np.float32([[1, 0], [1, 0]])).array.round(2)
+    array([[1.  , 0.  ],
+           [0.54, 0.84]], dtype=float32)
+    """
+    x = as_float("rotary_embedding", x)
+    summary = "rotary_embedding takes (..., length, depth), with an even depth."
+    require(x.ndim >= 2 and x.shape[-1] % 2 == 0, summary, "split the heads off first.", x=x)
+    if not base > 0:
+        raise ValueError(f"rotary_embedding's base must be positive, and is {base}")
+    wide, half = widened(x), x.shape[-1] // 2
+    if positions is None:
+        places = ops.iota(wide, -2)
+    else:
+        places = as_labels("rotary_embedding", positions)
+        sizes = zip(places.shape[::-1], x.shape[-2::-1], strict=False)
+        fits = places.ndim < x.ndim and all([size in (1, full) for size, full in sizes])
+        summary = "rotary_embedding takes positions that broadcast to all but the last axis of x."
+        require(fits, summary, "give (length,), or (batch, 1, length).", x=x, positions=places)
+        places = ops.reshape(places, (*places.shape, 1))
+    speeds = on_device_of(x, [base ** (-i / half) for i in range(half)], wide.dtype)
+    angles = ops.cast(places, wide.dtype) * speeds
+    cos, sin = ops.cos(angles), ops.sin(angles)
+    a, b = (
+        (wide[..., ::2], wide[..., 1::2]) if interleaved else (wide[..., :half], wide[..., half:])
+    )
+    turned = [a * cos - b * sin, a * sin + b * cos]
+    if interleaved:
+        turned = [ops.reshape(part, (*part.shape, 1)) for part in turned]
+    return ops.cast(ops.reshape(ops.concat(turned, -1), x.shape), x.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from staticgraph.functions.dense import as_rows, linear
 from staticgraph.ir import Array, Shape, ops
 from staticgraph.ir.elementwise import add, multiply
 from staticgraph.support.configuration import config
+from staticgraph.support.spellings import refuse_keywords
 
 __all__ = ["dropout", "gaussian", "gumbel_softmax", "rrelu", "simplified_dropconnect"]
 
@@ -27,12 +28,19 @@ def keep_mask(shape: Shape, ratio: float, like: Variable, may_drop_all: bool = F
 
 
 def dropout(
-    x: VariableLike, ratio: float = 0.5, *, mask: Array = None, return_mask: bool = False
+    x: VariableLike,
+    ratio: float = 0.5,
+    *,
+    mask: Array = None,
+    return_mask: bool = False,
+    **unknown: Never,
 ) -> Any:
     """While `config.train`, zero each element with probability `ratio` and scale up the rest.
 
     `return_mask` also returns the array that `x` was multiplied by, and `mask` reuses one.
     """
+    if unknown:
+        refuse_keywords("dropout", unknown)
     y = x = as_variable(x)
     if config.train:
         if mask is None:

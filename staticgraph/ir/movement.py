@@ -61,7 +61,7 @@ class Transpose(View):
             raise ShapeError(
                 f"cannot transpose {describe(x)} by {self.axes}.",
                 cause="the axes are not a permutation of the array's.",
-                fix=f"name each of its {len(x.shape)} axes once.",
+                fix=f"name each of its {len(x.shape)} axes once; x.swapaxes(a, b) exchanges two.",
             )
         return Spec(tuple([x.shape[axis] for axis in self.axes]), x.dtype)
 

@@ -1,5 +1,6 @@
 """Layers that own parameters. Each module's `__all__` is published here."""
 
+from staticgraph.links.attention import *
 from staticgraph.links.blocks import *
 from staticgraph.links.classifier import *
 from staticgraph.links.convolution import *

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Never, Self
 
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
@@ -13,6 +13,7 @@ from staticgraph.functions.conv import convolution
 from staticgraph.functions.conv.sliding import Sizes, as_images, per_axis
 from staticgraph.initializers import as_initializer
 from staticgraph.ir import Shape
+from staticgraph.support.spellings import refuse_keywords
 
 __all__ = [
     "Convolution1D", "Convolution2D", "Convolution3D", "ConvolutionND", "Deconvolution1D",
@@ -177,7 +178,10 @@ class Convolution2D(ConvolutionND):
         *,
         dilate: Sizes = 1,
         groups: int = 1,
+        **unknown: Never,
     ) -> None:
+        if unknown:
+            refuse_keywords("Convolution2D", unknown)
         settings = stride, pad, nobias, initialW, initial_bias, False, dilate, groups
         super().__init__(2, in_channels, out_channels, ksize, *settings)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Never, Self
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from staticgraph.core.variable import Variable, VariableLike, as_array, as_varia
 from staticgraph.errors import ShapeError
 from staticgraph.initializers import Initializer, Normal, as_initializer
 from staticgraph.ir import describe
+from staticgraph.support.spellings import refuse_keywords
 
 __all__ = ["Bilinear", "EmbedID", "Highway", "Linear", "Maxout", "SimplifiedDropconnect"]
 
@@ -35,7 +36,9 @@ class Linear(Link):
         nobias: bool = False,
         initialW: Any = None,
         initial_bias: Any = None,
+        **unknown: Never,
     ) -> None:
+        refuse_keywords(type(self).__name__, unknown)
         super().__init__()
         if out_size is None:
             in_size, out_size = None, in_size
@@ -83,6 +86,13 @@ class Linear(Link):
         cause = f"x is {describe(x)} and {name}.W is {describe(self.W)}."
         outputs, expected = self.W.shape
         received = math.prod(x.shape[n_batch_axes:])
+        if received != expected and x.shape[-1] == expected:
+            return ShapeError(
+                f"{name} takes {expected} features per sample but received {received}.",
+                cause=f"{cause} It flattens all axes after the first {n_batch_axes}.",
+                fix="to act on the last axis alone, declare it as L.Dense, or call it with "
+                f"n_batch_axes={x.ndim - 1}.",
+            )
         if received != expected:
             return ShapeError(
                 f"{name} takes {expected} features per sample but received {received}.",
@@ -117,6 +127,10 @@ class EmbedID(Link):
         """Return a table that starts from a copy of `W`."""
         in_size, out_size = W.shape
         return cls(in_size, out_size, as_array(W), ignore_label)
+
+    @property
+    def printable_specs(self) -> Iterator[tuple[str, Any]]:
+        yield from zip(("in_size", "out_size"), self.W.shape, strict=True)
 
     def forward(self, x: VariableLike) -> Variable:
         """Return the vectors of the integers `x`, along a new last axis."""

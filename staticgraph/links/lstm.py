@@ -95,6 +95,10 @@ class _LSTMWeights(Chain):
         for parameter, values in zip((lateral.W, upward.W, upward.b), (*blocks, bias), strict=True):
             overwrite(parameter.array, values.reshape(parameter.shape))
 
+    def _finish_initializing(self) -> None:
+        if self.upward.W.is_initialized:
+            self._initialize_params()
+
     def _step(self, c: Any, h: Any, x: Variable) -> tuple[Variable, Variable]:
         if not self.upward.W.is_initialized:
             self.upward._initialize_params(math.prod(x.shape[1:]))

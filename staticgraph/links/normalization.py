@@ -234,18 +234,20 @@ class _PerSample(Link):
             self.gamma.initialize(size)
             self.beta.initialize(size)
 
-    def _accept(self, x: VariableLike) -> Variable:
+    def _accept(self, x: VariableLike, axis: int = 1) -> Variable:
         x = as_variable(x)
         if not self.gamma.is_initialized:
-            self._initialize_params(x.shape[ops.normalize_axis(1, x)])
+            self._initialize_params(x.shape[ops.normalize_axis(axis, x)])
         return x
 
 
 class LayerNormalization(_PerSample):
-    """Normalizes each row of a (batch, size) input."""
+    """Normalizes the last axis of a (..., size) input."""
 
     def forward(self, x: VariableLike) -> Variable:
-        return standardizing.layer_normalization(self._accept(x), self.gamma, self.beta, self.eps)
+        return standardizing.layer_normalization(
+            self._accept(x, -1), self.gamma, self.beta, self.eps
+        )
 
 
 class GroupNormalization(_PerSample):

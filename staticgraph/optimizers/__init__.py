@@ -1,5 +1,7 @@
 """Optimizers. Every built-in rule compiles, and its hyperparameters may change at any step."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from staticgraph.optimizers.adam import AdaBound, Adam, AdamW, AMSBound, AMSGrad, LazyAdam
 from staticgraph.optimizers.adaptive import (
     MSVAG,
@@ -11,6 +13,7 @@ from staticgraph.optimizers.adaptive import (
 )
 from staticgraph.optimizers.sgd import SGD, CorrectedMomentumSGD, MomentumSGD, NesterovAG
 from staticgraph.support.patches import watch as _watch_for_patches
+from staticgraph.support.spellings import name_refuser as _name_refuser
 
 __all__ = [
     "AMSBound", "AMSGrad", "AdaBound", "AdaDelta", "AdaGrad", "Adam", "AdamW",
@@ -19,3 +22,5 @@ __all__ = [
 ]  # fmt: skip
 
 _watch_for_patches()
+if not _TYPE_CHECKING:  # A type checker would take any name for good.
+    __getattr__ = _name_refuser(__name__)

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.scalars import Setting
-from staticgraph.core.update_rule import BuiltInRule, Hyperparameter
+from staticgraph.core.update_rule import BuiltInRule, Hyperparameter, HyperparameterProxy
 from staticgraph.core.variable import Variable
+from staticgraph.errors import explained
 from staticgraph.optimizers.base import BuiltInOptimizer
 from staticgraph.optimizers.rowwise import RowwiseRule
 from staticgraph.optimizers.subnormals import clear_subnormals
@@ -59,7 +60,7 @@ class AdamRule(BuiltInRule):
         v += (1 - number("beta2")) * (grad * grad - v)
         if hyperparam.amsgrad:
             v = unpatched.maximum(state["vhat"], v, out=state["vhat"])
-        root = unpatched.sqrt(v.astype(np.float32) if half else v) + number("eps")
+        root = unpatched.sqrt(v.astype(np.float32) if half else v) + self._eps(t)
         eta, alpha_t = number("eta"), _corrected_alpha(number, t)
         if hyperparam.adabound:
             final = number("final_lr") * number("alpha") / self._initial_alpha.operand()
@@ -68,11 +69,17 @@ class AdamRule(BuiltInRule):
             change = eta * unpatched.minimum(unpatched.maximum(alpha_t / root, lower), upper) * m
         else:
             change = m / root * (eta * alpha_t)
-        kept = 1 - eta * number("weight_decay_rate")
+        kept = 1 - eta * self._decay()
         if type(kept) is not float or kept != 1:  # Eager mode can skip a pass over the data.
             data *= kept
         data -= change
         clear_subnormals(t, m, state["v"])
+
+    def _eps(self, t: Any) -> Any:
+        return self.hyperparam.operand("eps")
+
+    def _decay(self) -> Any:
+        return self.hyperparam.operand("weight_decay_rate")
 
 
 class Adam(BuiltInOptimizer, rule=AdamRule):
@@ -97,8 +104,96 @@ class Adam(BuiltInOptimizer, rule=AdamRule):
     lr = alpha_t
 
 
+class ProportionalDecayRule(AdamRule):
+    """AdamW as PyTorch computes it."""
+
+    def _eps(self, t: Any) -> Any:
+        number = self.hyperparam.operand
+        return number("eps") * (1 - number("beta2") ** t) ** 0.5
+
+    def _decay(self) -> Any:
+        return self.hyperparam.operand("alpha") * self.hyperparam.operand("weight_decay")
+
+
+class _Decay(HyperparameterProxy):
+    """One of AdamW's two settings for decay. The one that it was not made with would be ignored."""
+
+    def __init__(self, name: str, other: str) -> None:
+        super().__init__(name)
+        self._name, self._other = name, other
+
+    def __set__(self, obj: Any, value: Any) -> None:
+        if hasattr(obj.hyperparam, self._other):
+            cause, fix = f"it was made with {self._other}.", f"set {self._other}."
+            raise AttributeError(explained(f"this AdamW has no {self._name}.", cause, fix))
+        super().__set__(obj, value)
+
+
 class AdamW(Adam):
-    """Adam with decoupled weight decay, which `weight_decay_rate` sets."""
+    """Adam with decoupled weight decay, in Chainer's meaning or in PyTorch's.
+
+    With Adam's arguments, a step multiplies each weight by `1 - eta * weight_decay_rate`,
+    whatever the learning rate is.
+
+    With any of `lr`, `weight_decay` (0.01 by default) and `betas`, it is PyTorch's AdamW: the
+    factor is `1 - lr * weight_decay`, and `eps` is added to the root of the corrected second
+    moment. The attribute `lr` is then another name for `alpha`.
+    """
+
+    weight_decay = _Decay("weight_decay", "weight_decay_rate")
+    weight_decay_rate = _Decay("weight_decay_rate", "weight_decay")  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        alpha: float = AdamRule.defaults["alpha"],
+        beta1: float = AdamRule.defaults["beta1"],
+        beta2: float = AdamRule.defaults["beta2"],
+        eps: float = AdamRule.defaults["eps"],
+        eta: float = AdamRule.defaults["eta"],
+        weight_decay_rate: float = 0,
+        amsgrad: bool = False,
+        adabound: bool = False,
+        final_lr: float = AdamRule.defaults["final_lr"],
+        gamma: float = AdamRule.defaults["gamma"],
+        *,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        betas: tuple[float, float] | None = None,
+    ) -> None:
+        has_two_rates = lr is not None and alpha != AdamRule.defaults["alpha"]
+        is_pytorchs = any(value is not None for value in (lr, weight_decay, betas))
+        if is_pytorchs and (weight_decay_rate or has_two_rates):
+            raise TypeError(
+                explained(
+                    "AdamW takes Chainer's names or PyTorch's, and not both.",
+                    cause="weight_decay is multiplied by the learning rate, and weight_decay_rate "
+                    "is not.",
+                    fix="give lr and weight_decay, or alpha and weight_decay_rate.",
+                )
+            )
+        beta1, beta2 = betas or (beta1, beta2)
+        others = eps, eta, weight_decay_rate, amsgrad, adabound, final_lr, gamma
+        super().__init__(alpha if lr is None else lr, beta1, beta2, *others)
+        if is_pytorchs:
+            del self.hyperparam.weight_decay_rate
+            self.weight_decay = 0.01 if weight_decay is None else weight_decay
+
+    def _is_pytorchs(self) -> bool:
+        return hasattr(self.hyperparam, "weight_decay")
+
+    @property
+    def lr(self) -> float:
+        return self.alpha if self._is_pytorchs() else self.alpha_t
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        if not self._is_pytorchs():
+            cause, fix = "it follows from alpha.", "set alpha, or make it with AdamW(lr=...)."
+            raise AttributeError(explained("this AdamW's lr cannot be set.", cause, fix))
+        self.alpha = value
+
+    def create_update_rule(self) -> BuiltInRule:
+        return (ProportionalDecayRule if self._is_pytorchs() else AdamRule)(self.hyperparam)
 
 
 class LazyAdamRule(RowwiseRule, AdamRule):

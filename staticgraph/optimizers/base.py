@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self, dataclass_transform
 
+from staticgraph.core.link import Link
 from staticgraph.core.optimizer import GradientMethod
 from staticgraph.core.update_rule import BuiltInRule, HyperparameterProxy
+from staticgraph.errors import explained
+from staticgraph.support.spellings import refuse_keywords
 
 
 @dataclass_transform(eq_default=False)
@@ -29,9 +34,24 @@ class BuiltInOptimizer(GradientMethod):
                 setattr(cls, name, HyperparameterProxy(name))
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if cls.__module__.startswith("staticgraph."):  # Another class has arguments of its own.
+            cls._check_arguments(args, kwargs)
         optimizer = super().__new__(cls)
         GradientMethod.__init__(optimizer)  # A dataclass's own __init__ calls no other.
         return optimizer
+
+    @classmethod
+    def _check_arguments(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if args and isinstance(args[0], Link | Iterator | list):
+            raise TypeError(
+                explained(
+                    f"{cls.__name__} takes only hyperparameters.",
+                    cause=f"it was given a {type(args[0]).__name__}.",
+                    fix=f"give it the model afterwards: {cls.__name__}(...).setup(model).",
+                )
+            )
+        known = inspect.signature(cls.__init__).parameters
+        refuse_keywords(cls.__name__, {k: v for k, v in kwargs.items() if k not in known})
 
     def create_update_rule(self) -> BuiltInRule:
         return self._rule(self.hyperparam)

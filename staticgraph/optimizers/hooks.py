@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core import random
-from staticgraph.core.optimizer import Optimizer
+from staticgraph.core.followed import distinct
+from staticgraph.core.optimizer import Optimizer, is_updated
 from staticgraph.core.row_gradients import nonzero_gradient
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import sent_beside
@@ -21,6 +22,11 @@ __all__ = [
     "GradientClipping", "GradientHardClipping", "GradientLARS", "GradientNoise", "Lasso",
     "WeightDecay",
 ]  # fmt: skip
+
+
+def _scale_of(param: Variable) -> float:
+    """Return the factor that loss scaling has put on a gradient, and the update will take off."""
+    return param._loss_scale or 1
 
 
 class _GradientHook:
@@ -44,7 +50,7 @@ class WeightDecay(_GradientHook):
         self.rate = rate
 
     def _change(self, grad: Array, param: Variable, rule: Any) -> None:
-        grad += self.rate * (param._loss_scale or 1) * param.array
+        grad += self.rate * _scale_of(param) * param.array
 
 
 class Lasso(_GradientHook):
@@ -56,7 +62,7 @@ class Lasso(_GradientHook):
         self.rate = rate
 
     def _change(self, grad: Array, param: Variable, rule: Any) -> None:
-        grad += self.rate * unpatched.sign(param.array)
+        grad += self.rate * _scale_of(param) * unpatched.sign(param.array)
 
 
 class GradientHardClipping(_GradientHook):
@@ -68,7 +74,8 @@ class GradientHardClipping(_GradientHook):
         self.lower_bound, self.upper_bound = lower_bound, upper_bound
 
     def _change(self, grad: Array, param: Variable, rule: Any) -> None:
-        grad[...] = unpatched.minimum(unpatched.maximum(grad, self.lower_bound), self.upper_bound)
+        low, high = self.lower_bound * _scale_of(param), self.upper_bound * _scale_of(param)
+        grad[...] = unpatched.minimum(unpatched.maximum(grad, low), high)
 
 
 class GradientLARS(_GradientHook):
@@ -82,10 +89,13 @@ class GradientLARS(_GradientHook):
         self.threshold, self.weight_decay, self.eps = threshold, weight_decay, eps
 
     def _change(self, grad: Array, param: Variable, rule: Any) -> None:
-        data = param.array
-        size, grad_size = unpatched.sqrt((data * data).sum()), unpatched.sqrt((grad * grad).sum())
+        data, scale = param.array, _scale_of(param)
+        size = unpatched.sqrt((data * data).sum())
+        grad_size = unpatched.sqrt(
+            (grad * grad).sum() if scale == 1 else _sum_of_squares(grad, scale)
+        )
         rate = size / (self.eps + grad_size + self.weight_decay * size)
-        grad += self.weight_decay * data
+        grad += self.weight_decay * scale * data
         grad *= unpatched.where(size > self.threshold, rate, 1)
 
 
@@ -104,7 +114,8 @@ class GradientNoise(_GradientHook):
 
     def _change(self, grad: Array, param: Variable, rule: Any) -> None:
         if self.noise_func is not None:
-            grad += self.noise_func(param.xp, grad.shape, grad.dtype, self, rule)
+            noise = self.noise_func(param.xp, grad.shape, grad.dtype, self, rule)
+            grad += noise * _scale_of(param)
         elif not self.eta >= 0:
             raise ValueError(
                 explained(
@@ -114,12 +125,15 @@ class GradientNoise(_GradientHook):
                 )
             )
         else:
-            deviation = (self.eta / (1 + rule.t_operand()) ** 0.55) ** 0.5
+            deviation = (self.eta / (1 + rule.t_operand()) ** 0.55) ** 0.5 * _scale_of(param)
             grad += deviation * lift(random.normal(grad.shape, grad.dtype, grad))
 
 
 class GradientClipping:
-    """Scales all gradients down so that together their L2 norm is at most `threshold`."""
+    """Scales gradients down so that together their L2 norm is at most `threshold`.
+
+    The norm is that of the parameters that are updated, each counted once, without any loss scale.
+    """
 
     name = "GradientClipping"
     timing = "pre"
@@ -128,13 +142,15 @@ class GradientClipping:
         self.threshold = threshold
 
     def __call__(self, opt: Optimizer) -> None:
-        grads = [nonzero_gradient(x) for x in opt.target.params(False) if x.requires_grad]
-        grads = [grad for grad in grads if grad is not None]
-        if not grads:
+        params = distinct([x for x in opt.target.params(False) if is_updated(x)])
+        found = [(nonzero_gradient(x), _scale_of(x)) for x in params]
+        found = [(grad, scale) for grad, scale in found if grad is not None]
+        if not found:
             return
+        grads = [grad for grad, _ in found]
         with working_on(grads[0]):
             norm = unpatched.sqrt(
-                sum([sent_beside(grads[0], _sum_of_squares(grad)) for grad in grads])
+                sum([sent_beside(grads[0], _sum_of_squares(*each)) for each in found])
             )
             # A NaN norm compares false, and so leaves the gradients as they are.
             rate = unpatched.where(
@@ -145,9 +161,9 @@ class GradientClipping:
                 grad *= sent_beside(grad, rate)
 
 
-def _sum_of_squares(grad: Any) -> Any:
+def _sum_of_squares(grad: Any, scale: float) -> Any:
     with working_on(grad):
         flat = grad.reshape(-1)
         if flat.dtype == np.float16:
             flat = flat.astype(np.float32)
-        return flat.dot(flat)
+        return flat.dot(flat) if scale == 1 else flat.dot(flat) / scale**2

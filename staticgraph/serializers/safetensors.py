@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import os
 import zlib
 from typing import Any
@@ -22,7 +23,7 @@ __all__ = ["load_safetensors", "save_safetensors"]
 _OTHER_VALUES = "staticgraph.values"
 _CHECKSUMS = "staticgraph.crc32"
 _KIND = "a safetensors"
-_NOT_IN_NUMPY = "BF16", "F8_", "F6_", "F4"
+_NOT_IN_NUMPY = "F8_", "F6_", "F4"
 
 
 def save_safetensors(filename: PathLike, obj: Any) -> None:
@@ -59,6 +60,21 @@ def _checksum(value: Any) -> int:
     return zlib.crc32(value.reshape(-1).data, zlib.crc32(f"{value.dtype}{value.shape}".encode()))
 
 
+def _places(name: str) -> dict[str, tuple[int, list[int]]]:
+    """Return each tensor's offset in the file, and its shape. The library has checked them."""
+    with open(name, "rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return {key: (8 + length + x["data_offsets"][0], x["shape"]) for key, x in header.items()}
+
+
+def _widened_bfloat16(name: str, offset: int, shape: list[int]) -> Array:
+    """NumPy lacks the type, which is the upper half of a float32."""
+    halves = np.fromfile(name, "<u2", math.prod(shape), offset=offset)
+    return (halves.astype(np.uint32) << 16).view(np.float32).reshape(shape)
+
+
 def _entries(file: Any, name: str) -> Entries:
     with reading(name, _KIND):
         metadata = file.metadata() or {}
@@ -69,10 +85,14 @@ def _entries(file: Any, name: str) -> Entries:
         if checksums and (odd := checksums.keys() ^ keys):
             raise ValueError(f"its keys and its metadata {_CHECKSUMS} disagree on {min(odd)}")
 
+    places = functools.cache(lambda: _places(name))
+
     def read(key: str) -> Array:
         dtype = "" if key in others else file.get_slice(key).get_dtype()
         if dtype.startswith(_NOT_IN_NUMPY):
             return Unread(f"its dtype is {dtype}, which NumPy lacks; float32 would hold it.")
+        if dtype == "BF16":
+            return _widened_bfloat16(name, *places()[key])
         value = others[key] if key in others else file.get_tensor(key)
         if checksums and checksums[key] != _checksum(value):
             raise ValueError(f"{key} does not match its checksum in the metadata {_CHECKSUMS}")

@@ -6,6 +6,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from staticgraph.support.spellings import no_such_name
+
 
 def submodule_getter(package: str) -> Callable[[str], Any]:
     """Return a `__getattr__` for `package`, so that `dataset.convert` needs no import of its own.
@@ -14,7 +16,6 @@ def submodule_getter(package: str) -> Callable[[str], Any]:
     """
 
     def get(name: str) -> Any:
-        message = f"module {package!r} has no attribute {name!r}"
         try:
             if name.isidentifier():
                 return importlib.import_module(f"{package}.{name}")
@@ -22,7 +23,7 @@ def submodule_getter(package: str) -> Callable[[str], Any]:
             if error.name != f"{package}.{name}":
                 raise
             if not isinstance(error, ModuleNotFoundError):  # It says why the name is left out.
-                message = error.msg
-        raise AttributeError(message)
+                raise AttributeError(error.msg) from None
+        raise no_such_name(package, name)
 
     return get

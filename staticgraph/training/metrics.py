@@ -8,12 +8,20 @@ import numpy as np
 
 from staticgraph.core.stored_values import serialize_values
 
+KEPT_DURATIONS = 10_000
+
 
 class Metrics(dict[str, list[float]]):
-    """Every value that was added under each name, in order."""
+    """The values that were added under each name, in order."""
 
     def add_metric(self, name: str, value: float) -> None:
         self.setdefault(name, []).append(float(value))
+
+    def add_duration(self, name: str, seconds: float) -> None:
+        """Add to a series that grows with every step, and so keeps only its latest values."""
+        self.add_metric(name, seconds)
+        if len(self[name]) > KEPT_DURATIONS:
+            del self[name][0]
 
     def __missing__(self, name: str) -> NoReturn:
         raise KeyError(f"there is no metric named {name!r}; there are {list(self)}")

@@ -320,7 +320,7 @@ class Session(contextlib.AbstractContextManager["Session"]):
         self._begin()
         start = time.perf_counter()
         yield
-        self.metrics.add_metric(name, time.perf_counter() - start)
+        self.metrics.add_duration(name, time.perf_counter() - start)
 
     def _count(self, stage: str, values: dict[str, Any], labels: Any) -> Variable:
         examples = len(labels)

@@ -24,6 +24,7 @@ from staticgraph.serializers.random_state import serialize_global_state
 from staticgraph.support.files import PathLike
 from staticgraph.training import own_steps
 from staticgraph.training.extensions.base import Extension
+from staticgraph.training.interrupts import DeferredInterrupt
 from staticgraph.training.intervals import get_trigger
 from staticgraph.training.model_state import LinkAttributes, serialize_gradients
 from staticgraph.training.steps import observe_links
@@ -69,6 +70,9 @@ class Trainer:
         self._start_at: float | None = None
         self._end_at: float | None = None
         self._has_stopped = False
+        self.was_interrupted = False
+        """Whether Ctrl-C has ended a call of `run`."""
+        self._can_go_on = True
         self._calling: _Entry | None = None
         self._awaited: list[tuple[str, bool]] | None = None
         """The extensions that a resumed iteration owes a turn, and whether they are due anyway."""
@@ -121,9 +125,15 @@ class Trainer:
         return self._extensions[name].extension
 
     def run(self, show_loop_exception_msg: bool = True) -> None:
-        """Train. It can be called once."""
-        if self._start_at is not None:
+        """Train. After Ctrl-C, and only then, it can be called again to go on.
+
+        Ctrl-C lets the iteration finish, so that nothing is lost. A second one stops it at once.
+        """
+        if not self._can_go_on:
             raise RuntimeError("a Trainer runs only once; make another to go on")
+        self._can_go_on = False
+        if self.was_interrupted:
+            self._snapshot_elapsed_time, self._end_at = self.elapsed_time, None
         os.makedirs(self.out, exist_ok=True)
         entries = self._in_order()
         self._start_at = time.perf_counter()
@@ -134,15 +144,20 @@ class Trainer:
             ending.callback(self.updater.finalize)
             for finalize in reversed(_methods(entries, "finalize")):
                 ending.callback(finalize)
-            for optimizer in self.updater.get_all_optimizers().values():
-                if hasattr(optimizer, "note_settings"):
-                    optimizer.note_settings()
-            self._note_attributes()
             # Loading comes first, so that every extension starts from the restored state.
-            for start in _methods(entries, "autoload_snapshot") + _methods(entries, "initialize"):
-                start(self)
+            if not self.was_interrupted:
+                self._begin(entries)
+            for initialize in _methods(entries, "initialize"):
+                initialize(self)
             try:
-                self._loop(entries)
+                with DeferredInterrupt() as interrupt:
+                    self._loop(entries, interrupt)
+            except KeyboardInterrupt:
+                self.was_interrupted, self._can_go_on = True, not self._has_stopped
+                if self._calling is not None:
+                    name, self._calling = self._calling.name, None
+                    self._awaited = [(name, True), *_after(name, entries)]
+                raise
             except Exception as error:
                 if show_loop_exception_msg:
                     print(
@@ -151,10 +166,18 @@ class Trainer:
                 self._notify_of(error, entries)
                 raise
 
+    def _begin(self, entries: list[_Entry]) -> None:
+        for optimizer in self.updater.get_all_optimizers().values():
+            if hasattr(optimizer, "note_settings"):
+                optimizer.note_settings()
+        self._note_attributes()
+        for load in _methods(entries, "autoload_snapshot"):
+            load(self)
+
     def _in_order(self) -> list[_Entry]:
         return sorted(self._extensions.values(), key=lambda entry: -entry.priority)
 
-    def _loop(self, entries: list[_Entry]) -> None:
+    def _loop(self, entries: list[_Entry], interrupt: DeferredInterrupt) -> None:
         reporter, update = self.reporter, update_of(self.updater)
         calls = [(entry.shared_trigger(), entry) for entry in entries]
         if self._awaited is None:
@@ -173,6 +196,8 @@ class Trainer:
                         self._calling = entry
                         entry.extension(self)
                 self._calling = None
+                if interrupt.is_pending:
+                    return
         self._has_stopped = True
 
     def _notify_of(self, error: Exception, entries: list[_Entry]) -> None:

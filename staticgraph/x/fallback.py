@@ -101,6 +101,20 @@ _FLOATING = {
 """The ufuncs that take and give only floats."""
 
 
+def _promote_parts(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (routines.joinable(args[0]), *args[1:]) if args else args
+
+
+def _promote_pair(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*promoted_arrays(*args[:2]), *args[2:]) if len(args) > 1 else args
+
+
+_PROMOTING = {
+    **dict.fromkeys(["dstack", "hstack", "vstack"], _promote_parts),
+    **dict.fromkeys(["arctan2", "mod", "true_divide"], _promote_pair),
+}
+
+
 def _is_tracked(value: Any) -> bool:
     return isinstance(value, Variable) and value.requires_grad and config.enable_backprop
 
@@ -146,6 +160,9 @@ def fallback(name: str, in_linalg: bool = False) -> Callable[..., Any]:
         if tracked and name in _DIFFERENTIABLE:
             args, kwargs = map_leaves(converted, (args, kwargs))
             return _DIFFERENTIABLE[name](*args, **kwargs)
+        if arrays and name in _PROMOTING:  # NumPy's own rules would give another dtype.
+            args, kwargs = map_leaves(converted, (args, kwargs))
+            args = _PROMOTING[name](args)
         if not arrays:  # Otherwise their tracers tell a recorded call what happens.
             keep_python(Obstacle.REAL_ARRAYS, f"NumPy's {name}")
         args, kwargs = map_leaves(bare, (args, kwargs))

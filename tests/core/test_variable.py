@@ -56,7 +56,7 @@ def test_operands_take_the_variables_dtype_but_variables_must_agree():
         x + sg.Variable(np.ones(1))
 
 
-@pytest.mark.parametrize("misuse", [bool, hash, lambda x: x == 1, lambda x: sg.Variable([1])])
+@pytest.mark.parametrize("misuse", [hash, lambda x: x < None, lambda x: sg.Variable([1])])
 def test_misuse_is_a_type_error(misuse):
     with pytest.raises(TypeError):
         misuse(variable(1))

@@ -1,15 +1,22 @@
 """Each example runs on a small input, gives eager mode's numbers, and reaches replay."""
 
+import importlib
+import itertools
 import re
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
+from safetensors.numpy import save_file
 
 import staticgraph as sg
 from staticgraph.devices.device import find_gpus
+from staticgraph.serializers.table import collect
 from tests.data import samples
+from tests.export.running import run as run_onnx
+from tests.export.running import session_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # For each example: its options, the one that makes it run longer, and the figure to compare.
@@ -102,3 +109,41 @@ def test_uneven_sentences_train_alike_when_decorated(capsys):
         figures.append(re.search(r"(\d+) shapes.*\nperplexity (\S+),", capsys.readouterr().out))
     assert float(figures[1][2]) == pytest.approx(float(figures[0][2]), abs=0.011)
     assert int(figures[1][1]) > 2 and sg.stats(step).traces <= 4 and not sg.stats(step).fallbacks
+
+
+def test_fine_tuning_trains_only_the_head_resumes_and_exports(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    for part, colour in itertools.product(["train", "val"], ["blue", "red"]):
+        Path(part, colour).mkdir(parents=True)
+        Image.new("RGB", (40, 30), colour).save(f"{part}/{colour}/0.png")
+    net, tensors = importlib.import_module("resnet18").ResNet18(), {}
+    names = {"W": "weight", "b": "bias", "gamma": "weight", "beta": "bias"}
+    names |= {"avg_mean": "running_mean", "avg_var": "running_var", "N": "num_batches_tracked"}
+    for key, array in collect(net).items():
+        *links, name = key.split("/")
+        tensors[".".join([*links, names[name]])] = array
+    save_file(tensors, "random.safetensors")
+    source = (EXAMPLES / "fine_tune.py").read_text()
+    assert len(source.splitlines()) <= 40
+
+    def fine_tune(epochs):
+        """Smaller images and batches, and in eager mode, which is sooner done."""
+        small = source.replace("224", "32").replace("236", "34")
+        monkeypatch.setattr("sys.argv", ["", ".", "random.safetensors"])
+        with sg.using_config("use_static_graph", False):
+            exec(small.replace("= 5, 16,", f"= {epochs}, 2,"), found := {})
+        return found
+
+    first, second = fine_tune(2), fine_tune(3)
+    logs = [found["trainer"].get_extension("LogReport").log for found in (first, second)]
+    assert len(logs[1]) == 3 and logs[1][:2] == logs[0]
+    before, after = collect(net), collect(second["net"])
+    assert [key for key in before if not np.array_equal(before[key], after[key])] == [
+        "fc/W",
+        "fc/b",
+    ]
+    assert after["fc/b"].any()
+    x = np.stack([image for image, _ in second["valid"]])
+    (exported,) = run_onnx(session_of(Path("fine_tuned/model.onnx")), x)
+    with sg.using_config("use_static_graph", False):
+        np.testing.assert_allclose(exported, second["net"](x), 1e-3, 1e-4)

@@ -35,7 +35,6 @@ ERRORS = [
     (lambda: F.upsampling_2d(X, ones(*X.shape, dtype=np.int32) * 4, 2), IndexError, "index 4"),
     (lambda: L.BatchNormalization(4)(X), ShapeError, "number of channels"),
     (lambda: L.BatchNormalization(), RuntimeError, "size, or axis"),
-    (lambda: L.LayerNormalization()(X), ShapeError, "F.reshape"),
     (lambda: L.GroupNormalization(2)(X), ValueError, "2 equal groups"),
     (lambda: F.lstm(ones(2, 3), ones(2, 8)), ShapeError, "4 inputs for each unit"),
     (lambda: L.NStepGRU(1, 2, 2, 0)(None, [ones(0, 2)]), ShapeError, "may not be empty"),

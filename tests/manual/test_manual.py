@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import staticgraph
@@ -17,6 +18,7 @@ from tests.manual import pages
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = {path: path.read_text("utf-8") for path in sorted(ROOT.glob("staticgraph/**/*.py"))}
+USUAL_NAMES = {"np": np, "sg": staticgraph, "F": staticgraph.functions, "L": staticgraph.links}
 
 
 def run(page, folder):
@@ -43,7 +45,7 @@ def test_a_wrong_page_fails(code, complaint, tmp_path):
 @pytest.mark.parametrize("path", [p for p in SOURCES if ">>> " in SOURCES[p]], ids=lambda p: p.name)
 def test_docstrings(path):
     name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-    failed, attempted = doctest.testmod(importlib.import_module(name))
+    failed, attempted = doctest.testmod(importlib.import_module(name), extraglobs=USUAL_NAMES)
     assert attempted and not failed
 
 

@@ -251,8 +251,15 @@ def test_a_record_that_hides_the_next_is_damage():
         serializers.load_npz(io.BytesIO(damaged), holding(a=0, b=0), strict=False)
 
 
+def test_bfloat16_loads_exactly(tmp_path):
+    header = b'{"W":{"dtype":"BF16","shape":[2],"data_offsets":[0,4]}}'
+    (tmp_path / "model").write_bytes(len(header).to_bytes(8, "little") + header + b"\x81\x3f\0\xc0")
+    serializers.load_safetensors(tmp_path / "model", link := sg.Link(W=2))
+    assert link.W.tolist() == [1 + 2**-7, -2]
+
+
 def test_a_safetensors_dtype_that_numpy_lacks_is_named(tmp_path):
-    header = b'{"W":{"dtype":"BF16","shape":[1],"data_offsets":[0,2]}}'
+    header = b'{"W":{"dtype":"F8_E4M3","shape":[2],"data_offsets":[0,2]}}'
     (tmp_path / "model").write_bytes(len(header).to_bytes(8, "little") + header + b"\x80\x3f")
-    with pytest.raises(ValueError, match="W in .*model cannot be loaded(.|\n)*BF16"):
+    with pytest.raises(ValueError, match="W in .*model cannot be loaded(.|\n)*F8_E4M3"):
         serializers.load_safetensors(tmp_path / "model", sg.Link(W=1))

@@ -23,6 +23,7 @@ import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph import datasets, iterators, optimizer_hooks, serializers, training
+from staticgraph.dataset import concat_examples
 from staticgraph.serializers.table import collect
 from staticgraph.training import extensions as E
 from staticgraph.training import triggers
@@ -101,7 +102,10 @@ def data_of(dtype, seed):
 
 def optimizer_of(choose, model, dtype):
     name = choose.choice(sg.optimizers.__all__)
-    optimizer = getattr(sg.optimizers, name)().setup(model)
+    optimizer = getattr(sg.optimizers, name)()
+    if choose.random() < 0.2:
+        optimizer = sg.optimizers.AdamW(lr=0.01, weight_decay=0.1)
+    optimizer.setup(model)
     for make in choose.sample(HOOKS, choose.randrange(3)):
         optimizer.add_hook(make())
     if dtype == np.float16:
@@ -127,6 +131,10 @@ def edits_of(choose, optimizer, rate, network):
     layer, last = network[choose.randrange(3)], network[2]
     if starts_frozen := choose.random() < 0.3:
         choose.choice([layer.freeze, layer.disable_update])()
+    if choose.random() < 0.2:
+        network[1].keep_in_test_mode()
+    scaled = "eps" if rate == "rho" else "lr_scale"
+    group = optimizer.add_group(last, **{scaled: 0.5}) if choose.random() < 0.5 else None
     optimizer.add_hook(decay := optimizer_hooks.WeightDecay(0.001), "decay")
     edits = [
         lambda *_: setattr(optimizer, rate, getattr(optimizer, rate) * 0.9),
@@ -138,6 +146,9 @@ def edits_of(choose, optimizer, rate, network):
         if starts_frozen
         else lambda *_: last.freeze(),
         lambda *_: network[0].disable_update(),
+        lambda *_: group and setattr(group, scaled, getattr(group, scaled) * 0.8),
+        lambda *_: network[0].keep_in_test_mode(),
+        lambda *_: network.keep_in_test_mode(False),
     ]
     return choose.sample(edits, choose.randrange(4))
 
@@ -157,6 +168,7 @@ def trigger_of(choose):
 def extensions_of(choose, model, rate, valid, static):
     """Return pairs of an extension and its trigger."""
     shifts = [
+        E.CosineShift(rate, 10, 3),
         E.ExponentialShift(rate, 0.9),
         E.InverseShift(rate, 0.1, 1),
         E.LinearShift(rate, (0.02, 0.01), (1, 6)),
@@ -187,7 +199,11 @@ def run_trainer(choose, out, static, dtype, on_iteration):
     train, valid = data_of(dtype, choose.choice([None, 1]))
     model = L.Classifier(Network(choose))
     optimizer, rate = optimizer_of(choose, model, dtype)
-    updater = training.StandardUpdater(iterator_of(choose, train, True), optimizer, static=static)
+    batches = iterator_of(choose, train, True)
+    if choose.random() < 0.15:
+        fixed = data_of(dtype, 1)[0]  # No snapshot holds what a plain list was made from.
+        batches = [concat_examples(fixed[i : i + BATCH]) for i in range(0, len(fixed), BATCH)]
+    updater = training.StandardUpdater(batches, optimizer, static=static)
     stop = ITERATIONS, "iteration"
     if choose.random() < 0.3:
         stop = triggers.EarlyStoppingTrigger((2, "iteration"), patience=3, max_trigger=stop)

@@ -66,7 +66,8 @@ def firings(fw, name, out):
 def log(fw, name, out, **options):
     """Return each column of the log of a run with every extension that reports."""
     (trainer, optimizer), E = small_trainer(fw, out, 8, **options), fw.training.extensions
-    valid = fw.iterators.SerialIterator(trainer.updater.get_iterator("main").dataset, 3, False)
+    # Batches of one size, since Chainer would count a short one as a whole one.
+    valid = fw.iterators.SerialIterator(trainer.updater.get_iterator("main").dataset, 1, False)
     for extension in (
         E.Evaluator(valid, optimizer.target, **options),
         E.Evaluator(valid, optimizer.target),

@@ -47,6 +47,7 @@ from staticgraph.errors import Site
 from staticgraph.ir.spec import describe
 from staticgraph.support.arrays import Array, is_array, is_gpu_array
 from staticgraph.support.configuration import config
+from staticgraph.support.spellings import AbsentMember
 
 MAX_VALUES = 50_000
 MAX_DEPTH = 50
@@ -434,7 +435,8 @@ class Walk(DefinitionWalk):
     def _members(self, kind: type) -> dict[str, Any]:
         if kind not in self._members_of:
             bases = kind.__mro__[::-1]
-            self._members_of[kind] = {k: v for base in bases for k, v in vars(base).items()}
+            members = [pair for base in bases for pair in vars(base).items()]
+            self._members_of[kind] = {k: v for k, v in members if type(v) is not AbsentMember}
         return self._members_of[kind]
 
     def _could_be_shadowed(self, kind: type, key: str) -> bool:

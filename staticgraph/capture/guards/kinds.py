@@ -20,6 +20,7 @@ from staticgraph.devices.device import Device
 from staticgraph.ir.op import Op, slot
 from staticgraph.support.arrays import loaded_cupy
 from staticgraph.support.configuration import GlobalConfig
+from staticgraph.support.spellings import AbsentMember
 
 PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -95,5 +96,7 @@ def may_be_users(member: Any, owner: type) -> bool:
 
 
 def is_plumbing(member: Any) -> bool:
-    """Tell whether a class member only gives access to an instance's own slot or item."""
+    """Tell whether a class member only gives access to an instance's own slot or item, or none."""
+    if type(member) is AbsentMember:
+        return True
     return type(member).__name__ in ("member_descriptor", "getset_descriptor", "_tuplegetter")

@@ -42,17 +42,20 @@ class _Images:
         require("PIL.Image", "images")
         self._store, self._dtype, self._as_stored = store, get_dtype(dtype), as_stored
 
-    def read(self, name: Any) -> Array:
+    def _decoded(self, name: Any) -> Array:
         with self._store.open(name) as file:
             try:
                 with require("PIL.Image", "images").open(file) as image:
-                    pixels = np.asarray(image if self._as_stored else _as_it_looks(image))
+                    return np.asarray(image if self._as_stored else _as_it_looks(image))
             except MemoryError:
                 raise
             except Exception as error:  # Each format's decoder raises its own kinds.
                 cause = f"{str(error).partition(' <')[0].rstrip('.')}."
                 fix = "save it again as a PNG or a JPEG, or leave it out."
                 raise OSError(explained(self._cannot_read(name), cause, fix)) from error
+
+    def read(self, name: Any) -> Array:
+        pixels = self._decoded(name)
         if not np.can_cast(pixels.dtype, self._dtype) and self._dtype.kind in "iuf":
             limits = np.finfo(self._dtype) if self._dtype.kind == "f" else np.iinfo(self._dtype)
             finite = pixels[np.isfinite(pixels)]
@@ -65,6 +68,20 @@ class _Images:
 
     def _cannot_read(self, name: Any) -> str:
         return f"cannot read the image {name} in {self._store.name}."
+
+
+class RgbImages(_Images):
+    """Gives three channels from 0 to 1, whatever the file's mode. Transparency is dropped."""
+
+    def __init__(self, store: Folder | Archive) -> None:
+        super().__init__(store, None, as_stored=False)
+
+    def read(self, name: Any) -> Array:
+        pixels = self._decoded(name)
+        # Pillow gives 16 bits as uint16 or as int32.
+        white = 1 if pixels.dtype.kind == "f" else 255 if pixels.dtype == np.uint8 else 65535
+        planes = np.atleast_3d(pixels).transpose(2, 0, 1)
+        return (planes[:3] if len(planes) > 2 else planes[[0, 0, 0]]).astype(np.float32) / white
 
 
 class ImageDataset(DatasetMixin):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -13,17 +13,22 @@ from staticgraph.core.variable import Variable, VariableLike, as_array, as_varia
 from staticgraph.functions.arguments import as_variables, require
 from staticgraph.functions.array.shapes import expand_dims
 from staticgraph.ir import concrete, ops
+from staticgraph.support.spellings import refuse_keywords
 
 __all__ = ["concat", "dstack", "hstack", "separate", "split_axis", "stack", "vstack"]
 
 
-def concat(xs: Iterable[VariableLike], axis: int = 1) -> Variable:
+def concat(xs: Iterable[VariableLike], axis: int = 1, **unknown: Never) -> Variable:
     """Join arrays along an existing axis."""
+    if unknown:
+        refuse_keywords("concat", unknown)
     return ops.concat(as_variables("concat", xs), axis)
 
 
-def stack(xs: Iterable[VariableLike], axis: int = 0) -> Variable:
+def stack(xs: Iterable[VariableLike], axis: int = 0, **unknown: Never) -> Variable:
     """Join arrays of one shape along a new axis."""
+    if unknown:
+        refuse_keywords("stack", unknown)
     return ops.concat([expand_dims(x, axis) for x in as_variables("stack", xs)], axis)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Never
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable, promoted
 from staticgraph.functions.activation import Softmax, log_softmax, softmax_terms
@@ -21,6 +21,7 @@ from staticgraph.ir import Array, Composite, Spec, Value, operation, ops
 from staticgraph.ir.sizes import larger
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import array_module
+from staticgraph.support.spellings import refuse_keywords
 
 __all__ = ["softmax_cross_entropy"]
 
@@ -171,6 +172,9 @@ def softmax_cross_entropy(
     reduce: str = "mean",
     enable_double_backprop: bool = False,
     soft_target_loss: str = "cross-entropy",
+    *,
+    label_smoothing: float = 0.0,
+    **unknown: Never,
 ) -> Variable:
     """Return the cross entropy between `softmax(x)` along axis 1 and the labels `t`.
 
@@ -180,11 +184,19 @@ def softmax_cross_entropy(
     label's entry. A floating-point `t` shaped like `x` holds probabilities, which get no gradient,
     and `soft_target_loss` is then "cross-entropy" or "kl-divergence". `cache_score` and
     `enable_double_backprop` are accepted and change nothing: the gradient is always differentiable.
+
+    `label_smoothing` moves that share of each target's probability evenly onto all the classes.
     """
+    if unknown:
+        refuse_keywords("softmax_cross_entropy", unknown)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing is a share from 0 to 1, and not {label_smoothing}")
     require_choice("reduce", reduce, "mean", "no")
     x, t = as_float("softmax_cross_entropy", x), as_variable(t)
     if t.dtype.kind == "f" and t.shape == x.shape:
         x, t = promoted(x, ops.stop_gradient(t))
+        if label_smoothing:
+            t = t * (1 - label_smoothing) + label_smoothing / x.shape[1]
         loss = _soft_target_loss(x, t, soft_target_loss)
         counted = _Counted(loss, None)
     else:
@@ -197,9 +209,11 @@ def softmax_cross_entropy(
             x=x,
             t=t,
         )
-        if reduce == "mean" and normalize and class_weight is None:
+        if reduce == "mean" and normalize and class_weight is None and not label_smoothing:
             return ops.cast(MeanSoftmaxCrossEntropy(ignore_label)(widened(x), t), x.dtype)
         loss = _label_loss(x, t, class_weight, ignore_label)
+        if label_smoothing:
+            loss = loss * (1 - label_smoothing) + _uniform_loss(x, class_weight) * label_smoothing
         counted = _Counted(t, ignore_label)
         loss = counted.only(loss)
     if reduce == "mean":
@@ -217,6 +231,13 @@ def _label_loss(x: Variable, t: Variable, weights: Array, ignore_label: int | No
     if weights.shape != x.shape[1:2] or weights.dtype.kind != "f":
         raise ValueError(f"class_weight must hold one float for each of the {x.shape[1]} classes")
     return loss * ops.cast(ops.take(weights, labels), loss.dtype)
+
+
+def _uniform_loss(x: Variable, weights: Array) -> Variable:
+    surprise = -log_softmax(widened(x))
+    if weights is not None:
+        surprise = surprise * ops.reshape(weights, ops.iota(x, 1).shape)
+    return ops.mean(surprise, 1)
 
 
 def _soft_target_loss(x: Variable, t: Variable, kind: str) -> Variable:

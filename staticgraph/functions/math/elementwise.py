@@ -9,11 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.core.variable import Variable, VariableLike, as_variable, distinct
+from staticgraph.core.variable import (
+    Variable,
+    VariableLike,
+    as_variable,
+    as_variable_like,
+    distinct,
+)
 from staticgraph.functions.activation import Activation
-from staticgraph.functions.arguments import as_alike, as_float, as_variables, require, widened
+from staticgraph.functions.arguments import (
+    as_alike,
+    as_float,
+    as_operands,
+    as_variables,
+    require,
+    widened,
+)
 from staticgraph.ir import Array, Saves, Value, operation, ops
 from staticgraph.support import unpatched
+from staticgraph.support.configuration import get_dtype
 
 __all__ = [
     "absolute", "add", "bias", "cast", "ceil", "clip", "cos", "cosh", "exp", "expm1", "fix",
@@ -30,6 +44,8 @@ def absolute(self: VariableLike) -> Variable:  # Chainer names the argument so.
 def add(*xs: VariableLike) -> Variable:
     """Return the sum of the arguments, broadcast together."""
     first, *others = xs
+    if isinstance(first, int | float):
+        first, *others = as_operands(*xs)
     return functools.reduce(operator.add, others, as_variable(first))
 
 
@@ -67,18 +83,27 @@ def cast(x: VariableLike, typ: Any) -> Variable:
 
 
 def where(condition: VariableLike, x: VariableLike, y: VariableLike) -> Variable:
-    """Return `x` where the boolean `condition` holds, and `y` elsewhere."""
-    return ops.where(as_variable(condition), as_variable(x), as_variable(y))
+    """Return `x` where the boolean `condition` holds, and `y` elsewhere.
+
+    Either may be a Python number. Two floats give `config.dtype`, and two integers int32.
+    """
+    condition = as_variable(condition)
+    if isinstance(x, int | float) and isinstance(y, int | float):
+        has_float = isinstance(x, float) or isinstance(y, float)
+        are_flags = isinstance(x, bool) and isinstance(y, bool)
+        dtype = get_dtype() if has_float else np.bool_ if are_flags else np.int32
+        x = as_variable_like(x, ops.full((), 0, condition, dtype))
+    return ops.where(condition, *as_operands(x, y))
 
 
 def maximum(x1: VariableLike, x2: VariableLike) -> Variable:
     """Return the larger of each pair. In a tie the gradient goes to `x1`."""
-    return ops.maximum(as_variable(x1), as_variable(x2))
+    return ops.maximum(*as_operands(x1, x2))
 
 
 def minimum(x1: VariableLike, x2: VariableLike) -> Variable:
     """Return the smaller of each pair. In a tie the gradient goes to `x1`."""
-    return ops.minimum(as_variable(x1), as_variable(x2))
+    return ops.minimum(*as_operands(x1, x2))
 
 
 def clip(x: VariableLike, x_min: float | None, x_max: float | None) -> Variable:
@@ -121,7 +146,7 @@ def fix(x: VariableLike) -> Variable:
 
 def fmod(x: VariableLike, divisor: VariableLike) -> Variable:
     """Return the remainder that has the sign of `x`."""
-    x, divisor = as_variable(x), as_variable(divisor)
+    x, divisor = as_operands(x, divisor)
     # Unlike `abs`, this keeps a slope of 1 at zero.
     direction = ops.where(ops.less(x, 0), -1, ops.full((), 1, x))
     return (x * direction) % abs(divisor) * direction

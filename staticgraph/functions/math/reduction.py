@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from staticgraph.functions.math.elementwise import safe_sqrt
 from staticgraph.ir import Composite, Saves, Shape, Value, operation, ops
 from staticgraph.ir.ops import Axes
 from staticgraph.ir.reductions import Cumprod, Cumsum, multiply_parts
+from staticgraph.support.spellings import refuse_keywords
 
 __all__ = [
     "argmax", "argmin", "average", "batch_l2_norm_squared", "cumprod", "cumsum", "logsumexp", "max",
@@ -20,8 +21,10 @@ __all__ = [
 ]  # fmt: skip
 
 
-def sum(x: VariableLike, axis: Axes = None, keepdims: bool = False) -> Variable:
+def sum(x: VariableLike, axis: Axes = None, keepdims: bool = False, **unknown: Never) -> Variable:
     """Return the sum over one axis, several, or all."""
+    if unknown:
+        refuse_keywords("sum", unknown)
     return ops.sum(as_variable(x), axis, keepdims)
 
 
@@ -30,18 +33,24 @@ def prod(x: VariableLike, axis: Axes = None, keepdims: bool = False) -> Variable
     return ops.prod(as_variable(x), axis, keepdims)
 
 
-def max(x: VariableLike, axis: Axes = None, keepdims: bool = False) -> Variable:
+def max(x: VariableLike, axis: Axes = None, keepdims: bool = False, **unknown: Never) -> Variable:
     """Return the largest element. Every tied element receives the whole gradient."""
+    if unknown:
+        refuse_keywords("max", unknown)
     return without_negative_zero(ops.max(as_variable(x), axis, keepdims))
 
 
-def min(x: VariableLike, axis: Axes = None, keepdims: bool = False) -> Variable:
+def min(x: VariableLike, axis: Axes = None, keepdims: bool = False, **unknown: Never) -> Variable:
     """Return the smallest element. Every tied element receives the whole gradient."""
+    if unknown:
+        refuse_keywords("min", unknown)
     return without_negative_zero(ops.min(as_variable(x), axis, keepdims))
 
 
-def argmax(x: VariableLike, axis: int | None = None) -> Variable:
+def argmax(x: VariableLike, axis: int | None = None, **unknown: Never) -> Variable:
     """Return the first position of the largest element, as int32."""
+    if unknown:
+        refuse_keywords("argmax", unknown)
     return ops.cast(ops.argmax(as_variable(x), axis), np.int32)
 
 
@@ -51,9 +60,15 @@ def argmin(x: VariableLike, axis: int | None = None) -> Variable:
 
 
 def mean(
-    x: VariableLike, axis: Axes = None, weights: VariableLike | None = None, keepdims: bool = False
+    x: VariableLike,
+    axis: Axes = None,
+    weights: VariableLike | None = None,
+    keepdims: bool = False,
+    **unknown: Never,
 ) -> Variable:
     """Return the mean. `weights` is a vector along the one `axis`, or shaped like `x` for all."""
+    if unknown:
+        refuse_keywords("mean", unknown)
     x = as_float("mean", x)
     if weights is not None:
         weights = as_variable(weights)
@@ -87,7 +102,8 @@ def sum_to(x: VariableLike, shape: Shape) -> Variable:
 
 def logsumexp(x: VariableLike, axis: Axes = None) -> Variable:
     """Return `log(sum(exp(x)))`. Large inputs do not overflow."""
-    return log_sum_exp(as_float("logsumexp", x), axis)
+    x = as_float("logsumexp", x)
+    return ops.cast(log_sum_exp(widened(x), axis), x.dtype)
 
 
 def log_sum_exp(x: Value, axis: Axes) -> Value:

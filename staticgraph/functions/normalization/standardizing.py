@@ -327,16 +327,11 @@ def _normalize_samples(
 def layer_normalization(
     x: VariableLike, gamma: VariableLike, beta: VariableLike, eps: float = 1e-5
 ) -> Variable:
-    """Normalize each row of `x`, shaped (batch, units), by its own mean and variance."""
+    """Normalize the last axis of `x`, shaped (..., units), by its own mean and variance."""
     wide, gamma, beta = in_working_dtype("layer_normalization", x, gamma, beta)
-    if wide.ndim != 2:
-        raise ShapeError(
-            "layer_normalization takes a matrix of (batch, units).",
-            cause=f"it received {describe(x)}.",
-            fix="merge the leading axes with F.reshape(x, (-1, units)).",
-        )
-    require_shape("layer_normalization", x, x.shape[1:], gamma, beta)
-    return ops.cast(_normalize_samples(wide, (1,), gamma, beta, eps), x.dtype)
+    last = ops.normalize_axis(-1, wide)
+    require_shape("layer_normalization", x, x.shape[last:], gamma, beta)
+    return ops.cast(_normalize_samples(wide, (last,), gamma, beta, eps), x.dtype)
 
 
 def group_normalization(

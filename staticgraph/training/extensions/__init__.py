@@ -14,6 +14,7 @@ from staticgraph.training.extensions.observers import (
 from staticgraph.training.extensions.plots import PlotReport, VariableStatisticsPlot
 from staticgraph.training.extensions.progress_bar import ProgressBar
 from staticgraph.training.extensions.shifts import (
+    CosineShift,
     ExponentialShift,
     InverseShift,
     LinearShift,
@@ -25,7 +26,8 @@ from staticgraph.training.extensions.shifts import (
 from staticgraph.training.extensions.snapshots import snapshot, snapshot_object
 
 __all__ = [
-    "DumpGraph", "Evaluator", "ExponentialShift", "FailOnNonNumber", "InverseShift", "LinearShift",
+    "CosineShift", "DumpGraph", "Evaluator", "ExponentialShift", "FailOnNonNumber", "InverseShift",
+    "LinearShift",
     "LogReport", "MicroAverage", "MultistepShift", "ParameterStatistics", "PlotReport",
     "PolynomialShift", "PrintReport", "ProgressBar", "StepShift", "VariableStatisticsPlot",
     "WarmupShift", "dump_graph", "observe_lr", "observe_value", "snapshot", "snapshot_object",

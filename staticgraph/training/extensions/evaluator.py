@@ -11,9 +11,10 @@ from tqdm import tqdm
 from staticgraph.core.debugging import warn
 from staticgraph.core.reporter import Reporter, report, report_scope
 from staticgraph.core.summary import DictSummary
-from staticgraph.data.convert import call_with, concat_examples
+from staticgraph.data.convert import call_converter, call_with, concat_examples
 from staticgraph.data.iterators.cursor import CursorIterator
-from staticgraph.data.iterators.serial import next_converted
+from staticgraph.data.iterators.iterable import collated, is_plain_iterable
+from staticgraph.data.iterators.serial import next_counted
 from staticgraph.devices.device import get_device
 from staticgraph.support.configuration import no_backprop_mode, using_config
 from staticgraph.training.extensions.base import PRIORITY_WRITER, Extension
@@ -23,12 +24,15 @@ from staticgraph.training.steps import by_name, compiled, finalize_all, observe_
 class Evaluator(Extension):
     """Runs `target` or `eval_func` over one pass in test mode, and reports the mean of its reports.
 
-    Batches count equally, a short last one too. `static` is as in `StandardUpdater`.
+    Each batch counts by its number of examples, unless it reports `(value, weight)`. `iterator`
+    may be any iterable of batches. `static` is as in `StandardUpdater`.
     """
 
     trigger = 1, "epoch"
     default_name = "validation"  # type: ignore[assignment]
     priority = PRIORITY_WRITER
+    weights: dict[str, float]
+    """The total weight behind each mean of the last pass."""
 
     def __init__(
         self,
@@ -78,13 +82,17 @@ class Evaluator(Extension):
         if self._progress_bar:
             batches = tqdm(batches, self.name, leave=False, unit="batch", disable=None)
         with no_backprop_mode():
-            for arrays in batches:
+            for arrays, count in batches:
                 with report_scope(observation := {}):  # type: ignore[var-annotated]
                     self._call(function, arrays)
-                summary.add(observation)
+                summary.add(
+                    {k: x if isinstance(x, tuple) else (x, count) for k, x in observation.items()}
+                )
+        self.weights = summary.total_weights()
         return summary.compute_mean()
 
     def _batches(self) -> Iterator[Any]:
+        """Yield each batch as arrays, with its number of examples."""
         iterator = self._iterators["main"]
         if getattr(iterator, "repeat", False) is True:
             if type(iterator).__module__.startswith("staticgraph."):
@@ -92,13 +100,19 @@ class Evaluator(Extension):
                     "this Evaluator would never finish; give its iterator repeat=False"
                 )
             warn("an Evaluator's iterator repeats, so it has to stop itself")
+        if is_plain_iterable(iterator):
+            for batch in copy.copy(iterator) if isinstance(iterator, Iterator) else iterator:
+                marked = collated(batch)
+                given = marked if self.converter is concat_examples else batch
+                yield call_converter(self.converter, given, self.device), len(marked)
+            return
         if hasattr(iterator, "reset"):
             iterator.reset()
         else:
             iterator = iter(copy.copy(iterator))
         while True:
             try:
-                yield next_converted(iterator, self.converter, self.device)
+                yield next_counted(iterator, self.converter, self.device)
             except StopIteration:
                 return
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,8 @@ class _Shift(Extension):
         return self._value() if self._t else self.init
 
     def initialize(self, trainer: Any) -> None:
+        if self._started and getattr(trainer, "was_interrupted", False):
+            return
         if self.optimizer is None:
             self.optimizer = trainer.updater.get_optimizer("main")
         if not hasattr(self.optimizer, self.attr):
@@ -181,6 +184,37 @@ class WarmupShift(LinearShift):
 
     def _value(self) -> float | None:
         return super()._value() if self._t <= self.time_range[1] else None
+
+
+@dataclass(eq=False)
+class CosineShift(_Shift):
+    """Rises to `init` in a straight line over `warmup` calls, then falls along half a cosine.
+
+    It reaches `target` after `max_count` calls in all, and stays there. The first step of the
+    warm-up is taken at `init / warmup`, so that none is wasted.
+    """
+
+    attr: str
+    max_count: int
+    warmup: int = 0
+    init: Any = None
+    target: float = 0.0
+    optimizer: Any = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.warmup < self.max_count:
+            raise ValueError(
+                f"warmup must be from 0 to below max_count, {self.max_count}, and is {self.warmup}"
+            )
+
+    def _first_value(self) -> float:
+        return self._value()
+
+    def _value(self) -> float:
+        if self._t < self.warmup:
+            return self.init * (self._t + 1) / self.warmup
+        progress = min((self._t - self.warmup) / (self.max_count - self.warmup), 1)
+        return self.target + (self.init - self.target) * (1 + math.cos(math.pi * progress)) / 2
 
 
 @dataclass(eq=False)

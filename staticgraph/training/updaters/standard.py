@@ -8,6 +8,7 @@ from typing import Any
 
 from staticgraph.core.serializer import serialize_if_able
 from staticgraph.data.convert import call_with, concat_examples
+from staticgraph.data.iterators.iterable import IterableIterator, is_plain_iterable
 from staticgraph.data.iterators.serial import next_converted
 from staticgraph.devices.device import CPU, get_device
 from staticgraph.training.own_steps import OwnStep, note_running
@@ -58,6 +59,7 @@ def update_of(updater: Any) -> Callable[[], None]:
 class StandardUpdater(Updater):
     """Takes a batch, converts it, and has the optimizer minimise `loss_func` or its target.
 
+    `iterator` may be any iterable of batches, as `IterableIterator` describes.
     `iterator` and `optimizer` may be dictionaries, for a subclass that overrides `update_core`.
     Forward, backward and update compile into one schedule if `static` is true, or if it is None
     and the model holds a `static_graph` chain. If it is true, a subclass's `update_core` compiles.
@@ -87,6 +89,10 @@ class StandardUpdater(Updater):
         static: bool | None = None,
     ) -> None:
         self._iterators, self._optimizers = by_name(iterator), by_name(optimizer)
+        as_given = converter is not concat_examples
+        if plain := [name for name, each in self._iterators.items() if is_plain_iterable(each)]:
+            wrapped = {name: IterableIterator(self._iterators[name], as_given) for name in plain}
+            self._iterators = self._iterators | wrapped
         self.device = None if device is None else get_device(device)
         self.input_device = self.device if input_device is None else get_device(input_device)
         self.converter, self.loss_func = converter, loss_func
