@@ -45,6 +45,7 @@ class Role(enum.Enum):
     FORMAT = enum.auto()
     ITEM = enum.auto()
     MUTATION = enum.auto()  # It may change a container.
+    RERAISE = enum.auto()  # A bare `raise`, which may find the caller's exception.
     PLAIN = enum.auto()  # It uses only the stack, and special methods of what is there.
     UNKNOWN = enum.auto()
 
@@ -115,6 +116,8 @@ def instructions(code: CodeType) -> Iterator[Instruction]:
             role = Role.MUTATION
         elif opcode == "COMPARE_OP" and each.argval not in ("==", "!="):
             role = Role.PLAIN
+        elif opcode == "RAISE_VARARGS" and not each.arg:
+            role = Role.RERAISE
         is_pair = role in (Role.LOCAL, Role.STORE_LOCAL) and type(each.argval) is tuple
         for argument in each.argval if is_pair else [each.argval]:
             yield Instruction(role, opcode, argument, line or None, joined)

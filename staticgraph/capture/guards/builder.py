@@ -8,6 +8,7 @@ types, so they keep no model alive, and serve every model of the same build.
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections import OrderedDict, defaultdict
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
@@ -61,6 +62,7 @@ class Walk(DefinitionWalk):
         self.instances: dict[type, list[Source]] = defaultdict(list)
         self.containers: dict[type, list[Source]] = defaultdict(list)
         self.users_dicts: list[Source] = []
+        self.tables: list[tuple[Any, Source]] = []  # Objects that have a `__dict__`.
         self.variables: dict[int, dict[str, Any]] = {}  # By id: the attributes before the call.
         self.unchecked: dict[int, Array] = {}  # Arrays whose shape and dtype have no guard yet.
         self.state: dict[int, Array] = {}  # Arrays that are seen only through the recorder.
@@ -129,6 +131,14 @@ class Walk(DefinitionWalk):
             raise Impure("it names NumPy's type for dates, which can tell the time")
         for cls in self._named_classes if mentions.formats else ():
             self._guard_names(cls)
+        if mentions.reraises:
+            if sys.exception() is not None:
+                raise Impure("it may raise the exception that its caller is handling")
+            code.require_identity(f"{code.constant(sys.exception)}()", None)
+        digits = sys.int_info.str_digits_check_threshold
+        if mentions.keeps_text or any(len(text) > digits for text in mentions.strings):
+            limit = sys.get_int_max_str_digits
+            code.miss_if(f"{code.constant(limit)}() != {limit()}")
         if mentions.keeps_text:
             legacy = f"{code.constant(cpython.print_options)}()['legacy']"
             code.require_value(legacy, cpython.print_options()["legacy"])
@@ -193,7 +203,8 @@ class Walk(DefinitionWalk):
         else:
             source = self.code.local(source)
             self.reached[id(value)] = (value, source)
-            if not source.is_constant and not self._is_internal(value, source):
+            is_fixed = source.is_constant and origin_of_class(type(value)) is not Origin.USER
+            if not is_fixed and not self._is_internal(value, source):
                 self.code.require_identity(f"type({source})", type(value))
             self.facts[source.label] = f"a {type(value).__name__}"
             self._visit_object(value, source, is_state)
@@ -364,6 +375,7 @@ class Walk(DefinitionWalk):
         members = self._members(kind)
         if own is not None:
             self.remember(source, own.copy, None if kind is FunctionType else value)
+            self.tables.append((value, source))
         present, absent = [], []
         names = self.mentions.attributes
         if origin_of_class(kind) is not Origin.FRAMEWORK:
@@ -443,10 +455,12 @@ class Walk(DefinitionWalk):
         member, is_named = self._members(kind)[key], key in self.mentions.users_attributes
         if hasattr(type(member), "__set__") or key.startswith("__"):
             return False
+        owner = next(base for base in kind.__mro__ if key in vars(base))
+        if origin_of_class(owner) is Origin.LIBRARY:  # Nothing tells whether it ran.
+            return is_named or key in self._probes[kind]
         if key.startswith("_") and not is_named:
             return False
         functions = functions_of(member)
-        owner = next(base for base in kind.__mro__ if key in vars(base))
         is_users = may_be_users(member, owner) and (is_named or not functions)
         is_runtimes = (kind, key) in self.mentions.coverage.methods
         return is_users or is_runtimes or any(map(self._ran, functions))

@@ -79,6 +79,7 @@ class Does(enum.Enum):
     FORMAT = enum.auto()
     FORMAT_KEY = enum.auto()  # The text is only looked up.
     MUTATE = enum.auto()
+    RERAISE = enum.auto()
     INSPECT = enum.auto()  # It must not be given a tracer. The names lead to its operand.
     IMPORT = enum.auto()
     BARRED_TO_USERS = enum.auto()  # The framework's code is known to do it harmlessly.
@@ -113,6 +114,7 @@ class Mentions:
         self.tests_identity = self._mutates = self.probes_any_name = False
         self.keeps_text = self._formats_keys = False
         self.makes_dicts = self.makes_sets = self.takes_classes = False
+        self.reraises = self.calls_numpy = False
         # An ordering of sequences raises on items that differ, and passes over the same one.
         self.compares_objects = coverage.handles_error
         for ran in coverage.functions.values():
@@ -142,6 +144,11 @@ class Mentions:
         return self._mutates or not MUTATORS.isdisjoint(self.users_attributes)
 
     @property
+    def writes_arrays(self) -> bool:
+        """Whether the user's lines may write to a real array, if only for a time."""
+        return self._mutates or self.calls_numpy or not _WRITERS.isdisjoint(self.users_attributes)
+
+    @property
     def formats(self) -> bool:
         return self.keeps_text or self._formats_keys
 
@@ -166,6 +173,8 @@ class Mentions:
             self.assigned.update(names if is_users and does is Does.STORE_ATTRIBUTE else ())
         elif does is Does.MUTATE:
             self._mutates |= is_users
+        elif does is Does.RERAISE:
+            self.reraises |= is_users
         elif does is Does.USE_CELL:
             self.cells.update(names)
         elif does is Does.STORE_CELL:
@@ -213,6 +222,8 @@ _BLIND_METHODS = """__getitem__ __iter__ __len__ __setitem__ append clear copy e
 _SEARCHERS = {*dir(list), *dir(set), *dir(dict)} - {*dir(object), *_BLIND_METHODS.split()} | {
     "__eq__"
 }
+_READERS = "T astype copy data device dtype flatten item ndim ravel reshape shape size transpose"
+_WRITERS = {*dir(np.ndarray)} - {*dir(object), *_READERS.split()}  # Most take an `out`.
 _SET_MAKERS = {*dir(frozenset)} - {*dir(dict)}
 _COMPARISONS = ("__eq__", "__ge__", "__gt__", "__le__", "__lt__")
 
@@ -284,6 +295,8 @@ def uses_of(code: CodeType) -> list[Use]:
             uses.append(Use(line, Does.MAKE_SET))
         elif role is Role.MUTATION:
             uses.append(Use(line, Does.MUTATE))
+        elif role is Role.RERAISE:
+            uses.append(Use(line, Does.RERAISE))
         elif role is Role.FORMAT and not (after_constant and opcode == "BINARY_OP"):
             uses.append(Use(line, Does.FORMAT_KEY if _is_key(steps, position) else Does.FORMAT))
         elif role is Role.IDENTITY and not after_constant:
@@ -296,6 +309,13 @@ def uses_of(code: CodeType) -> list[Use]:
             action = _DESCRIPTIONS.get(opcode, f"uses the instruction {opcode}")
             uses.append(Use(line, Does.BARRED, (action, name) if type(name) is str else (action,)))
     return uses
+
+
+@functools.lru_cache(maxsize=2048)
+def attributes_in(code: CodeType) -> set[str]:
+    """Return the attributes that a function reads, other than special ones."""
+    names = {x.argument for x in instructions(code) if x.role is Role.ATTRIBUTE}
+    return set(itertools.filterfalse(is_special, names))
 
 
 def _is_self(step: Instruction | None) -> bool:

@@ -32,6 +32,7 @@ from staticgraph.capture.guards.purity import (
     inherits_no_effect,
     is_pure,
     may_compare,
+    may_write,
 )
 from staticgraph.capture.origins import (
     Origin,
@@ -146,6 +147,7 @@ class DefinitionWalk:
         """Note what a pure function may learn of objects. The user's name for it says nothing."""
         self.mentions.keeps_text |= any(function is each for each in FORMATTERS)
         self.mentions.compares_objects |= may_compare(function)
+        self.mentions.calls_numpy |= may_write(function)
         self.mentions.makes_sets |= function is set or function is frozenset
         for shared in map(np.finfo, _FLOATS) if function is np.finfo else ():
             self._visit_tags(shared, self.code.constant(shared).called("finfo"))
@@ -227,7 +229,11 @@ class DefinitionWalk:
             if member in members:
                 self.visit(members[member], self.code.attribute(source, member))
             elif member in self._probes[type(module)]:
-                self._once(f"{self.code.constant(member)} in {self.code.constant(members)}")
+                table, kind = self.code.constant(members), self.code.constant(type(module))
+                self._once(f"{self.code.constant(member)} in {table}")
+                fallback = self.code.constant(members.get("__getattr__"))
+                self._once(f"{table}.get('__getattr__') is not {fallback}")
+                self._once(f"type({self.code.constant(module)}) is not {kind}")
 
     def _ran(self, function: Any) -> bool:
         while isinstance(function, FunctionType):

@@ -132,6 +132,13 @@ def may_compare(function: Any) -> bool:
     return not is_abstract and package not in ("cmath", "cupy", "math", "numpy")
 
 
+def may_write(function: Any) -> bool:
+    """Tell whether a pure callable may write to an array that it is given, as by `out`."""
+    package = str(getattr(function, "__module__", None)).partition(".")[0]
+    is_numpys = type(function) is np.ufunc or package in ("cupy", "numpy")
+    return is_numpys and not isinstance(function, type)
+
+
 def inherits_no_effect(cls: type) -> bool:
     """Tell whether all that a class has from libraries is known, as no line of that is watched."""
     return all(

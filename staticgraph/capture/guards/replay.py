@@ -22,7 +22,7 @@ from staticgraph.capture.guards.kinds import is_rebuildable
 from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.origins import Origin, differs, is_constant, origin_of_class
 from staticgraph.capture.runners import Runner
-from staticgraph.capture.tracing.aliasing import any_overlap, have_distinct_owners
+from staticgraph.capture.tracing.aliasing import any_overlap, have_distinct_owners, share_an_owner
 from staticgraph.capture.tracing.call_recorder import CallRecording, is_record
 from staticgraph.capture.tracing.inputs import TraceInput
 from staticgraph.capture.tracing.tracer import Tracer, root_of, view_of
@@ -39,6 +39,7 @@ from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array,
 from staticgraph.support.configuration import LocalConfig, config
 
 FIRST_PATIENCE = 256
+_FEW_ARRAYS = 4  # For so many, comparing each pair in line is quicker than a call.
 _RUNTIME = {
     "LONE_SPENT": LONE_SPENT, "Rejected": Rejected, "Segment": Segment, "Variable": Variable,
     "VariableNode": VariableNode, "config": config, **cpython.HOLDERS_NAMES,
@@ -106,6 +107,7 @@ class Writer:
         self._guard_memory()
         self._guard_saved_views()
         self._guard_distinctness({type(instance) for instance, _, _ in stores})
+        self._guard_tables({key for _, key, _ in stores} | self.walk.mentions.assigned)
         inputs = self._inputs()
         patience = [math.inf]
         if self.run.schedule is not None and self.run.schedule.code.family is not None:
@@ -193,6 +195,9 @@ class Writer:
                     raise Impure("it reads a gradient that is held as a Variable")
                 code.miss_if(f"{name}.{GRAD_VAR} is not None")
                 self._guard_gradient(before.get(GRAD), f"{name}.{GRAD}")
+            is_replaced = use.data_set and not _same(before[ARRAY], use.variable.stored_array)
+            if (is_replaced or use.data_set_again) and not before.get(fields.IS_SHARED):
+                code.miss_if(f"{name}.{fields.IS_SHARED}")  # A shallow copy would get it too.
             if use.grad_set and LOSS_SCALE not in walk.mentions.attributes:
                 code.require_value(f"{name}.{LOSS_SCALE}", before.get(LOSS_SCALE))
         for setting in {id(setting): setting for setting in recording.pinned}.values():
@@ -204,9 +209,34 @@ class Writer:
             code.require_value("config.keep_graph_on_report", config.keep_graph_on_report)
             observers = {id(x): self._name_of(x) for _, x in recording.reports if x is not None}
             code.miss_if(f"not {code.constant(can_report_later)}({', '.join(observers.values())})")
-            if walk.users_dicts:  # The call may read a report back.
+            if any(type(key) is not str for values, _ in recording.reports for key in values):
+                raise Impure("it reports under a key that is not a string")
+            if any(vars(x) is current_observation() for x, _ in walk.tables):
+                raise Impure("it reports into an object's attributes")
+            keys = {key for values, x in recording.reports if x is None for key in values}
+            tables = [*map(str, walk.users_dicts), *[name for _, name in self._tables_with(keys)]]
+            if tables:  # The call may read a report back.
                 observation = code.local(f"{code.constant(current_observation)}()")
-                code.miss_if(" or ".join([f"{x} is {observation}" for x in walk.users_dicts]))
+                code.miss_if(" or ".join([f"{x} is {observation}" for x in tables]))
+
+    def _tables_with(self, keys: set[str]) -> list[tuple[Any, str]]:
+        """Return the objects that have one of these attributes, each with its `__dict__`."""
+        holders = [(x, name) for x, name in self.walk.tables if not keys.isdisjoint(vars(x))]
+        return [(x, f"{name}.__dict__") for x, name in holders]
+
+    def _guard_tables(self, keys: set[str]) -> None:
+        """An assignment shows in every object that has the same `__dict__`, or is that."""
+        walk, holders = self.walk, self._tables_with(keys - fields.RECORDED)
+        tables = [(vars(x), name) for x, name in holders]
+        reached = [x for x in walk.reached.values() if x[1] in walk.users_dicts]
+        found = [(x, name.code) for x, name in reached if not keys.isdisjoint(x)] if tables else []
+        if not found and all(origin_of_class(type(x)) is Origin.FRAMEWORK for x, _ in holders):
+            return
+        first: dict[int, str] = {}
+        for table, name in tables + found:
+            if first.setdefault(id(table), name) != name:
+                self.code.miss_if(f"{name} is not {first[id(table)]}")
+        self._keep_apart(list(first.values()))
 
     def _guard_gradient(self, gradient: Any, found: str) -> None:
         parts = {found: gradient}
@@ -243,6 +273,24 @@ class Writer:
                 code.require_identity(self._name_of(array), array)
         elif len(arrays) > 1:
             code.miss_if(f"not {code.constant(have_distinct_owners)}({compared})")
+        if arrays and walk.mentions.writes_arrays:
+            self._guard_owners(arrays)
+
+    def _guard_owners(self, compared: list[Array]) -> None:
+        """Keep the arrays that the schedule only reads from being views of these."""
+        walk, code = self.walk, self.code
+        keys = [key for key in walk.state if key in walk.reached and key not in self.run.written]
+        apart = [walk.state[x] for x in keys if not share_an_owner(compared, [walk.state[x]])]
+        ours, others = ([*map(self._name_of, arrays)] for arrays in (compared, apart))
+        if others and len(ours) > _FEW_ARRAYS:
+            lists = ", ".join(f"[{', '.join(names)}]" for names in (ours, others))
+            code.miss_if(f"{code.constant(share_an_owner)}({lists})")
+        elif others:
+            for name in ours:
+                owner = code.local(f"{name} if {name}.base is None else {name}.base")
+                code.miss_if(
+                    " or ".join([f"{x} is {owner} or {x}.base is {owner}" for x in others])
+                )
 
     def _viewed_by(self, array: Array) -> list[Array]:
         captured = self.walk.compared.values()
@@ -280,11 +328,14 @@ class Writer:
         groups += [names for kind, names in walk.containers.items() if compares or is_key(kind)]
         groups += [names for names in walk.changeable.values() if names not in groups]
         for names in groups:
-            if len(names) == 2:
-                self.code.miss_if(f"{names[0]} is {names[1]}")
-            elif len(names) > 2:
-                identities = ", ".join(f"id({name})" for name in names)
-                self.code.miss_if(f"len({{{identities}}}) != {len(names)}")
+            self._keep_apart(names)
+
+    def _keep_apart(self, names: Sequence[Source | str]) -> None:
+        if len(names) == 2:
+            self.code.miss_if(f"{names[0]} is {names[1]}")
+        elif len(names) > 2:
+            identities = ", ".join(f"id({name})" for name in names)
+            self.code.miss_if(f"len({{{identities}}}) != {len(names)}")
 
     def _overwrites_each(self, names: list[Source]) -> bool:
         """Tell whether these are Variables whose arrays the schedule itself keeps apart."""
@@ -307,6 +358,8 @@ class Writer:
                     walk.unchecked.pop(id(array), None)
             elif id(array) in self.run.written:
                 raise Impure("it updates an array whose origin cannot be checked")
+            elif id(array) in walk.state and id(array) not in walk.compared:
+                raise Impure("it writes to an array by way of another, and undoes that")
             else:  # The call made it from values that are all guarded.
                 inputs.append(code.constant(duplicate(used.array())))
         for array in walk.unchecked.values():

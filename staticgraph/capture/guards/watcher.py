@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture import cpython
-from staticgraph.capture.guards.bytecode import Coverage, Ran, inspected_in
+from staticgraph.capture.guards.bytecode import Coverage, Ran, attributes_in, inspected_in
 from staticgraph.capture.guards.fresh_arrays import Filling, filled_on
 from staticgraph.capture.guards.kinds import sharing_attributes
 from staticgraph.capture.guards.purity import PROBES, is_inert, may_call_runtime, may_run_unwatched
 from staticgraph.capture.guards.signals import has_onlookers, storing_lines
 from staticgraph.capture.guards.vetting import Vetter, frames_of_call, interrupts_recording
 from staticgraph.capture.guards.warned import WarningSpy
-from staticgraph.capture.origins import Origin, origin_of_file
+from staticgraph.capture.origins import Origin, origin_of_class, origin_of_file
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import Tracer, read, tells_tracer
 from staticgraph.core.variable import Variable
@@ -141,6 +141,7 @@ class CoverageWatcher(Watcher):
         if origin is Origin.LIBRARY:
             if _is_users(frame.f_back):
                 self._enter_library(frame)
+            self._enter_inherited(frame)
             return super()._on_call(frame, event, argument)
         if _is_boilerplate(frame):
             return None
@@ -181,6 +182,18 @@ class CoverageWatcher(Watcher):
             self.recording.keep_python(Obstacle.UNGUARDED, f"it runs {module}.{name}")
         elif module.startswith("numpy") and not all(map(is_inert, _arguments(frame))):
             self._keep_from_looking(name)
+
+    def _enter_inherited(self, frame: FrameType) -> None:
+        """A method that the user's class has from a library reads what no watched line names."""
+        code = frame.f_code
+        if not code.co_argcount or code.co_varnames[0] not in ("self", "cls"):
+            return
+        holder: Any = frame.f_locals.get(code.co_varnames[0])
+        kind = holder if issubclass(type(holder), type) else type(holder)
+        if origin_of_class(kind) is Origin.USER:
+            probes = {(kind, name, False) for name in attributes_in(code)}
+            self.coverage.probes |= probes
+            self.surprised |= not probes <= self.expected.probes
 
     def _keep_from_looking(self, name: str) -> None:
         self.recording.keep_python(Obstacle.UNGUARDED, f"it gives {name} an object to look into")

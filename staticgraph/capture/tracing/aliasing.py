@@ -46,6 +46,12 @@ def have_distinct_owners(*arrays: Array) -> bool:
     return len({id(x if x.base is None else x.base) for x in arrays}) == len(arrays)
 
 
+def share_an_owner(some: Sequence[Array], others: Sequence[Array]) -> bool:
+    """Tell whether one of some arrays and one of the others are views of the same array."""
+    owners = {id(x if x.base is None else x.base) for x in some}
+    return not owners.isdisjoint([id(x if x.base is None else x.base) for x in others])
+
+
 def any_overlap(written: Sequence[Array], read: Sequence[Array]) -> bool:
     """Tell whether a write to one of the first arrays might show in one of the others."""
     owners = [x if x.base is None else x.base for x in read]

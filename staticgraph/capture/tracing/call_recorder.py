@@ -40,7 +40,7 @@ _serials = itertools.count(1)
 class Use:
     """What the call has done with a Variable that existed before it."""
 
-    data_set = grad_set = grad_read = node_dropped = False
+    data_set = data_set_again = grad_set = grad_read = node_dropped = False
     first_array: Array = None  # If the call has given it another.
 
     def __init__(self, variable: Variable) -> None:
@@ -99,7 +99,9 @@ class CallRecording(ArrayRecording):
     def note_new_array(self, variable: Variable) -> None:
         self.note_use(variable)
         self.initializing |= variable.stored_array is None
-        if (use := self.uses.get(id(variable))) and not use.data_set:
+        if (use := self.uses.get(id(variable))) and use.data_set:
+            use.data_set_again = True
+        elif use:
             use.data_set, use.first_array = True, variable.stored_array
 
     def note_new_node(self, variable: Variable) -> None:
