@@ -367,6 +367,8 @@ def main():
         for number, keys in found.items():
             print(f"mix {number} differs in {len(keys)} keys: {', '.join(keys[:4])}", flush=True)
         failed, excused = failed | found, excused + rounded
+        done = min(start + MIXES_FOR_A_PROCESS, args.count)
+        print(f"{done} done: {len(failed)} failed, {len(excused)} excused", flush=True)
     print(f"{args.count - len(failed.keys() | excused)} of {args.count} mixes resume bit for bit")
     print(f"{len(excused)} interpreted a step, and are exact only in eager mode: {excused}")
     return int(bool(failed))
