@@ -1,7 +1,7 @@
 """Differentiable functions of Variables and arrays. Each module's `__all__` is published here."""
 
 import inspect as _inspect
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
 from staticgraph.functions.activation import *
 from staticgraph.functions.array.joining import *
@@ -41,5 +41,5 @@ from staticgraph.functions.scanning import *
 from staticgraph.support.spellings import name_refuser as _name_refuser
 
 __all__ = sorted(n for n, value in globals().items() if _inspect.isfunction(value) and n[0] != "_")
-if not _TYPE_CHECKING:  # A type checker would take any name for good.
+if not _typing.TYPE_CHECKING:  # A type checker would take any name for good.
     __getattr__ = _name_refuser(__name__)

@@ -1,5 +1,7 @@
 """Layers that own parameters. Each module's `__all__` is published here."""
 
+import typing as _typing
+
 from staticgraph.links.attention import *
 from staticgraph.links.blocks import *
 from staticgraph.links.classifier import *
@@ -18,4 +20,5 @@ from staticgraph.links.normalization import *
 from staticgraph.support.submodules import submodule_getter as _submodule_getter
 
 __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))
-__getattr__ = _submodule_getter(__name__)  # The reader of Caffe's files loads on first use.
+if not _typing.TYPE_CHECKING:  # A type checker would take any name for good.
+    __getattr__ = _submodule_getter(__name__)  # The reader of Caffe's files loads on first use.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterator
 from typing import Any, Never, Self
 
@@ -150,9 +151,15 @@ def _with_rank(base: Any, ndim: int) -> Any:
     signature = inspect.signature(base.__init__)
     first, _, *rest = signature.parameters.values()
     __init__.__signature__ = signature.replace(parameters=[first, *rest])  # type: ignore[attr-defined]
-    doc = base.__doc__.replace("`ndim`", str(ndim))
+    text = re.sub(r" +ndim: .*\n", "", base.__doc__.partition(">>>")[0])
+    name, indent = base.__name__.replace("ND", f"{ndim}D"), text.rpartition("\n")[2]
+    doc = (
+        f"{text.replace('`ndim`', str(ndim))}"
+        f">>> L.{name}(3, 5, ksize=3, pad=1)(np.ones({(2, 3, *[8] * ndim)}, np.float32)).shape\n"
+        f"{indent}{(2, 5, *[8] * ndim)}"
+    )
     members = {"__init__": __init__, "__doc__": doc, "__module__": __name__}
-    return type(base.__name__.replace("ND", f"{ndim}D"), (base,), members)
+    return type(name, (base,), members)
 
 
 Convolution1D = _with_rank(ConvolutionND, 1)

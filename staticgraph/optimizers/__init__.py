@@ -1,6 +1,6 @@
 """Optimizers. Every built-in rule compiles, and its hyperparameters may change at any step."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
 from staticgraph.optimizers.adam import AdaBound, Adam, AdamW, AMSBound, AMSGrad, LazyAdam
 from staticgraph.optimizers.adaptive import (
@@ -22,5 +22,5 @@ __all__ = [
 ]  # fmt: skip
 
 _watch_for_patches()
-if not _TYPE_CHECKING:  # A type checker would take any name for good.
+if not _typing.TYPE_CHECKING:  # A type checker would take any name for good.
     __getattr__ = _name_refuser(__name__)
