@@ -205,7 +205,7 @@ class Link(Hookable, DeviceResident):
             param = getattr(self, name)
             if include_uninit or param._data is not None:
                 yield param
-        for child in self.children():
+        for _, child in self._named_children():
             yield from child.params(include_uninit)
 
     def count_params(self) -> int:

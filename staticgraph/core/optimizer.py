@@ -85,9 +85,9 @@ class Optimizer(Stepping):
         """Return each parameter of the target once, however many links hold it, with its rule."""
         pairs = [(param, param.update_rule) for param in self.target.params()]
         pairs = one_pair_each(pairs, self._set_aside)
-        for index, (param, rule) in enumerate(pairs):
+        for _, rule in pairs:
             if rule is None:
-                pairs[index] = param, self._missing_rule(param)
+                return [(p, self._missing_rule(p) if own is None else own) for p, own in pairs]
         return pairs
 
     def _missing_rule(self, param: Parameter) -> Any:

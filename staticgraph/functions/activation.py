@@ -51,6 +51,12 @@ class Relu(Activation):
 def relu(x: VariableLike) -> Variable:
     """Return `max(x, 0)`. The slope at 0 is 0.
 
+    Args:
+        x: Floats of any shape.
+
+    Shape of the result:
+        The shape of `x`.
+
     >>> relu(np.array([-1.0, 2.0])).array
     array([0., 2.])
     """
@@ -71,7 +77,18 @@ class LeakyRelu(Activation):
 
 
 def leaky_relu(x: VariableLike, slope: float = 0.2) -> Variable:
-    """Return `x` where it is positive, and `slope * x` elsewhere."""
+    """Return `x` where it is positive, and `slope * x` elsewhere.
+
+    Args:
+        x: Floats of any shape.
+        slope: The slope below 0.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.leaky_relu(np.float32([-1, 0, 2])).array.round(2)
+    array([-0.2,  0. ,  2. ], dtype=float32)
+    """
     if 0 < slope <= 1:
         return LeakyRelu(float(slope))(as_variable(x))
     x = as_float("leaky_relu", x)
@@ -97,12 +114,32 @@ class Sigmoid(Activation):
 
 
 def sigmoid(x: VariableLike) -> Variable:
-    """Return `1 / (1 + exp(-x))`."""
+    """Return `1 / (1 + exp(-x))`.
+
+    Args:
+        x: Floats of any shape.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.sigmoid(np.float32([-1, 0, 2])).array.round(2)
+    array([0.27, 0.5 , 0.88], dtype=float32)
+    """
     return Sigmoid()(as_variable(x))
 
 
 def tanh(x: VariableLike) -> Variable:
-    """Return the hyperbolic tangent."""
+    """Return the hyperbolic tangent.
+
+    Args:
+        x: Floats of any shape.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.tanh(np.float32([-1, 0, 2])).array.round(2)
+    array([-0.76,  0.  ,  0.96], dtype=float32)
+    """
     return ops.tanh(as_variable(x))
 
 
@@ -133,7 +170,19 @@ class Softmax(Activation):
 
 
 def softmax(x: VariableLike, axis: int = 1, **unknown: Never) -> Variable:
-    """Return probabilities along `axis`. Large inputs do not overflow."""
+    """Return probabilities along `axis`. Large inputs do not overflow.
+
+    Args:
+        x: Floats of any shape.
+        axis: That of the classes.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.softmax(np.float32([[1, 2], [3, 5]])).array.round(2)
+    array([[0.27, 0.73],
+           [0.12, 0.88]], dtype=float32)
+    """
     if unknown:
         refuse_keywords("softmax", unknown)
     x = as_variable(x)
@@ -154,6 +203,13 @@ class LogSoftmax(Activation):
 
 def log_softmax(x: VariableLike, axis: int = 1, **unknown: Never) -> Variable:
     """Return log-probabilities along `axis`. Large inputs do not overflow.
+
+    Args:
+        x: Floats of any shape.
+        axis: That of the classes.
+
+    Shape of the result:
+        The shape of `x`.
 
     >>> log_softmax(np.array([[1000.0, 1000.0]])).array.round(3)
     array([[-0.693, -0.693]])
@@ -262,7 +318,17 @@ def swish(x: VariableLike, beta: VariableLike) -> Variable:
 
 
 def silu(x: VariableLike) -> Variable:
-    """Return `x * sigmoid(x)`."""
+    """Return `x * sigmoid(x)`.
+
+    Args:
+        x: Floats of any shape.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.silu(np.float32([-1, 0, 2])).array.round(2)
+    array([-0.27,  0.  ,  1.76], dtype=float32)
+    """
     x = as_variable(x)
     return x * sigmoid(x)
 
@@ -271,6 +337,16 @@ def gelu(x: VariableLike, approximate: bool = False) -> Variable:
     """Return `x` times the standard normal distribution function at `x`.
 
     With `approximate`, that function is replaced by the tanh form that GPT-2 uses.
+
+    Args:
+        x: Floats of any shape.
+        approximate: Whether to use the tanh form.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.gelu(np.float32([-1, 0, 2])).array.round(2)
+    array([-0.16,  0.  ,  1.95], dtype=float32)
     """
     x = as_float("gelu", x)
     if approximate:

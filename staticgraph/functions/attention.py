@@ -32,6 +32,22 @@ def scaled_dot_product_attention(
     defaults to `1 / sqrt(depth)`. `mask` broadcasts to (..., queries, keys): booleans are true
     where a query may attend, and floats are added to the scores. With `causal`, query `i` attends
     to keys 0 to `i`. A query that a boolean mask leaves without a key gives zeros.
+
+    Args:
+        query: (..., queries, depth).
+        key: (..., keys, depth).
+        value: (..., keys, features).
+        mask: Booleans or floats, or None.
+        causal: Whether a query sees no later key.
+        scale: The factor on the scores.
+        dropout_ratio: The share of the weights that is dropped while `config.train`.
+
+    Shape of the result:
+        (..., queries, features).
+
+    >>> x = np.ones((2, 4, 16, 8), np.float32)
+    >>> F.scaled_dot_product_attention(x, x, x, causal=True).shape
+    (2, 4, 16, 8)
     """
     query, key, value = (as_float("attention", x) for x in (query, key, value))
     require(

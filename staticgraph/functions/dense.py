@@ -74,6 +74,18 @@ def linear(
     """Return `x @ W.T + b`. The axes of `x` after the first `n_batch_axes` are flattened.
 
     As in a convolution, `b` must have the dtype of `x`, and `W` is converted to it.
+
+    Args:
+        x: (batch, features).
+        W: (outputs, features).
+        b: (outputs,), or None.
+        n_batch_axes: The number of leading axes that are kept.
+
+    Shape of the result:
+        (batch, outputs).
+
+    >>> F.linear(np.ones((2, 4), np.float32), np.ones((3, 4), np.float32)).shape
+    (2, 3)
     """
     x, W = as_variable(x), as_variable(W)
     if W.stored_array is not None and W.dtype != x.dtype and W.dtype.kind == x.dtype.kind == "f":
@@ -105,6 +117,19 @@ def embed_id(x: VariableLike, W: VariableLike, ignore_label: int | None = None) 
     """Return the rows of `W` that the integers `x` name, and zeros for `ignore_label`.
 
     Any other negative id counts from the end. An id outside `W` raises `IndexError`.
+
+    Args:
+        x: Integers of any shape.
+        W: (ids, features).
+        ignore_label: An id that has no row.
+
+    Shape of the result:
+        (*x.shape, features).
+
+    >>> F.embed_id(np.array([1, 1, 0]), np.float32([[1, 2], [3, 5]])).array.round(2)
+    array([[3., 5.],
+           [3., 5.],
+           [1., 2.]], dtype=float32)
     """
     x, W = as_labels("embed_id", x), as_variable(W)
     require(W.ndim == 2, "embed_id takes a matrix.", "give W one row for each id.", W=W)

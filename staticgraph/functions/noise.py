@@ -38,6 +38,18 @@ def dropout(
     """While `config.train`, zero each element with probability `ratio` and scale up the rest.
 
     `return_mask` also returns the array that `x` was multiplied by, and `mask` reuses one.
+
+    Args:
+        x: Floats of any shape.
+        ratio: From 0 to below 1.
+        mask: Factors shaped like `x`, in place of new ones.
+        return_mask: Whether to return `(y, mask)`.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.dropout(np.ones(1000, np.float32), 0.5).max()
+    variable(2.)
     """
     if unknown:
         refuse_keywords("dropout", unknown)

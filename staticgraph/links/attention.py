@@ -25,7 +25,12 @@ __all__ = ["Dense", "KeyValueCache", "MultiHeadAttention", "RMSNormalization"]
 class Dense(Linear):
     """A `Linear` that acts on the last axis, and keeps all the others, as PyTorch's does.
 
-    It has the arguments and the parameters of `Linear`: (..., in_size) becomes (..., out_size).
+    Args:
+        in_size: That of the input's last axis, or None to take it from the first call.
+        out_size: That of the result's.
+        nobias: Whether to leave out the bias `b`.
+        initialW: The first weights, (out_size, in_size): an initializer, a number or an array.
+        initial_bias: The same for the bias. By default 0.
 
     >>> L.Dense(8, 3)(np.ones((2, 5, 8), np.float32)).shape
     (2, 5, 3)

@@ -16,7 +16,24 @@ __all__ = ["Inception", "InceptionBN", "MLPConvolution2D"]
 
 
 class MLPConvolution2D(ChainList):
-    """A convolution, then 1x1 ones, with `activation` between. `out_channels` has a size each."""
+    """A convolution, then 1x1 ones, with `activation` between. `out_channels` has a size each.
+
+    Args:
+        in_channels: The channels of the input, or None to take them from the first call.
+        out_channels: The channels after each convolution.
+        ksize: The first one's window: a number or a pair.
+        stride: The step between windows, in the same form.
+        pad: The zeros on each side, in the same form.
+        activation: The function between two convolutions.
+        conv_init: The initializer of the filters. By default `LeCunNormal`.
+        bias_init: The initializer of the biases. By default 0.
+
+    Shapes:
+        As for `Convolution2D`, with the last of `out_channels`.
+
+    >>> L.MLPConvolution2D(3, (8, 5), ksize=3)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 5, 6, 6)
+    """
 
     def __init__(
         self,
@@ -51,7 +68,26 @@ class MLPConvolution2D(ChainList):
 
 
 class Inception(Chain):
-    """GoogLeNet's block: 1x1, 3x3 and 5x5 convolutions and a pooling, side by side."""
+    """GoogLeNet's block: 1x1, 3x3 and 5x5 convolutions and a pooling, side by side.
+
+    Args:
+        in_channels: The channels of the input, or None to take them from the first call.
+        out1: The channels of the 1x1 branch.
+        proj3: Those before the 3x3 convolution.
+        out3: Those after it.
+        proj5: Those before the 5x5 convolution.
+        out5: Those after it.
+        proj_pool: Those after the pooling.
+        conv_init: The initializer of the filters. By default `LeCunNormal`.
+        bias_init: The initializer of the biases. By default 0.
+
+    Shapes:
+        (batch, in_channels, height, width) to `out1 + out3 + out5 + proj_pool` channels of the same
+        size.
+
+    >>> L.Inception(3, 2, 4, 2, 4, 2, 2)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 8, 8, 8)
+    """
 
     def __init__(
         self,
@@ -91,6 +127,26 @@ class InceptionBN(Chain):
     """The Inception block with batch normalization, and two 3x3 convolutions for the 5x5 one.
 
     `out1=0` leaves out the 1x1 branch, and `proj_pool=None` the projection after the pooling.
+
+    Args:
+        in_channels: The channels of the input, or None to take them from the first call.
+        out1: The channels of the 1x1 branch.
+        proj3: Those before the 3x3 convolution.
+        out3: Those after it.
+        proj33: Those before the two 3x3 convolutions.
+        out33: Those after each of them.
+        pooltype: 'max' or 'avg'.
+        proj_pool: Those after the pooling.
+        stride: That of each branch.
+        conv_init: The initializer of the filters. By default `LeCunNormal`.
+        dtype: That of its arrays, `config.dtype` by default.
+
+    Shapes:
+        (batch, in_channels, height, width) to the channels of all the branches, with the sizes
+        divided by `stride`.
+
+    >>> L.InceptionBN(3, 2, 4, 2, 4, 2, 'avg', 2)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 8, 8, 8)
     """
 
     def __init__(

@@ -18,6 +18,18 @@ class Classifier(Chain):
 
     `label_key` is the position or the keyword of the labels among the arguments of a call; the
     others go to the predictor. The last call's results stay in `y`, `loss` and `accuracy`.
+
+    Args:
+        predictor: A link, or any function.
+        lossfun: Gives the loss from the predictor's result and the labels.
+        accfun: Gives the accuracy from the same, unless `compute_accuracy` is false.
+        label_key: Where the labels are among the arguments.
+
+    Shapes:
+        The predictor's inputs and the labels, by default (batch,), to one number.
+
+    >>> L.Classifier(L.Linear(4, 3))(np.ones((2, 4), np.float32), np.int32([0, 2])).shape
+    ()
     """
 
     compute_accuracy = True

@@ -87,7 +87,29 @@ class _Filters(Link):
 
 
 class ConvolutionND(_Filters):
-    """A convolution over `ndim` spatial axes. `W` is (out, in / groups, *ksize)."""
+    """A convolution over `ndim` spatial axes. `W` is (out, in / groups, *ksize).
+
+    Args:
+        ndim: The number of spatial axes.
+        in_channels: The channels of the input, or None to take them from the first call.
+        out_channels: The channels of the result.
+        ksize: The window: a number, or one for each spatial axis.
+        stride: The step between windows, in the same form.
+        pad: The zeros on each side, in the same form.
+        nobias: Whether to leave out the bias `b`.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+        cover_all: Whether to pad the end further, so that no pixel is left out.
+        dilate: The step between a window's taps, in the same form.
+        groups: The number of equal groups of channels, each with filters of its own.
+
+    Shapes:
+        (batch, in_channels, *sizes) to (batch, out_channels, *new), where each new size is `(size +
+        2 * pad - dilate * (ksize - 1) - 1) // stride + 1`.
+
+    >>> L.ConvolutionND(2, 3, 5, 3)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 5, 6, 6)
+    """
 
     @classmethod
     def from_params(
@@ -113,7 +135,30 @@ class ConvolutionND(_Filters):
 
 
 class DeconvolutionND(_Filters):
-    """A transposed convolution over `ndim` spatial axes. `W` is (in, out / groups, *ksize)."""
+    """A transposed convolution over `ndim` spatial axes. `W` is (in, out / groups, *ksize).
+
+    Args:
+        ndim: The number of spatial axes.
+        in_channels: The channels of the input, or None to take them from the first call.
+        out_channels: The channels of the result.
+        ksize: The window: a number, or one for each spatial axis.
+        stride: The step between windows, in the same form.
+        pad: The pixels to cut off each side, in the same form.
+        nobias: Whether to leave out the bias `b`.
+        outsize: The result's spatial sizes, where the stride allows several. By default the
+            smallest.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+        dilate: The step between a window's taps, in the same form.
+        groups: The number of equal groups of channels, each with filters of its own.
+
+    Shapes:
+        (batch, in_channels, *sizes) to (batch, out_channels, *new), where each new size is `(size -
+        1) * stride + dilate * (ksize - 1) + 1 - 2 * pad`.
+
+    >>> L.DeconvolutionND(2, 3, 5, 3)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 5, 10, 10)
+    """
 
     def __init__(
         self,
@@ -170,7 +215,28 @@ Deconvolution3D = _with_rank(DeconvolutionND, 3)
 
 
 class Convolution2D(ConvolutionND):
-    """A convolution over images. `Convolution2D(out_channels, ksize)` infers the input's."""
+    """A convolution over images. `Convolution2D(out_channels, ksize)` infers the input's.
+
+    Args:
+        in_channels: The channels of the input, or None to take them from the first call.
+        out_channels: The channels of the result.
+        ksize: The window: a number, or one for each spatial axis.
+        stride: The step between windows, in the same form.
+        pad: The zeros on each side, in the same form.
+        nobias: Whether to leave out the bias `b`.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+        dilate: The step between a window's taps, in the same form.
+        groups: The number of equal groups of channels, each with filters of its own.
+
+    Shapes:
+        (batch, in_channels, *sizes) to (batch, out_channels, *new), where each new size is `(size +
+        2 * pad - dilate * (ksize - 1) - 1) // stride + 1`. `W` is (out_channels, in_channels /
+        groups, *ksize).
+
+    >>> L.Convolution2D(3, 16, ksize=3, stride=2, pad=1)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 16, 4, 4)
+    """
 
     def __init__(
         self,
@@ -194,7 +260,26 @@ class Convolution2D(ConvolutionND):
 
 
 class DilatedConvolution2D(Convolution2D):
-    """A convolution whose taps lie `dilate` pixels apart."""
+    """A convolution whose taps lie `dilate` pixels apart.
+
+    Args:
+        in_channels: The channels of the input, or None to take them from the first call.
+        out_channels: The channels of the result.
+        ksize: The window: a number, or one for each spatial axis.
+        stride: The step between windows, in the same form.
+        pad: The zeros on each side, in the same form.
+        dilate: The step between a window's taps, in the same form.
+        nobias: Whether to leave out the bias `b`.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        (batch, in_channels, *sizes) to (batch, out_channels, *new), where each new size is `(size +
+        2 * pad - dilate * (ksize - 1) - 1) // stride + 1`.
+
+    >>> L.DilatedConvolution2D(3, 16, ksize=3, dilate=2)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 16, 4, 4)
+    """
 
     def __init__(
         self,

@@ -34,7 +34,25 @@ class _Unshared(Link):
 
 
 class DepthwiseConvolution2D(_Unshared):
-    """Turns each channel into `channel_multiplier` of them, with filters of its own."""
+    """Turns each channel into `channel_multiplier` of them, with filters of its own.
+
+    Args:
+        in_channels: The channels of the input, or None to take them from the first call.
+        channel_multiplier: The channels of the result for each one of the input.
+        ksize: The window: a number, or one for each spatial axis.
+        stride: The step between windows, in the same form.
+        pad: The zeros on each side, in the same form.
+        nobias: Whether to leave out the bias `b`.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        (batch, in_channels, height, width) to `in_channels * channel_multiplier` channels, sized as
+        by `Convolution2D`.
+
+    >>> L.DepthwiseConvolution2D(3, 2, ksize=3)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 6, 6, 6)
+    """
 
     def __init__(
         self,
@@ -63,7 +81,24 @@ class DepthwiseConvolution2D(_Unshared):
 
 
 class LocalConvolution2D(_Unshared):
-    """Has other filters at each position, so it takes images of one `in_size`."""
+    """Has other filters at each position, so it takes images of one `in_size`.
+
+    Args:
+        in_channels: The channels of the input, or None to take them from the first call.
+        out_channels: The channels of the result.
+        in_size: The height and width of the input, or None to take them from the first call.
+        ksize: The window: a number, or one for each spatial axis.
+        stride: The step between windows, in the same form.
+        nobias: Whether to leave out the bias `b`.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        (batch, in_channels, *in_size) to `out_channels` channels, sized as by `Convolution2D`.
+
+    >>> L.LocalConvolution2D(3, 5, in_size=8, ksize=3)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 5, 6, 6)
+    """
 
     def __init__(
         self,
@@ -102,7 +137,27 @@ class _DeformedFilters(Convolution2D):
 
 
 class DeformableConvolution2D(Chain):
-    """A convolution whose taps move by offsets that a second convolution predicts."""
+    """A convolution whose taps move by offsets that a second convolution predicts.
+
+    Args:
+        in_channels: The channels of the input, or None to take them from the first call.
+        out_channels: The channels of the result.
+        ksize: The window: a number, or one for each spatial axis.
+        stride: The step between windows, in the same form.
+        pad: The zeros on each side, in the same form.
+        offset_nobias: Whether the convolution that predicts offsets has no bias.
+        offset_initialW: The initializer of its filters.
+        offset_initial_bias: That of its bias.
+        deform_nobias: Whether the deformed convolution has no bias.
+        deform_initialW: The initializer of its filters. By default 0.
+        deform_initial_bias: That of its bias.
+
+    Shapes:
+        As for `Convolution2D`.
+
+    >>> L.DeformableConvolution2D(3, 5, ksize=3)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 5, 6, 6)
+    """
 
     def __init__(
         self,

@@ -25,6 +25,20 @@ class Linear(Link):
     """A fully connected layer, `x @ W.T + b`.
 
     `Linear(None, n)` and `Linear(n)` take their input size from the first call.
+
+    Args:
+        in_size: The features of the input, or None to take them from the first call.
+        out_size: The features of the result.
+        nobias: Whether to leave out the bias `b`.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        (batch, ...) with `in_size` elements in a sample, to (batch, out_size). `W` is (out_size,
+        in_size). `Dense` acts on the last axis alone.
+
+    >>> L.Linear(4, 3)(np.ones((2, 4), np.float32)).shape
+    (2, 3)
     """
 
     b: Parameter | None
@@ -110,7 +124,20 @@ class Linear(Link):
 
 
 class EmbedID(Link):
-    """A table with one trained vector for each id. `ignore_label` gives a vector of zeros."""
+    """A table with one trained vector for each id. `ignore_label` gives a vector of zeros.
+
+    Args:
+        in_size: The number of ids.
+        out_size: The size of a vector.
+        initialW: The first table: an initializer, a number or an array. By default `Normal(1)`.
+        ignore_label: An id, such as that of padding, that has no vector.
+
+    Shapes:
+        Integers of any shape to (..., out_size).
+
+    >>> L.EmbedID(10, 4)(np.array([[1, 2, 9]])).shape
+    (1, 3, 4)
+    """
 
     ignore_label: int | None = None
 
@@ -138,7 +165,23 @@ class EmbedID(Link):
 
 
 class Bilinear(Link):
-    """`F.bilinear` with its parameters. `initial_bias` is a tuple for `V1`, `V2` and `b`."""
+    """`F.bilinear` with its parameters. `initial_bias` is a tuple for `V1`, `V2` and `b`.
+
+    Args:
+        left_size: The features of the first input.
+        right_size: Those of the second.
+        out_size: The features of the result.
+        nobias: Whether to leave out `V1`, `V2` and `b`.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: None, or their three initializers.
+
+    Shapes:
+        (batch, left_size) and (batch, right_size) to (batch, out_size).
+
+    >>> x = np.ones((2, 4), np.float32)
+    >>> L.Bilinear(4, 4, 3)(x, x).shape
+    (2, 3)
+    """
 
     def __init__(
         self,
@@ -166,7 +209,22 @@ class Bilinear(Link):
 
 
 class SimplifiedDropconnect(Linear):
-    """A `Linear` that drops each weight with probability `ratio`, unless `train` is false."""
+    """A `Linear` that drops each weight with probability `ratio`, unless `train` is false.
+
+    Args:
+        in_size: The features of the input, or None to take them from the first call.
+        out_size: The features of the result.
+        ratio: The share of the weights that is dropped.
+        nobias: Whether to leave out the bias `b`.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        (batch, in_size) to (batch, out_size).
+
+    >>> L.SimplifiedDropconnect(4, 3)(np.ones((2, 4), np.float32)).shape
+    (2, 3)
+    """
 
     def __init__(
         self,
@@ -202,6 +260,19 @@ class Maxout(Chain):
     """Each output is the largest of `pool_size` linear units. `initial_bias=None` means no bias.
 
     Initial arrays have the shapes (out_size, pool_size, in_size) and (out_size, pool_size).
+
+    Args:
+        in_size: The features of the input, or None to take them from the first call.
+        out_size: The features of the result.
+        pool_size: The number of units behind each result.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        (batch, in_size) to (batch, out_size).
+
+    >>> L.Maxout(4, 3, pool_size=2)(np.ones((2, 4), np.float32)).shape
+    (2, 3)
     """
 
     def __init__(
@@ -231,7 +302,23 @@ class Maxout(Chain):
 
 
 class Highway(Chain):
-    """A layer whose trained gate mixes `activate(plain(x))` with `x` itself."""
+    """A layer whose trained gate mixes `activate(plain(x))` with `x` itself.
+
+    Args:
+        in_out_size: The features of the input and of the result.
+        nobias: Whether both layers have no bias.
+        activate: The function that follows `plain`.
+        init_Wh: The initializer of the weights of `plain`.
+        init_Wt: That of the gate's weights.
+        init_bh: That of the bias of `plain`.
+        init_bt: That of the gate's bias. Below 0, it favours passing `x` on.
+
+    Shapes:
+        (batch, in_out_size) to the same.
+
+    >>> L.Highway(4)(np.ones((2, 4), np.float32)).shape
+    (2, 4)
+    """
 
     def __init__(
         self,

@@ -13,7 +13,18 @@ __all__ = ["Bias", "PReLU", "Scale", "Swish"]
 
 
 class PReLU(Link):
-    """A leaky relu with trained slopes. `shape` matches the axes after the batch axis."""
+    """A leaky relu with trained slopes. `shape` matches the axes after the batch axis.
+
+    Args:
+        shape: That of the slopes `W`: `()` for one, or `(channels,)`.
+        init: Their first value.
+
+    Shapes:
+        (batch, *shape, ...) to the same.
+
+    >>> L.PReLU((3,))(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 3, 8, 8)
+    """
 
     def __init__(self, shape: Any = (), init: Any = 0.25) -> None:
         super().__init__()
@@ -25,7 +36,18 @@ class PReLU(Link):
 
 
 class Swish(Link):
-    """`x * sigmoid(beta * x)` with a trained `beta`. A shape of None means that of a sample."""
+    """`x * sigmoid(beta * x)` with a trained `beta`. A shape of None means that of a sample.
+
+    Args:
+        beta_shape: That of `beta`, which matches the axes after the batch axis.
+        beta_init: Its first value.
+
+    Shapes:
+        (batch, *beta_shape, ...) to the same.
+
+    >>> L.Swish((3,))(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 3, 8, 8)
+    """
 
     def __init__(self, beta_shape: Any, beta_init: Any = 1.0) -> None:
         super().__init__()
@@ -51,7 +73,18 @@ def _operands(link: Link, name: str, xs: tuple[VariableLike, ...]) -> tuple[Vari
 
 
 class Bias(Link):
-    """Adds a trained `b` from `axis` on. Without a `shape`, it adds its second argument."""
+    """Adds a trained `b` from `axis` on. Without a `shape`, it adds its second argument.
+
+    Args:
+        axis: The axis of the input at which the bias starts.
+        shape: That of `b`, which starts at 0.
+
+    Shapes:
+        Any that has `shape` from `axis` on, to the same.
+
+    >>> L.Bias(1, (3,))(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 3, 8, 8)
+    """
 
     def __init__(self, axis: int = 1, shape: Any = None) -> None:
         super().__init__()
@@ -69,6 +102,18 @@ class Scale(Chain):
     """Multiplies by a trained `W` from `axis` on, or without `W_shape` by its second argument.
 
     `bias_term` then adds a trained bias, shaped like `W` or else as `bias_shape`.
+
+    Args:
+        axis: The axis of the input at which the factors start.
+        W_shape: That of `W`, which starts at 1.
+        bias_term: Whether to add a bias.
+        bias_shape: Its shape, if there is no `W_shape`.
+
+    Shapes:
+        Any that has `W_shape` from `axis` on, to the same.
+
+    >>> L.Scale(1, (3,), bias_term=True)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 3, 8, 8)
     """
 
     def __init__(

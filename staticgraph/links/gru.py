@@ -48,7 +48,21 @@ class _GRUWeights(Chain):
 
 
 class StatelessGRU(_GRUWeights):
-    """A GRU layer whose caller keeps the state."""
+    """A GRU layer whose caller keeps the state.
+
+    Args:
+        in_size: The features of the input, or None to take them from the first call.
+        out_size: The features of the result.
+        init: The initializer of the weights on the input. By default `LeCunNormal`.
+        inner_init: The same for the recurrent weights.
+        bias_init: The initializer of the biases. By default 0.
+
+    Shapes:
+        `h` of (batch, out_size) and `x` of (batch, in_size) to the next `h`.
+
+    >>> L.StatelessGRU(4, 3)(np.ones((2, 3), np.float32), np.ones((2, 4), np.float32)).shape
+    (2, 3)
+    """
 
     def forward(self, h: VariableLike, x: VariableLike) -> Variable:
         """Return the next state."""
@@ -62,7 +76,21 @@ def _blend(update: Variable, candidate: Variable, h: VariableLike) -> Variable:
 
 
 class StatefulGRU(_Remembering, _GRUWeights):
-    """A GRU layer that keeps its state `h`. The first step uses no `U`, nor their biases."""
+    """A GRU layer that keeps its state `h`. The first step uses no `U`, nor their biases.
+
+    Args:
+        in_size: The features of the input, or None to take them from the first call.
+        out_size: The features of the result.
+        init: The initializer of the weights on the input. By default `LeCunNormal`.
+        inner_init: The same for the recurrent weights.
+        bias_init: The initializer of the biases. By default 0.
+
+    Shapes:
+        (batch, in_size) to (batch, out_size).
+
+    >>> L.StatefulGRU(4, 3)(np.ones((2, 4), np.float32)).shape
+    (2, 3)
+    """
 
     def _step(self, h: Variable | None, x: Variable) -> Variable:
         update, candidate = self.W_z(x), self.W(x)
@@ -73,7 +101,21 @@ class StatefulGRU(_Remembering, _GRUWeights):
 
 
 class GRU(StatefulGRU):
-    """Another name for `StatefulGRU`."""
+    """Another name for `StatefulGRU`.
+
+    Args:
+        in_size: The features of the input, or None to take them from the first call.
+        out_size: The features of the result.
+        init: The initializer of the weights on the input. By default `LeCunNormal`.
+        inner_init: The same for the recurrent weights.
+        bias_init: The initializer of the biases. By default 0.
+
+    Shapes:
+        (batch, in_size) to (batch, out_size).
+
+    >>> L.GRU(4, 3)(np.ones((2, 4), np.float32)).shape
+    (2, 3)
+    """
 
 
 class _MGUWeights(Chain):
@@ -90,7 +132,18 @@ class _MGUWeights(Chain):
 
 
 class StatelessMGU(_MGUWeights):
-    """A minimal gated unit, a GRU with one gate, whose caller keeps the state."""
+    """A minimal gated unit, a GRU with one gate, whose caller keeps the state.
+
+    Args:
+        n_inputs: The features of the input.
+        n_units: Those of the state.
+
+    Shapes:
+        `h` of (batch, n_units) and `x` of (batch, n_inputs) to the next `h`.
+
+    >>> L.StatelessMGU(4, 3)(np.ones((2, 3), np.float32), np.ones((2, 4), np.float32)).shape
+    (2, 3)
+    """
 
     def forward(self, h: VariableLike, x: VariableLike) -> Variable:
         """Return the next state."""
@@ -98,7 +151,18 @@ class StatelessMGU(_MGUWeights):
 
 
 class StatefulMGU(_Remembering, _MGUWeights):
-    """A minimal gated unit, a GRU with one gate, that keeps its state `h`."""
+    """A minimal gated unit, a GRU with one gate, that keeps its state `h`.
+
+    Args:
+        in_size: The features of the input.
+        out_size: The features of the result.
+
+    Shapes:
+        (batch, in_size) to (batch, out_size).
+
+    >>> L.StatefulMGU(4, 3)(np.ones((2, 4), np.float32)).shape
+    (2, 3)
+    """
 
     def __init__(self, in_size: int, out_size: int) -> None:
         super().__init__(in_size, out_size)

@@ -36,7 +36,22 @@ class _Sampled(Link):
 
 
 class NegativeSampling(_Sampled):
-    """`F.negative_sampling`, drawing labels in proportion to `counts ** power`."""
+    """`F.negative_sampling`, drawing labels in proportion to `counts ** power`.
+
+    Args:
+        in_size: The features of the input.
+        counts: How often each label occurs.
+        sample_size: The labels that are drawn for each example.
+        power: Below 1, it draws rare labels more often.
+        dtype: That of its arrays, `config.dtype` by default.
+
+    Shapes:
+        (batch, in_size) and labels of (batch,) to one number, or with `reduce='no'` to (batch,).
+
+    >>> loss = L.NegativeSampling(4, [5, 2, 1], sample_size=2)
+    >>> loss(np.ones((2, 4), np.float32), np.int32([0, 2])).shape
+    ()
+    """
 
     def __init__(
         self, in_size: int, counts: Any, sample_size: int, power: float = 0.75, dtype: Any = None
@@ -51,7 +66,19 @@ class NegativeSampling(_Sampled):
 
 
 class BlackOut(_Sampled):
-    """`F.black_out`, drawing labels in proportion to `counts`."""
+    """`F.black_out`, drawing labels in proportion to `counts`.
+
+    Args:
+        in_size: The features of the input.
+        counts: How often each label occurs.
+        sample_size: The labels that are drawn for each example.
+
+    Shapes:
+        (batch, in_size) and labels of (batch,) to one number.
+
+    >>> L.BlackOut(4, [5, 2, 1], sample_size=2)(np.ones((2, 4), np.float32), np.int32([0, 2])).shape
+    ()
+    """
 
     def __init__(self, in_size: int, counts: Any, sample_size: int) -> None:
         super().__init__(in_size, counts, sample_size)
@@ -64,6 +91,18 @@ class BinaryHierarchicalSoftmax(Link):
     """A softmax as a walk down a binary tree, with one logistic choice at each inner node.
 
     `tree` is nested pairs whose leaves are the labels, as in `((0, 1), 2)`.
+
+    Args:
+        in_size: The features of the input.
+        tree: The labels in nested pairs, as `create_huffman_tree` gives.
+        dtype: That of its arrays, `config.dtype` by default.
+
+    Shapes:
+        (batch, in_size) and labels of (batch,) to one number.
+
+    >>> loss = L.BinaryHierarchicalSoftmax(4, ((0, 1), 2))
+    >>> loss(np.ones((2, 4), np.float32), np.int32([0, 2])).shape
+    ()
     """
 
     def __init__(self, in_size: int, tree: Any, dtype: Any = None) -> None:
@@ -124,6 +163,17 @@ class CRF1d(Link):
 
     Its methods take one array for each time step, as `F.crf1d` does, or with `transpose` one for
     each sequence, in any order of length.
+
+    Args:
+        n_label: The number of labels.
+        initial_cost: The initializer of `cost`, (n_label, n_label). By default 0.
+
+    Shapes:
+        A list of scores, each (batch, n_label), and one of labels, each (batch,), to one number.
+
+    >>> x, t = np.ones((2, 4), np.float32), np.int32([0, 2])
+    >>> L.CRF1d(4)([x, x, x], [t, t, t]).shape
+    ()
     """
 
     def __init__(self, n_label: int, initial_cost: Any = None) -> None:

@@ -108,7 +108,23 @@ class _LSTMWeights(Chain):
 
 
 class StatelessLSTM(_LSTMWeights):
-    """An LSTM layer whose caller keeps the state. `StatelessLSTM(n)` infers the input size."""
+    """An LSTM layer whose caller keeps the state. `StatelessLSTM(n)` infers the input size.
+
+    Args:
+        in_size: The features of the input, or None to take them from the first call.
+        out_size: The features of the result.
+        lateral_init: The initializer of each gate's recurrent weights. By default `LeCunNormal`.
+        upward_init: The same for its weights on the input.
+        bias_init: The initializer of the biases. By default 0.
+        forget_bias_init: That of the forget gate's bias. By default 1.
+
+    Shapes:
+        `c` and `h` of (batch, out_size), and `x` of (batch, in_size), to the next `c` and `h`.
+
+    >>> c, h = L.StatelessLSTM(4, 3)(None, None, np.ones((2, 4), np.float32))
+    >>> h.shape
+    (2, 3)
+    """
 
     def forward(self, c: Any, h: Any, x: VariableLike) -> tuple[Variable, Variable]:
         """Return the next cell state and output. None stands for a state of zeros."""
@@ -119,6 +135,20 @@ class LSTM(Stateful, _LSTMWeights):
     """An LSTM layer that keeps its cell state `c` and output `h`. `LSTM(n)` infers the input size.
 
     A batch smaller than the state's advances only the leading rows.
+
+    Args:
+        in_size: The features of the input, or None to take them from the first call.
+        out_size: The features of the result.
+        lateral_init: The initializer of each gate's recurrent weights. By default `LeCunNormal`.
+        upward_init: The same for its weights on the input.
+        bias_init: The initializer of the biases. By default 0.
+        forget_bias_init: That of the forget gate's bias. By default 1.
+
+    Shapes:
+        (batch, in_size) to (batch, out_size).
+
+    >>> L.LSTM(4, 3)(np.ones((2, 4), np.float32)).shape
+    (2, 3)
     """
 
     c = h = None
@@ -157,7 +187,18 @@ class _Variant(Stateful):
 
 
 class StatefulPeepholeLSTM(_Variant):
-    """An LSTM layer whose gates also see the cell state."""
+    """An LSTM layer whose gates also see the cell state.
+
+    Args:
+        in_size: The features of the input.
+        out_size: The features of the result.
+
+    Shapes:
+        (batch, in_size) to (batch, out_size).
+
+    >>> L.StatefulPeepholeLSTM(4, 3)(np.ones((2, 4), np.float32)).shape
+    (2, 3)
+    """
 
     def __init__(self, in_size: int | None, out_size: int) -> None:
         super().__init__(in_size, out_size)
@@ -175,7 +216,20 @@ class StatefulPeepholeLSTM(_Variant):
 
 
 class StatefulZoneoutLSTM(_Variant):
-    """An LSTM layer in which, while training, each unit may keep its old state."""
+    """An LSTM layer in which, while training, each unit may keep its old state.
+
+    Args:
+        in_size: The features of the input.
+        out_size: The features of the result.
+        c_ratio: The chance that a unit keeps its cell state.
+        h_ratio: The chance that it keeps its output.
+
+    Shapes:
+        (batch, in_size) to (batch, out_size).
+
+    >>> L.StatefulZoneoutLSTM(4, 3)(np.ones((2, 4), np.float32)).shape
+    (2, 3)
+    """
 
     def __init__(
         self, in_size: int | None, out_size: int, c_ratio: float = 0.5, h_ratio: float = 0.5
@@ -211,7 +265,21 @@ class _TreeLSTM(Chain):
 
 
 class ChildSumTreeLSTM(_TreeLSTM):
-    """A tree LSTM node with any number of unordered children."""
+    """A tree LSTM node with any number of unordered children.
+
+    Args:
+        in_size: The features of the input.
+        out_size: The features of the result.
+
+    Shapes:
+        Each child's `c` and `h` of (batch, out_size), and `x` of (batch, in_size), to one `c` and
+        `h`.
+
+    >>> x = np.ones((2, 4), np.float32)
+    >>> c, h = L.ChildSumTreeLSTM(4, 4)(x, x, x, x, x)
+    >>> h.shape
+    (2, 4)
+    """
 
     def __init__(self, in_size: int, out_size: int) -> None:
         super().__init__(in_size, out_size, 4)
@@ -229,7 +297,22 @@ class ChildSumTreeLSTM(_TreeLSTM):
 
 
 class NaryTreeLSTM(_TreeLSTM):
-    """A tree LSTM node with `n_ary` ordered children."""
+    """A tree LSTM node with `n_ary` ordered children.
+
+    Args:
+        in_size: The features of the input.
+        out_size: The features of the result.
+        n_ary: The number of children.
+
+    Shapes:
+        Each child's `c` and `h` of (batch, out_size), and `x` of (batch, in_size), to one `c` and
+        `h`.
+
+    >>> x = np.ones((2, 4), np.float32)
+    >>> c, h = L.NaryTreeLSTM(4, 4, n_ary=2)(x, x, x, x, x)
+    >>> h.shape
+    (2, 4)
+    """
 
     def __init__(self, in_size: int, out_size: int, n_ary: int = 2) -> None:
         super().__init__(in_size, out_size, 3 + n_ary)

@@ -153,7 +153,25 @@ class _NStep(ChainList):
 
 
 class NStepLSTM(_NStep):
-    """LSTM layers, with dropout between them."""
+    """LSTM layers, with dropout between them.
+
+    Args:
+        n_layers: The number of layers.
+        in_size: The features of the input.
+        out_size: The features of the state.
+        dropout: The share of the inputs of each layer but the first that is dropped in training.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        Two states of (n_layers, batch, out_size) or None, and a list of sequences of (length,
+        in_size), to the last states and a list of (length, out_size).
+
+    >>> xs = [np.ones((5, 4), np.float32), np.ones((2, 4), np.float32)]
+    >>> hy, cy, ys = L.NStepLSTM(2, 4, 3, dropout=0.1)(None, None, xs)
+    >>> hy.shape, [y.shape for y in ys]
+    ((2, 2, 3), [(5, 3), (2, 3)])
+    """
 
     n_weights = 8
     n_cells = 2
@@ -170,7 +188,25 @@ class NStepLSTM(_NStep):
 
 
 class NStepGRU(_NStep):
-    """GRU layers, with dropout between them."""
+    """GRU layers, with dropout between them.
+
+    Args:
+        n_layers: The number of layers.
+        in_size: The features of the input.
+        out_size: The features of the state.
+        dropout: The share of the inputs of each layer but the first that is dropped in training.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        A state of (n_layers, batch, out_size) or None, and a list of sequences of (length,
+        in_size), to the last state and a list of (length, out_size).
+
+    >>> xs = [np.ones((5, 4), np.float32), np.ones((2, 4), np.float32)]
+    >>> hy, ys = L.NStepGRU(2, 4, 3, dropout=0.1)(None, xs)
+    >>> hy.shape, [y.shape for y in ys]
+    ((2, 2, 3), [(5, 3), (2, 3)])
+    """
 
     n_weights = 6
     _functions = F.n_step_gru, F.n_step_bigru
@@ -178,37 +214,145 @@ class NStepGRU(_NStep):
 
 
 class NStepRNNTanh(_NStep):
-    """Plain recurrent layers with tanh, and dropout between them."""
+    """Plain recurrent layers with tanh, and dropout between them.
+
+    Args:
+        n_layers: The number of layers.
+        in_size: The features of the input.
+        out_size: The features of the state.
+        dropout: The share of the inputs of each layer but the first that is dropped in training.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        A state of (n_layers, batch, out_size) or None, and a list of sequences of (length,
+        in_size), to the last state and a list of (length, out_size).
+
+    >>> xs = [np.ones((5, 4), np.float32), np.ones((2, 4), np.float32)]
+    >>> hy, ys = L.NStepRNNTanh(2, 4, 3, dropout=0.1)(None, xs)
+    >>> hy.shape, [y.shape for y in ys]
+    ((2, 2, 3), [(5, 3), (2, 3)])
+    """
 
     _options = ("tanh",)
 
 
 class NStepRNNReLU(_NStep):
-    """Plain recurrent layers with ReLU, and dropout between them."""
+    """Plain recurrent layers with ReLU, and dropout between them.
+
+    Args:
+        n_layers: The number of layers.
+        in_size: The features of the input.
+        out_size: The features of the state.
+        dropout: The share of the inputs of each layer but the first that is dropped in training.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        A state of (n_layers, batch, out_size) or None, and a list of sequences of (length,
+        in_size), to the last state and a list of (length, out_size).
+
+    >>> xs = [np.ones((5, 4), np.float32), np.ones((2, 4), np.float32)]
+    >>> hy, ys = L.NStepRNNReLU(2, 4, 3, dropout=0.1)(None, xs)
+    >>> hy.shape, [y.shape for y in ys]
+    ((2, 2, 3), [(5, 3), (2, 3)])
+    """
 
     _options = ("relu",)
     _cell = n_step.RELU
 
 
 class NStepBiLSTM(NStepLSTM):
-    """`NStepLSTM` in both directions; outputs are twice as wide."""
+    """`NStepLSTM` in both directions; outputs are twice as wide.
+
+    Args:
+        n_layers: The number of layers.
+        in_size: The features of the input.
+        out_size: The features of the state. Each direction has its own.
+        dropout: The share of the inputs of each layer but the first that is dropped in training.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        Two states of (2 * n_layers, batch, out_size) or None, and a list of sequences of (length,
+        in_size), to the last states and a list of (length, 2 * out_size).
+
+    >>> xs = [np.ones((5, 4), np.float32), np.ones((2, 4), np.float32)]
+    >>> hy, cy, ys = L.NStepBiLSTM(2, 4, 3, dropout=0.1)(None, None, xs)
+    >>> hy.shape, [y.shape for y in ys]
+    ((4, 2, 3), [(5, 6), (2, 6)])
+    """
 
     use_bi_direction = True
 
 
 class NStepBiGRU(NStepGRU):
-    """`NStepGRU` in both directions; outputs are twice as wide."""
+    """`NStepGRU` in both directions; outputs are twice as wide.
+
+    Args:
+        n_layers: The number of layers.
+        in_size: The features of the input.
+        out_size: The features of the state. Each direction has its own.
+        dropout: The share of the inputs of each layer but the first that is dropped in training.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        A state of (2 * n_layers, batch, out_size) or None, and a list of sequences of (length,
+        in_size), to the last state and a list of (length, 2 * out_size).
+
+    >>> xs = [np.ones((5, 4), np.float32), np.ones((2, 4), np.float32)]
+    >>> hy, ys = L.NStepBiGRU(2, 4, 3, dropout=0.1)(None, xs)
+    >>> hy.shape, [y.shape for y in ys]
+    ((4, 2, 3), [(5, 6), (2, 6)])
+    """
 
     use_bi_direction = True
 
 
 class NStepBiRNNTanh(NStepRNNTanh):
-    """`NStepRNNTanh` in both directions; outputs are twice as wide."""
+    """`NStepRNNTanh` in both directions; outputs are twice as wide.
+
+    Args:
+        n_layers: The number of layers.
+        in_size: The features of the input.
+        out_size: The features of the state. Each direction has its own.
+        dropout: The share of the inputs of each layer but the first that is dropped in training.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        A state of (2 * n_layers, batch, out_size) or None, and a list of sequences of (length,
+        in_size), to the last state and a list of (length, 2 * out_size).
+
+    >>> xs = [np.ones((5, 4), np.float32), np.ones((2, 4), np.float32)]
+    >>> hy, ys = L.NStepBiRNNTanh(2, 4, 3, dropout=0.1)(None, xs)
+    >>> hy.shape, [y.shape for y in ys]
+    ((4, 2, 3), [(5, 6), (2, 6)])
+    """
 
     use_bi_direction = True
 
 
 class NStepBiRNNReLU(NStepRNNReLU):
-    """`NStepRNNReLU` in both directions; outputs are twice as wide."""
+    """`NStepRNNReLU` in both directions; outputs are twice as wide.
+
+    Args:
+        n_layers: The number of layers.
+        in_size: The features of the input.
+        out_size: The features of the state. Each direction has its own.
+        dropout: The share of the inputs of each layer but the first that is dropped in training.
+        initialW: The first weights: an initializer, a number or an array. By default `LeCunNormal`.
+        initial_bias: The same for the bias. By default 0.
+
+    Shapes:
+        A state of (2 * n_layers, batch, out_size) or None, and a list of sequences of (length,
+        in_size), to the last state and a list of (length, 2 * out_size).
+
+    >>> xs = [np.ones((5, 4), np.float32), np.ones((2, 4), np.float32)]
+    >>> hy, ys = L.NStepBiRNNReLU(2, 4, 3, dropout=0.1)(None, xs)
+    >>> hy.shape, [y.shape for y in ys]
+    ((4, 2, 3), [(5, 6), (2, 6)])
+    """
 
     use_bi_direction = True

@@ -46,6 +46,25 @@ class BatchNormalization(_Averaging):
 
     Give `size`, the shape of the axes that follow the batch axis, or give `axis`, the axes to
     average over, to have it inferred on first use.
+
+    Args:
+        size: The number of channels, or the shape of the axes that follow the batch axis.
+        decay: The share of the averages that each batch leaves in place.
+        eps: Added to the variance.
+        dtype: That of its arrays, `config.dtype` by default.
+        use_gamma: Whether it has the scale `gamma`.
+        use_beta: Whether it has the shift `beta`.
+        initial_gamma: The first scale: an initializer, a number or an array. By default 1.
+        initial_beta: The first shift. By default 0.
+        axis: The axes to average over. By default all but those of `size`.
+        initial_avg_mean: The first average of the mean. By default 0.
+        initial_avg_var: The first average of the variance. By default 1.
+
+    Shapes:
+        (batch, size, ...) to the same.
+
+    >>> L.BatchNormalization(3)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 3, 8, 8)
     """
 
     gamma: Any = None
@@ -135,7 +154,28 @@ class BatchNormalization(_Averaging):
 
 
 class BatchRenormalization(BatchNormalization):
-    """Batch normalization corrected towards the averages, within `rmax` and `dmax`."""
+    """Batch normalization corrected towards the averages, within `rmax` and `dmax`.
+
+    Args:
+        size: The number of channels.
+        rmax: The correction's scale stays from `1 / rmax` to `rmax`.
+        dmax: Its shift stays from `-dmax` to `dmax`.
+        decay: The share of the averages that each batch leaves in place.
+        eps: Added to the variance.
+        dtype: That of its arrays, `config.dtype` by default.
+        use_gamma: Whether it has the scale `gamma`.
+        use_beta: Whether it has the shift `beta`.
+        initial_gamma: The first scale: an initializer, a number or an array. By default 1.
+        initial_beta: The first shift. By default 0.
+        initial_avg_mean: The first average of the mean. By default 0.
+        initial_avg_var: The first average of the variance. By default 1.
+
+    Shapes:
+        (batch, size, ...) to the same.
+
+    >>> L.BatchRenormalization(3, rmax=3, dmax=5)(np.ones((2, 3, 8, 8), np.float32)).shape
+    (2, 3, 8, 8)
+    """
 
     def __init__(
         self,
@@ -162,7 +202,21 @@ class BatchRenormalization(BatchNormalization):
 
 
 class DecorrelatedBatchNormalization(_Averaging):
-    """Whitens `size` channels in `groups` equal groups: by the batch while `config.train`."""
+    """Whitens `size` channels in `groups` equal groups: by the batch while `config.train`.
+
+    Args:
+        size: The number of channels.
+        groups: The number of groups, which must divide it.
+        decay: The share of the averages that each batch leaves in place.
+        eps: Added to the diagonal of the covariance.
+        dtype: That of the averages.
+
+    Shapes:
+        (batch, size, ...) to the same.
+
+    >>> L.DecorrelatedBatchNormalization(4, groups=2)(np.ones((2, 4), np.float32)).shape
+    (2, 4)
+    """
 
     def __init__(
         self,
@@ -242,7 +296,20 @@ class _PerSample(Link):
 
 
 class LayerNormalization(_PerSample):
-    """Normalizes the last axis of a (..., size) input."""
+    """Normalizes the last axis of a (..., size) input.
+
+    Args:
+        size: That of the last axis, or None to take it from the first call.
+        eps: Added to the variance.
+        initial_gamma: The first scale: an initializer, a number or an array. By default 1.
+        initial_beta: The first shift. By default 0.
+
+    Shapes:
+        (..., size) to the same.
+
+    >>> L.LayerNormalization(4)(np.ones((2, 5, 4), np.float32)).shape
+    (2, 5, 4)
+    """
 
     def forward(self, x: VariableLike) -> Variable:
         return standardizing.layer_normalization(
@@ -251,7 +318,21 @@ class LayerNormalization(_PerSample):
 
 
 class GroupNormalization(_PerSample):
-    """Normalizes each sample's `size` channels in `groups` equal groups."""
+    """Normalizes each sample's `size` channels in `groups` equal groups.
+
+    Args:
+        groups: The number of groups, which must divide the channels.
+        size: The number of channels, or None to take it from the first call.
+        eps: Added to the variance.
+        initial_gamma: The first scale: an initializer, a number or an array. By default 1.
+        initial_beta: The first shift. By default 0.
+
+    Shapes:
+        (batch, size, ...) to the same.
+
+    >>> L.GroupNormalization(2, 4)(np.ones((2, 4, 8, 8), np.float32)).shape
+    (2, 4, 8, 8)
+    """
 
     def __init__(
         self,

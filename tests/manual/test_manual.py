@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import io
 import re
 import subprocess
@@ -70,3 +71,11 @@ def test_a_misspelt_debug_word_is_refused(monkeypatch):
     monkeypatch.setenv("STATICGRAPH_DEBUG", "verfy")
     with pytest.raises(ValueError, match="'verfy'.*verify"):
         settings.debugging("verify")
+
+
+@pytest.mark.parametrize("name", staticgraph.links.__all__)
+def test_a_links_docstring_has_each_argument_and_an_example(name):
+    link = getattr(staticgraph.links, name)
+    arguments = inspect.signature(link.__init__).parameters.keys() - {"self", "args", "unknown"}
+    assert ">>> " in link.__doc__
+    assert [x for x in arguments if f" {x}: " not in link.__doc__] == []

@@ -19,14 +19,38 @@ __all__ = ["concat", "dstack", "hstack", "separate", "split_axis", "stack", "vst
 
 
 def concat(xs: Iterable[VariableLike], axis: int = 1, **unknown: Never) -> Variable:
-    """Join arrays along an existing axis."""
+    """Join arrays along an existing axis.
+
+    Args:
+        xs: Arrays of one dtype, whose shapes differ only along `axis`.
+        axis: 1 by default, unlike NumPy's.
+
+    Shape of the result:
+        Their shape, with the sizes along `axis` added up.
+
+    >>> x = np.ones((2, 4), np.float32)
+    >>> F.concat([x, x]).shape
+    (2, 8)
+    """
     if unknown:
         refuse_keywords("concat", unknown)
     return ops.concat(as_variables("concat", xs), axis)
 
 
 def stack(xs: Iterable[VariableLike], axis: int = 0, **unknown: Never) -> Variable:
-    """Join arrays of one shape along a new axis."""
+    """Join arrays of one shape along a new axis.
+
+    Args:
+        xs: Arrays of one shape and dtype.
+        axis: The place of the new axis.
+
+    Shape of the result:
+        Their shape, with `len(xs)` put in at `axis`.
+
+    >>> x = np.ones((2, 4), np.float32)
+    >>> F.stack([x, x, x]).shape
+    (3, 2, 4)
+    """
     if unknown:
         refuse_keywords("stack", unknown)
     return ops.concat([expand_dims(x, axis) for x in as_variables("stack", xs)], axis)
@@ -59,6 +83,18 @@ def split_axis(
     """Cut `x` into a number of equal pieces, or before each of a list of positions.
 
     The result is a tuple, unless there is one piece and `force_tuple` is false.
+
+    Args:
+        x: Any shape and dtype.
+        indices_or_sections: A number that divides the axis, or rising positions.
+        axis: The axis to cut.
+        force_tuple: Whether even one piece comes in a tuple.
+
+    Shape of the result:
+        That of `x` for each piece, but along `axis`.
+
+    >>> [y.shape for y in F.split_axis(np.ones((2, 4), np.float32), [1], axis=1)]
+    [(2, 1), (2, 3)]
     """
     x = as_variable(x)
     axis = ops.normalize_axis(axis, x)

@@ -47,6 +47,18 @@ def pad(x: VariableLike, pad_width: Any, mode: str, **keywords: Any) -> Variable
     Modes "constant" (with `constant_values`), "edge", "reflect", "symmetric", "wrap", "maximum",
     "mean" and "minimum" compile, and pass on the padding's gradient. NumPy runs "median",
     "linear_ramp" and any other keyword, and the gradient is then that of the interior alone.
+
+    Args:
+        x: Any shape and dtype.
+        pad_width: A number, a pair for before and after, or a pair for each axis.
+        mode: What fills the padding.
+        keywords: Those of `numpy.pad`.
+
+    Shape of the result:
+        That of `x`, with the widths added.
+
+    >>> F.pad(np.float32([-1, 0, 2]), (1, 2), 'edge').array.round(2)
+    array([-1., -1.,  0.,  2.,  2.,  2.], dtype=float32)
     """
     require_choice("mode", mode, *_COMPOSED, "linear_ramp", "median")
     x = original = as_variable(x)

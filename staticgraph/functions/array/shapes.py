@@ -36,7 +36,18 @@ def identity(*inputs: VariableLike) -> Any:
 
 
 def reshape(x: VariableLike, shape: int | Iterable[int]) -> Variable:
-    """Return the same elements in another shape. One size may be -1."""
+    """Return the same elements in another shape. One size may be -1.
+
+    Args:
+        x: Any shape and dtype.
+        shape: Sizes with the same product.
+
+    Shape of the result:
+        `shape`.
+
+    >>> F.reshape(np.ones((2, 3, 8, 8), np.float32), (2, -1)).shape
+    (2, 192)
+    """
     return ops.reshape(as_variable(x), as_tuple(shape))
 
 
@@ -47,14 +58,36 @@ def flatten(x: VariableLike) -> Variable:
 
 
 def expand_dims(x: VariableLike, axis: int) -> Variable:
-    """Insert an axis of size 1."""
+    """Insert an axis of size 1.
+
+    Args:
+        x: Any shape and dtype.
+        axis: The place of the new axis in the result.
+
+    Shape of the result:
+        That of `x`, with 1 put in.
+
+    >>> F.expand_dims(np.ones((2, 4), np.float32), -1).shape
+    (2, 4, 1)
+    """
     x = as_variable(x)
     axis = ops.normalize_axis(axis, x, extra=1)
     return ops.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 def squeeze(x: VariableLike, axis: Axes = None) -> Variable:
-    """Remove the given axes of size 1, or all of them."""
+    """Remove the given axes of size 1, or all of them.
+
+    Args:
+        x: Any shape and dtype.
+        axis: An axis, several, or None for all.
+
+    Shape of the result:
+        The shape of `x` without those axes.
+
+    >>> F.squeeze(np.ones((1, 4, 1), np.float32), 0).shape
+    (4, 1)
+    """
     x = as_variable(x)
     axes = ops.normalize_axes(axis, x)
     if axis is not None and any(x.shape[i] != 1 for i in axes):
@@ -63,7 +96,18 @@ def squeeze(x: VariableLike, axis: Axes = None) -> Variable:
 
 
 def transpose(x: VariableLike, axes: Sequence[int] | None = None) -> Variable:
-    """Permute the axes; by default, reverse them."""
+    """Permute the axes; by default, reverse them.
+
+    Args:
+        x: Any shape and dtype.
+        axes: Every axis of `x`, in the new order.
+
+    Shape of the result:
+        The sizes of `x` in that order.
+
+    >>> F.transpose(np.ones((2, 3, 8, 8), np.float32), (0, 2, 3, 1)).shape
+    (2, 8, 8, 3)
+    """
     x = as_variable(x)
     return distinct(ops.transpose(x, axes), x)
 
@@ -116,7 +160,18 @@ def fliplr(a: VariableLike) -> Variable:
 
 
 def broadcast_to(x: VariableLike, shape: int | Iterable[int]) -> Variable:
-    """Repeat `x` along new leading axes and axes of size 1, without copying it."""
+    """Repeat `x` along new leading axes and axes of size 1, without copying it.
+
+    Args:
+        x: Any shape and dtype.
+        shape: A shape that NumPy would broadcast `x` to.
+
+    Shape of the result:
+        `shape`.
+
+    >>> F.broadcast_to(np.float32([-1, 0, 2]), (2, 3)).shape
+    (2, 3)
+    """
     return ops.broadcast_to(as_variable(x), as_tuple(shape))
 
 

@@ -70,6 +70,24 @@ def convolution_nd(
     """Correlate `x` with the filters `W`, shaped (out channels, in channels / groups, *ksize).
 
     With `cover_all`, the end of each axis is padded further so that no pixel is left out.
+
+    Args:
+        x: (batch, channels, *spatial axes).
+        W: The filters.
+        b: (out channels,), or None.
+        stride: The step between windows: a number, or one for each spatial axis.
+        pad: The padding on each side, in the same form.
+        cover_all: Whether to pad the end further, so that no pixel is left out.
+        dilate: The step between a window's taps, in the same form.
+        groups: The number of equal groups of channels, each with filters of its own.
+
+    Shape of the result:
+        (batch, out channels, *sizes), each `(size + 2 * pad - dilate * (ksize - 1) - 1) // stride +
+        1`.
+
+    >>> x, W = np.ones((2, 3, 8, 8), np.float32), np.ones((5, 3, 3, 3), np.float32)
+    >>> F.convolution_2d(x, W, stride=2, pad=1).shape
+    (2, 5, 4, 4)
     """
     x, W, *bias = _operands("convolution", x, W, b, groups)
     geometry = x.shape[2:], W.shape[2:], stride, pad, cover_all, dilate
@@ -89,6 +107,24 @@ def deconvolution_nd(
     """Apply the transpose of a convolution. `W` is (in channels, out channels / groups, *ksize).
 
     `outsize` chooses among the sizes that the convolution would shrink to that of `x`.
+
+    Args:
+        x: (batch, channels, *spatial axes).
+        W: The filters.
+        b: (out channels,), or None.
+        stride: The step between windows: a number, or one for each spatial axis.
+        pad: The pixels to cut off each side, in the same form.
+        outsize: The result's spatial sizes, or None.
+        dilate: The step between a window's taps, in the same form.
+        groups: The number of equal groups of channels, each with filters of its own.
+
+    Shape of the result:
+        (batch, out channels, *sizes), each `(size - 1) * stride + dilate * (ksize - 1) + 1 - 2 *
+        pad` by default.
+
+    >>> x, W = np.ones((2, 3, 8, 8), np.float32), np.ones((3, 5, 4, 4), np.float32)
+    >>> F.deconvolution_2d(x, W, stride=2, pad=1).shape
+    (2, 5, 16, 16)
     """
     x, W, *bias = _operands("deconvolution", x, W, b, groups, transposed=True)
     geometry = x.shape[2:], outsize, W.shape[2:], stride, pad, False, dilate

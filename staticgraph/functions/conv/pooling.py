@@ -209,6 +209,21 @@ def max_pooling_nd(
 
     With `cover_all`, the last window may overhang so that no pixel is left out. With
     `return_indices`, also return an array of each maximum's place within its flattened window.
+
+    Args:
+        x: (batch, channels, *spatial axes).
+        ksize: The window: a number, or one for each spatial axis.
+        stride: The step between windows. By default `ksize`.
+        pad: The padding on each side, in the same form.
+        cover_all: Whether to pad the end further, so that no pixel is left out.
+        return_indices: Whether to return `(y, indices)`.
+
+    Shape of the result:
+        (batch, channels, *sizes), each `(size + 2 * pad - ksize) / stride + 1`, rounded up with
+        `cover_all` and otherwise down.
+
+    >>> F.max_pooling_2d(np.ones((2, 3, 5, 5), np.float32), 2).shape
+    (2, 3, 3, 3)
     """
     x = as_images(x, "max pooling")
     pool = MaxPooling.over(x.shape[2:], ksize, stride, pad, cover_all)
@@ -225,7 +240,21 @@ def average_pooling_nd(
     pad: Sizes = 0,
     pad_value: float | None = 0,
 ) -> Variable:
-    """Return each window's mean. Padding counts as 0, or is left out if `pad_value` is None."""
+    """Return each window's mean. Padding counts as 0, or is left out if `pad_value` is None.
+
+    Args:
+        x: (batch, channels, *spatial axes).
+        ksize: The window: a number, or one for each spatial axis.
+        stride: The step between windows. By default `ksize`.
+        pad: The padding on each side, in the same form.
+        pad_value: 0 or None.
+
+    Shape of the result:
+        (batch, channels, *sizes), each `(size + 2 * pad - ksize) // stride + 1`.
+
+    >>> F.average_pooling_2d(np.ones((2, 3, 5, 5), np.float32), 2).shape
+    (2, 3, 2, 2)
+    """
     if pad_value not in (0, None):
         raise ValueError(f"pad_value must be 0 or None, not {pad_value!r}")
     x = as_images(x, "average pooling")

@@ -83,6 +83,18 @@ def resize_images(
     """Resize (batch, channels, height, width) images by 'bilinear' or 'nearest' interpolation.
 
     With `align_corners`, the centres of the corner pixels stay in place; otherwise the edges do.
+
+    Args:
+        x: (batch, channels, height, width).
+        output_shape: The new height and width.
+        mode: 'bilinear' or 'nearest'.
+        align_corners: True by default, unlike PyTorch's.
+
+    Shape of the result:
+        (batch, channels, *output_shape).
+
+    >>> F.resize_images(np.float32([[[[0, 3]]]]), (1, 4)).array.round(2)
+    array([[[[0., 1., 2., 3.]]]], dtype=float32)
     """
     require_choice("mode", mode, "bilinear", "nearest")
     x = as_images(x, "resize_images", 2)

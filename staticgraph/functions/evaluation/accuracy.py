@@ -32,7 +32,19 @@ def _share(correct: Variable, t: Variable, ignore_label: int | None, dtype: Any)
 
 
 def accuracy(y: VariableLike, t: VariableLike, ignore_label: int | None = None) -> Variable:
-    """Return the share of samples whose highest score in `y` is at their label in `t`."""
+    """Return the share of samples whose highest score in `y` is at their label in `t`.
+
+    Args:
+        y: Scores, (batch, classes, ...).
+        t: Integer labels, (batch, ...).
+        ignore_label: A label that does not count.
+
+    Shape of the result:
+        One number, with no gradient.
+
+    >>> F.accuracy(np.float32([[1, 2], [3, 5]]), np.array([0, 1]))
+    variable(0.5)
+    """
     y, t = as_float("accuracy", y), as_labels("accuracy", t)
     return _share(ops.equal(predicted_labels("accuracy", y, t), t), t, ignore_label, y.dtype)
 

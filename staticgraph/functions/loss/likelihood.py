@@ -27,6 +27,19 @@ def sigmoid_cross_entropy(
 
     Labels of -1 are skipped. With `reduce="mean"` the sum is divided by the number of labels
     left, or by the batch size if `normalize` is false; `reduce="no"` returns each loss.
+
+    Args:
+        x: Scores of any shape.
+        t: Integers of the same shape.
+        normalize: Whether the mean is over the labels that count, and not over the batch.
+        reduce: 'mean', or 'no' for each loss.
+
+    Shape of the result:
+        One number, or the shape of `x` with `reduce='no'`.
+
+    >>> x, t = np.float32([-1, 0, 2]), np.array([0, -1, 1])
+    >>> F.sigmoid_cross_entropy(x, t, reduce='no').array.round(2)
+    array([0.31, 0.  , 0.13], dtype=float32)
     """
     require_choice("reduce", reduce, "mean", "no")
     x, t = as_float("sigmoid_cross_entropy", x), as_labels("sigmoid_cross_entropy", t)

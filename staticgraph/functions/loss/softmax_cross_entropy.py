@@ -186,6 +186,25 @@ def softmax_cross_entropy(
     `enable_double_backprop` are accepted and change nothing: the gradient is always differentiable.
 
     `label_smoothing` moves that share of each target's probability evenly onto all the classes.
+
+    Args:
+        x: Scores, (batch, classes, ...).
+        t: Integer labels, (batch, ...), or probabilities shaped like `x`.
+        normalize: Whether the mean is over the labels that count, and not over the batch.
+        cache_score: Has no effect.
+        class_weight: An array of (classes,), or None.
+        ignore_label: The label to skip, or None.
+        reduce: 'mean', or 'no' for each loss.
+        enable_double_backprop: Has no effect.
+        soft_target_loss: The loss against probabilities.
+        label_smoothing: From 0 to 1.
+
+    Shape of the result:
+        One number, or (batch, ...) with `reduce='no'`.
+
+    >>> x, t = np.float32([[1, 2], [3, 5]]), np.array([0, 1])
+    >>> F.softmax_cross_entropy(x, t, reduce='no').array.round(2)
+    array([1.31, 0.13], dtype=float32)
     """
     if unknown:
         refuse_keywords("softmax_cross_entropy", unknown)

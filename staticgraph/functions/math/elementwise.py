@@ -77,7 +77,18 @@ def scale(x: VariableLike, y: VariableLike, axis: int = 1) -> Variable:
 
 
 def cast(x: VariableLike, typ: Any) -> Variable:
-    """Convert to another dtype. Gradients pass between floating-point types."""
+    """Convert to another dtype. Gradients pass between floating-point types.
+
+    Args:
+        x: Any shape and dtype.
+        typ: The new dtype.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.cast(np.float32([-1, 0, 2]), np.int32)
+    variable([-1,  0,  2])
+    """
     x = as_variable(x)
     return distinct(ops.cast(x, typ), x)
 
@@ -86,6 +97,18 @@ def where(condition: VariableLike, x: VariableLike, y: VariableLike) -> Variable
     """Return `x` where the boolean `condition` holds, and `y` elsewhere.
 
     Either may be a Python number. Two floats give `config.dtype`, and two integers int32.
+
+    Args:
+        condition: Booleans.
+        x: An array or a number.
+        y: Another, of the same dtype.
+
+    Shape of the result:
+        That to which the three broadcast.
+
+    >>> x = sg.Variable(np.float32([-1, 0, 2]))
+    >>> F.where(x > 0, x, 9)
+    variable([9., 9., 2.])
     """
     condition = as_variable(condition)
     if isinstance(x, int | float) and isinstance(y, int | float):
@@ -97,7 +120,18 @@ def where(condition: VariableLike, x: VariableLike, y: VariableLike) -> Variable
 
 
 def maximum(x1: VariableLike, x2: VariableLike) -> Variable:
-    """Return the larger of each pair. In a tie the gradient goes to `x1`."""
+    """Return the larger of each pair. In a tie the gradient goes to `x1`.
+
+    Args:
+        x1: An array or a number.
+        x2: Another, of the same dtype.
+
+    Shape of the result:
+        That to which the two broadcast.
+
+    >>> F.maximum(np.float32([-1, 0, 2]), 1)
+    variable([1., 1., 2.])
+    """
     return ops.maximum(*as_operands(x1, x2))
 
 
@@ -107,7 +141,19 @@ def minimum(x1: VariableLike, x2: VariableLike) -> Variable:
 
 
 def clip(x: VariableLike, x_min: float | None, x_max: float | None) -> Variable:
-    """Limit `x` to an interval; a bound of None is open. The gradient passes at the bounds."""
+    """Limit `x` to an interval; a bound of None is open. The gradient passes at the bounds.
+
+    Args:
+        x: Floats of any shape.
+        x_min: A number, or None.
+        x_max: A number, or None.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.clip(np.float32([-1, 0, 2]), 0, 1)
+    variable([0., 0., 1.])
+    """
     if x_min is None and x_max is None:
         raise ValueError("clip needs x_min, x_max or both")
     if x_min is not None and x_max is not None and x_min > x_max:

@@ -25,7 +25,21 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
 def matmul(
     a: VariableLike, b: VariableLike, transa: bool = False, transb: bool = False
 ) -> Variable:
-    """Return `a @ b`. `transa` and `transb` first swap an operand's last two axes."""
+    """Return `a @ b`. `transa` and `transb` first swap an operand's last two axes.
+
+    Args:
+        a: (..., m, k), or a vector.
+        b: (..., k, n), or a vector. The leading axes broadcast.
+        transa: Whether `a` is (..., k, m).
+        transb: Whether `b` is (..., n, k).
+
+    Shape of the result:
+        (..., m, n).
+
+    >>> x = np.ones((2, 5, 4), np.float32)
+    >>> F.matmul(x, x, transb=True).shape
+    (2, 5, 5)
+    """
     a, b = promoted(as_variable(a), as_variable(b))
     return ops.matmul(a, b, transa, transb)
 
@@ -64,7 +78,18 @@ def tensordot(a: VariableLike, b: VariableLike, axes: Any = 2) -> Variable:
 
 
 def einsum(*operands: Any) -> Variable:
-    """Sum products as `numpy.einsum` does. Operands are contracted from left to right."""
+    """Sum products as `numpy.einsum` does. Operands are contracted from left to right.
+
+    Args:
+        operands: The subscripts as a string, and then the arrays.
+
+    Shape of the result:
+        The sizes of the result's subscripts.
+
+    >>> x = np.ones((2, 5, 4), np.float32)
+    >>> F.einsum('bik,bjk->bij', x, x).shape
+    (2, 5, 5)
+    """
     subscripts, arrays = _einsum_arguments(operands)
     xs = list(promoted(*as_variables("einsum", arrays)))
     terms, result = _parse_subscripts(subscripts, xs)

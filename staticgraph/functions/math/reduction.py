@@ -22,7 +22,19 @@ __all__ = [
 
 
 def sum(x: VariableLike, axis: Axes = None, keepdims: bool = False, **unknown: Never) -> Variable:
-    """Return the sum over one axis, several, or all."""
+    """Return the sum over one axis, several, or all.
+
+    Args:
+        x: Numbers of any shape.
+        axis: An axis, several, or None for all.
+        keepdims: Whether those axes stay, with size 1.
+
+    Shape of the result:
+        The shape of `x` without those axes.
+
+    >>> F.sum(np.float32([[1, 2], [3, 5]]), axis=0).array.round(2)
+    array([4., 7.], dtype=float32)
+    """
     if unknown:
         refuse_keywords("sum", unknown)
     return ops.sum(as_variable(x), axis, keepdims)
@@ -34,7 +46,19 @@ def prod(x: VariableLike, axis: Axes = None, keepdims: bool = False) -> Variable
 
 
 def max(x: VariableLike, axis: Axes = None, keepdims: bool = False, **unknown: Never) -> Variable:
-    """Return the largest element. Every tied element receives the whole gradient."""
+    """Return the largest element. Every tied element receives the whole gradient.
+
+    Args:
+        x: Numbers of any shape.
+        axis: An axis, several, or None for all.
+        keepdims: Whether those axes stay, with size 1.
+
+    Shape of the result:
+        The shape of `x` without those axes.
+
+    >>> F.max(np.float32([[1, 2], [3, 5]]), axis=1).array.round(2)
+    array([2., 5.], dtype=float32)
+    """
     if unknown:
         refuse_keywords("max", unknown)
     return without_negative_zero(ops.max(as_variable(x), axis, keepdims))
@@ -48,7 +72,18 @@ def min(x: VariableLike, axis: Axes = None, keepdims: bool = False, **unknown: N
 
 
 def argmax(x: VariableLike, axis: int | None = None, **unknown: Never) -> Variable:
-    """Return the first position of the largest element, as int32."""
+    """Return the first position of the largest element, as int32.
+
+    Args:
+        x: Numbers of any shape.
+        axis: An axis, or None for the flattened array.
+
+    Shape of the result:
+        The shape of `x` without that axis.
+
+    >>> F.argmax(np.float32([[1, 2], [3, 5]]), axis=1)
+    variable([1, 1])
+    """
     if unknown:
         refuse_keywords("argmax", unknown)
     return ops.cast(ops.argmax(as_variable(x), axis), np.int32)
@@ -66,7 +101,20 @@ def mean(
     keepdims: bool = False,
     **unknown: Never,
 ) -> Variable:
-    """Return the mean. `weights` is a vector along the one `axis`, or shaped like `x` for all."""
+    """Return the mean. `weights` is a vector along the one `axis`, or shaped like `x` for all.
+
+    Args:
+        x: Floats of any shape.
+        axis: An axis, several, or None for all.
+        weights: None to count all alike.
+        keepdims: Whether those axes stay, with size 1.
+
+    Shape of the result:
+        The shape of `x` without those axes.
+
+    >>> F.mean(np.float32([[1, 2], [3, 5]]), axis=0).array.round(2)
+    array([2. , 3.5], dtype=float32)
+    """
     if unknown:
         refuse_keywords("mean", unknown)
     x = as_float("mean", x)

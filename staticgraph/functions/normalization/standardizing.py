@@ -243,6 +243,24 @@ def batch_normalization(
 
     The arrays `running_mean` and `running_var` are updated in place, the latter with the
     unbiased variance.
+
+    Args:
+        x: (batch, channels, ...).
+        gamma: The scale, (channels,).
+        beta: The shift, (channels,).
+        eps: Added to the variance.
+        running_mean: An array of (channels,), or None.
+        running_var: The same for the variance.
+        decay: The share of the averages that each batch leaves in place.
+        axis: The axes to average over. By default all but those of `gamma`.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> gamma, beta = np.ones(2, np.float32), np.zeros(2, np.float32)
+    >>> F.batch_normalization(np.float32([[1, 2], [3, 5]]), gamma, beta).array.round(2)
+    array([[-1., -1.],
+           [ 1.,  1.]], dtype=float32)
     """
     wide, gamma, beta = in_working_dtype("batch_normalization", x, gamma, beta)
     axes = batch_axes(wide, axis, gamma, beta, running_mean, running_var)
@@ -327,7 +345,22 @@ def _normalize_samples(
 def layer_normalization(
     x: VariableLike, gamma: VariableLike, beta: VariableLike, eps: float = 1e-5
 ) -> Variable:
-    """Normalize the last axis of `x`, shaped (..., units), by its own mean and variance."""
+    """Normalize the last axis of `x`, shaped (..., units), by its own mean and variance.
+
+    Args:
+        x: (..., units).
+        gamma: The scale, (units,).
+        beta: The shift, (units,).
+        eps: Added to the variance.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> gamma, beta = np.ones(2, np.float32), np.zeros(2, np.float32)
+    >>> F.layer_normalization(np.float32([[1, 2], [3, 5]]), gamma, beta).array.round(2)
+    array([[-1.,  1.],
+           [-1.,  1.]], dtype=float32)
+    """
     wide, gamma, beta = in_working_dtype("layer_normalization", x, gamma, beta)
     last = ops.normalize_axis(-1, wide)
     require_shape("layer_normalization", x, x.shape[last:], gamma, beta)
@@ -392,7 +425,19 @@ def local_response_normalization(
 
 
 def rms_norm(x: VariableLike, gamma: VariableLike | None = None, eps: float = 1e-6) -> Variable:
-    """Return `gamma * x / sqrt(mean(x**2) + eps)`, with the mean taken over the last axis."""
+    """Return `gamma * x / sqrt(mean(x**2) + eps)`, with the mean taken over the last axis.
+
+    Args:
+        x: (..., units).
+        gamma: (units,), or None for no scale.
+        eps: Added to the mean square.
+
+    Shape of the result:
+        The shape of `x`.
+
+    >>> F.rms_norm(np.float32([3, 4])).array.round(2)
+    array([0.85, 1.13], dtype=float32)
+    """
     x = as_float("rms_norm", x)
     wide = widened(x)
     y = ops.cast(wide * (1 / ops.sqrt(ops.mean(wide * wide, -1, keepdims=True) + eps)), x.dtype)

@@ -29,7 +29,21 @@ _BLOCKS = {
 
 
 class GoogLeNet(classifier.ImageClassifier):
-    """GoogLeNet. `pretrained_model` is an NPZ file, 'auto' for Chainer's cached one, or None."""
+    """GoogLeNet. `pretrained_model` is an NPZ file, 'auto' for Chainer's cached one, or None.
+
+    Args:
+        pretrained_model: An NPZ file, 'auto' for Chainer's cached one, or None for random weights.
+
+    Shapes:
+        (batch, 3, 224, 224), in BGR less the mean as `prepare` gives it, to a dictionary of the
+        stages asked for. 'prob' is (batch, 1000).
+
+    >>> from staticgraph.links.model.vision.googlenet import prepare
+    >>> x = prepare(np.zeros((300, 400, 3), np.uint8))[None]
+    >>> model = L.GoogLeNet(None)  # doctest: +SKIP
+    >>> model(x)['prob'].shape  # doctest: +SKIP
+    (1, 1000)
+    """
 
     _prepare = prepare
     _branches = {"loss1_fc2": "inception_4a", "loss2_fc2": "inception_4d"}

@@ -106,18 +106,63 @@ class _OfOneDepth(ResNetLayers):
 
 
 class ResNet50Layers(_OfOneDepth):
-    """`ResNetLayers` with 50 layers."""
+    """`ResNetLayers` with 50 layers.
+
+    Args:
+        pretrained_model: An NPZ file, 'auto' for Chainer's cached one, or None for random weights.
+        downsample_fb: Whether a block's stride is in its second convolution, not its first.
+
+    Shapes:
+        (batch, 3, 224, 224), in BGR less the mean as `prepare` gives it, to a dictionary of the
+        stages asked for. 'prob' is (batch, 1000).
+
+    >>> from staticgraph.links.model.vision.resnet import prepare
+    >>> x = prepare(np.zeros((300, 400, 3), np.uint8))[None]
+    >>> model = L.ResNet50Layers(None)  # doctest: +SKIP
+    >>> model(x)['prob'].shape  # doctest: +SKIP
+    (1, 1000)
+    """
 
     _n_layers = 50
 
 
 class ResNet101Layers(_OfOneDepth):
-    """`ResNetLayers` with 101 layers."""
+    """`ResNetLayers` with 101 layers.
+
+    Args:
+        pretrained_model: An NPZ file, 'auto' for Chainer's cached one, or None for random weights.
+        downsample_fb: Whether a block's stride is in its second convolution, not its first.
+
+    Shapes:
+        (batch, 3, 224, 224), in BGR less the mean as `prepare` gives it, to a dictionary of the
+        stages asked for. 'prob' is (batch, 1000).
+
+    >>> from staticgraph.links.model.vision.resnet import prepare
+    >>> x = prepare(np.zeros((300, 400, 3), np.uint8))[None]
+    >>> model = L.ResNet101Layers(None)  # doctest: +SKIP
+    >>> model(x)['prob'].shape  # doctest: +SKIP
+    (1, 1000)
+    """
 
     _n_layers = 101
 
 
 class ResNet152Layers(_OfOneDepth):
-    """`ResNetLayers` with 152 layers."""
+    """`ResNetLayers` with 152 layers.
+
+    Args:
+        pretrained_model: An NPZ file, 'auto' for Chainer's cached one, or None for random weights.
+        downsample_fb: Whether a block's stride is in its second convolution, not its first.
+
+    Shapes:
+        (batch, 3, 224, 224), in BGR less the mean as `prepare` gives it, to a dictionary of the
+        stages asked for. 'prob' is (batch, 1000).
+
+    >>> from staticgraph.links.model.vision.resnet import prepare
+    >>> x = prepare(np.zeros((300, 400, 3), np.uint8))[None]
+    >>> model = L.ResNet152Layers(None)  # doctest: +SKIP
+    >>> model(x)['prob'].shape  # doctest: +SKIP
+    (1, 1000)
+    """
 
     _n_layers = 152

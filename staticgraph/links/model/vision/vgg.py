@@ -49,12 +49,40 @@ class _VGG(classifier.ImageClassifier):
 
 
 class VGG16Layers(_VGG):
-    """VGG-16. `pretrained_model` is an NPZ file, 'auto' for Chainer's cached one, or None."""
+    """VGG-16. `pretrained_model` is an NPZ file, 'auto' for Chainer's cached one, or None.
+
+    Args:
+        pretrained_model: An NPZ file, 'auto' for Chainer's cached one, or None for random weights.
+
+    Shapes:
+        (batch, 3, 224, 224), in BGR less the mean as `prepare` gives it, to a dictionary of the
+        stages asked for. 'prob' is (batch, 1000).
+
+    >>> from staticgraph.links.model.vision.vgg import prepare
+    >>> x = prepare(np.zeros((300, 400, 3), np.uint8))[None]
+    >>> model = L.VGG16Layers(None)  # doctest: +SKIP
+    >>> model(x)['prob'].shape  # doctest: +SKIP
+    (1, 1000)
+    """
 
     _depths = (2, 2, 3, 3, 3)
 
 
 class VGG19Layers(_VGG):
-    """VGG-19. `pretrained_model` is an NPZ file, 'auto' for Chainer's cached one, or None."""
+    """VGG-19. `pretrained_model` is an NPZ file, 'auto' for Chainer's cached one, or None.
+
+    Args:
+        pretrained_model: An NPZ file, 'auto' for Chainer's cached one, or None for random weights.
+
+    Shapes:
+        (batch, 3, 224, 224), in BGR less the mean as `prepare` gives it, to a dictionary of the
+        stages asked for. 'prob' is (batch, 1000).
+
+    >>> from staticgraph.links.model.vision.vgg import prepare
+    >>> x = prepare(np.zeros((300, 400, 3), np.uint8))[None]
+    >>> model = L.VGG19Layers(None)  # doctest: +SKIP
+    >>> model(x)['prob'].shape  # doctest: +SKIP
+    (1, 1000)
+    """
 
     _depths = (2, 2, 4, 4, 4)
