@@ -26,7 +26,7 @@ TABLES = frozenset(
 )
 """Fields whose type the framework never changes."""
 FIXED_DEFAULTS = (
-    "_in_test_mode", "_initial_device", "_local_hooks", "_use_fp32_update",
+    "_in_test_mode", "_initial_device", "_local_hooks", "_set_aside", "_use_fp32_update",
     "_within_init_scope",
 )  # fmt: skip
 """Fields that only instances override: their class defaults never change."""

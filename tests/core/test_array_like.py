@@ -110,3 +110,12 @@ def test_a_name_with_advice_is_free_to_use():
     assert sg.stats(model).replays > sg.stats(model).followed
     model.train = True
     assert float(model(variable(1))) == 2
+
+
+@pytest.mark.parametrize("name", ["hstack", "vstack", "dstack", "arctan2", "mod", "true_divide"])
+def test_a_dtype_in_x_does_not_depend_on_tracking(name):
+    pair = sg.x.ones(2).require_grad(), sg.x.arange(1, 3, dtype=np.int64)
+    arguments = [pair] if "stack" in name else pair
+    with sg.no_backprop_mode():
+        untracked = getattr(sg.x, name)(*arguments)
+    assert untracked.dtype == getattr(sg.x, name)(*arguments).dtype == np.float32

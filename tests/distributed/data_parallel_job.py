@@ -75,7 +75,28 @@ def train(decorate, net=Net):
     return model, step
 
 
+def check_uneven_batches():
+    """Rank 0 has one example, and the last rank all that are left."""
+    mine = slice(comm.rank, None if comm.rank == comm.size - 1 else comm.rank + 1)
+    found = []
+    for layer, part in [
+        (L.BatchNormalization(5), slice(None)),
+        (distributed.links.MultiNodeBatchNormalization(5, comm), mine),
+    ]:
+        y = layer.to_device(device)(x := sg.Variable(device.send(X[0, part])))
+        (gx,) = sg.grad([(y * device.send(X[1, part])).sum()], [x])
+        rows = mine if part is not mine else slice(None)
+        found.append(np.concatenate([y[rows], gx[rows], sg.as_variable(layer.avg_var)[None]]))
+    np.testing.assert_allclose(*found, atol=1e-5)
+    np.random.seed(0)
+    model = L.Classifier(L.Linear(5, 3))
+    evaluator = sg.training.extensions.Evaluator([(X[0, mine], T[0, mine])], model)
+    loss = distributed.create_multi_node_evaluator(evaluator, comm)()["main/loss"]
+    np.testing.assert_allclose(loss, float(model(X[0], T[0])), 1e-5)
+
+
 def eager():
+    check_uneven_batches()
     assert_identical_on_all_ranks(comm, weights(train(lambda step: step)[0]))
 
 

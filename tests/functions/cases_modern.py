@@ -76,6 +76,8 @@ CASES = [
     row(F.where, booleans(2, 3), normal(2, 3), -2.5, expect=np.where),
     row(F.where, booleans(2, 3), 1, 0.5, expect=np.where, gradients=0),
     row(F.maximum, 0, normal(2, 3), expect=np.maximum),
+    row(F.arctan2, normal(2, 3), 2.0, expect=np.arctan2),
+    row(F.squared_difference, normal(2, 3), 1, expect=lambda x, y: (x - y) ** 2),
     row(F.fmod, uniform(1.1, 1.9, 2, 3), 1, expect=np.fmod),
     row(F.linear_interpolate, 0.25, normal(3), normal(3), expect=lambda p, x, y: y + p * (x - y)),
     row(reductions, normal(3, 4), expect=reductions),

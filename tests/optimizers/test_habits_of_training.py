@@ -158,3 +158,10 @@ def test_mistaken_settings_are_refused():
         optimizer.weight_decay_rate = 0.1
     with pytest.raises(TypeError, match="not both"):
         AdamW(lr=0.1, weight_decay_rate=0.1)
+
+
+def test_a_step_that_has_replayed_sees_a_second_optimizer(train):
+    train(first := SGD(1).setup(model := pair()))
+    SGD(0.001).setup(model)
+    train(first)
+    assert weights(model) == [-10, -10]

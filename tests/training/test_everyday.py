@@ -1,6 +1,7 @@
 """Batches from any iterable, means over examples, a cosine schedule, and Ctrl-C."""
 
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import staticgraph.links as L
 from staticgraph import training
 from staticgraph.serializers.table import collect
 from staticgraph.training import extensions as E
+from staticgraph.training import metrics
 
 X = np.random.RandomState(0).randn(10, 3).astype(np.float32)
 T = (X[:, 0] > 0).astype(np.int64)
@@ -122,3 +124,30 @@ def test_a_trainer_goes_on_after_ctrl_c(place, static, tmp_path):
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def test_explain_does_not_blame_a_step_that_replays(capsys):
+    step = sg.static_graph(lambda optimizer, x: optimizer.update(lambda: optimizer.target(x).sum()))
+    for _ in range(2):
+        optimizer = sg.optimizers.Adam().setup(L.Linear(3, 2))
+        for _ in range(10):
+            step(optimizer, X)
+    sg.explain(step)
+    assert sg.stats(step).followed < 6 and "on every call" not in capsys.readouterr().out
+
+
+def test_strict_passes_under_a_tracing_tool():
+    double, previous = sg.static_graph(lambda x: x * 2, strict=True), sys.gettrace()
+    sys.settrace(lambda *event: None)
+    try:
+        results = [double(X) for _ in range(10)]
+    finally:
+        sys.settrace(previous)
+    assert (results[-1] == X * 2).all() and sg.stats(double).followed > 5
+
+
+def test_only_the_latest_durations_are_kept():
+    series = metrics.Metrics()
+    for number in range(metrics.KEPT_DURATIONS + 5):
+        series.add_duration("step", number)
+    assert (len(series["step"]), series["step"][0]) == (metrics.KEPT_DURATIONS, 5)

@@ -172,7 +172,6 @@ def softmax_cross_entropy(
     reduce: str = "mean",
     enable_double_backprop: bool = False,
     soft_target_loss: str = "cross-entropy",
-    *,
     label_smoothing: float = 0.0,
     **unknown: Never,
 ) -> Variable:

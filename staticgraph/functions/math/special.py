@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.arguments import as_float, as_labels
+from staticgraph.functions.arguments import as_float, as_labels, as_operands
 from staticgraph.ir import Array, Kind, Op, Saves, Spec, Value, elementwise, operation, ops
 from staticgraph.ir.elementwise import broadcast_shape, common_dtype
 from staticgraph.support import extras
@@ -136,7 +136,7 @@ def arctan(x: VariableLike) -> Variable:
 
 def arctan2(x1: VariableLike, x2: VariableLike) -> Variable:
     """Return the angle of the point whose height is `x1` and whose horizontal position is `x2`."""
-    return elementwise.arctan2(as_variable(x1), as_variable(x2))
+    return elementwise.arctan2(*as_operands(x1, x2))
 
 
 def arctanh(x: VariableLike) -> Variable:
