@@ -69,6 +69,7 @@ class Request:
     sizes_change: bool = False  # Whether the call's arguments have shapes that may not come again.
     is_provisional: bool = False  # Cut by a graph break that a proof may yet remove.
     is_first: bool = True  # Of its call.
+    is_urgent: bool = False  # Whether it is compiled whatever that costs.
     is_new: bool = False
     refusal: str | None = None
 
@@ -180,7 +181,11 @@ class Cache:
         if len(structure.unserved) > MAX_STRUCTURES:
             structure.unserved.clear()
         structure.unserved[numbers] += 1
-        if request.is_provisional and structure.sightings < _PROVISIONAL_SIGHTINGS:
+        if (
+            request.is_provisional
+            and not request.is_urgent
+            and structure.sightings < _PROVISIONAL_SIGHTINGS
+        ):
             request.is_new = True
             return None
         if request.sizes_change and structure.sightings == 1:
@@ -199,7 +204,7 @@ class Cache:
         is_promising = structure.compiles < _REFINEMENTS
         sightings = structure.sightings if is_promising else structure.unserved[numbers]
         sightings = max(sightings, request.sightings) if sightings > 1 else sightings
-        if not self.budget.allows(request.trace.entries, sightings):
+        if not request.is_urgent and not self.budget.allows(request.trace.entries, sightings):
             structure.examples = structure.examples or [numbers]
             request.refusal = KEEPS_CHANGING
             return None

@@ -71,6 +71,11 @@ def compiled_if_it_pays(function: Callable[..., Any]) -> Callable[..., Any]:
     return decorate(function, Options(quiet=True, never_replays=True))
 
 
+def compiled_for_training(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a step that a snapshot may resume. NumPy would round otherwise than its kernels."""
+    return decorate(step, Options(is_resumable=True))
+
+
 def decorate(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
     if isinstance(function, type) and issubclass(function, Link):
         raise TypeError(

@@ -56,6 +56,7 @@ class Options:
     keep_graph: bool = False
     strict: bool = False
     quiet: bool = False  # For the framework's own use, where the user decorated nothing.
+    is_resumable: bool = False  # Then fixed shapes are compiled at once, so that a resume is exact.
     never_replays: bool = False  # Then following has to pay by itself, whatever the shapes.
 
 
@@ -98,6 +99,9 @@ def _no_replay(args: Any, kwargs: Any) -> Any:
 
 
 class StaticFunction(Decoration):
+    is_replaying = False
+    """Whether the latest call that has been counted ran none of its Python."""
+
     def __init__(self, function: Callable[..., Any], options: Options, shown: Shown) -> None:
         self.function, self.options, self.shown, self.name = function, options, shown, shown.name
         self.likeliest: Callable[..., Any] = _no_replay
@@ -109,6 +113,7 @@ class StaticFunction(Decoration):
         self.prover = Prover(function, options.force_test_define_by_run)
         self.unrolled: dict[Site | None, str] = {}  # Why, for each scan that went step by step.
         self.fallback_reasons: set[str] = set()
+        self.compiling_calls = 0
         self._counts = Stats()
         self._latest: Replay | None = None
         self._hits_counted = self._shapes_seen = self._followed_in_a_row = 0
@@ -128,9 +133,6 @@ class StaticFunction(Decoration):
         with self._lock.current:
             self._count_hits()
             return Stats(**vars(self._counts))
-
-    is_replaying = False
-    """Whether the latest call that has been counted ran none of its Python."""
 
     def compile_updates(self, updates: Callable[[Any], None]) -> Callable[[Any], None]:
         return _Updates(updates, Options(quiet=True), Shown.of(updates))
@@ -184,6 +186,7 @@ class StaticFunction(Decoration):
         if transaction.replay is not None:
             self._put_first(transaction.replay, shapes)
         if transaction.compiled:
+            self.compiling_calls += 1
             self._retire_evicted()
         if transaction.stays_plain and transaction.fallback:
             pause.lengthen(transaction.fallback)
@@ -264,9 +267,8 @@ class StaticFunction(Decoration):
             self._report_fallback(fallback)
         elif self.options.strict and self._followed_in_a_row > _WARM_UP_CALLS:
             finding = self.prover.finding
-            if (
-                finding is None or finding.obstacle is not Obstacle.DEBUGGER
-            ):  # No fault of the code.
+            # A debugger is no fault of the code.
+            if finding is None or finding.obstacle is not Obstacle.DEBUGGER:
                 raise StaticGraphError(self.why_followed())
 
     def why_followed(self) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from staticgraph.capture import cpython
 from staticgraph.capture.backward.residuals import bundle
 from staticgraph.capture.backward.segment import Segment, Tape
-from staticgraph.capture.budget import LONG_COMPILE, cost_of, loss_of_following
+from staticgraph.capture.budget import FREE_COMPILES, LONG_COMPILE, cost_of, loss_of_following
 from staticgraph.capture.cache import Cache, Request
 from staticgraph.capture.guards.prover import Proof, Prover, Shapes
 from staticgraph.capture.guards.replay import Replay, Run
@@ -51,6 +51,7 @@ class Owner(Protocol):
     cache: Cache
     backward_cache: Cache
     tapes: Recent[Tape]
+    compiling_calls: int
     unrolled: dict[Site | None, str]
 
 
@@ -62,6 +63,8 @@ class Call(CallRecording):
     def __init__(self, owner: Owner, shapes: Shapes) -> None:
         super().__init__()
         self.owner, self.shapes = owner, shapes
+        is_early = owner.compiling_calls < FREE_COMPILES
+        self._is_urgent = owner.options.is_resumable and is_early and not shapes.are_passing
         self.loss = 0.0  # Against eager mode, if its shapes are unlikely to earn a replay.
         self.is_futile = False  # Whether nothing of it was worth compiling.
         self.compiled = self.failing = self.finished = False
@@ -111,7 +114,7 @@ class Call(CallRecording):
         request = Request(
             trace, self.scalars, inputs, self.labels, self.sites,
             self.shapes.sightings, self.shapes.are_passing or is_doubtful, self.provisional,
-            not self.schedules_run,
+            not self.schedules_run, self._is_urgent,
         )  # fmt: skip
         runner = self.owner.cache.runner_for(request)
         self.compiled |= request.is_new

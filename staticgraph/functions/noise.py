@@ -7,6 +7,7 @@ from typing import Any, Never
 import numpy as np
 
 from staticgraph.core import random
+from staticgraph.core.recording import handed_out
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import softmax
 from staticgraph.functions.arguments import as_alike, as_float
@@ -59,7 +60,7 @@ def dropout(
             kept = keep_mask(x.shape, ratio, as_float("dropout", x))
             mask = multiply(ops.cast(kept, x.dtype), 1 / (1 - float(ratio)))
         y = x * mask
-    return (y, mask if config.train else None) if return_mask else y
+    return (y, handed_out(mask) if config.train else None) if return_mask else y
 
 
 def gaussian(
@@ -73,7 +74,7 @@ def gaussian(
     if eps is None:
         eps = random.normal(mean.shape, mean.dtype, mean)
     y = mean + ops.exp(ln_var * 0.5) * eps
-    return (y, eps) if return_eps else y
+    return (y, handed_out(eps)) if return_eps else y
 
 
 def open_uniform(shape: Shape, like: Variable) -> Variable:
@@ -116,7 +117,7 @@ def rrelu(
     elif r is None:
         r = add(multiply(random.uniform(x.shape, x.dtype, x), float(u - l)), float(l))
     y = ops.where(ops.less(x, 0), x * r, x)
-    return (y, r) if return_r else y
+    return (y, handed_out(r)) if return_r else y
 
 
 def simplified_dropconnect(

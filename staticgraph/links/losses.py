@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph import functions as F
 from staticgraph.core.link import Link
 from staticgraph.core.parameter import Parameter
+from staticgraph.core.recording import handed_out
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.functions.arguments import checked_labels, on_device_of
 from staticgraph.functions.loss.sampled import as_samples, scores_of
@@ -207,7 +208,7 @@ class CRF1d(Link):
         scores, steps = F.argmax_crf1d(self.cost, _by_step(xs, order))
         paths = dict(zip(order, F.transpose_sequence(steps), strict=True))
         scores = F.permutate(scores, on_device_of(scores, order), inv=True)
-        return scores, [paths[index].array for index in range(len(xs))]
+        return scores, list(map(handed_out, [paths[index].array for index in range(len(xs))]))
 
 
 def _longest_first(xs: Sequence[VariableLike]) -> list[int]:

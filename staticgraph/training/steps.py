@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from staticgraph.capture import is_decorated, static_graph
+from staticgraph.capture import compiled_for_training, is_decorated
 from staticgraph.core.link import Link
 from staticgraph.core.reporter import Reporter
 from staticgraph.support.configuration import no_backprop_mode, using_config
@@ -15,7 +15,7 @@ from staticgraph.support.configuration import no_backprop_mode, using_config
 def compiled(step: Callable[..., Any], static: bool | None, *models: Link) -> Callable[..., Any]:
     """Compile a step if `static` is true or, with None, if a model holds a decorated chain."""
     wanted = any(map(is_decorated, models)) if static is None else static
-    return static_graph(step) if wanted else step
+    return compiled_for_training(step) if wanted else step
 
 
 @contextlib.contextmanager

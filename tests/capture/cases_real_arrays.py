@@ -321,3 +321,21 @@ def another_thread_reads_during_the_step(fw, jit):
         return calls(step)
     finally:
         requests.put(None)
+
+
+@case(MUST_COMPILE)
+def types_of_the_arrays_that_functions_return(fw, jit):
+    F, cost = fw.functions, np.eye(4, dtype=np.float32)
+
+    @jit
+    def f(x):
+        arrays = [
+            F.gaussian(x, x, return_eps=True)[1],
+            F.dropout(x, return_mask=True)[1],
+            F.rrelu(x, return_r=True)[1],
+            F.max_pooling_2d(F.reshape(x, (1, 1, 2, -1)), 2, return_indices=True)[1],
+            *F.argmax_crf1d(cost, [F.reshape(x, (-1, 4))])[1],
+        ]
+        return [type(array).__name__ for array in arrays]
+
+    return [f(np.ones((2, 4), np.float32)) for _ in range(6)]

@@ -257,7 +257,7 @@ def run_session(choose, out, static, dtype, on_iteration):
 
 
 def run(number, folder, is_resumed, static):
-    """Run a mix to its end, and return all that it has left, and whether it interpreted a step.
+    """Run a mix to its end, and return all that it has left.
 
     The first run copies its folder at the chosen iteration, which is what a kill would leave.
     """
@@ -275,25 +275,7 @@ def run(number, folder, is_resumed, static):
     out.mkdir(parents=True, exist_ok=True)
     with sg.using_config("dtype", dtype), warnings.catch_warnings(action="ignore"):
         finished = kind(choose, out, static, dtype, on_iteration)
-    return outcome_of(finished, out), static and any(map(has_interpreted, steps_of(finished)))
-
-
-def steps_of(finished):
-    if isinstance(finished, training.Session):
-        return finished.steps
-    with contextlib.suppress(ValueError):
-        return [finished.updater.step, finished.get_extension("validation")._call]
-    return [finished.updater.step]
-
-
-def has_interpreted(step):
-    """Whether a new graph is compiled depends on the calls so far, which no snapshot holds."""
-    with contextlib.redirect_stdout(text := io.StringIO()):
-        if step is not None:  # The snapshot was the run's last iteration.
-            sg.explain(step)
-    return any(
-        line.startswith(("interpreted", "fell back")) for line in text.getvalue().split("\n")
-    )
+    return outcome_of(finished, out)
 
 
 def outcome_of(finished, out):
@@ -313,10 +295,7 @@ def outcome_of(finished, out):
 
 
 def compare(mixes):
-    """Take each mix's number and whether it compiles. Return the keys that differ after a resume.
-
-    Also return the mixes in which a step was interpreted.
-    """
+    """Take each mix's number and whether it compiles. Return the keys that differ after a resume."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         whole = {n: run(n, folder / str(n), False, static) for n, static in mixes.items()}
@@ -324,22 +303,8 @@ def compare(mixes):
         command = [sys.executable, "-m", "tests.training.mixes", "--resume", name]
         subprocess.run(command, cwd=ROOT, check=True, timeout=1200)
         resumed = pickle.loads((folder / "outcomes").read_bytes())
-    keys = {n: sorted(dict(whole[n][0].items() ^ resumed[n][0].items())) for n in mixes}
-    return {n: keys[n] for n in mixes if keys[n]}, {
-        n for n in mixes if whole[n][1] or resumed[n][1]
-    }
-
-
-def check(mixes):
-    """Return the mixes that fail, with their keys, and those that an interpreted step excuses.
-
-    NumPy rounds otherwise than a kernel, so such a mix has to be exact in eager mode instead.
-    """
-    failed, interpreted = compare(mixes)
-    if excused := sorted(failed.keys() & interpreted):
-        failed = {n: keys for n, keys in failed.items() if n not in excused}
-        failed |= compare(dict.fromkeys(excused, False))[0]
-    return failed, excused
+    keys = {n: sorted(dict(whole[n].items() ^ resumed[n].items())) for n in mixes}
+    return {n: keys[n] for n in mixes if keys[n]}
 
 
 def resume_all(folder):
@@ -359,18 +324,15 @@ def main():
     args = parser.parse_args()
     if args.resume:
         return resume_all(args.resume)
-    numbers, failed, excused = range(args.first, args.first + args.count), {}, []
+    numbers, failed = range(args.first, args.first + args.count), {}
     for start in range(0, args.count, MIXES_FOR_A_PROCESS):
-        found, rounded = check(
-            {n: n % 2 == 1 for n in numbers[start : start + MIXES_FOR_A_PROCESS]}
-        )
+        found = compare({n: n % 2 == 1 for n in numbers[start : start + MIXES_FOR_A_PROCESS]})
         for number, keys in found.items():
             print(f"mix {number} differs in {len(keys)} keys: {', '.join(keys[:4])}", flush=True)
-        failed, excused = failed | found, excused + rounded
+        failed |= found
         done = min(start + MIXES_FOR_A_PROCESS, args.count)
-        print(f"{done} done: {len(failed)} failed, {len(excused)} excused", flush=True)
-    print(f"{args.count - len(failed.keys() | excused)} of {args.count} mixes resume bit for bit")
-    print(f"{len(excused)} interpreted a step, and are exact only in eager mode: {excused}")
+        print(f"{done} done: {len(failed)} failed", flush=True)
+    print(f"{args.count - len(failed)} of {args.count} mixes resume bit for bit")
     return int(bool(failed))
 
 

@@ -17,10 +17,8 @@ from tests.training.record import small_trainer
 
 
 def test_random_mixes_resume_bit_for_bit_in_a_new_process():
-    failed, excused = mixes.check(
-        dict.fromkeys(range(0, 40, 2), False) | dict.fromkeys((1, 3, 5), True)
-    )
-    assert failed == {} and len(excused) < 2
+    eager, compiled = range(0, 40, 2), (3, 15, 21)
+    assert mixes.compare(dict.fromkeys(eager, False) | dict.fromkeys(compiled, True)) == {}
 
 
 def load(table, target, **options):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.recording import handed_out
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.errors import ShapeError
 from staticgraph.functions.arguments import widened, without_negative_zero
@@ -230,7 +231,7 @@ def max_pooling_nd(
     y = pool(x)
     if not return_indices:
         return y
-    return y, ops.cast(pool.sibling(MaxPoolingIndices)(x, y), np.int64).array
+    return y, handed_out(ops.cast(pool.sibling(MaxPoolingIndices)(x, y), np.int64).array)
 
 
 def average_pooling_nd(

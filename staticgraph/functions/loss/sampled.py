@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from staticgraph.core.recording import handed_out
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import log_softmax, softplus
 from staticgraph.functions.arguments import as_float, as_labels, checked_labels, reduced, require
@@ -59,7 +60,7 @@ def negative_sampling(
     scores = scores_of(x, W, checked_labels(samples, len(W), -1))
     terms = softplus(ops.where(ops.equal(ops.iota(scores, 1), 0), -scores, scores))
     loss = reduced(ops.where(ops.equal(t, -1), 0, ops.sum(terms, 1)), reduce, "sum", "no")
-    return (loss, samples.array) if return_samples else loss
+    return (loss, handed_out(samples.array)) if return_samples else loss
 
 
 def black_out(

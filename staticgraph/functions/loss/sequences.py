@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from staticgraph.core.recording import handed_out
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import log_softmax
 from staticgraph.functions.arguments import (
@@ -73,7 +74,7 @@ def argmax_crf1d(cost: VariableLike, xs: Sequence[VariableLike]) -> tuple[Variab
     chain = _chain(cost, steps)
     path = BestPath()(*chain)
     labels = [ops.cast(path[: len(x), time], np.int32).array for time, x in enumerate(steps)]
-    return ops.cast(_score(*chain, path), cost.dtype), labels
+    return ops.cast(_score(*chain, path), cost.dtype), list(map(handed_out, labels))
 
 
 def _chain(cost: VariableLike, steps: list[Variable]) -> tuple[Variable, Variable, Variable]:
