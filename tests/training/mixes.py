@@ -295,7 +295,7 @@ def outcome_of(finished, out):
 
 
 def compare(mixes):
-    """Take each mix's number and whether it compiles. Return the keys that differ after a resume."""
+    """Take each mix's number and whether it compiles. Return the keys that a resume changes."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         whole = {n: run(n, folder / str(n), False, static) for n, static in mixes.items()}

@@ -195,8 +195,9 @@ class CallRecording(ArrayRecording):
                 self.states[id(holder)] = holder
                 holder[key] = self._lift_item(holder, key)
 
-    def hand_out(self, array: Array, depth: int = 0) -> Array:
-        if array is None or not (self.plain or self._is_for_user(depth)):
+    def hand_out(self, array: Array, is_result: bool = False) -> Array:
+        self.touched |= is_result
+        if array is None or not (self.plain or is_result or self._is_for_user()):
             return array
         needs_real = self.exposed or _is_index(array)
         return self.concrete(array) if needs_real else array
@@ -207,9 +208,9 @@ class CallRecording(ArrayRecording):
         if (self.plain or self._is_for_user()) and self.exposed:
             state.update({key: read(x) for key, x in state.items() if type(x) is Tracer})
 
-    def _is_for_user(self, depth: int = 0) -> bool:
-        """Tell whether the user's code called the getter that, `depth` calls up, asks for this."""
-        is_for_user = called_by_user(sys._getframe(3 + depth))
+    def _is_for_user(self) -> bool:
+        """Tell whether the user's code called the getter that called for this."""
+        is_for_user = called_by_user(sys._getframe(3))
         self.touched |= is_for_user
         return is_for_user
 
