@@ -16,3 +16,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     found = _NUMPY_NAMES[name]
     return found if isinstance(found, type) else fallback(name, in_linalg=True)
+
+
+__all__ = ["cholesky", "inv", "solve"]  # noqa: F822  (`__getattr__` gives them.)
