@@ -133,6 +133,7 @@ def test_ranks_share_only_the_cores_that_they_have_in_common(monkeypatch):
     monkeypatch.setattr(host, "allowed_cores", lambda: set(range(8)))
     monkeypatch.setattr(host, "_cpu_quota", lambda: 24)
     monkeypatch.setattr(host, "_sharers", [])
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for others, cores in [([], 8), ([{7}, {8}], 4), ([{8}], 8), ([{8}] * 3, 6), ([{0}] * 9, 1)]:
         host.share_cores(others)
         assert host.usable_cores() == cores

@@ -66,16 +66,34 @@ def _l2_bytes() -> int:
     return 512 << 10
 
 
-@functools.cache
-def _cpu_quota() -> float:
-    """Return how many cores' worth of time the container allows."""
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((root / f).read_text() for f in files).split())
-            if quota > 0:
-                return quota / period
+def _quota_in(folder: Path, *files: str) -> float:
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+        if quota > 0:
+            return quota / period
     return math.inf
+
+
+@functools.cache
+def _cpu_quota(root: Path = Path("/")) -> float:
+    """Return how many cores' worth of time the process's cgroup and those above it allow."""
+    groups = {Path()}
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                groups |= {own, *own.parents}
+    top = root / "sys/fs/cgroup"
+    unified = [_quota_in(top / group, "cpu.max") for group in groups]
+    older = [_quota_in(top / "cpu" / x, "cpu.cfs_quota_us", "cpu.cfs_period_us") for x in groups]
+    return min(*unified, *older)
+
+
+def _openmp_limit() -> float:
+    """Launchers set this for each worker. It may list nested levels, and others judge its form."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() and int(outermost) else math.inf
 
 
 def allowed_cores() -> set[int]:
@@ -94,7 +112,7 @@ def share_cores(others: list[set[int]]) -> None:
 def usable_cores() -> int:
     mine = allowed_cores()
     cores = len(mine) / (1 + sum(not mine.isdisjoint(theirs) for theirs in _sharers))
-    return max(1, int(min(cores, _cpu_quota() / (1 + len(_sharers)), MAX_THREADS)))
+    return max(1, int(min(cores, _cpu_quota() / (1 + len(_sharers)), _openmp_limit(), MAX_THREADS)))
 
 
 def _setting(name: str, allowed: range | tuple[int, ...], advice: str) -> int | None:
