@@ -12,7 +12,7 @@ from staticgraph.errors import refusal
 from staticgraph.export.frozen import Frozen
 from staticgraph.ir import Kind, Node, elementwise
 from staticgraph.ir.loops import Loop
-from staticgraph.ir.scan import Result
+from staticgraph.ir.scan import Result, Scan
 
 
 class _Numbering:
@@ -66,8 +66,8 @@ class _Numbering:
         for node in nodes:
             if isinstance(node.op, elementwise.Uniform):
                 numbers[node] = self._number("random", node.spec)
-            elif isinstance(node.op, Result):
-                loop = Loop.of(node.inputs[0].op, node.inputs[0].inputs)  # type: ignore[arg-type]
+            elif isinstance(node.op, Result) and isinstance(node.inputs[0].op, Scan):
+                loop = Loop.of(node.inputs[0].op, node.inputs[0].inputs)
                 numbers[node] = self._of_result(loop, node.op.index, numbers)
             elif node not in numbers:
                 op = node.op.name if node.op.kind is Kind.OPAQUE else node.op
