@@ -105,16 +105,18 @@ class Snapshot:
     def _freeze(self, value: Any, attributes: frozenset[str]) -> Any:
         """`attributes` are those that the code which reads `value` may ask of a module."""
         kind, facts = type(value), self._facts
+        has_memory = isinstance(value, np.ndarray | np.void)  # A record is a view of its array.
         if value is _ABSENT:
             facts.append("absent")
-        elif kind in _ATOMS or isinstance(value, np.dtype | np.generic):
+        elif kind in _ATOMS or (isinstance(value, np.dtype | np.generic) and not has_memory):
             facts.append((kind.__name__, value, getattr(value, "dtype", None)))
         elif isinstance(value, tuple):
             facts.append((kind.__name__, getattr(value, "_fields", len(value))))
             return getattr(kind, "_make", tuple)([self._freeze(x, attributes) for x in value])
-        elif kind is np.ndarray and not value.dtype.hasobject:
+        elif has_memory and not value.dtype.hasobject:
+            self.is_closed &= kind is np.ndarray  # A subclass may have more state.
             self._arrays.append((value, contents := _contents(value)))
-            facts.append((*contents[:2], hashlib.sha256(contents[2]).digest()))
+            facts.append((kind.__name__, *contents[:2], hashlib.sha256(contents[2]).digest()))
             return value.copy()
         elif (key := (id(value), attributes if isinstance(value, ModuleType) else 0)) in self._seen:
             facts.append(("again", list(self._seen).index(key)))

@@ -10,6 +10,7 @@ import types
 import numba
 import numpy as np
 import pytest
+from numba.extending import register_jitable
 from scipy.signal import lfilter
 
 import staticgraph as sg
@@ -253,6 +254,91 @@ def test_a_backward_pass_after_the_call_is_compiled():
     np.testing.assert_allclose(x.grad, [[3.5, 3, 2]])
 
 
+@register_jitable
+def element(x, i):
+    return SCALE * x[i]
+
+
+@sg.kernel(out=like)
+def reaching(x, way, n, y):
+    if way == 0:
+        y += x[:n]
+    elif way == 1:
+        y[0] = x.flat[n]
+    elif way == 2:
+        y.flat[np.int8(n)] = 1
+    else:
+        y[0] = element(x, n)
+
+
+@both_modes
+def test_what_numba_leaves_unchecked_is_checked(mode):
+    function, x = mode(lambda x, way, n: reaching(x, way, n).array), np.arange(1.0, 201)
+
+    def result(way, n, x=x):
+        return function(x, np.array(way), np.array(n))
+
+    np.testing.assert_array_equal(result(0, 200), x)
+    np.testing.assert_array_equal(result(0, 1), np.ones(200))
+    assert result(1, -1)[0] == 200 and result(2, -1)[199] == 1 and result(3, 1)[0] == 4
+    for n in (0, 2):
+        with pytest.raises(ValueError, match="does not broadcast"):
+            result(0, n)
+    for way in (1, 2, 3):
+        for n in (3, -4):
+            with pytest.raises(IndexError):
+                result(way, n, x[:3])
+
+
+def test_edits_to_mapped_arrays_records_and_registered_helpers_are_noticed(tmp_path, monkeypatch):
+    mapped, records = np.memmap(tmp_path / "table", "f8", "w+", shape=1), np.zeros(1, [("a", "f8")])
+    record = records[0]
+
+    @sg.kernel(out=like)
+    def total(x, y):
+        y[0] = mapped[0] + record["a"] + element(x, 0)
+
+    function, x = sg.static_graph(lambda x: total(x)), np.ones(1)
+
+    def results():
+        return {f(x).item() for f in (function, function, function, total)}
+
+    assert results() == {2}
+    mapped[0] = 10
+    assert results() == {12}
+    records["a"] = 100
+    assert results() == {112}
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert results() == {113}
+
+
+def test_a_contiguous_form_of_an_input_is_a_copy():
+    @sg.kernel(out=like)
+    def scribbling(x, y):
+        rows, columns = np.ascontiguousarray(x), np.asfortranarray(x.T)
+        rows[0, 0] = columns[1, 0] = 9
+        y[0, 0], y[0, 1] = rows[0, 0] + rows[0, 1], columns[0, 0] + columns[1, 0]
+
+    x = np.array([[1.0, 2.0]])
+    assert scribbling(x).array.tolist() == [[11, 10]] and x.tolist() == [[1, 2]]
+
+
+def adds_to_its_input(x, y):
+    x += 1
+
+
+def writes_through_flat(x, y):
+    x.flat[0] = 1
+
+
+def writes_through_nditer(x, y):
+    next(np.nditer(x))[()] = 1
+
+
+def writes_through_dot(x, y):
+    np.dot(np.empty((2, 2)), y, x)
+
+
 def misspelt(x, y):
     y[0] = x.no_such_field
 
@@ -274,6 +360,10 @@ def draws(x, y):
     [
         (misspelt, "no_such_field", True),
         (writes_its_input, "writes to an input", True),
+        (adds_to_its_input, "writes to an input", True),
+        (writes_through_flat, "writes to an input", True),
+        (writes_through_nditer, "writes to an input", True),
+        (writes_through_dot, "writes to an input", True),
         (returns, "returns a value", False),
         (draws, "random numbers", False),
     ],

@@ -103,6 +103,24 @@ def compiling() -> Iterator[None]:
             config.BOUNDSCHECK, config.DISABLE_JIT = before  # type: ignore[attr-defined]
 
 
+@contextlib.contextmanager
+def _compiling_with_checks() -> Iterator[None]:
+    from staticgraph_kernels.numba.checks import all_checks
+
+    with compiling(), all_checks():
+        yield
+
+
+def _is_overloaded(function: Any, typing: Any) -> bool:
+    """Tell whether numba compiles other code in its place. `register_jitable` names the same."""
+    try:
+        templates = typing.resolve_value_type(function).templates
+    except ValueError:
+        return False
+    choosers = [getattr(x, "_overload_func", None) for x in templates]
+    return not all("register_jitable" in getattr(x, "__qualname__", "") for x in choosers)
+
+
 def _dispatcher(source: Snapshot, **options: Any) -> tuple[Any, bool]:
     """Return the function as numba's, and whether all that it calls is in the snapshot.
 
@@ -120,11 +138,9 @@ def _dispatcher(source: Snapshot, **options: Any) -> tuple[Any, bool]:
         if is_jitted(original):
             own = {k: v for k, v in original.targetoptions.items() if k in _KEPT_OPTIONS}
             own["locals"] = original.locals
-        else:
-            with contextlib.suppress(ValueError):
-                typing.resolve_value_type(original)
-                overloads.append(original)
-                return original
+        elif _is_overloaded(original, typing):
+            overloads.append(original)
+            return original
         made = numba.njit(copy, boundscheck=True, **options | own)
         declared.extend(
             [made, x] for x in is_jitted(original) and declared_signatures(original) or ()
@@ -142,7 +158,7 @@ def _dispatcher(source: Snapshot, **options: Any) -> tuple[Any, bool]:
 def _jitted(form: Routine) -> Jitted:
     import numba
 
-    with compiling():
+    with _compiling_with_checks():
         try:
             dispatcher, is_whole = _dispatcher(form.source, **OPTIONS)
             dispatcher.compile(types := _types(form))
@@ -171,7 +187,7 @@ def _refusal(error: Exception) -> DoesNotCompile:
 @functools.lru_cache(maxsize=16)
 def callable_from_python(source: Snapshot) -> Any:
     """Return the function in a form that raises its exceptions, where a kernel only sets a flag."""
-    with compiling():
+    with _compiling_with_checks():
         return _dispatcher(source, error_model="numpy")[0]
 
 
@@ -183,6 +199,6 @@ def raise_failure(form: Routine, arrays: list[np.ndarray]) -> None:
         view.flags.writeable = operand.is_result
         arguments.append(view if view.shape or operand.is_result else view[()])
     dispatcher = callable_from_python(form.source)
-    with compiling():
+    with _compiling_with_checks():
         dispatcher.compile(_types(form))
     dispatcher(*arguments)
