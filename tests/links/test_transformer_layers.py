@@ -103,3 +103,21 @@ def test_a_repeated_lstm_has_new_weights():
     first, second = L.LSTM(3, 3).repeat(2)
     assert first.upward.W.all() and (first.lateral.W != second.lateral.W).all()
     assert first.upward.b.tolist() == L.LSTM(3, 3).upward.b.tolist()
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("decorate", [lambda f: f, sg.static_graph], ids=["eager", "static"])
+def test_a_float_mask_gives_padding_to_no_query(decorate, is_cached):
+    attention = L.MultiHeadAttention(8, 2)
+    x = np.random.default_rng(0).standard_normal((2, 4, 8), np.float32)
+    key_mask = np.arange(4) >= [[2], [0]]  # The first two queries are left with no key.
+
+    def attend(x, mask):
+        cache = attention.new_cache(2, 4) if is_cached else None
+        x = sg.Variable(x)
+        y = attention(x, mask=mask, key_mask=key_mask, causal=True, cache=cache)
+        return y.array, sg.grad([(y * y).sum()], [x])[0].array
+
+    expected, attend = attend(x, None), decorate(attend)
+    for mask in np.zeros((4, 4)), np.ones((4, 4)), np.where(np.tri(4), 0, -np.inf):
+        np.testing.assert_allclose(attend(x, mask.astype(np.float32)), expected, atol=1e-4)
