@@ -63,15 +63,19 @@ def settings_of(optimizer: Any) -> dict[str, Holder]:
     holders = own_settings(optimizer)
     holders[":hooks"] = Holder(_Hooks(hooks), dict.fromkeys(hooks, True), is_code=True)
     for number, group in enumerate(getattr(getattr(optimizer, "hyperparam", None), "_groups", ())):
-        values = {name: setting.value for name, setting in group._settings.items()}
-        values.pop(group._rate_name(), None)  # It follows from `lr_scale`.
-        holders[f":group {number}"] = Holder(group, values)
+        holders[f":group {number}"] = Holder(group, settings_of_group(group))
     set_aside = {id(param): rule for param, rule in optimizer._set_aside}
     for path, param in _named_params(optimizer.target, ""):
         holders[f"{path}:parameter"] = Holder(param, {"requires_grad": param._requires_grad})
         if (rule := set_aside.get(id(param), param.update_rule)) is not None:
             holders |= own_settings(rule, path)
     return holders
+
+
+def settings_of_group(group: Any) -> dict[str, Any]:
+    values = {name: setting.value for name, setting in group._settings.items()}
+    values.pop(group._rate_name(), None)  # It follows from `lr_scale`.
+    return values
 
 
 def distinct(objects: Iterable[Any]) -> list[Any]:

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from staticgraph.core.changes import Changes
-from staticgraph.core.followed import note_first_update, one_pair_each, own_settings, settings_of
+from staticgraph.core.followed import (
+    note_first_update,
+    one_pair_each,
+    own_settings,
+    settings_of,
+    settings_of_group,
+)
 from staticgraph.core.link import Link, decorations_of
 from staticgraph.core.parameter import Parameter
 from staticgraph.core.recording import slot
 from staticgraph.core.row_gradients import held_gradient
 from staticgraph.core.scalars import Counter
-from staticgraph.core.serializer import Deserializer, optional
+from staticgraph.core.serializer import Checker, Deserializer, optional
 from staticgraph.core.stored_values import serialize_values
 from staticgraph.core.update_rule import (
     BuiltInRule,
@@ -358,9 +365,37 @@ class GradientMethod(Optimizer):
         for name, value in settings.items():
             setattr(group, name, value)
         self.hyperparam._groups += (group,)
-        for key in dict.fromkeys(map(id, chosen)):
+        for key in (keys := dict.fromkeys(map(id, chosen))):
             rules[key].hyperparam._parent = group.over(rules[key].hyperparam._parent)
+        if self._changes.has_begun:
+            group._late_paths = [path for path, p in self.target.namedparams() if id(p) in keys]
         return group
+
+    def serialize(self, serializer: Any) -> None:
+        super().serialize(serializer)
+        groups = getattr(getattr(self, "hyperparam", None), "_groups", ())
+        late = {
+            str(number): [paths, settings_of_group(group)]
+            for number, group in enumerate(groups)
+            if (paths := group._late_paths)
+        }
+        if isinstance(serializer, Deserializer):
+            stored = serialize_values(serializer["_late_groups"], {}) or {}
+            for number, (paths, settings) in stored.items():
+                if int(number) >= len(groups):  # Otherwise the script has given one in its place.
+                    self._add_stored_group(serializer, paths, settings)
+        elif late:
+            serialize_values(serializer["_late_groups"], late)
+
+    def _add_stored_group(self, serializer: Any, paths: list[str], settings: Any) -> None:
+        """Bring back a group that the saved run added on its way, as gradual unfreezing does."""
+        if not (params := [p for path, p in self.target.namedparams() if path in paths]):
+            return
+        if isinstance(serializer, Checker):
+            own = [rule.hyperparam for _, rule in self.params_and_rules() if rule is not None]
+            for each, name in [(self.hyperparam, "_groups"), *[(x, "_parent") for x in own]]:
+                serializer.on_failure(functools.partial(setattr, each, name, getattr(each, name)))
+        self.add_group(params, **settings)._late_paths = paths
 
     def reallocate_cleared_grads(self) -> None:
         """Give zeros to each parameter that has no gradient, and is not frozen."""
@@ -422,6 +457,5 @@ def is_updated(param: Parameter) -> bool:
 
 def _update_beside_another(param: Parameter, rule: UpdateRule) -> None:
     """Each optimizer may have a float32 copy, which has to take up the other's steps."""
-    rule.follow(param)
     rule.update(param)
     param.note_new_values()

@@ -101,7 +101,7 @@ class Parameter(Variable):
             self.note_new_values()
 
     def note_new_values(self) -> None:
-        """Call this after writing to the array of a parameter whose rule has `use_fp32_update`."""
+        """Bring the copy of `use_fp32_update` up to date now, since a save may come next."""
         if self.dtype == np.float16 and hasattr(self.update_rule, "follow"):
             self.update_rule.follow(self)
 

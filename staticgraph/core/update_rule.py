@@ -22,7 +22,8 @@ from staticgraph.support.arrays import Array, working_on
 class Hyperparameter:
     """Named settings. One that is not set here is looked up in the parent."""
 
-    __slots__ = ("_settings", "_parent", "_ranges", "_groups")
+    __slots__ = ("_settings", "_parent", "_ranges", "_groups", "_late_paths")
+    _late_paths: list[str]  # The parameters of a group that was added after training began.
     _groups: tuple[Group, ...]
     _settings: dict[str, Setting]
     _parent: Hyperparameter | None
@@ -31,7 +32,7 @@ class Hyperparameter:
     def __init__(self, parent: Hyperparameter | None = None) -> None:
         self._settings = {}
         self._parent = parent
-        self._groups = ()
+        self._groups, self._late_paths = (), []
         self._ranges = {} if parent is None else parent._ranges
 
     @property
@@ -256,7 +257,9 @@ class UpdateRule(Stepping):
         """Bring the float32 copy up to a parameter that has been set, or it would undo that."""
         if self._fp32_param is None or param._data is None:
             return
-        master, loaded, self._loaded_fp32 = self._fp32_param, self._loaded_fp32, None
+        master, loaded = self._fp32_param, self._loaded_fp32
+        if loaded is not None:
+            self._loaded_fp32 = None
         if master.shape != param.shape:
             self._fp32_param = None
             return
@@ -279,11 +282,10 @@ class UpdateRule(Stepping):
 
     def _update_in_its_precision(self, param: Variable) -> None:
         if self._use_fp32_update and param.dtype == np.float16:
+            self.follow(param)  # Nothing tells of a write to its array.
             if self._fp32_param is None:
                 self._fp32_param = Variable(param.array.astype(np.float32), name=param.name)
             master = self._fp32_param
-            if device_of(master._data) is not device_of(param._data):
-                master.to_device(param.device)
             master.grad = None if param.grad is None else param.grad.astype(np.float32)
             self._update(master, param._loss_scale)
             param.array[...] = master.array

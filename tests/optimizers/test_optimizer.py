@@ -209,3 +209,17 @@ def test_noise_of_negative_variance_is_refused(wrap):
     with pytest.raises(ValueError, match="eta cannot be -0.1"):
         step()
     np.testing.assert_array_equal(link.a.array, before)
+
+
+@each_mode
+def test_a_write_between_steps_reaches_the_float32_copy(decorate):
+    p, optimizer = prepared(sg.optimizers.SGD(1e-4), np.float16)
+    optimizer.use_fp32_update()
+    step = decorate(lambda: optimizer.update(lambda: sg.functions.sum(p)))
+    for _ in range(5):
+        step()
+    p.array[...] = 2
+    for _ in range(100):
+        step()
+    np.testing.assert_allclose(p.array, 1.99, atol=1e-3)
+    assert decorate is not sg.static_graph or sg.stats(step).replays > 100

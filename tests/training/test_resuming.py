@@ -131,7 +131,7 @@ def test_a_float32_copy_follows_whatever_changes_its_parameter(decorate):
     for change in (
         lambda: load(weights, model),
         lambda: model.W.copydata(sg.Variable(weights["W"])),
-        lambda: (model.W.array.fill(1), model.W.note_new_values()),
+        lambda: model.W.array.fill(1),
         lambda: (load(state, optimizer), load(weights, model)),
     ):
         step(), step(), step(), change(), step()
@@ -376,3 +376,32 @@ def test_a_full_disk_leaves_a_valid_log(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert json.loads((tmp_path / "log").read_text()) == log.log[:-1]
+
+
+def test_a_group_that_the_run_added_is_resumed(tmp_path):
+    def new_optimizer():
+        return sg.optimizers.MomentumSGD(0.1).setup(sg.Chain(a=L.Linear(1, 1), b=L.Linear(1, 1)))
+
+    def rates(optimizer):
+        return [link.W.update_rule.hyperparam.lr for link in optimizer.target.children()]
+
+    optimizer = new_optimizer()
+    optimizer.add_group(optimizer.target.b, lr_scale=4)  # The script's own, which it later drops.
+    optimizer.update()
+    optimizer.add_group(optimizer.target.a, lr_scale=0.5).lr_scale = 2
+    for _ in range(2):
+        serializers.save_npz(tmp_path / "state", optimizer)
+        serializers.load_npz(tmp_path / "state", optimizer := new_optimizer())
+        assert rates(optimizer) == [0.2, 0.1]
+
+    optimizer = new_optimizer()
+    other = sg.Chain(a=L.Linear(2, 2))
+
+    class Both:
+        def serialize(self, serializer):
+            optimizer.serialize(serializer)
+            other.serialize(serializer["missing"])
+
+    with pytest.raises(KeyError):
+        serializers.load_npz(tmp_path / "state", Both())
+    assert rates(optimizer) == [0.1, 0.1]
