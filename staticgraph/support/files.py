@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -73,6 +74,28 @@ def _create_like(target: str, draft: str) -> None:
         shutil.copystat(target, draft)  # With its access control list.
     with contextlib.suppress(OSError):
         os.utime(draft)
+
+
+def keep_earlier(path: PathLike) -> None:
+    """Copy a file that is about to be replaced into `earlier1` beside it, or the next with room.
+
+    The file stays in place, in case the write fails. A name with a suffix would match the
+    patterns by which scripts find their snapshots.
+    """
+    if not os.path.isfile(path) or is_protected(path):
+        return
+    folder, name = os.path.split(path)
+    for number in itertools.count(1):
+        copy = os.path.join(folder, f"earlier{number}", name)
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            _create_like(os.fspath(path), copy)
+            break
+    try:
+        shutil.copyfile(path, copy)
+    except BaseException:
+        os.remove(copy)
+        raise
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -48,7 +48,8 @@ def test_failed_snapshot_raises_and_leaves_the_previous_one(tmp_path, writer):
     trainer.extend(E.snapshot_object(optimizer.target, "model", writer=writer))
     with pytest.raises(OSError, match="no space"):
         trainer.run()
-    assert os.listdir(tmp_path) == ["model"] and (tmp_path / "model").read_text() == "previous"
+    assert sorted(os.listdir(tmp_path)) == ["earlier1", "model"]
+    assert (tmp_path / "model").read_text() == "previous"
 
 
 def train(out, iterations, **options):

@@ -9,7 +9,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from staticgraph.support.files import write_text
+from staticgraph.support.files import keep_earlier, write_text
 
 _START, _BETWEEN, _END = "[\n", ",\n", "\n]\n"
 
@@ -26,6 +26,8 @@ class LogFile:
         self._status: tuple[int, ...] = ()
         self._lines_written = 0
         self._is_outdated = False
+        self.repeats_first_entry = False
+        """Whether the run was resumed from before that entry, which so gets another time."""
 
     def text(self, entries: Sequence[Entry]) -> str:
         self._encode(entries, 0)
@@ -34,6 +36,8 @@ class LogFile:
     def write(self, path: str, entries: Sequence[Entry]) -> None:
         """Bring the file up to date. Of edits, it finds those to the last entry that it wrote."""
         self._encode(entries, max(len(self._lines) - 1, 0))
+        if path != self._path and not self._continues(path):
+            keep_earlier(path)
         if self._is_outdated or path != self._path or not self._append(path):
             write_text(path, self._joined())
         self._path, self._status = path, _status_of(path)
@@ -43,6 +47,16 @@ class LogFile:
         self._encode(entries, 0)
         if self._path is not None and self._is_outdated:
             self.write(self._path, entries)
+
+    def _continues(self, path: str) -> bool:
+        """Tell whether a file is this run's log: its first entry, with its time, is ours."""
+        try:
+            with open(path, encoding="utf-8") as file:
+                firsts = json.load(file)[0], json.loads(self._lines[0])
+            ignored = {"elapsed_time": 0} if self.repeats_first_entry else {}
+            return len({json.dumps(entry | ignored) for entry in firsts}) == 1
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
 
     def _joined(self) -> str:
         return _START + _BETWEEN.join(self._lines) + _END

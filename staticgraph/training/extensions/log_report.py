@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from staticgraph.core.serializer import serialize_if_able
+from staticgraph.core.serializer import Deserializer, serialize_if_able
 from staticgraph.training.averaging import Averaging
 from staticgraph.training.extensions.base import Extension
 from staticgraph.training.extensions.log_file import LogFile
@@ -71,6 +71,8 @@ class LogReport(Averaging, Extension):
         text = self._file.text(self._log)
         if (stored := serializer("_log", text)) != text:
             self._log, self._file = json.loads(stored), LogFile()
+        if isinstance(serializer, Deserializer):
+            self._file.repeats_first_entry = not self._log
 
 
 class PrintReport(Extension):

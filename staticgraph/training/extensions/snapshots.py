@@ -14,6 +14,7 @@ from typing import Any
 
 from staticgraph import serializers
 from staticgraph.core.serializer import Deserializer, optional
+from staticgraph.support.files import keep_earlier
 from staticgraph.training.extensions.base import Extension
 from staticgraph.training.extensions.retention import Ownership, find_snapshots, progress_in
 from staticgraph.training.extensions.snapshot_writers import SimpleWriter
@@ -72,6 +73,7 @@ class _Snapshot(Extension):
     _ownership: Ownership = field(default_factory=Ownership)
     _folder: str | None = None  # That of the last file, if old ones are deleted.
     _loaded: tuple[str, Any] | None = None  # The file that was resumed from, and its ownership.
+    _written: set[str] = field(default_factory=set)
 
     trigger = 1, "epoch"
     priority = -100
@@ -120,30 +122,43 @@ class _Snapshot(Extension):
     def write(self, trainer: Any, finish: Callable[[Mapping[str, Any]], Any] = dict) -> None:
         """Take a snapshot. `finish` may add to its table."""
         name = self.name_for(trainer)
-        if self.n_retains > 0:
-            self._claim(trainer, os.path.basename(name))
+        if not (self.n_retains > 0 and self._claim(trainer, os.path.basename(name))):
+            self._keep_other_runs_file(trainer.out, name)
         serializer = serializers.DictionarySerializer()
         serializer.save(self.saved_object(trainer))
         self.writer(name, trainer.out, finish(serializer.target))
         if self._folder is not None:
             self._ownership.prune(self._folder, self.n_retains)
 
-    def _claim(self, trainer: Any, name: str) -> None:
+    def _keep_other_runs_file(self, out: Any, name: str) -> None:
+        path = os.path.join(out, name)
+        # A run that always writes one name goes on doing so when it is resumed.
+        is_constant = not callable(self.filename) and "{" not in self.filename
+        if path not in self._written and not (is_constant and self._was_loaded_from(out)):
+            keep_earlier(path)
+        self._written.add(path)
+
+    def _was_loaded_from(self, out: Any) -> bool:
+        source = self._loaded[0] if self._loaded else ""
+        return bool(source) and Path(source).parent.resolve().is_relative_to(Path(out).resolve())
+
+    def _claim(self, trainer: Any, name: str) -> bool:
+        """Make way for a file, if it is one of a series. Return whether it is."""
         folder, pattern = self._series(trainer)
         now = re.fullmatch(pattern, name)
         if now is None or not now.groups():  # There is one name, and the user chose it.
-            return
+            return False
         if self._folder is None or self._loaded is not None:
             self._ownership = self._inherited(trainer.out, folder, now)
         self._folder, self._loaded = folder, None
         self._ownership.claim(folder, name)
+        return True
 
     def _inherited(self, out: Any, folder: str, now: re.Match[str]) -> Ownership:
         """Say which of the files in the folder are those of the run that this one continues."""
         found = {match.string: match for match in find_snapshots(folder, now.re.pattern)}
-        source, record = self._loaded or ("", None)
-        is_from_here = Path(source).parent.resolve().is_relative_to(Path(out).resolve())
-        if not (os.path.isfile(source) and is_from_here):
+        _, record = self._loaded or ("", None)
+        if not self._was_loaded_from(out):
             return self._ownership if self._folder else Ownership(others=list(found))
         if record is None:  # The most that a run with these settings would have left.
             earlier = [name for name in found if progress_in(found[name]) <= progress_in(now)]
@@ -162,7 +177,8 @@ class _Snapshot(Extension):
     def serialize(self, serializer: Any) -> None:
         if isinstance(serializer, Deserializer):
             record = json.loads(optional(serializer, "files", "null"))
-            self._loaded = getattr(serializer, "source", ""), record
+            source = getattr(serializer, "source", "")  # A file may be pruned soon after its load.
+            self._loaded = source if os.path.isfile(source) else "", record
         elif self.n_retains > 0:
             record = self._ownership.own, self._ownership.others
             optional(serializer, "files", json.dumps(self._loaded[1] if self._loaded else record))
