@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import warnings
 
 import numpy as np
 import pytest
@@ -67,7 +68,10 @@ def test_numbers_that_follow_a_size_are_computed_from_it(name, exported):
     for n, t in ((1, 16), (1, 1), (3, 3), (2, 64), (41, 97), (1001, 2)):
         x = normal(n, t, 4)
         if t > 1 or name != "every expression":
-            assert_same(function(x), eager(SIZED[name], x))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*one value for each channel")
+                expected = eager(SIZED[name], x)
+            assert_same(function(x), expected)
 
 
 DOWN, UP = L.Convolution2D(3, 3, 3, 2, 1), L.Deconvolution2D(3, 3, 4, 2, 1)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.core.debugging import warn
+from staticgraph.core.recording import slot
 from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable, promoted
 from staticgraph.errors import ShapeError, explained
 from staticgraph.functions.arguments import as_float, require, widened
@@ -223,6 +224,8 @@ def track_moments(
 
 
 def _warn_of_lone_values(x: Variable) -> None:
+    if slot.recorder is not None and slot.recorder.is_export:  # It tries sizes of its own.
+        return
     summary = "batch normalization has one value for each channel, so its result is `beta`."
     fix = "use a larger batch, or set config.train to False."
     warn(explained(summary, f"x is {describe(x)}.", fix))
