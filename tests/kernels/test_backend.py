@@ -53,6 +53,11 @@ def test_blocks_of_a_large_product_and_bands_of_a_wide_sum(cut_up_and_fenced):
     np.testing.assert_allclose(run(lambda x: x - ops.max(x, 1, True), b), b - b.max(1)[:, None])
 
 
+def test_booleans_are_reduced_down_columns(cut_up_and_fenced):
+    x = np.random.default_rng(0).random((3, 37)) < 0.3
+    np.testing.assert_array_equal(run(lambda x: ops.invert(ops.max(x, 0)), x), ~x.any(0))
+
+
 def test_every_float16_is_read_and_rounded_to():
     halves = np.arange(1 << 16, dtype="u2").view("f2")
     with np.errstate(all="ignore"):

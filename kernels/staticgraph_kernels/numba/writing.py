@@ -199,8 +199,14 @@ def _reduce(w: _Writer, kernel: Reduce) -> None:
         wide = "f8" if term.detail == "add" and term.dtype[0] == "f" else term.dtype
         total = f"total{n}"
         if has_band:
-            total = f"{w.array(total, 'f4' if wide == 'f2' else wide, _BAND)}[i{last} - band]"
+            held_as = "f4" if wide == "f2" else in_memory(wide)
+            total = f"{w.array(total, held_as, _BAND)}[i{last} - band]"
         totals[n] = total, wide
+
+    def so_far(n: int) -> tuple[str, str]:
+        total, wide = totals[n]
+        return f"({total} != 0)" if wide == "b1" else total, wide
+
     inner = [x for x in body.stores if any(x.access.strides[axis] != 0 for axis in kernel.reduced)]
     # They come in the last sweep, since they may overwrite what the others read.
     count = max([*sweeps, *[sweeps[store.term] + 1 for store in inner]])
@@ -215,10 +221,10 @@ def _reduce(w: _Writer, kernel: Reduce) -> None:
                 values = _Values(w, body, everywhere, known)
                 for n, term in now.items():
                     (total, wide), element = totals[n], values[term.args[0]]
-                    operands = [total, cast(element, term.dtype, wide)]
+                    operands = [so_far(n)[0], cast(element, term.dtype, wide)]
                     w.line(f"{total} = {expressions.apply(term.detail, wide, wide, operands)}")
                 values.store(inner if sweep == count else ())
-            known |= {n: cast(*totals[n], term.dtype) for n, term in now.items()}
+            known |= {n: cast(*so_far(n), term.dtype) for n, term in now.items()}
         if by_row := [store for store in body.stores if store not in inner]:
             with w.block(*band):
                 _Values(w, body, _indices(kept), known).store(by_row)
