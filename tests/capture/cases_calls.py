@@ -434,4 +434,7 @@ def two_threads(fw, jit):
 
     sys.setswitchinterval(1e-5)
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(work, [1, 2], [True, False]))
+        seen = list(pool.map(work, [1, 2], [True, False]))
+    # One thread may make all its calls while the other is in the middle of a proof.
+    with fw.no_backprop_mode(), fw.using_config("train", False):
+        return seen, [snap(model(x)) for x in batches(60, (2048, 4))]

@@ -40,7 +40,7 @@ def within(f, scope):
 
 @case(MUST_COMPILE)
 def type_checks_are_turned_on(fw, jit):
-    wide = fw.Variable(np.ones((6, 4)))
+    wide = fw.Variable(zeros((6, 4)).astype(np.float64) + 1)
     with fw.using_config("type_check", False):
         return within(jit(lambda x: fw.Variable(x) * wide), fw.using_config("type_check", True))
 

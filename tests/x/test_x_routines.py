@@ -142,8 +142,8 @@ ROWS = {
         xp.take(v, [5, -1], 0, mode="wrap") * xp.take(v, [5, -1], 0, mode="clip"))),
     "shifts": ("ii", lambda xp, i: (i << 3, (i * 9) >> (i + 3))),
     "linear algebra": ("ddd", lambda xp, a: (
-        xp.linalg.inv(a @ a.T + np.eye(3)), xp.linalg.solve(a @ a.T + np.eye(3), a),
-        xp.linalg.cholesky(a @ a.T + np.eye(3)))),
+        xp.linalg.inv(s := a @ a.T + xp.eye(3, dtype=a.dtype, device=a.device)),
+        xp.linalg.solve(s, a), xp.linalg.cholesky(s))),
 }  # fmt: skip
 
 each_row = pytest.mark.parametrize("name", ROWS)

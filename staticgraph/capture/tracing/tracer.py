@@ -149,6 +149,8 @@ class Tracer(Operand):
     def __iter__(self) -> Iterator[Array]:
         if len(self) > _ITERATED_NUMBERS and len(self.shape) == 1:
             return iter(read(self))
+        if is_gpu_array(self):  # CuPy's iterator is a generator, and NumPy's is not.
+            return (self[index] for index in range(len(self)))
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Array:
