@@ -21,6 +21,12 @@ def on_config(config):
     config.nav = ["index.md", *pages]
 
 
+def on_pre_build(**_):
+    """A watched module inherits its class's `__module__`, which inspection takes for its path."""
+    watched = importlib.import_module("staticgraph.support.patches").WatchedModule
+    watched.__module__ = property(lambda module: module.__name__)
+
+
 def on_files(files, config):
     """The README is the site's first page."""
     text = re.sub(r"\]\((?!\w+:)", "](../", README).replace("](../docs/", "](")

@@ -18,4 +18,4 @@ def __getattr__(name: str) -> Any:
     return found if isinstance(found, type) else fallback(name, in_linalg=True)
 
 
-__all__ = ["cholesky", "inv", "solve"]  # noqa: F822  (`__getattr__` gives them.)
+__all__: list[str] = []  # `__getattr__` makes each routine when it is asked for.

@@ -93,8 +93,9 @@ def split_axis(
     Shape of the result:
         That of `x` for each piece, but along `axis`.
 
-    >>> [y.shape for y in F.split_axis(np.ones((2, 4), np.float32), [1], axis=1)]
-    [(2, 1), (2, 3)]
+    >>> left, right = F.split_axis(np.ones((2, 4), np.float32), [1], axis=1)
+    >>> left.shape, right.shape
+    ((2, 1), (2, 3))
     """
     x = as_variable(x)
     axis = ops.normalize_axis(axis, x)
