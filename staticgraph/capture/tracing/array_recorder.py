@@ -558,9 +558,10 @@ class ArrayRecording:
 
     def forget(self) -> None:
         """End the recording. Its cycles, or a tracer that survives, would keep its arrays held."""
-        for source in vars(self).get("sources", ()):
-            source.tracer._input = None
-        vars(self).clear()
+        with vars(self).get("running") or threading.RLock():  # Another thread may be reading.
+            for source in vars(self).get("sources", ()):
+                source.tracer._input = None
+            vars(self).clear()
 
 
 def is_liftable(value: Any) -> bool:
