@@ -155,6 +155,8 @@ class Contract(NamedTuple):
     a: Access
     b: Access
     body: Body
+    precision: str = "float32"
+    """With "bfloat16", `a` and `b` hold only values of that type, so a backend may narrow them."""
 
 
 class ScatterAdd(NamedTuple):

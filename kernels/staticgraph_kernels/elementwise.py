@@ -114,6 +114,14 @@ def _uniform(z: Lanes, dtype: str) -> Lanes:
     return cast(top, "f8" if dtype == "f8" else "f4") * 2.0**-bits
 
 
+def _bfloat16_bits(x: Lanes) -> Lanes:
+    """Round to nearest, ties to even, and flush subnormals."""
+    bits = x.convert("bitcast", "u4")
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000
+    nearest = (bits & 0x7F800000).equals(0).choose(bits & 0x80000000, nearest)
+    return x.differs(x).choose(0x7FC00000, nearest)
+
+
 _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "add": lambda a, b: a | b if a.dtype == "b1" else a + b,
     "subtract": operator.sub,
@@ -127,6 +135,7 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "sign": _sign,
     "floor": lambda x: x.intrinsic("floor"),
     "rint": lambda x: x.intrinsic("rint"),
+    "round_to_bfloat16": lambda x: _bfloat16_bits(x).convert("bitcast", "f4"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": transcendental.exp,
     "expm1": transcendental.expm1,

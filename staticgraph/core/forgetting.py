@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from staticgraph.core import backprop
 from staticgraph.core.random import generator
 from staticgraph.core.recording import slot
@@ -20,6 +22,7 @@ from staticgraph.ir.recomputing import Recomputed
 from staticgraph.support.configuration import (
     config,
     force_backprop_mode,
+    matmul_precision_for,
     no_backprop_mode,
     using_config,
 )
@@ -45,7 +48,7 @@ class Forget(Creator):
 
     def __init__(self, func: Callable[..., Any], xs: Sequence[Variable]) -> None:
         self.func, self.train, self.seen = func, config.train, _Seen()
-        self.random_state = generator.state
+        self.random_state, self.precision = generator.state, matmul_precision_for(np.float32)
         # The links inside need their gradients even if no argument does, so one input always does.
         self.inputs = (*(x.node for x in xs), Variable().node)
         self.rank = max(node.rank for node in self.inputs)
@@ -80,7 +83,11 @@ class Forget(Creator):
     def _as_it_first_ran(self, anew: Callable[[Array], Array]) -> Iterator[None]:
         now, generator.state = generator.state, anew(self.random_state)
         try:
-            with using_config("train", self.train), using_config("in_recomputing", True):
+            with (
+                using_config("train", self.train),
+                using_config("in_recomputing", True),
+                using_config("matmul_precision", self.precision),
+            ):
                 yield
         finally:
             generator.state = now

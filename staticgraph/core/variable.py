@@ -42,7 +42,7 @@ from staticgraph.support.arrays import (
     one_sequence,
     working_on,
 )
-from staticgraph.support.configuration import config, get_dtype
+from staticgraph.support.configuration import config, get_dtype, matmul_precision_for
 
 VariableLike: TypeAlias = Any
 """A Variable, or an array, which counts as a Variable that needs no gradient."""
@@ -374,10 +374,11 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
         return ops.floor(self.__rtruediv__(other))
 
     def __matmul__(self, other: Any) -> Variable:
-        return ops.matmul(*promoted(self, self._coerce(other)))
+        a, b = promoted(self, self._coerce(other))
+        return ops.matmul(a, b, precision=matmul_precision_for(a.dtype))
 
     def __rmatmul__(self, other: Any) -> Variable:
-        return ops.matmul(self._coerce(other), self)
+        return ops.matmul(self._coerce(other), self, precision=matmul_precision_for(self.dtype))
 
     def _coerce(self, other: Any) -> Value:
         if isinstance(other, Variable):

@@ -21,6 +21,7 @@ from staticgraph.errors import ExportError, refusal
 from staticgraph.export.carrying import require_nothing_carried
 from staticgraph.export.frozen import Frozen, label_of
 from staticgraph.ir import Array, Graph, Kind, Node, Shape, describe
+from staticgraph.ir.scan import nested_nodes
 from staticgraph.support.configuration import force_backprop_mode, using_config
 from staticgraph.support.tree import leaves, map_leaves
 
@@ -59,6 +60,19 @@ class Example:
             return function(**args) if isinstance(args, dict) else function(*args)
 
     def freeze(self) -> Frozen:
+        """Return the model for a file, none of which can ask for bfloat16 products."""
+        frozen = self.checked_record()
+        for node in nested_nodes(frozen.graph):
+            if getattr(node.op, "precision", "float32") != "float32":
+                raise refusal(
+                    "the model cannot be exported while it multiplies in bfloat16.",
+                    cause="the file would hold float32 products, whose results differ.",
+                    fix='export it with config.matmul_precision = "float32".',
+                    site=node.site,
+                )
+        return frozen
+
+    def checked_record(self) -> Frozen:
         """Record the model on the example, and make sure that another call would do the same."""
         if self.schedule is not None:
             return self.schedule.at(self.schedule.sizes_of(self.arrays))

@@ -12,6 +12,7 @@ from staticgraph.functions.arguments import as_float, as_labels, on_device_of, r
 from staticgraph.functions.noise import dropout
 from staticgraph.ir import ops
 from staticgraph.ir.elementwise import common_dtype
+from staticgraph.support.configuration import matmul_precision_for
 
 __all__ = ["rotary_embedding", "scaled_dot_product_attention"]
 
@@ -62,7 +63,8 @@ def scaled_dot_product_attention(
     )
     dtype = common_dtype("attention", (query, key, value), "f")
     query, key, value = widened(query), widened(key), widened(value)  # Scores outgrow float16.
-    scores = ops.matmul(query, key, transb=True)
+    precision = matmul_precision_for(dtype)
+    scores = ops.matmul(query, key, transb=True, precision=precision)
     scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     allowed = ops.less_equal(ops.iota(scores, -1), ops.iota(scores, -2)) if causal else None
     may_hide_all = mask is not None and mask.dtype.kind == "b"
@@ -82,7 +84,7 @@ def scaled_dot_product_attention(
     if may_hide_all:
         weights = ops.where(allowed, weights, 0)
     weights = dropout(weights, dropout_ratio) if dropout_ratio else weights
-    return ops.cast(ops.matmul(weights, value), dtype)
+    return ops.cast(ops.matmul(weights, value, precision=precision), dtype)
 
 
 def rotary_embedding(

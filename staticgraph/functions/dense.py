@@ -10,17 +10,21 @@ from staticgraph.functions.arguments import as_labels, require, wrapped_indices
 from staticgraph.ir import Array, Composite, Spec, Value, operation, ops
 from staticgraph.ir.elementwise import common_dtype
 from staticgraph.ir.reductions import Contract, matrix_product
+from staticgraph.support.configuration import MATMUL_PRECISIONS, matmul_precision_for
 
 __all__ = ["bilinear", "embed_id", "linear"]
 
-_FORWARD = Contract("mk", "nk", "mn")
-_INPUT_GRADIENT = Contract("mn", "nk", "mk")
-_WEIGHT_GRADIENT = Contract("mn", "mk", "nk")
+_FORWARD, _INPUT_GRADIENT, _WEIGHT_GRADIENT = (
+    {precision: Contract(left, right, result, precision) for precision in MATMUL_PRECISIONS}
+    for left, right, result in (("mk", "nk", "mn"), ("mn", "nk", "mk"), ("mn", "mk", "nk"))
+)
 
 
 @operation
 class Linear(Composite):
     """`x @ W.T` for a matrix `x`, plus a bias if there is a third operand."""
+
+    precision: str = "float32"
 
     def infer(self, x: Any, W: Any, *b: Any) -> Spec:
         require(
@@ -36,20 +40,24 @@ class Linear(Composite):
         return Spec((x.shape[0], W.shape[0]), common_dtype("linear", (x, W, *b), "f"))
 
     def expand(self, x: Any, W: Any, *b: Any) -> Value:
-        y = _FORWARD(x, W)
+        y = _FORWARD[self.precision](x, W)
         return y + b[0] if b else y
 
     def reference(self, x: Any, W: Any, *b: Any) -> Array:
         # NumPy has no fast float16 product, so that one takes the contraction's way round.
-        y = _FORWARD.reference(x, W) if x.dtype.char == "e" else matrix_product(x, W.T)
+        is_plain = x.dtype.char != "e" and self.precision == "float32"
+        y = matrix_product(x, W.T) if is_plain else _FORWARD[self.precision].reference(x, W)
         if b:
             y += b[0]
         return y
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any, W: Any, *b: Any) -> Value:
         if wrt == 0:
-            return _INPUT_GRADIENT(gy, W)
-        return _WEIGHT_GRADIENT(gy, x) if wrt == 1 else ops.sum(gy, 0)
+            return _INPUT_GRADIENT[self.precision](gy, W)
+        return _WEIGHT_GRADIENT[self.precision](gy, x) if wrt == 1 else ops.sum(gy, 0)
+
+
+_LINEAR = {precision: Linear(precision) for precision in MATMUL_PRECISIONS}
 
 
 def as_rows(x: Variable, n_batch_axes: int = 1) -> Variable:
@@ -91,7 +99,8 @@ def linear(
     if W.stored_array is not None and W.dtype != x.dtype and W.dtype.kind == x.dtype.kind == "f":
         W = ops.cast(W, x.dtype)
     rows = as_rows(x, n_batch_axes)
-    y = Linear()(rows, W) if b is None else Linear()(rows, W, b)
+    op = _LINEAR[matmul_precision_for(x.dtype)]
+    y = op(rows, W) if b is None else op(rows, W, b)
     return y if n_batch_axes == 1 else ops.reshape(y, (*x.shape[:n_batch_axes], y.shape[1]))
 
 

@@ -362,14 +362,16 @@ def argmin(x: Value, axis: int | None = None) -> Value:
     return _arg_extremum(x, axis, largest=False)
 
 
-def contract(subscripts: str, a: Value, b: Value) -> Value:
+def contract(subscripts: str, a: Value, b: Value, precision: str = "float32") -> Value:
     """Contract two operands, as in `contract("mk,nk->mn", x, W)`."""
     operands, result = subscripts.split("->")
     left, right = operands.split(",")
-    return Contract(left, right, result)(a, b)
+    return Contract(left, right, result, precision)(a, b)
 
 
-def matmul(a: Value, b: Value, transa: bool = False, transb: bool = False) -> Value:
+def matmul(
+    a: Value, b: Value, transa: bool = False, transb: bool = False, precision: str = "float32"
+) -> Value:
     """NumPy's matmul, with either operand's last two axes optionally swapped first."""
     if not a.shape or not b.shape:
         raise ShapeError(
@@ -390,7 +392,7 @@ def matmul(a: Value, b: Value, transa: bool = False, transb: bool = False) -> Va
             left, a_sizes = axis + left, [in_a, *a_sizes]
         if in_b != 1 or in_a == 1:
             right, b_sizes = axis + right, [in_b, *b_sizes]
-    return Contract(left, right, result)(reshape(a, a_sizes), reshape(b, b_sizes))
+    return Contract(left, right, result, precision)(reshape(a, a_sizes), reshape(b, b_sizes))
 
 
 def check_range(indices: Value, low: int, high: int, what: str = "index") -> Value:

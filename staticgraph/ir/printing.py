@@ -27,7 +27,8 @@ def node_names(graph: Graph) -> dict[Node, str]:
 def format_op(op: Op) -> str:
     if isinstance(op, Constant):
         return f"constant[{op.value}]"
-    settings = ", ".join(f"{key}={value}" for key, value in vars(op).items())
+    shown = [(k, v) for k, v in vars(op).items() if k != "precision" or v != "float32"]
+    settings = ", ".join(f"{key}={value}" for key, value in shown)
     return f"{op.name}[{settings}]" if settings else op.name
 
 

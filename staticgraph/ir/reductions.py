@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from staticgraph.errors import ShapeError
+from staticgraph.ir.bfloat16 import at_precision
 from staticgraph.ir.boxes import whole_box
 from staticgraph.ir.elementwise import bitwise_and, common_dtype, equal, not_equal, where
 from staticgraph.ir.movement import Broadcast, Slice
@@ -183,13 +185,18 @@ class Contract(Op):
     """A two-operand einsum: `Contract("mk", "nk", "mn")` is `a @ b.T`.
 
     Each letter appears in two or three of the strings, and once in each. Kernels vectorise
-    along the result's last axis.
+    along the result's last axis. With a `precision` of "bfloat16" the operands, which must be
+    float32, are rounded to that first, here and in the gradients. Sums stay float32.
     """
 
     left: str
     right: str
     result: str
+    precision: str = "float32"
     kind = Kind.CONTRACTION
+
+    def with_axes(self, left: str, right: str, result: str) -> Self:
+        return replace(self, left=left, right=right, result=result)
 
     @property
     def unused_letter(self) -> str:
@@ -212,6 +219,7 @@ class Contract(Op):
 
     def reference(self, a: Any, b: Any) -> Array:
         a_axes, b_axes, back, batched, summed = _matmul_axes(self.left, self.right, self.result)
+        a, b = at_precision(a, self.precision), at_precision(b, self.precision)
         a, b, dtype = a.transpose(a_axes), b.transpose(b_axes), a.dtype
         if dtype.char == "e":
             a, b = a.astype("f"), b.astype("f")
@@ -223,8 +231,8 @@ class Contract(Op):
 
     def vjp(self, wrt: int, gy: Any, y: Any, a: Any, b: Any) -> Value:
         if wrt == 0:
-            return Contract(self.result, self.right, self.left)(gy, b)
-        return Contract(self.result, self.left, self.right)(gy, a)
+            return Contract(self.result, self.right, self.left, self.precision)(gy, b)
+        return Contract(self.result, self.left, self.right, self.precision)(gy, a)
 
 
 def matrix_product(a: Array, b: Array) -> Array:

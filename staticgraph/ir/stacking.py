@@ -52,7 +52,7 @@ def stacked(node: Node, operands: Sequence[Node], length: Any) -> Node:
         case Contract(left, right, result):
             step = op.unused_letter
             letters = step * varies[0] + left, step * varies[1] + right, step + result
-            return Contract(*letters)(*operands)
+            return op.with_axes(*letters)(*operands)
         case Assemble(shape, boxes):
             pairs = zip(operands, node.inputs, strict=True)
             parts = [ops.broadcast_to(new, (length, *old.shape)) for new, old in pairs]

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from staticgraph.errors import explained
 from staticgraph.support import settings
 
 
@@ -37,6 +38,7 @@ class _Mixed16(enum.Enum):
 
 
 mixed16 = _Mixed16.mixed16
+MATMUL_PRECISIONS = ("float32", "bfloat16")
 
 
 def _default_dtype() -> Any:
@@ -58,6 +60,7 @@ class LocalConfig(_Settings, threading.local):
     in_recomputing: bool = False
     keep_graph_on_report: bool = False
     link_hooks: tuple[Any, ...] = ()
+    matmul_precision: str = "float32"
     recomputation: Any = None  # What the running `F.forget` keeps for its second call.
     train: bool = True
     type_check: bool = settings.default_type_check()
@@ -128,6 +131,15 @@ def get_dtype(dtype: Any = None, map_mixed16: Any = None) -> np.dtype[Any]:
     if chosen is mixed16:
         return mixed16.dtype if map_mixed16 is None else np.dtype(map_mixed16)
     return np.dtype(chosen)
+
+
+def matmul_precision_for(dtype: Any) -> str:
+    """Return the precision of a product of `dtype`. Only float32 heeds the setting."""
+    precision = config.matmul_precision
+    if precision not in MATMUL_PRECISIONS:
+        summary, cause = "config.matmul_precision is invalid.", f"it is {precision!r}."
+        raise ValueError(explained(summary, cause, 'set it to "float32" or "bfloat16".'))
+    return precision if precision == "float32" or dtype == np.float32 else "float32"
 
 
 def is_debug() -> bool:

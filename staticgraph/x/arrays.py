@@ -29,7 +29,12 @@ from staticgraph.support.arrays import (
     one_sequence,
     working_on,
 )
-from staticgraph.support.configuration import config, force_backprop_mode, no_backprop_mode
+from staticgraph.support.configuration import (
+    config,
+    force_backprop_mode,
+    matmul_precision_for,
+    no_backprop_mode,
+)
 from staticgraph.x import dtypes
 from staticgraph.x.devices import Device, get_device, home_of
 from staticgraph.x.gradients import backward, checks, crossing_devices, with_seeds
@@ -44,6 +49,11 @@ def _is_operand(value: Any) -> bool:
     return not isinstance(value, str | bytes | None) and (
         dtypes.is_number(value) or isinstance(value, Sequence) or hasattr(value, "__array__")
     )
+
+
+def matrix_product(a: Any, b: Any) -> Any:
+    a, b = promoted_arrays(a, b)
+    return ops.matmul(a, b, precision=matmul_precision_for(a.dtype))
 
 
 def _binary(function: Callable[..., Any]) -> Any:
@@ -260,8 +270,8 @@ class ndarray(Variable):
     __eq__, __ne__ = _comparison(ops.equal), _comparison(ops.not_equal)
     __lt__, __le__ = _comparison(ops.less), _comparison(ops.less_equal)
     __gt__, __ge__ = _comparison(ops.greater), _comparison(ops.greater_equal)
-    __matmul__ = _binary(lambda a, b: ops.matmul(*promoted_arrays(a, b)))
-    __rmatmul__ = _binary(lambda a, b: ops.matmul(*promoted_arrays(b, a)))
+    __matmul__ = _binary(matrix_product)
+    __rmatmul__ = _binary(lambda a, b: matrix_product(b, a))
     __divmod__ = _binary(lambda a, b: (a // b, a % b))
     __rdivmod__ = _binary(lambda a, b: (b // a, b % a))
 

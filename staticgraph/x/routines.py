@@ -16,6 +16,7 @@ from staticgraph.x.arrays import (
     as_ndarray,
     as_shape,
     first_array,
+    matrix_product,
     ndarray,
     operands,
     promoted,
@@ -117,7 +118,7 @@ def dot(a: Any, b: Any) -> ndarray:
 
 def matmul(x1: Any, x2: Any) -> ndarray:
     """Return `x1 @ x2`: products of the matrices in the last two axes, broadcast over the rest."""
-    return ops.matmul(*promoted_arrays(x1, x2))
+    return matrix_product(x1, x2)
 
 
 def _beside(x: Any, *others: Any) -> ndarray:

@@ -472,6 +472,7 @@ def inference(w: wl.Workload, decorate: Callable) -> tuple[Callable, Callable]:
 
 
 def build(engine: str, w: wl.Workload, variant: str) -> tuple[Callable, dict]:
+    sg.config.matmul_precision = "bfloat16" if variant == "bf16" else "float32"
     infers = w.name == "decode" or w.name.endswith("_infer")
     make = adversarial if w.name == "dcgan" else inference if infers else training
     if engine == "staticgraph-eager":

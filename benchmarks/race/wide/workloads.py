@@ -76,7 +76,7 @@ _VARIANTS = {
     },
     "onnxruntime": {"bert_infer": ["torch", "staticgraph"], "resnet50_infer": ["torch"]},
     "staticgraph-eager": {},
-    "staticgraph-step": {},
+    "staticgraph-step": {"gpt_bf16": ["plain", "bf16"]},
 }
 # Chains of small kernels, on which one thread may beat two.
 _SERIAL = ("neural_ode", "long_gru", "recsys", "ragged_text")

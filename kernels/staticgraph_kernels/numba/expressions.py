@@ -12,7 +12,7 @@ from staticgraph_kernels.elementwise import signs_of_ties
 _FUNCTIONS = {
     **{name: name for name in ("floor", "rint", "sqrt", "exp", "expm1", "log", "log1p", "tanh")},
     "sin": "sin", "cos": "cos", "erf": "erf", "arcsin": "asin", "arccos": "acos",
-    "arctan": "atan", "arctan2": "atan2",
+    "arctan": "atan", "arctan2": "atan2", "round_to_bfloat16": "to_bfloat16",
 }  # fmt: skip
 _OPERATORS = {
     "add": "+", "subtract": "-", "multiply": "*", "divide": "/",

@@ -47,8 +47,8 @@ from staticgraph_kernels.numba.objects import OPTIONS
 __all__ = [
     "acos", "asin", "atan", "atan2", "boolean", "cos", "erf", "exp", "expm1", "float32", "float64",
     "float_divmod", "floor", "from_half", "inf", "int8", "int16", "int32", "int64", "log", "log1p",
-    "mixed", "nan", "power", "rint", "signed_divmod", "sin", "sqrt", "tanh", "to_half", "uint8",
-    "uint16", "uint32", "uint64", "where",
+    "mixed", "nan", "power", "rint", "signed_divmod", "sin", "sqrt", "tanh", "to_bfloat16",
+    "to_half", "uint8", "uint16", "uint32", "uint64", "where",
 ]  # fmt: skip
 
 _jit = numba.njit(**OPTIONS)
@@ -103,3 +103,11 @@ def to_half(x: float) -> Any:
         return uint16(sign | int64(rint(size * 2.0**24)))
     bits = float64(size).view(int64)
     return uint16(sign | ((bits + (1 << 41) - 1 + (bits >> 42 & 1) >> 42) - (1008 << 10)))
+
+
+@_jit
+def to_bfloat16(x: Any) -> Any:
+    bits = int64(float32(x).view(uint32))
+    nearest = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+    nearest = nearest if bits & 0x7F800000 else bits & 0x80000000
+    return uint32(nearest if x == x else 0x7FC00000).view(float32)

@@ -26,11 +26,15 @@ from staticgraph.capture.tracing.tracer import Tracer, read, tells_tracer
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import Device
 from staticgraph.ir.obstacles import Obstacle
-from staticgraph.support.configuration import get_dtype
+from staticgraph.support.configuration import get_dtype, matmul_precision_for
 
 Hook = Callable[[FrameType, str, Any], Any]
 _ENDS = (StopIteration, GeneratorExit)
 _TAPE_PROPERTIES = {"creator", "creator_node", "node", "rank"}
+_READERS_OF_SETTINGS = {
+    id(get_dtype.__code__): "dtype",
+    id(matmul_precision_for.__code__): "matmul_precision",
+}
 _METHODS_OF_VARIABLES = {
     id(member.__code__)
     for name, member in vars(Variable).items()
@@ -158,9 +162,9 @@ class CoverageWatcher(Watcher):
     def _enter_runtime(self, frame: FrameType) -> None:
         """Note what the runtime is about to depend on, or do, without telling the recorder."""
         code, coverage, expected = frame.f_code, self.coverage, self.expected
-        if code is get_dtype.__code__:
-            coverage.settings.add("dtype")
-            self.surprised |= "dtype" not in expected.settings
+        if setting := _READERS_OF_SETTINGS.get(id(code)):
+            coverage.settings.add(setting)
+            self.surprised |= setting not in expected.settings
         elif id(code) in _METHODS_OF_VARIABLES:
             variable = frame.f_locals["self"]
             if not all(is_inert(x) or isinstance(x, Variable | Device) for x in _arguments(frame)):

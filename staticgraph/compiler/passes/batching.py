@@ -94,7 +94,7 @@ def _merged(terms: list[Node]) -> Node | None:
     stacks = [_stack(operands) for operands in zip(*(term.inputs for term in terms), strict=True)]
     if isinstance(op, Contract):
         axis = op.unused_letter
-        return Node(Contract(axis + op.left, axis + op.right, op.result), stacks)
+        return Node(op.with_axes(axis + op.left, axis + op.right, op.result), stacks)
     if isinstance(op, Sum):
         return ops.reshape(Sum((0, *(axis + 1 for axis in op.axes)))(*stacks), terms[0].shape)
     return Node(op, stacks)
@@ -148,7 +148,7 @@ def _batch(graph: Graph, level: dict[Node, int]) -> dict[Node, Node]:
         op, shared = members[0].op, members[0].inputs[1]
         assert isinstance(op, Contract)
         axis, stacked = op.unused_letter, _stack([member.inputs[0] for member in members])
-        together = Node(Contract(axis + op.left, op.right, axis + op.result), [stacked, shared])
+        together = Node(op.with_axes(axis + op.left, op.right, axis + op.result), [stacked, shared])
         for i, member in enumerate(members):
             replacements[member] = ops.reshape(ops.slice_axis(together, 0, i, i + 1), member.shape)
     return replacements

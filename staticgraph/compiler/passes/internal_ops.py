@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.ir import bfloat16
 from staticgraph.ir.elementwise import Elementwise
 from staticgraph.ir.op import Kind, Op, operation
 from staticgraph.ir.puts import Put
@@ -25,6 +26,19 @@ class Contiguous(Elementwise):
 @operation
 class MixedContract(Contract):
     """A convolution in which rounding, NaN and infinities may spread to other positions."""
+
+
+@operation
+class RoundToBfloat16(Elementwise):
+    accepts = "f"
+
+    def reference(self, x: Any) -> Array:
+        return bfloat16.rounded(x)
+
+
+@operation
+class RoundedContract(Contract):
+    """Its operands are rounded to bfloat16 already, so narrow instructions lose nothing."""
 
 
 @operation

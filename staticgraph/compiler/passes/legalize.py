@@ -103,7 +103,7 @@ def end_on_a_column(node: Node) -> Node | None:
     if last == wide[-1]:
         return None
     result = op.result.replace(last, "") + last
-    inner = Node(Contract(op.left, op.right, result), node.inputs)
+    inner = Node(op.with_axes(op.left, op.right, result), node.inputs)
     return Node(Transpose(tuple(map(result.index, op.result))), [inner])
 
 

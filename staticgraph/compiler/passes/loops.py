@@ -205,7 +205,7 @@ def _summed(term: Node, stacks: list[Node]) -> Node:
     op = term.op
     if isinstance(op, Contract):
         axis = op.unused_letter
-        op = Contract(axis + op.left, axis + op.right, op.result)
+        op = op.with_axes(axis + op.left, axis + op.right, op.result)
     elif not isinstance(op, ScatterAdd):
         op = Sum((0, *[axis + 1 for axis in (op.axes if isinstance(op, Sum) else ())]))
     return ops.reshape(Node(op, stacks, term.site), term.shape)

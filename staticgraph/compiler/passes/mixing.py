@@ -48,6 +48,8 @@ def _marked(node: Node) -> Node | None:
     copies, is_convolution = dict(zip(body.inputs, node.inputs, strict=True)), False
     for inner in body.nodes:
         op = inner.op
+        if isinstance(op, Contract) and op.precision != "float32":
+            return None  # Transformed operands would be rounded otherwise.
         if isinstance(op, Contract) and isinstance(inner.inputs[0].op, Window):
             op, is_convolution = MixedContract(op.left, op.right, op.result), True
         if inner not in copies:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.compiler.passes.internal_ops import Contiguous
+from staticgraph.compiler.passes.precision import round_operands
 from staticgraph.compiler.passes.rewriting import Rules
 from staticgraph.ir import ops
 from staticgraph.ir.boxes import Box, Span, box_shape, length, spaced, whole_box
@@ -250,7 +251,7 @@ SIMPLIFY: Rules = {
         reshape_last,
     ),
     Kind.REDUCTION: (drop_empty, drop_trivial_reduction, multiply_in_order, reduce_in_float32),
-    Kind.CONTRACTION: (drop_empty, reduce_in_float32),
+    Kind.CONTRACTION: (drop_empty, reduce_in_float32, round_operands),
     Kind.VIEW: (drop_empty, merge_views),
     Kind.ASSEMBLY: (drop_empty, rejoin_slices),
     Kind.CUMULATIVE: (drop_empty,),

@@ -69,7 +69,7 @@ def _in_pieces(node: Node, axis: str, pieces: int) -> Node:
         heads.append(ops.reshape(head, (*x.shape[:at], pieces, each, *x.shape[at + 1 :])))
         tails.append(tail)
     left, right = (letters.replace(axis, piece + axis) for letters in (op.left, op.right))
-    total = ops.sum(Node(Contract(left, right, piece + op.result), heads), 0)
+    total = ops.sum(Node(op.with_axes(left, right, piece + op.result), heads), 0)
     return total if rest == 0 else total + Node(op, tails)
 
 

@@ -8,7 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.compiler.passes.internal_ops import Contiguous, PartialReduction, PutInPlace
+from staticgraph.compiler.passes.internal_ops import (
+    Contiguous,
+    PartialReduction,
+    PutInPlace,
+    RoundedContract,
+)
 from staticgraph.compiler.passes.legalize import contraction_of
 from staticgraph.compiler.schedule.fusion import Group, on_grid, result_axes
 from staticgraph.compiler.schedule.library_steps import fill_step, last_equal_steps, put_step
@@ -273,6 +278,8 @@ class _FusedKernel:
             _rebased(operands[1], starts),
             body.with_accesses(lambda access: _rebased(access, starts)),
         )
+        if isinstance(op, RoundedContract):
+            kernel = kernel._replace(precision="bfloat16")
         return self._step(kernel, starts)
 
     def _starts(self, accesses: list[Access]) -> dict[int, int]:

@@ -10,7 +10,7 @@ from staticgraph.errors import ShapeError
 from staticgraph.functions.conv.convolution_ops import MAX_RANK, Convolution, Deconvolution
 from staticgraph.functions.conv.sliding import Sizes, Unfold, as_images, with_rank
 from staticgraph.ir import describe, ops
-from staticgraph.support.configuration import config
+from staticgraph.support.configuration import config, matmul_precision_for
 
 __all__ = [
     "convolution_1d", "convolution_2d", "convolution_3d", "convolution_nd", "deconvolution_1d",
@@ -91,7 +91,9 @@ def convolution_nd(
     """
     x, W, *bias = _operands("convolution", x, W, b, groups)
     geometry = x.shape[2:], W.shape[2:], stride, pad, cover_all, dilate
-    return Convolution.over(*geometry, groups=int(groups))(x, W, *bias)
+    return Convolution.over(*geometry, groups=int(groups), precision=matmul_precision_for(x.dtype))(
+        x, W, *bias
+    )
 
 
 def deconvolution_nd(
@@ -128,7 +130,9 @@ def deconvolution_nd(
     """
     x, W, *bias = _operands("deconvolution", x, W, b, groups, transposed=True)
     geometry = x.shape[2:], outsize, W.shape[2:], stride, pad, False, dilate
-    return Deconvolution.reaching(*geometry, groups=int(groups))(x, W, *bias)
+    return Deconvolution.reaching(
+        *geometry, groups=int(groups), precision=matmul_precision_for(x.dtype)
+    )(x, W, *bias)
 
 
 convolution_1d = with_rank(convolution_nd, 1)

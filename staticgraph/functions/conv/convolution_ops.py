@@ -14,6 +14,7 @@ import numpy as np
 
 from staticgraph.functions.conv.sliding import Fold, Sliding
 from staticgraph.ir import Array, Spec, Value, operation, ops
+from staticgraph.ir.bfloat16 import at_precision
 from staticgraph.ir.boxes import length, spaced, whole_box
 from staticgraph.ir.movement import Assemble, Slice
 from staticgraph.ir.sizes import fixed, is_symbolic, larger
@@ -29,13 +30,14 @@ class Grouped(Sliding):
     """Weights are (out channels, in channels / groups, *window)."""
 
     groups: int
+    precision: str = "float32"
 
     def contract(self, subscripts: str, a: Value, b: Value) -> Value:
         """Contract, with `P` for the positions, `K` for the taps and `g` for the groups, if any."""
         rank = len(self.size)
         letters = {"P": _POSITION_LETTERS[-rank:], "K": _TAP_LETTERS[-rank:]}
         letters["g"] = "g" if self.groups > 1 else ""
-        return ops.contract(subscripts.translate(str.maketrans(letters)), a, b)  # type: ignore[arg-type]
+        return ops.contract(subscripts.translate(str.maketrans(letters)), a, b, self.precision)  # type: ignore[arg-type]
 
     def split(self, x: Value, axis: int) -> Value:
         """Split an axis of channels into groups, if there are any."""
@@ -61,7 +63,7 @@ class Grouped(Sliding):
     def matrices(self, x: Array, channel_axes: int = 1) -> Array:
         """Return one matrix for each group, with the leading axes as rows; BLAS has no float16."""
         rows, columns = math.prod(x.shape[:channel_axes]), math.prod(x.shape[channel_axes:])
-        x = x.astype(np.float32) if x.dtype == np.float16 else x
+        x = x.astype(np.float32) if x.dtype == np.float16 else at_precision(x, self.precision)
         return x.reshape(self.groups, rows // self.groups, columns)
 
     def columns(self, x: Array) -> Array:

@@ -14,6 +14,7 @@ from staticgraph.functions.array.selection import diagonal
 from staticgraph.functions.array.shapes import as_tuple, expand_dims, swapaxes
 from staticgraph.ir import ops
 from staticgraph.ir.reductions import Contract
+from staticgraph.support.configuration import matmul_precision_for
 from staticgraph.utils.sparse import CooMatrix
 
 __all__ = ["batch_matmul", "einsum", "matmul", "sparse_matmul", "tensordot"]
@@ -41,7 +42,7 @@ def matmul(
     (2, 5, 5)
     """
     a, b = promoted(as_variable(a), as_variable(b))
-    return ops.matmul(a, b, transa, transb)
+    return ops.matmul(a, b, transa, transb, matmul_precision_for(a.dtype))
 
 
 def batch_matmul(
@@ -57,7 +58,7 @@ def batch_matmul(
         b=b,
     )
     a, b = (ops.reshape(x, (*x.shape, 1)[:3]) for x in (a, b))
-    return ops.matmul(a, b, transa, transb)
+    return ops.matmul(a, b, transa, transb, matmul_precision_for(a.dtype))
 
 
 def tensordot(a: VariableLike, b: VariableLike, axes: Any = 2) -> Variable:
@@ -74,7 +75,9 @@ def tensordot(a: VariableLike, b: VariableLike, axes: Any = 2) -> Variable:
     for our, their in zip(ours, theirs, strict=True):
         right[their] = left[our]
     kept = [axis for axis in left + right if (axis in left) != (axis in right)]
-    return Contract("".join(left), "".join(right), "".join(kept))(a, b)
+    return Contract("".join(left), "".join(right), "".join(kept), matmul_precision_for(a.dtype))(
+        a, b
+    )
 
 
 def einsum(*operands: Any) -> Variable:
@@ -110,7 +113,7 @@ def einsum(*operands: Any) -> Variable:
         else:
             kept = "".join(axis for axis in dict.fromkeys(result + axes + term) if axis in later)
             kept = "".join(axis for axis in kept if axis in axes + term)
-            y, axes = Contract(axes, term, kept)(y, x), kept
+            y, axes = Contract(axes, term, kept, matmul_precision_for(x.dtype))(y, x), kept
     return ops.transpose(y, [axes.index(axis) for axis in result])
 
 

@@ -18,7 +18,7 @@ from staticgraph.functions.rnn.recurrent import leading_rows, with_leading_rows
 from staticgraph.ir import ops, scan_gradient
 from staticgraph.ir.graph import Node
 from staticgraph.ir.loops import Loop
-from staticgraph.support.configuration import config
+from staticgraph.support.configuration import config, matmul_precision_for
 
 _NARROWING = 4
 _LEAST_SAVING = 1 << 27  # Multiplications, for which another loop is worth compiling.
@@ -94,7 +94,8 @@ def _scan(
 
     # An ended sequence steps from zeros, or its zero gradient could meet an infinity.
     active = list(map(running, old))
-    from_h = running(Linear()(active[0], loop.add_whole(W), loop.add_whole(b)))
+    linear = Linear(matmul_precision_for(W.dtype))
+    from_h = running(linear(active[0], loop.add_whole(W), loop.add_whole(b)))
     loop.nexts = list(map(running, advance(running(row), from_h, *active), old))
     loop.ys = loop.nexts[:1]
     *last, ys = scan_gradient.run(loop, config.enable_backprop)

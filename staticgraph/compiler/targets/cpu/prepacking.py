@@ -58,13 +58,13 @@ def _packed(product: Node, fixed: set[Node], vector_bytes: int) -> Node | None:
     if not is_large or rows > _FEW_ROWS or column != op.result[-1]:
         if math.prod(weight.shape[letters.index(column) + 1 :]) == 1:
             return None
-        return Contract(data_letters, others + column, op.result)(data, Contiguous()(turned))
+        return op.with_axes(data_letters, others + column, op.result)(data, Contiguous()(turned))
     # A tile of very few rows needs more vectors, to keep enough multiplications in flight.
     panel = vector_bytes // weight.dtype.itemsize * (3 if rows < 4 else 2)
     count, axis, rank = -(-width // panel), op.unused_letter, len(others)
     padded = ops.pad(turned, [(0, count * panel - width)])
     panels = ops.reshape(padded, (*turned.shape[:-1], count, panel))
     panels = Contiguous()(ops.transpose(panels, [rank, *range(rank), rank + 1]))
-    wide = Contract(data_letters, axis + others + column, op.result[:-1] + axis + column)
+    wide = op.with_axes(data_letters, axis + others + column, op.result[:-1] + axis + column)
     result = ops.reshape(wide(data, panels), (*product.shape[:-1], count * panel))
     return ops.slice_axis(result, -1, 0, width)

@@ -35,5 +35,5 @@ def share_transposed_operands(graph: Graph) -> dict[Node, Node]:
             op, inputs = contraction_of(node)[0], list(node.inputs)
             letters = [op.left, op.right]
             letters[side], inputs[side] = "".join(letters[side][i] for i in order), turned
-            replacements[node] = Node(Contract(letters[0], letters[1], op.result), inputs)
+            replacements[node] = Node(op.with_axes(letters[0], letters[1], op.result), inputs)
     return replacements
