@@ -6,10 +6,11 @@ import contextlib
 import functools
 import hashlib
 import os
-import stat
 import tempfile
 import warnings
 from pathlib import Path
+
+from staticgraph_kernels import system
 
 MAX_BYTES = 256 << 20
 _MAX_ENTRY_BYTES = 16 << 20
@@ -34,10 +35,6 @@ def key_for(*facts: object) -> str:
     return hashlib.sha256(_generator_digest() + repr(facts).encode()).hexdigest()[:40]
 
 
-def _is_private(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-
-
 class DiskCache:
     """Entries are machine code, so a folder that another user can write to is not used."""
 
@@ -47,12 +44,13 @@ class DiskCache:
             shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
             folder = Path(os.environ.get("STATICGRAPH_CACHE_DIR") or Path(shared, "staticgraph"))
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if _is_private(folder.stat()):
+            if system.is_private(folder, folder.stat()):
                 self.folder = folder
             else:
                 warnings.warn(
                     f"the kernel cache {folder} is not used, because another user can write to "
-                    "it; run `chmod go-w` on it, or set STATICGRAPH_CACHE_DIR to your own folder",
+                    "it; run `chmod go-w` on it, or set STATICGRAPH_CACHE_DIR to your own folder "
+                    "(on Windows, one in your profile)",
                     stacklevel=2,
                 )
 
@@ -60,8 +58,8 @@ class DiskCache:
         if self.folder is None:
             return None
         try:
-            with open(self.folder / (key + _SUFFIX), "rb") as file:
-                if not _is_private(os.fstat(file.fileno())):
+            with open(path := self.folder / (key + _SUFFIX), "rb") as file:
+                if not system.is_private(path, os.fstat(file.fileno())):
                     return None
                 seal, content = file.read(_DIGEST_BYTES), file.read(_MAX_ENTRY_BYTES)
         except OSError:

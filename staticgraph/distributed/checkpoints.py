@@ -12,6 +12,7 @@ from staticgraph.errors import explained
 from staticgraph.support.files import PathLike
 from staticgraph.training.extensions.base import Extension
 from staticgraph.training.extensions.retention import Ownership, find_snapshots
+from staticgraph_kernels import system
 
 
 def create_multi_node_checkpointer(
@@ -104,7 +105,7 @@ class _Checkpointer(Extension):
                 self._ownership = Ownership.resumed(folder, own, ())
         # Left in place, it could later pass for part of a snapshot of the resumed run.
         for iteration in unfinished & iterations[comm.rank]:
-            os.replace(file := self._file(folder, iteration), f"{file}.unfinished")
+            system.replace(file := self._file(folder, iteration), f"{file}.unfinished")
         return None if newest < 0 else newest
 
 

@@ -10,6 +10,7 @@ from staticgraph.distributed.communicator import CommunicatorBase
 from staticgraph.distributed.failure import end_job_on_failure
 from staticgraph.errors import explained
 from staticgraph.support.extras import require
+from staticgraph_kernels import system
 from staticgraph_kernels.cpu import host
 
 _WITH_NCCL = ("pure_nccl", "hierarchical", "two_dimensional", "single_node")
@@ -44,7 +45,7 @@ def create_communicator(
         averages=communicator_name != "dummy",
         config=config,
     )
-    everywhere = zip(comm._hosts, comm.allgather(host.allowed_cores()), strict=True)
+    everywhere = zip(comm._hosts, comm.allgather(system.allowed_cores()), strict=True)
     cores = [allowed for place, allowed in everywhere if place == comm._hosts[comm.rank]]
     host.share_cores(cores[: comm.intra_rank] + cores[comm.intra_rank + 1 :])
     return comm

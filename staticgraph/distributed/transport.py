@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import weakref
 from typing import Any
@@ -13,6 +12,7 @@ from staticgraph.devices.device import CPU, device_of
 from staticgraph.errors import explained
 from staticgraph.ir.collective import Allreduce, Sums
 from staticgraph.support.arrays import Array
+from staticgraph_kernels import system
 from staticgraph_kernels.cpu.mpi import MPI_HANDLES
 
 
@@ -33,11 +33,11 @@ class Transport:
         self._comm, self._uses_nccl = mpi_comm.Dup(), uses_nccl
         self._nccl: Any = None
         self._types = {"f4": MPI.FLOAT, "f8": MPI.DOUBLE, "i4": MPI.INT32_T, "i8": MPI.INT64_T}
-        self._sum, library = MPI.SUM, ctypes.CDLL(MPI.__file__)
+        self._sum = MPI.SUM
         objects = {"comm": self._comm, "sum": self._sum, **self._types}
         handles = {name: each.handle for name, each in objects.items()}
         for name in set(MPI_HANDLES) - set(objects):  # The rest are the library's functions.
-            handles[name] = ctypes.cast(library[name], ctypes.c_void_p).value
+            handles[name] = system.mpi_function(MPI.__file__, name)
         words = [handles[name] for name in MPI_HANDLES]
         self._handles = np.array(words, np.uint64)
         free_with(self._handles, self._comm)

@@ -9,6 +9,8 @@ import shutil
 import time
 import zlib
 
+from staticgraph_kernels import system
+
 _NAME = re.compile(r"\.draft-[0-9a-f]{8}-(?:(?P<host>[0-9a-f]{8})\.(?P<process>\d{1,9})-)?")
 _SECONDS_UNTIL_ABANDONED = 24 * 3600
 _ENTRIES_READ_FOR_A_WRITE = 256
@@ -17,9 +19,7 @@ _writes_until_sweep: dict[str, int] = {}
 
 
 def _host() -> str:
-    """Identify the processes whose numbers mean what ours does: a machine's, or a container's."""
-    numbering = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
-    return f"{zlib.crc32(f'{os.uname().nodename} {numbering}'.encode()):08x}"
+    return f"{zlib.crc32(system.process_space().encode()):08x}"
 
 
 def new_draft(target: str) -> str:
@@ -51,8 +51,4 @@ def sweep(folder: str) -> None:
 def _is_abandoned(path: str, name: re.Match[str]) -> bool:
     if name["host"] != _host():  # Whether its writer lives cannot be asked from here.
         return time.time() - os.stat(path).st_mtime > _SECONDS_UNTIL_ABANDONED
-    try:
-        os.kill(int(name["process"]), 0)  # Signal 0 only asks.
-    except ProcessLookupError:
-        return True
-    return False
+    return system.has_ended(int(name["process"]))

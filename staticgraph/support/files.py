@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import itertools
 import os
 import shutil
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from staticgraph.support.drafts import new_draft, remove_draft, sweep
+from staticgraph_kernels import system
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -33,7 +33,7 @@ def atomic_write(path: PathLike, sync: bool = True) -> Iterator[str]:
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"cannot write {os.fspath(path)}: there is no folder {folder}")
     if is_protected(target):
-        code = errno.EROFS if os.statvfs(folder).f_flag & os.ST_RDONLY else errno.EACCES
+        code = system.refusal_in(folder)
         raise OSError(code, os.strerror(code), os.fspath(path))
     sweep(folder)
     draft = new_draft(target)
@@ -43,14 +43,10 @@ def atomic_write(path: PathLike, sync: bool = True) -> Iterator[str]:
             _create_like(target, draft)
         yield draft
         if sync:
-            written = os.open(draft, os.O_RDONLY)
-            try:
-                os.fsync(written)
-            finally:
-                os.close(written)
+            system.wait_for_disk(draft)
         with contextlib.suppress(OSError):  # The writer may have made the draft anew.
             shutil.copymode(target, draft)
-        os.replace(draft, target)
+        system.replace(draft, target)
     finally:
         _drafts.remove(draft)
         with contextlib.suppress(OSError):
@@ -59,17 +55,14 @@ def atomic_write(path: PathLike, sync: bool = True) -> Iterator[str]:
 
 def is_protected(path: PathLike) -> bool:
     """Tell whether a file exists that we may not write. Its folder might let us replace it."""
-    return os.path.exists(path) and not os.access(path, os.W_OK, effective_ids=True)
+    return os.path.exists(path) and not system.is_writable(path)
 
 
 def _create_like(target: str, draft: str) -> None:
     """Make an empty draft, which nobody can read who cannot read the target."""
     status = os.stat(target)
     os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, status.st_mode & 0o777))
-    # Shares and mounted buckets refuse these, and only root can give a file away.
-    for owner, group in (-1, status.st_gid), (status.st_uid, -1):
-        with contextlib.suppress(OSError):
-            os.chown(draft, owner, group)
+    system.copy_owner(status, draft)
     with contextlib.suppress(OSError):
         shutil.copystat(target, draft)  # With its access control list.
     with contextlib.suppress(OSError):
@@ -100,8 +93,8 @@ def keep_earlier(path: PathLike) -> None:
 
 def write_text(path: PathLike, text: str) -> None:
     """Replace a file with UTF-8 text, without waiting for the disk."""
-    with atomic_write(path, sync=False) as draft, open(draft, "w", encoding="utf-8") as file:
-        file.write(text)
+    with atomic_write(path, sync=False) as draft, open(draft, "wb") as file:
+        file.write(text.encode())
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ import threading
 import weakref
 from typing import Any
 
+from staticgraph_kernels import system
+
 compiling = threading.RLock()
 """Held for each compile. A fork waits for it, since half of one leaves LLVM and imports locked."""
 
@@ -69,6 +71,6 @@ def _after_fork_in_child() -> None:
         lock.renew()
 
 
-os.register_at_fork(
+system.at_fork(
     before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
 )

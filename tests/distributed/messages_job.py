@@ -10,6 +10,7 @@ import staticgraph.links as L
 from staticgraph import distributed, training
 from staticgraph.distributed import functions as D
 from staticgraph.iterators import SerialIterator
+from staticgraph_kernels import system
 from staticgraph_kernels.cpu import host
 from tests.distributed.jobs import assert_close, run_named
 
@@ -20,7 +21,7 @@ assert comm.size == 3
 
 def collectives():
     assert (comm.intra_rank, comm.intra_size, comm.inter_rank, comm.inter_size) == (rank, 3, 0, 1)
-    assert host.usable_cores() <= max(1, len(host.allowed_cores()) // 3)
+    assert host.usable_cores() <= max(1, len(system.allowed_cores()) // 3)
     mine = np.arange(rank + 1.0)
     assert [x.tolist() for x in comm.allgather(mine)] == [[0], [0, 1], [0, 1, 2]]
     assert comm.bcast(mine, root=1).tolist() == [0, 1]

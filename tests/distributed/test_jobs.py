@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from staticgraph.testing import attr
+from staticgraph_kernels import system
 from staticgraph_kernels.cpu import host
 
 DATA_PARALLEL, MESSAGES, FAILING, EXITING = (
@@ -130,8 +131,8 @@ def test_without_mpi_only_the_communicator_fails(sabotage, advice):
 
 
 def test_ranks_share_only_the_cores_that_they_have_in_common(monkeypatch):
-    monkeypatch.setattr(host, "allowed_cores", lambda: set(range(8)))
-    monkeypatch.setattr(host, "_cpu_quota", lambda: 24)
+    monkeypatch.setattr(system, "allowed_cores", lambda: set(range(8)))
+    monkeypatch.setattr(system, "cpu_quota", lambda: 24)
     monkeypatch.setattr(host, "_sharers", [])
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for others, cores in [([], 8), ([{7}, {8}], 4), ([{8}], 8), ([{8}] * 3, 6), ([{0}] * 9, 1)]:

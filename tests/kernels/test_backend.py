@@ -78,8 +78,8 @@ def test_the_source_can_be_shown(monkeypatch, capsys):
 
 
 ELSEWHERE = """
-import platform
-platform.machine = lambda: "riscv64"
+from staticgraph_kernels.cpu import host
+host.architecture = lambda: "riscv64"
 import numpy as np, staticgraph as sg, staticgraph.functions as F
 def body(x):
     total = F.scan(lambda h, row: (h * 0.5 + row, None), x[0], x)[0]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
-import platform
-import subprocess
-from pathlib import Path
 from typing import NamedTuple
+
+from staticgraph_kernels import system
 
 MAX_THREADS = 256
 
@@ -31,8 +29,20 @@ class Cpu(NamedTuple):
         return self.vector_bytes == 64
 
 
+@functools.cache
+def architecture() -> str:
+    """Return the process's, which under an emulator is not the machine's."""
+    import llvmlite.binding as llvm
+
+    return llvm.get_process_triple().partition("-")[0]
+
+
 def is_x86() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64")
+    return architecture() == "x86_64"
+
+
+def is_arm() -> bool:
+    return architecture() in ("aarch64", "arm64")
 
 
 @functools.cache
@@ -57,48 +67,13 @@ def converts_float16() -> bool:
 
 @functools.cache
 def _l2_bytes() -> int:
-    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
-        if platform.system() == "Darwin":  # Cores share theirs, so one may count on a part.
-            reply = subprocess.run(["sysctl", "-n", "hw.l2cachesize"], capture_output=True)
-            return min(int(reply.stdout), 2 << 20)
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
-        return min(max(int(size[:-1]) << {"K": 10, "M": 20}.get(size[-1], 0), 256 << 10), 4 << 20)
-    return 512 << 10
-
-
-def _quota_in(folder: Path, *files: str) -> float:
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-        if quota > 0:
-            return quota / period
-    return math.inf
-
-
-@functools.cache
-def _cpu_quota(root: Path = Path("/")) -> float:
-    """Return how many cores' worth of time the process's cgroup and those above it allow."""
-    groups = {Path()}
-    with contextlib.suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                groups |= {own, *own.parents}
-    top = root / "sys/fs/cgroup"
-    unified = [_quota_in(top / group, "cpu.max") for group in groups]
-    older = [_quota_in(top / "cpu" / x, "cpu.cfs_quota_us", "cpu.cfs_period_us") for x in groups]
-    return min(*unified, *older)
+    return min(max(system.l2_bytes() or 512 << 10, 256 << 10), 4 << 20)
 
 
 def _openmp_limit() -> float:
     """Launchers set this for each worker. It may list nested levels, and others judge its form."""
     outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return int(outermost) if outermost.isdecimal() and int(outermost) else math.inf
-
-
-def allowed_cores() -> set[int]:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return affinity(0) if affinity else set(range(os.cpu_count() or 1))
 
 
 _sharers: list[set[int]] = []
@@ -110,9 +85,10 @@ def share_cores(others: list[set[int]]) -> None:
 
 
 def usable_cores() -> int:
-    mine = allowed_cores()
+    mine = system.allowed_cores()
     cores = len(mine) / (1 + sum(not mine.isdisjoint(theirs) for theirs in _sharers))
-    return max(1, int(min(cores, _cpu_quota() / (1 + len(_sharers)), _openmp_limit(), MAX_THREADS)))
+    quota = system.cpu_quota() / (1 + len(_sharers))
+    return max(1, int(min(cores, quota, _openmp_limit(), MAX_THREADS)))
 
 
 def _setting(name: str, allowed: range | tuple[int, ...], advice: str) -> int | None:

@@ -9,6 +9,7 @@ time but never correctness, and the parts, hence the results, do not depend on t
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class Arena:
 class Shared:
     """What all schedules of a process share."""
 
-    TEAM_BUSY, MAILBOXES, NDARRAY, CLOCK, DIVERTED, ARENAS = range(6)
+    TEAM_BUSY, MAILBOXES, NDARRAY, DIVERTED, ARENAS = range(5)
     ARENA_COUNT = 32
     WORDS = ARENAS + ARENA_COUNT * Arena.WORDS
 
@@ -76,6 +77,10 @@ class ArrayFields(NamedTuple):
         offsets = (-8, 0, 8, 16, 40, 48, 9, 10, 24, 40)
         return cls(*(object.__basicsize__ + offset for offset in offsets))
 
+
+YIELD = "staticgraph_yield"
+# Python's own clock is the same on every system, and needs no GIL.
+_CLOCK = "PyTime_PerfCounterRaw" if sys.version_info >= (3, 13) else "_PyTime_GetPerfCounter"
 
 _PERIOD, _TRIAL_CALLS = 256, 4
 _LONG_STEP_NANOSECONDS = 40_000
@@ -116,9 +121,11 @@ class _Routine(Function):
         kernel, references = (self.word(step, w, "ptr") for w in (Step.FUNCTION, Step.REFERENCES))
         return self.let(f"call i32 {kernel}(ptr {bases}, ptr {references}, i64 {part})")
 
-    def read_clock(self, shared: str, timespec: str) -> None:
-        clock = self.let(f"trunc i64 {self.word(shared, Shared.CLOCK)} to i32")
-        self.call("i32", "clock_gettime", f"i32 {clock}", f"ptr {timespec}")
+    def nanoseconds(self) -> str:
+        if sys.version_info < (3, 13):
+            return self.call("i64", _CLOCK)
+        self.call("i32", _CLOCK, f"ptr {(stamp := self.variable('i64'))}")
+        return self.word(stamp, 0)
 
     def spin(self, counter: str) -> str:
         """Wait a moment, now and then offering the core to others. Return the count so far."""
@@ -129,7 +136,7 @@ class _Routine(Function):
         spins = self.affine([(self.word(counter, 0), 1)], 1)
         self.set_word(counter, 0, f"i64 {spins}")
         with self.when(self.compare("eq", self.divide(spins, _SPINS_BEFORE_YIELDING)[1], 0)):
-            self.call("i32", "sched_yield")
+            self.call("i32", YIELD)
         return str(spins)
 
 
@@ -181,13 +188,11 @@ def _share() -> Function:
     return f
 
 
-def _perform(
-    f: _Routine, step: str, bases: str, shared: str, boxes: str, failed: Callable[[str], None]
-) -> None:
+def _perform(f: _Routine, step: str, bases: str, boxes: str, failed: Callable[[str], None]) -> None:
     """Run one step, in a routine that has `%times`. `boxes` is null if the caller has no team."""
     with f.when(f.compare("eq", f.word(step, Step.FUNCTION), 0)):  # A loop has no parts.
         repetition = f.word(step, Step.REFERENCES, "ptr")
-        given = repetition, bases, shared, boxes, "%times"
+        given = repetition, bases, boxes, "%times"
         f.do(f"call void @repeat({', '.join(f'ptr {pointer}' for pointer in given)})")
     parts, has_team = f.word(step, Step.PARTS), f.let(f"icmp ne ptr {boxes}, null")
     together = f.let(f"and i1 {has_team}, {f.compare('sgt', parts, 1)}")
@@ -202,16 +207,15 @@ def _repeat() -> Function:
 
     If there are `times`, each step adds its nanoseconds to the word of them that it names.
     """
-    given = "ptr %loop, ptr %outer, ptr %shared, ptr %boxes, ptr %times"
+    given = "ptr %loop, ptr %outer, ptr %boxes, ptr %times"
     f = _Routine(f"internal void @repeat({given}) nounwind")
-    stamp, is_timed = f.variable("[2 x i64]"), f.let("icmp ne ptr %times, null")
+    is_timed = f.let("icmp ne ptr %times, null")
 
     def add_clock(step: str, sign: int) -> None:
         with f.when(is_timed):
-            f.read_clock("%shared", stamp)
             place = f.word(step, Step.TOTAL)
-            now = [(f.word(stamp, 0), sign * 10**9), (f.word(stamp, 1), sign)]
-            f.set_word("%times", place, f"i64 {f.affine([*now, (f.word('%times', place), 1)])}")
+            total = f.affine([(f.nanoseconds(), sign), (f.word("%times", place), 1)])
+            f.set_word("%times", place, f"i64 {total}")
 
     count, steps = f.word("%loop", Repetition.ARGUMENTS), f.word("%loop", Repetition.STEPS, "ptr")
     bases = f.let(f"alloca i64, i64 {f.affine([(count, 1)], 1)}, align 64")
@@ -225,7 +229,7 @@ def _repeat() -> Function:
     with f.loop(0, f.word("%loop", Repetition.LENGTH)):
         with f.loop(0, f.word("%loop", Repetition.STEP_COUNT)) as number:
             add_clock(step := f.row(steps, number, Step.WORDS), -1)
-            _perform(f, step, bases, "%shared", "%boxes", lambda status: None)
+            _perform(f, step, bases, "%boxes", lambda status: None)
             add_clock(step, 1)
         with f.loop(0, count) as number:
             stride = f.word(f.row(moves, number, Moved.WORDS), Moved.STRIDE)
@@ -236,7 +240,7 @@ def _repeat() -> Function:
 
 
 def _walk() -> Function:
-    """Run steps [first, end). If `times` is given, it receives a timespec at each boundary."""
+    """Run steps [first, end). If `times` is given, it receives the time at each boundary."""
     arguments = "ptr %header, ptr %bases, i64 %first, i64 %end, ptr %times, i1 %alone"
     f = _Routine(f"i32 @staticgraph_walk({arguments}) nounwind")
     shared, steps = (f.word("%header", word, "ptr") for word in (Header.SHARED, Header.STEPS))
@@ -247,7 +251,7 @@ def _walk() -> Function:
 
     def note_time(boundary: Index) -> None:
         with f.when(f.let("icmp ne ptr %times, null")):
-            f.read_clock(shared, f.row("%times", boundary, 2))
+            f.set_word("%times", boundary, f"i64 {f.nanoseconds()}")
 
     def stop_if_failed(result: str) -> None:
         f.set_word(status, 0, f"i32 {result}")
@@ -258,7 +262,7 @@ def _walk() -> Function:
     with f.forever() as done:
         with f.loop("%first", "%end") as number:
             note_time(number)
-            _perform(f, f.row(steps, number, Step.WORDS), "%bases", shared, boxes, stop_if_failed)
+            _perform(f, f.row(steps, number, Step.WORDS), "%bases", boxes, stop_if_failed)
         note_time("%end")
         f.leave_if("true", done)
     with f.when(has_team):
@@ -283,19 +287,13 @@ def _run() -> Function:
 
     with f.when(f.compare("eq", f.word("%header", Header.THREADED), 0)):
         f.return_if("true", f"i32 {walk('true')}")
-    stamp, shared = f.variable("[2 x i64]"), f.word("%header", Header.SHARED, "ptr")
-
-    def now() -> Index:
-        f.read_clock(shared, stamp)
-        return f.affine([(f.word(stamp, 0), 10**9), (f.word(stamp, 1), 1)])
-
     calls = f.affine([(f.word("%header", Header.CALLS), 1)], 1)
     f.set_word("%header", Header.CALLS, f"i64 {calls}")
     on_trial = f.compare("sgt", calls, _PERIOD - _TRIAL_CALLS)
     usually_alone = f.compare("ne", f.word("%header", Header.ALONE), 0)
     alone = f.let(f"xor i1 {usually_alone}, {on_trial}")
-    start, status = now(), walk(alone)
-    elapsed = f.affine([(now(), 1), (start, -1)])
+    start, status = f.nanoseconds(), walk(alone)
+    elapsed = f.affine([(f.nanoseconds(), 1), (start, -1)])
     # Each way is judged by the best of as many recent calls.
     word = f.let(f"select i1 {on_trial}, i64 {Header.TRIAL_TIME}, i64 {Header.USUAL_TIME}")
     first = f.compare("eq", f.divide(calls, _TRIAL_CALLS)[1], 1)
@@ -446,7 +444,7 @@ def _entry(fields: ArrayFields) -> Function:
 PYTHON_SYMBOLS = (
     "PyEval_RestoreThread", "PyEval_SaveThread", "PyObject_Vectorcall", "PyThread_acquire_lock",
     "PyThread_release_lock", "PyTuple_GetItem", "Py_IncRef", "Py_DecRef", "PyErr_Occurred",
-    "PyGILState_Ensure", "PyGILState_Release", "PyLong_FromVoidPtr", "PyObject_CallOneArg",
+    "PyGILState_Ensure", "PyGILState_Release", "PyLong_FromVoidPtr", "PyObject_CallOneArg", _CLOCK,
 )  # fmt: skip
 
 

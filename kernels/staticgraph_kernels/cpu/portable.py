@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph_kernels import system
 from staticgraph_kernels.cpu.frame import KERNEL
 from staticgraph_kernels.cpu.host import MAX_THREADS
 from staticgraph_kernels.cpu.native import Header, Moved, Repetition, Shared, Step
@@ -31,7 +31,7 @@ class PortableRuntime:
         self.needs: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._allocate, self._idle = allocate, list[np.ndarray]()
         self._start_team()
-        os.register_at_fork(after_in_child=self._start_team)
+        system.at_fork(after_in_child=self._start_team)
 
     def _start_team(self) -> None:
         self._team = ThreadPoolExecutor(MAX_THREADS, "staticgraph")
@@ -64,8 +64,7 @@ class PortableRuntime:
         steps = _words(header)[Header.STEPS]
         for number in range(first, end + 1):
             if times is not None:
-                stamps = _words(times + 16 * number)
-                stamps[0], stamps[1] = divmod(time.perf_counter_ns(), 10**9)
+                _words(times)[number] = time.perf_counter_ns()
             if number < end and (status := self._perform(steps, number, bases, times)):
                 return status
         return 0

@@ -138,7 +138,7 @@ class CpuProgram:
         unknowns: dict[Hashable, int] = {}
         opened: list[tuple[int, int]] = []  # Words to which an unknown is added.
         pointers: list[int] = []  # Words to which the table's address is added.
-        time_words = itertools.count(2 * (len(launches) + 1))  # No closure may hold `self`.
+        time_words = itertools.count(len(launches) + 1)  # No closure may hold `self`.
         cuts: list[tuple[int, ...]] = []
 
         def unknown(number: Any) -> int:
@@ -198,7 +198,7 @@ class CpuProgram:
 
         link(steps, launches)
         self.time_words = next(time_words)
-        """What `walk` needs for times: a timespec at each boundary, then a total for each launch
+        """What `walk` needs for times: the clock at each boundary, then a total for each launch
         that is in a loop, in the order in which they first start."""
         put(Header.KERNEL_RUNS, _runs(launches))
         for number, (shape, dtype, written) in enumerate(parameters):

@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import os
 import platform
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,13 +14,15 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from staticgraph_kernels import system
 from staticgraph_kernels.cache import DiskCache
-from staticgraph_kernels.cpu.host import MAX_THREADS, is_x86
+from staticgraph_kernels.cpu.host import MAX_THREADS, architecture, is_arm, is_x86
 from staticgraph_kernels.cpu.jit import Library, compiled
 from staticgraph_kernels.cpu.native import (
     CONTIGUOUS_AND_ALIGNED,
     PYTHON_SYMBOLS,
     WRITEABLE,
+    YIELD,
     Arena,
     ArrayFields,
     Mailbox,
@@ -102,9 +102,8 @@ def checked_array_fields() -> ArrayFields:
 @functools.cache
 def obstacle() -> str | None:
     """Say why the vector code and the native routines cannot run here, if they cannot."""
-    machine = platform.machine().lower()
-    if not is_x86() and machine not in ("aarch64", "arm64"):
-        return f"there is no vector code for {machine}"
+    if not is_x86() and not is_arm():
+        return f"there is no vector code for {architecture()}"
     try:
         checked_array_fields()
     except RuntimeError as error:
@@ -115,7 +114,7 @@ def obstacle() -> str | None:
 class Runtime:
     def __init__(self) -> None:
         fields = checked_array_fields()
-        code = compiled(fields, lambda: emit_runtime(fields), DiskCache())
+        code = compiled((fields, PYTHON_SYMBOLS), lambda: emit_runtime(fields), DiskCache())
         self._library = _immortal(Library([code]))
         signature = ctypes.CFUNCTYPE(
             ctypes.c_int, _POINTER, _POINTER, _WORD, _WORD, _POINTER, ctypes.c_bool
@@ -134,7 +133,6 @@ class Runtime:
         self.shared = _words(Shared.WORDS)
         self.shared[Shared.MAILBOXES] = self._mailboxes.ctypes.data
         self.shared[Shared.NDARRAY] = id(np.ndarray)
-        self.shared[Shared.CLOCK] = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
         self._arenas = self.shared[Shared.ARENAS :].reshape(Shared.ARENA_COUNT, Arena.WORDS)
         self._busy = [arena[Arena.BUSY :].ctypes.data for arena in self._arenas]
         self._memory: dict[int, np.ndarray] = {}
@@ -142,7 +140,7 @@ class Runtime:
         """The arena bytes of each live program."""
         self._lock = threading.RLock()
         self._team_size = self._wanted_size = 1
-        os.register_at_fork(after_in_child=self._forget_threads)
+        system.at_fork(after_in_child=self._forget_threads)
 
     def builtin(self, header: np.ndarray, otherwise: Callable[..., None], *kept: Any) -> Any:
         """Return a Python builtin that runs the program that `header` describes."""
@@ -238,5 +236,6 @@ def runtime() -> Runtime:
         if _runtime is None:
             for name in PYTHON_SYMBOLS:
                 llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), _POINTER).value)
+            llvm.add_symbol(YIELD, system.yield_function())
             _runtime = Runtime() if obstacle() is None else _portable()
         return _runtime

@@ -20,6 +20,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from staticgraph_kernels import system
 from staticgraph_kernels.cache import DiskCache
 from staticgraph_kernels.cuda.blas import GemmCall
 from staticgraph_kernels.cuda.device import Command
@@ -37,7 +38,7 @@ _BLAS_DEFAULT_MATH, _BLAS_TF32_MATH = 0, 3
 _BLAS_WORKSPACE_BYTES = 32 << 20
 _FIRST_TO_CAPTURE_OVERLAP = 12030
 
-_cuda = ctypes.CDLL("libcuda.so.1")
+_cuda = ctypes.CDLL(system.CUDA_DRIVER)
 # Waiting for a whole device would spoil a capture that another thread has begun.
 _capturing = threading.RLock()
 

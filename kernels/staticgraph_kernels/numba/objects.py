@@ -6,7 +6,6 @@ its native convention: `i32 (ptr result, ptr exception, arguments...)`, where 0 
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
 import importlib.util
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
+from staticgraph_kernels import system
 from staticgraph_kernels.cache import DiskCache, key_for
 from staticgraph_kernels.cpu.frame import SYMBOL
 from staticgraph_kernels.cpu.host import cpu_model
@@ -110,7 +110,7 @@ def _standing_alone(result: Any, entry: str, symbol: str) -> bytes | None:
 
 
 def _is_in_every_process(name: str) -> bool:
-    return name.startswith(_OUR_PREFIX) or hasattr(ctypes.CDLL(None), name)
+    return name.startswith(_OUR_PREFIX) or system.is_c_function(name)
 
 
 def _object_code(module: Any, symbol: str) -> bytes:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -29,6 +28,7 @@ from staticgraph.capture.tracing.tracer import real_of
 from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.ir.obstacles import SHARED_WRITES, Finding, Obstacle
 from staticgraph.support.arrays import is_array
+from staticgraph_kernels import system
 
 _FREE_ATTEMPTS = 8
 _LONGEST_WAIT = 512
@@ -36,7 +36,7 @@ _SIGHTINGS_AMONG_PLAIN_CALLS = 64  # A compile and a proof cost about that many 
 _OBSTRUCTED_CALLS = 2  # The first call often is, by initialization.
 
 _watching: dict[None, object] = {}  # Its one owner shadows names in modules, which threads share.
-os.register_at_fork(after_in_child=_watching.clear)
+system.at_fork(after_in_child=_watching.clear)
 
 Arguments = dict[str, Any]
 

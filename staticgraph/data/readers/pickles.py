@@ -47,6 +47,7 @@ class _Draft:
         with contextlib.ExitStack() as draft:
             self._file = open(draft.enter_context(atomic_write(path)), "wb", 0)  # noqa: SIM115
             self._draft = draft.pop_all()
+        self._unpublished: str | None = os.path.realpath(path)
         self._process, self._flushed, self._written = os.getpid(), 0, 0
 
     def write(self, data: bytes) -> None:
@@ -60,7 +61,11 @@ class _Draft:
         self._written += len(data)
 
     def flush(self) -> None:
-        self._draft.close()
+        target, self._unpublished = self._unpublished, None
+        if target and target != self._file.name:  # A pipe has no draft.
+            self._file.close()  # Windows renames no open file.
+            self._draft.close()
+            self._file = open(target, "ab", 0)  # noqa: SIM115
         self._flushed = self._written
 
     def close(self) -> None:

@@ -87,7 +87,8 @@ class LogFile:
                     has_room = (
                         os.fstat(file.fileno()).st_nlink == 1 and file.write(b" " * room) == room
                     )
-                    if has_room and os.pwrite(file.fileno(), tail, end) == len(tail):
+                    file.seek(end)
+                    if has_room and file.write(tail) == len(tail):
                         return True
                     file.truncate(end + len(_END))
         return False

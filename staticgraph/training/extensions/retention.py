@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from staticgraph.support.files import PathLike, is_protected
+from staticgraph_kernels import system
 
 
 def progress_in(match: re.Match[str]) -> tuple[float, ...]:
@@ -59,7 +60,7 @@ class Ownership:
         path, number = os.path.join(folder, name), self.own.pop(name, None)
         if number is None and os.path.isfile(path) and (name in self.others or not self.is_resumed):
             number = next(n for n in itertools.count(1) if not os.path.exists(_aside(path, n)))
-            os.replace(path, _aside(path, number))
+            system.replace(path, _aside(path, number))
             self.others += [] if name in self.others else [name]
         self.own[name] = number or 0
 
@@ -81,7 +82,7 @@ class Ownership:
     def _give_back(self, folder: PathLike, name: str) -> None:
         if number := self.own.pop(name):
             with contextlib.suppress(FileNotFoundError):  # The user has deleted it.
-                os.replace(_aside(path := os.path.join(folder, name), number), path)
+                system.replace(_aside(path := os.path.join(folder, name), number), path)
 
 
 def _aside(path: str, number: int) -> str:

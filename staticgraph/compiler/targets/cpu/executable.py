@@ -231,14 +231,12 @@ class _CheckedRun:
             else:
                 self._walk(bases, first, end, stamps)
                 if stamps is not None:
-                    durations = (
-                        np.diff(stamps[2 * first : 2 * end + 2].reshape(-1, 2), axis=0) @ (1, 1e-9)
-                    ).tolist()
+                    durations = (np.diff(stamps[first : end + 1]) * 1e-9).tolist()
             first = end
             if seconds is not None:
                 seconds += durations
         if seconds is not None and stamps is not None:
-            totals = iter((stamps[2 * (first + 1) :] * 1e-9).tolist())
+            totals = iter((stamps[first + 1 :] * 1e-9).tolist())
             seconds[:] = _of_kernels(self.schedule.steps, iter(seconds), totals)
 
     def _walk(self, bases: list[Array], first: int, end: int, stamps: Array = None) -> None:

@@ -15,7 +15,7 @@ from staticgraph_kernels.description import Kernel, tabulated
 from tests.compiler.random_graphs import RandomProgram, programs_of_changing_sizes, structure_of
 
 C_LIBRARY = {name + suffix for name in ("pow", "fmod", "sin", "cos", "erf") for suffix in ("", "f")}
-C_LIBRARY |= {"memset", "memcpy", "bzero", "sched_yield", "clock_gettime"}
+C_LIBRARY |= {"memset", "memcpy", "bzero", "__chkstk", native.YIELD}
 # A call, or the loading of a far function's address on x86 or on macOS.
 CALL = re.compile(r"(?:\sbl\s+_?|\scallq\s+|\smovabsq\s+\$|\sadrp\s+x\d+, _)([A-Za-z_]\w+)")
 
@@ -56,5 +56,5 @@ def test_kernels_assemble_and_call_only_the_c_library(
         module = jit.optimized(source.text.replace(frame.SYMBOL, "kernel"), machine)
         defined = {function.name for function in module.functions if not function.is_declaration}
         called |= set(CALL.findall(machine.emit_assembly(module))) - defined
-    assert {"clock_gettime", "sched_yield"} <= called
+    assert {native.YIELD, "PyThread_acquire_lock"} <= called
     assert called <= C_LIBRARY | {*native.PYTHON_SYMBOLS, *(routine.symbol for routine in routines)}

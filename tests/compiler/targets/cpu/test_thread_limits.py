@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from staticgraph_kernels import system
 from staticgraph_kernels.cpu import host
 
 V1 = "sys/fs/cgroup/cpu/a/cpu.cfs_"
@@ -24,7 +25,7 @@ def test_the_tightest_quota_above_the_process_counts(tmp_path, groups, files, co
     for name, text in (files | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert host._cpu_quota(tmp_path) == cores
+    assert system.cpu_quota(tmp_path) == cores
 
 
 @pytest.mark.parametrize(
@@ -32,8 +33,8 @@ def test_the_tightest_quota_above_the_process_counts(tmp_path, groups, files, co
     [("1", "", 1), (" 3,2", "", 3), ("99", "", 8), ("0", "", 8), ("many", "", 8), ("1", "5", 5)],
 )
 def test_openmps_limit_holds_unless_ours_is_set(monkeypatch, openmp, ours, threads):
-    monkeypatch.setattr(host, "allowed_cores", lambda: set(range(8)))
-    monkeypatch.setattr(host, "_cpu_quota", lambda: math.inf)
+    monkeypatch.setattr(system, "allowed_cores", lambda: set(range(8)))
+    monkeypatch.setattr(system, "cpu_quota", lambda: math.inf)
     monkeypatch.setenv("OMP_NUM_THREADS", openmp)
     monkeypatch.setenv("STATICGRAPH_NUM_THREADS", ours)
     assert host.current_cpu().threads == threads
