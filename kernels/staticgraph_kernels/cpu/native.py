@@ -2,9 +2,14 @@
 
 All tables are int64 words; the classes below name the positions.
 
-The calling thread posts part i of a step in mailbox i, runs part 0, and then takes back any part
-that its worker has not begun. So a worker that is asleep, descheduled or lost in a fork costs
-time but never correctness, and the parts, hence the results, do not depend on timing.
+The parts of a step form a tree. Whoever has a part posts its children in their mailboxes, runs
+its own, takes back any child that its worker has not begun, and waits for the others. So a worker
+that is asleep, descheduled or lost in a fork costs time but never correctness, and the parts,
+hence the results, do not depend on timing.
+
+Every hand-over between threads is a release paired with an acquire of the same word: a mailbox's
+`TICKET` in both directions, or a `BUSY` word from one holder to the next. Other words that two
+threads may touch at once only steer choices, and are relaxed atomics.
 """
 
 from __future__ import annotations
@@ -20,7 +25,8 @@ from staticgraph_kernels.llvm import Function, Index, module_text
 
 class Header:
     ARGUMENTS, DESCRIPTIONS, STEP_COUNT, STEPS, ARENA_BYTES, SHARED, THREADED = range(7)
-    ALONE, CALLS, USUAL_TIME, TRIAL_TIME, ADDRESSES_BUSY, KERNEL_RUNS, WORDS = range(7, 14)
+    ALONE, CALLS, USUAL_TIME, TRIAL_TIME, ADDRESSES_BUSY, KERNEL_RUNS = range(7, 13)
+    WORDS = 32  # Calls write to the words above, so steps, which workers read, lie apart.
 
 
 class Argument:
@@ -42,8 +48,13 @@ class Moved:
 
 
 class Mailbox:
-    STATE, STEP, BASES, ASLEEP, LOCK, PART = range(6)
-    WORDS = 16  # Two cache lines, which some processors fetch as a pair.
+    """A `TICKET` is odd from a post until the part has run. `CLAIM` steps over it when that begins.
+
+    `CLAIM` lies apart, so that it stays in its worker's cache while tickets go to and fro.
+    """
+
+    TICKET, STEP, BASES, ASLEEP, LOCK, PART = range(6)
+    CLAIM, WORDS = 16, 32  # 16 words are a line of Apple's, or two that x86 fetches as a pair.
 
 
 class Arena:
@@ -84,9 +95,11 @@ _CLOCK = "PyTime_PerfCounterRaw" if sys.version_info >= (3, 13) else "_PyTime_Ge
 
 _PERIOD, _TRIAL_CALLS = 256, 4
 _LONG_STEP_NANOSECONDS = 40_000
-_IDLE, _POSTED, _RUNNING = range(3)
+FAN_OUT = 8
+"""Children of a part. Posts and wakings take turns, and each level adds two hand-overs."""
 CONTIGUOUS_AND_ALIGNED, WRITEABLE = 0x101, 0x400
-_SPINS_BEFORE_YIELDING, _SPINS_BEFORE_SLEEPING = 1 << 11, 1 << 15
+_SPINS_BEFORE_TAKING_BACK, _SPINS_BEFORE_YIELDING = 1 << 5, 1 << 11
+_SPINS_BEFORE_SLEEPING = 1 << 15
 
 
 class _Routine(Function):
@@ -110,12 +123,34 @@ class _Routine(Function):
     def peek(self, pointer: str) -> str:
         return self.let(f"load atomic i64, ptr {pointer} acquire, align 8")
 
-    def publish(self, pointer: str, value: int) -> None:
+    def hint(self, table: str, word: Index) -> str:
+        return self.let(f"load atomic i64, ptr {self.field(table, word)} monotonic, align 8")
+
+    def set_hint(self, table: str, word: Index, value: Index) -> None:
+        self.do(f"store atomic i64 {value}, ptr {self.field(table, word)} monotonic, align 8")
+
+    def publish(self, pointer: str, value: Index) -> None:
         self.do(f"store atomic i64 {value}, ptr {pointer} release, align 8")
 
-    def claim(self, pointer: str, old: Index, new: int) -> str:
+    def claim(self, pointer: str, old: Index, new: Index) -> str:
         pair = self.let(f"cmpxchg ptr {pointer}, i64 {old}, i64 {new} acq_rel acquire")
         return self.let(f"extractvalue {{i64, i1}} {pair}, 1")
+
+    def is_posted(self, ticket: str) -> str:
+        return self.let(f"trunc i64 {ticket} to i1")
+
+    def serve(self, box: str, ticket: str, boxes: str, part: Index) -> None:
+        """Run a posted part and its children, unless another thread has claimed this ticket."""
+        before, after = (self.affine([(ticket, 1)], step) for step in (-1, 1))
+        with self.when(self.claim(self.field(box, Mailbox.CLAIM), before, after)):
+            if not is_x86():  # The code may be new, and this core must not run what it fetched.
+                self.call("void", "llvm.aarch64.isb", "i32 15")
+            step, bases = (self.word(box, word, "ptr") for word in (Mailbox.STEP, Mailbox.BASES))
+            self.share(step, bases, boxes, part)
+            self.publish(box, after)
+
+    def share(self, step: str, bases: str, boxes: str, part: Index) -> None:
+        self.call("void", "share", f"ptr {step}", f"ptr {bases}", f"ptr {boxes}", f"i64 {part}")
 
     def run_part(self, step: str, bases: str, part: Index) -> str:
         kernel, references = (self.word(step, w, "ptr") for w in (Step.FUNCTION, Step.REFERENCES))
@@ -142,16 +177,17 @@ class _Routine(Function):
 
 def _worker() -> Function:
     f = _Routine("void @staticgraph_worker(ptr %box) nounwind")
-    counter = f.variable("i64")
+    counter, seen = f.variable("i64"), f.variable("i64")
     f.set_word(counter, 0, "i64 0")
+    f.set_word(seen, 0, "i64 0")
+    part = f.word("%box", Mailbox.PART)
+    boxes = f.row("%box", part, -Mailbox.WORDS)
     with f.forever():
-        posted = f.compare("eq", f.peek("%box"), _POSTED)
-        with f.when(posted):
+        ticket = f.peek("%box")
+        with f.when(f.is_posted(ticket)), f.when(f.compare("ne", ticket, f.word(seen, 0))):
+            f.set_word(seen, 0, f"i64 {ticket}")
             f.set_word(counter, 0, "i64 0")
-            with f.when(f.claim("%box", _POSTED, _RUNNING)):
-                step, bases = (f.word("%box", w, "ptr") for w in (Mailbox.STEP, Mailbox.BASES))
-                f.run_part(step, bases, f.word("%box", Mailbox.PART))
-                f.publish("%box", _IDLE)
+            f.serve("%box", ticket, boxes, part)
         with f.when(f.compare("sgt", f.spin(counter), _SPINS_BEFORE_SLEEPING)):
             # A post that just misses this is taken back, and the next one wakes the worker.
             f.publish(f.field("%box", Mailbox.ASLEEP), 1)
@@ -163,26 +199,34 @@ def _worker() -> Function:
 
 
 def _share() -> Function:
-    f = _Routine("internal void @share(ptr %step, ptr %bases, ptr %boxes, i64 %parts) nounwind")
+    """Run a part and all those below it. Only the holder of a part posts to its children."""
+    f = _Routine("internal void @share(ptr %step, ptr %bases, ptr %boxes, i64 %part) nounwind")
     counter = f.variable("i64")
     f.set_word(counter, 0, "i64 0")
-    with f.loop(1, "%parts") as part:
-        box = f.row("%boxes", part, Mailbox.WORDS)
-        asleep = f.field(box, Mailbox.ASLEEP)
-        is_asleep = f.compare("ne", f.peek(asleep), 0)
+    first = f.affine([("%part", FAN_OUT)], 1)
+    end = f.smaller(f.affine([(first, 1)], FAN_OUT), f.word("%step", Step.PARTS))
+    with f.loop(first, end) as child:
+        box = f.row("%boxes", child, Mailbox.WORDS)
+        ticket = f.affine([(f.hint(box, Mailbox.TICKET), 1)], 1)
+        is_asleep = f.compare("ne", f.hint(box, Mailbox.ASLEEP), 0)
         f.set_word(box, Mailbox.STEP, "ptr %step")
         f.set_word(box, Mailbox.BASES, "ptr %bases")
-        f.publish(box, _POSTED)
+        f.publish(box, ticket)
         with f.when(is_asleep):
-            f.publish(asleep, 0)
+            f.do("fence acquire")  # For the lock's address.
+            f.set_hint(box, Mailbox.ASLEEP, 0)
             f.call("void", "PyThread_release_lock", f"ptr {f.word(box, Mailbox.LOCK, 'ptr')}")
-    f.run_part("%step", "%bases", 0)
-    with f.loop(1, "%parts") as part:
-        box = f.row("%boxes", part, Mailbox.WORDS)
-        with f.when(f.compare("eq", f.peek(box), _POSTED)), f.when(f.claim(box, _POSTED, _IDLE)):
-            f.run_part("%step", "%bases", part)
-    with f.loop(1, "%parts") as part, f.forever() as done:
-        f.leave_if(f.compare("eq", f.peek(f.row("%boxes", part, Mailbox.WORDS)), _IDLE), done)
+    f.run_part("%step", "%bases", "%part")
+    # Trying a claim takes it out of the worker's cache, so a punctual worker is spared that.
+    with f.loop(first, end) as child, f.forever() as done:
+        ticket = f.peek(box := f.row("%boxes", child, Mailbox.WORDS))
+        f.leave_if(f.let(f"xor i1 {f.is_posted(ticket)}, true"), done)
+        with f.when(f.compare("sgt", f.spin(counter), _SPINS_BEFORE_TAKING_BACK)):
+            f.serve(box, ticket, "%boxes", child)
+            f.leave_if("true", done)
+    with f.loop(first, end) as child, f.forever() as done:
+        ticket = f.peek(f.row("%boxes", child, Mailbox.WORDS))
+        f.leave_if(f.let(f"xor i1 {f.is_posted(ticket)}, true"), done)
         f.spin(counter)
     f.do("ret void")
     return f
@@ -197,7 +241,7 @@ def _perform(f: _Routine, step: str, bases: str, boxes: str, failed: Callable[[s
     parts, has_team = f.word(step, Step.PARTS), f.let(f"icmp ne ptr {boxes}, null")
     together = f.let(f"and i1 {has_team}, {f.compare('sgt', parts, 1)}")
     with f.when(together):
-        f.call("void", "share", f"ptr {step}", f"ptr {bases}", f"ptr {boxes}", f"i64 {parts}")
+        f.share(step, bases, boxes, 0)
     with f.loop(0, f.let(f"select i1 {together}, i64 0, i64 {parts}")) as part:
         failed(f.run_part(step, bases, part))
 
@@ -287,10 +331,10 @@ def _run() -> Function:
 
     with f.when(f.compare("eq", f.word("%header", Header.THREADED), 0)):
         f.return_if("true", f"i32 {walk('true')}")
-    calls = f.affine([(f.word("%header", Header.CALLS), 1)], 1)
-    f.set_word("%header", Header.CALLS, f"i64 {calls}")
+    calls = f.affine([(f.hint("%header", Header.CALLS), 1)], 1)
+    f.set_hint("%header", Header.CALLS, calls)
     on_trial = f.compare("sgt", calls, _PERIOD - _TRIAL_CALLS)
-    usually_alone = f.compare("ne", f.word("%header", Header.ALONE), 0)
+    usually_alone = f.compare("ne", f.hint("%header", Header.ALONE), 0)
     alone = f.let(f"xor i1 {usually_alone}, {on_trial}")
     start, status = f.nanoseconds(), walk(alone)
     elapsed = f.affine([(f.nanoseconds(), 1), (start, -1)])
@@ -298,19 +342,19 @@ def _run() -> Function:
     word = f.let(f"select i1 {on_trial}, i64 {Header.TRIAL_TIME}, i64 {Header.USUAL_TIME}")
     first = f.compare("eq", f.divide(calls, _TRIAL_CALLS)[1], 1)
     best = f.let(
-        f"select i1 {first}, i64 {elapsed}, i64 {f.smaller(f.word('%header', word), elapsed)}"
+        f"select i1 {first}, i64 {elapsed}, i64 {f.smaller(f.hint('%header', word), elapsed)}"
     )
-    f.set_word("%header", word, f"i64 {best}")
+    f.set_hint("%header", word, best)
     # Long kernels always gain, and a trial would cost them as many times as there are threads.
     step_count = f.word("%header", Header.KERNEL_RUNS)
     is_long = f.compare("sgt", elapsed, f.affine([(step_count, _LONG_STEP_NANOSECONDS)]))
     with f.when(is_long), f.when(f.let(f"xor i1 {alone}, true")):
-        f.set_word("%header", Header.CALLS, "i64 0")
+        f.set_hint("%header", Header.CALLS, 0)
     with f.when(f.compare("sge", calls, _PERIOD)):
-        f.set_word("%header", Header.CALLS, "i64 0")
-        with f.when(f.compare("slt", best, f.word("%header", Header.USUAL_TIME))):
+        f.set_hint("%header", Header.CALLS, 0)
+        with f.when(f.compare("slt", best, f.hint("%header", Header.USUAL_TIME))):
             switched = f.let(f"select i1 {usually_alone}, i64 0, i64 1")
-            f.set_word("%header", Header.ALONE, f"i64 {switched}")
+            f.set_hint("%header", Header.ALONE, switched)
     f.do(f"ret i32 {status}")
     return f
 
@@ -408,7 +452,7 @@ def _entry(fields: ArrayFields) -> Function:
         return f.compare("sge", held, f.word(header, Header.ARENA_BYTES))
 
     with f.forever() as refused:
-        f.leave_if(f.compare("ne", f.word(shared, Shared.DIVERTED), 0), refused)
+        f.leave_if(f.compare("ne", f.hint(shared, Shared.DIVERTED), 0), refused)
         f.leave_if(f.compare("ne", "%count", f.word(header, Header.ARGUMENTS)), refused)
         bases = f.let(f"alloca i64, i64 {f.affine([('%count', 1)], 1)}, align 64")
         remembers = f.claim(busy := f.field(header, Header.ADDRESSES_BUSY), 0, 1)

@@ -36,6 +36,9 @@ class PortableRuntime:
     def _start_team(self) -> None:
         self._team = ThreadPoolExecutor(MAX_THREADS, "staticgraph")
 
+    def nanoseconds(self) -> int:
+        return time.perf_counter_ns()
+
     def builtin(self, header: np.ndarray, otherwise: Callable[..., None], *kept: Any) -> Any:
         return otherwise
 
@@ -64,7 +67,7 @@ class PortableRuntime:
         steps = _words(header)[Header.STEPS]
         for number in range(first, end + 1):
             if times is not None:
-                _words(times)[number] = time.perf_counter_ns()
+                _words(times)[number] = self.nanoseconds()
             if number < end and (status := self._perform(steps, number, bases, times)):
                 return status
         return 0
@@ -76,7 +79,9 @@ class PortableRuntime:
             self._repeat(references, _words(bases), times)
         if not function or not parts:
             return 0
-        run = functools.partial(KERNEL(function), bases, references)
+        return self.share(functools.partial(KERNEL(function), bases, references), parts)
+
+    def share(self, run: Callable[[int], int], parts: int) -> int:
         if parts == 1:
             return run(0)
         others = [self._team.submit(run, part) for part in range(1, parts)]
@@ -95,11 +100,11 @@ class PortableRuntime:
             addresses = [outer[0], *[start + t * stride for start, stride in moves]]
             bases = (ctypes.c_int64 * len(addresses))(*addresses)
             for number in range(loop[Repetition.STEP_COUNT]):
-                steps, start = loop[Repetition.STEPS], time.perf_counter_ns()
+                steps, start = loop[Repetition.STEPS], self.nanoseconds()
                 self._perform(steps, number, ctypes.addressof(bases), times)
                 if times is not None:
                     total = _words(steps)[number * Step.WORDS + Step.TOTAL]
-                    _words(times)[total] += time.perf_counter_ns() - start
+                    _words(times)[total] += self.nanoseconds() - start
 
 
 def _wait_for(others: list[Any], run: Callable[[int], int]) -> None:
