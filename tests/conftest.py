@@ -13,6 +13,11 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
 
 
+def pytest_runtest_setup(item):
+    if os.name != "posix" and item.get_closest_marker("posix"):
+        pytest.skip("needs forks, signals or file modes")
+
+
 @pytest.fixture(autouse=True)
 def _simulated_gpu_is_used_rightly():
     """Some misuse shows in no result and no status."""

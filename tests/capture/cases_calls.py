@@ -4,12 +4,12 @@ import contextlib
 import copy
 import io
 import pickle
-import resource
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 
 from tests.capture.kit import (
     MAY_FALL_BACK,
@@ -209,6 +209,7 @@ def dozens_of_shapes(fw, jit):
             return fw.functions.mean(wide * wide)
 
     def peak_megabytes():
+        resource = pytest.importorskip("resource")
         unit = 2**20 if sys.platform == "darwin" else 2**10
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
 

@@ -194,6 +194,7 @@ def test_verify_names_the_first_node_that_differs(monkeypatch):
 
 
 @replaying
+@pytest.mark.posix
 def test_ctrl_c_leaves_the_model_at_a_whole_step():
     def interrupt(*args):
         raise KeyboardInterrupt

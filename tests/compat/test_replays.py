@@ -52,6 +52,7 @@ def seeded_mask(seed):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.posix
 def test_forked_workers_follow_their_own_seeds():
     expected = [seeded_mask(seed) for seed in (1, 2)]
     with multiprocessing.get_context("fork").Pool(1) as pool:

@@ -104,7 +104,7 @@ def test_dataset_errors_reach_the_caller(make):
 
 
 def die(i):
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def test_dead_worker_raises_and_leaves_no_process():
@@ -131,7 +131,7 @@ def test_workers_draw_distinct_repeatable_numbers():
     assert run(n_processes=1, maxtasksperchild=2) == values
 
 
-@pytest.fixture(params=["fork", "forkserver", "spawn"])
+@pytest.fixture(params=multiprocessing.get_all_start_methods())
 def start_method(request):
     before = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(request.param, force=True)

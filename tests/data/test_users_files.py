@@ -4,7 +4,6 @@ import collections
 import io
 import os
 import pickle
-import resource
 import types
 import unicodedata
 import zipfile
@@ -208,6 +207,7 @@ def test_a_pickle_dataset_is_written_whole_or_as_last_flushed(tmp_path):
             writer.write(2)
             raise KeyError
         assert stored() == expected
+    resource = pytest.importorskip("resource")
     writer = D.open_pickle_dataset_writer(tmp_path / "data")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))

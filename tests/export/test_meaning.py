@@ -1,7 +1,6 @@
 """An exported model means what the model does."""
 
 import math
-import resource
 
 import numpy as np
 import onnx
@@ -126,6 +125,7 @@ def test_a_test_case_is_written_whole_or_not_at_all(tmp_path):
     def contents():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
+    resource = pytest.importorskip("resource")
     export()
     before, limits = contents(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))

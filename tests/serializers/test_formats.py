@@ -169,6 +169,7 @@ except OSError:
 
 
 @pytest.mark.parametrize("killed", [False, True], ids=["no-room", "killed"])
+@pytest.mark.posix
 def test_interrupted_write_leaves_the_previous_file(saved, save, load, killed):
     """A file size limit fails the write half way, or by default kills the process there."""
     action = "SIG_DFL" if killed else "SIG_IGN"
@@ -179,6 +180,7 @@ def test_interrupted_write_leaves_the_previous_file(saved, save, load, killed):
     assert_holds(model, 7)
 
 
+@pytest.mark.posix
 def test_saving_keeps_links_and_permissions(tmp_path):
     target, link = tmp_path / "target", tmp_path / "link"
     target.touch(0o600)

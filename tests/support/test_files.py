@@ -58,6 +58,7 @@ def test_a_large_folder_is_not_read_for_each_write(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o666])
+@pytest.mark.posix
 def test_a_draft_has_the_permissions_of_its_file_from_the_start(tmp_path, mode):
     (path := tmp_path / "model").touch()
     path.chmod(mode)
@@ -66,6 +67,7 @@ def test_a_draft_has_the_permissions_of_its_file_from_the_start(tmp_path, mode):
     assert mode_of(path) == mode
 
 
+@pytest.mark.posix
 def test_a_folder_may_refuse_to_change_permissions(tmp_path, monkeypatch):
     def refuse(*arguments, **options):
         raise OSError(errno.EPERM, "Operation not permitted")
@@ -77,6 +79,7 @@ def test_a_folder_may_refuse_to_change_permissions(tmp_path, monkeypatch):
     assert path.read_text() == "new" and mode_of(path) == 0o600
 
 
+@pytest.mark.posix
 def test_a_write_protected_file_stays():
     user = os.geteuid()
     with tempfile.TemporaryDirectory() as folder:
@@ -116,6 +119,7 @@ BUSY_WORKERS = """if True:
 """
 
 
+@pytest.mark.posix
 def test_busy_workers_end_with_a_killed_job(tmp_path):
     program = f"import multiprocessing\nmultiprocessing.set_start_method('fork')\n{BUSY_WORKERS}"
     job = subprocess.Popen(

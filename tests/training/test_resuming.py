@@ -1,6 +1,5 @@
 import json
 import os
-import resource
 
 import numpy as np
 import pytest
@@ -368,6 +367,7 @@ def test_the_file_follows_edits_of_the_log_and_of_itself(tmp_path, disturb):
 
 def test_a_full_disk_leaves_a_valid_log(tmp_path):
     trainer, log = logging_trainer(tmp_path, 50)
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:

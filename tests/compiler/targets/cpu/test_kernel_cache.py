@@ -81,6 +81,7 @@ def test_a_folder_that_cannot_be_made_is_done_without(folder, compiles):
     assert [compiles(), compiles()] == [True, True]
 
 
+@pytest.mark.posix
 def test_a_folder_that_others_can_write_is_not_trusted(folder, compiles):
     compiles()
     folder.chmod(0o777)

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import textwrap
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -102,7 +103,7 @@ def test_a_bad_setting_is_named(name, value, monkeypatch):
         run(ops.exp, np.zeros(3, "f"))
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.posix), "spawn"])
 def test_child_processes_run_schedules(method, tmp_path):
     script = tmp_path / "children.py"
     script.write_text(
@@ -129,9 +130,10 @@ def test_child_processes_run_schedules(method, tmp_path):
     done = subprocess.run(
         [sys.executable, script], env=environment, capture_output=True, timeout=120
     )
-    assert (done.returncode, done.stdout) == (0, b"[600.0, 900.0] 1200.0\n"), done.stderr
+    assert (done.returncode, done.stdout.strip()) == (0, b"[600.0, 900.0] 1200.0"), done.stderr
 
 
+@pytest.mark.posix
 def test_a_child_forked_during_a_compile_can_compile(tmp_path):
     script = tmp_path / "forking.py"
     script.write_text(
@@ -174,7 +176,7 @@ def test_no_arena_is_lent_twice():
         for _ in range(300):
             with runtime().arena(4096) as memory:
                 memory[:4096] = number
-                os.sched_yield()
+                time.sleep(0)
                 assert (memory[:4096] == number).all()
 
     with ThreadPoolExecutor(4) as pool:
