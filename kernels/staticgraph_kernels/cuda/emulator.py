@@ -38,8 +38,12 @@ class _HostThread(Thread):
         parameters = "ptr %words, i64 %block, i64 %index, ptr %shared, ptr %board, ptr %faults"
         super().__init__(f"internal ptr @thread({parameters}) presplitcoroutine nounwind")
         token = self.call("token", "llvm.coro.id", "i32 64", *["ptr null"] * 3)
-        size = self.let(f"or i64 {self.call('i64', 'llvm.coro.size.i64')}, 63")
-        frame = self.call("ptr", "aligned_alloc", "i64 64", f"i64 {self.affine([(size, 1)], 1)}")
+        # Windows has no `aligned_alloc`. The address to free lies just before the frame.
+        size = self.affine([(self.call("i64", "llvm.coro.size.i64"), 1)], 64)
+        memory = self.call("ptr", "malloc", f"i64 {size}")
+        beyond = self.advance(memory, "u1", 64)
+        frame = self.call("ptr", "llvm.ptrmask.p0.i64", f"ptr {beyond}", "i64 -64")
+        self.do(f"store ptr {memory}, ptr {self.advance(frame, 'i8', -1)}")
         self.handle = self.call("ptr", "llvm.coro.begin", f"token {token}", f"ptr {frame}")
 
     def end(self) -> None:
@@ -138,7 +142,8 @@ def _grid(symbol: str, shared_bytes: int) -> Function:
             with threads(order) as (_, slot):
                 grid.call("void", "llvm.coro.resume", "ptr " + grid.let(f"load ptr, ptr {slot}"))
         with threads(order) as (_, slot):
-            grid.call("void", "free", "ptr " + grid.let(f"load ptr, ptr {slot}"))
+            before = grid.advance(grid.let(f"load ptr, ptr {slot}"), "i8", -1)
+            grid.call("void", "free", "ptr " + grid.let(f"load ptr, ptr {before}"))
     grid.do(f"ret i64 {grid.let(f'load i64, ptr {faults}')}")
     return grid
 
