@@ -26,9 +26,9 @@ class OnePartAtATime(PortableRuntime):
     def share(self, run, parts):
         times, status = [], 0
         for part in range(parts):
-            start = time.perf_counter_ns()
+            start = time.thread_time_ns()
             status |= run(part)
-            times.append(time.perf_counter_ns() - start)
+            times.append(time.thread_time_ns() - start)
         self.now += max(times)
         return status
 
