@@ -6,9 +6,13 @@ BIN = $(VENV)/bin
 NEWEST_PYTHON ?= build/python-3.14/bin/python
 QUICK = core optimizers training data serializers release_0_1 export/caffe compiler/schedule \
 	functions/test_behaviour.py capture/test_decorator.py capture/test_hazards.py
+PER_PLATFORM = functions/test_table.py::test_compiled_is_eager platforms support \
+	compiler/test_numbers.py $(patsubst %,compiler/targets/cpu/test_%.py,maths runtime team)
+CPU_EXTRAS = hdf5,safetensors,plot,images,special,onnx,caffe,pretrained,mpi
 PER_PYTHON = cpython fallbacks hazards transaction wrappers
 
 .PHONY: demo test test-quick test-gpu test-simulated-gpu test-numba test-newest-python lint docs
+.PHONY: test-aarch64 test-wine test-lowest
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
@@ -36,6 +40,13 @@ test-newest-python: $(filter build/%,$(NEWEST_PYTHON))
 	build/newest/bin/python -m pip install -q -e . pytest pytest-xdist
 	build/newest/bin/python -m pytest -q -n auto $(patsubst %,tests/capture/test_%.py,$(PER_PYTHON))
 
+test-aarch64 test-wine: test-%: build/%/python
+	$< -m pytest -q -n auto $(addprefix tests/,$(PER_PLATFORM))
+	$< examples/mnist.py --epochs 1
+
+test-lowest: build/lowest/installed
+	build/lowest/bin/python -m pytest -q -n auto
+
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -52,6 +63,18 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/installed-%: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
+
+build/aarch64/python build/wine/python: build/%/python: tests/platforms/%.sh pyproject.toml
+	PYTHON=$(PYTHON) $< build/$*
+
+# The tests' own tools come second, at the newest versions that fit.
+build/lowest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install -q uv
+	$(@D)/bin/uv pip install -q -p $(@D) --resolution lowest-direct -e ".[$(CPU_EXTRAS)]"
+	$(@D)/bin/uv pip freeze -q -p $(@D) --exclude-editable > $(@D)/versions.txt
+	$(@D)/bin/uv pip install -q -p $(@D) --constraint $(@D)/versions.txt -e ".[test]"
 	touch $@
 
 build/python-%/bin/python:
