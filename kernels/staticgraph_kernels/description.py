@@ -249,6 +249,106 @@ class Routine(NamedTuple):
         return self.cost * sum(math.prod(x.shape) for x in self.operands if x.is_split)
 
 
+class Attention(NamedTuple):
+    """Products with a matrix of weights that is never stored whole. A backend need not have it.
+
+        scores = where(allowed, query @ key.T * scale + bias, hidden)
+        weights = softmax(scores)
+        factors = where(uniform(counter) >= ratio, gain, 0)
+        result = (weights * factors) @ value
+
+    Given the result's `gradient`, it stores those of the operands instead. Each access has strides
+    for its grid in `grids`. A number may be bytes instead, and a part that is None is left out.
+    """
+
+    batch: Shape
+    queries: Any
+    keys: Any
+    depth: int
+    features: int
+    dtype: str
+    is_causal: bool
+    """Whether the keys after a query's own are hidden too. Then `hidden` is -inf."""
+    zeroes_empty_rows: bool
+    """Whether a row whose scores are all -inf has weights of 0, and not NaN."""
+    rounds_to_bfloat16: bool
+    """Whether weights and their gradients are rounded before each product."""
+    block: int
+    """How many queries are taken at once. It is a multiple of `panel`."""
+    panel: int
+    """The width of the microkernel's tile."""
+    pieces: int
+    """Into how many tasks a matrix's queries are cut. Each has its own gradients for the keys."""
+    slots: int
+    """How many threads the workspace has room for."""
+    query: Access
+    key: Access
+    value: Access | None = None
+    scale: Access | bytes | None = None
+    bias: Access | None = None
+    allowed: Access | None = None
+    hidden: Access | bytes | None = None
+    counter: Access | None = None
+    ratio: Access | bytes | None = None
+    gain: Access | bytes | None = None
+    gradient: Access | None = None
+    query_again: Access | None = None
+    """What the keys' gradient reads, if not `query`: it may have been updated meanwhile."""
+    key_again: Access | None = None
+    result: Access | None = None
+    query_gradient: Access | None = None
+    key_gradient: Access | None = None
+    value_gradient: Access | None = None
+    workspace: Access | None = None
+
+    def grids(self) -> dict[str, Shape]:
+        """Return the extents of each array that it has."""
+        batch, queries, keys, depth, features = self[:5]
+        matrices = {
+            ("query", "query_again", "query_gradient"): (queries, depth),
+            ("key", "key_again"): (keys, depth),
+            ("value",): (keys, features),
+            ("bias", "allowed"): (queries, keys),
+            ("gradient", "result"): (queries, features),
+            ("key_gradient",): (self.pieces, keys, depth),
+            ("value_gradient",): (self.pieces, keys, features),
+        }
+        grids = {name: batch + matrix for names, matrix in matrices.items() for name in names}
+        grids |= dict.fromkeys(("scale", "hidden", "counter", "ratio", "gain"), ())
+        each = sum(per_key * keys + fixed for per_key, fixed in self.regions().values())
+        grids["workspace"] = (self.slots, each)
+        return {name: grids[name] for name, x in self._asdict().items() if isinstance(x, Access)}
+
+    def padded(self, columns: int) -> int:
+        return ceil_div(columns, self.panel) * self.panel
+
+    def regions(self) -> dict[str, tuple[int, int]]:
+        """Return the parts of a thread's workspace, each with elements per key and further ones."""
+        block, depth, features = self.block, self.padded(self.depth), self.padded(self.features)
+        has_slopes, widest = bool(self.query_gradient or self.key_gradient), max(depth, features)
+        per_key = {
+            "key": depth,
+            "key_again": depth * bool(self.key_again),
+            "value": features * bool(self.value),
+            "key_gradient": depth * bool(self.key_gradient),
+            "value_gradient": features * bool(self.value_gradient),
+            "weights": block,
+            "spare": block * bool(has_slopes or self.bias),
+            "dropped": block * bool(has_slopes and self.counter),
+            "allowed": block * bool(self.allowed),
+        }
+        fixed = dict.fromkeys(("query", "gradient", "rows", "columns"), block * widest)
+        return {x: (n, 0) for x, n in per_key.items()} | {x: (0, n) for x, n in fixed.items()}
+
+    @property
+    def multiplications(self) -> Any:
+        """Counted as if nothing were hidden."""
+        gradients = (self.query_gradient is not None) + (self.key_gradient is not None)
+        mixes = (self.value is not None) + (self.value_gradient is not None)
+        each = self.depth * (1 + gradients) + self.features * mixes
+        return math.prod(self.batch) * self.queries * self.keys * each
+
+
 class Callback(NamedTuple):
     """Calls the Python object at the address `function` with that of the bases. It may raise."""
 
@@ -271,7 +371,7 @@ Kernel = Map | Reduce | Contract | Cumulative | ScatterAdd | Put | Hash | Check
 """What every backend takes."""
 
 
-AnyKernel = TypeVar("AnyKernel", bound=Kernel | Routine | Callback | Allreduce)
+AnyKernel = TypeVar("AnyKernel", bound=Kernel | Attention | Routine | Callback | Allreduce)
 
 
 def kept_axes(kernel: Map | Reduce | Contract) -> list[int]:
@@ -279,7 +379,7 @@ def kept_axes(kernel: Map | Reduce | Contract) -> list[int]:
     return [axis for axis in range(len(kernel.shape)) if axis not in reduced]
 
 
-def results_of(kernel: Kernel | Routine | Callback | Allreduce) -> Shape:
+def results_of(kernel: Kernel | Attention | Routine | Callback | Allreduce) -> Shape:
     """Return the extents of what a kernel stores. If one is 0, the kernel is not launched."""
     if isinstance(kernel, Map | Reduce | Contract):
         return tuple([kernel.shape[axis] for axis in kept_axes(kernel)])
@@ -289,6 +389,8 @@ def results_of(kernel: Kernel | Routine | Callback | Allreduce) -> Shape:
         return kernel.updates, *kernel.copy.shape
     if isinstance(kernel, Hash):
         return (kernel.keys,)
+    if isinstance(kernel, Attention):
+        return kernel.batch
     return (kernel.rows, kernel.width) if isinstance(kernel, ScatterAdd) else ()
 
 
@@ -304,7 +406,7 @@ class Reach(NamedTuple):
     """Otherwise `first` and `end` hold as long as none of these is negative."""
 
 
-def reaches(kernel: Kernel | Routine | Allreduce) -> Iterator[Reach]:
+def reaches(kernel: Kernel | Attention | Routine | Allreduce) -> Iterator[Reach]:
     if isinstance(kernel, Check):
         yield Reach(0, 0, 1)
     elif isinstance(kernel, Routine):
@@ -323,6 +425,9 @@ def reaches(kernel: Kernel | Routine | Allreduce) -> Iterator[Reach]:
         yield Reach(0, 0, rows * width * itemsize(dtype), (rows, width))
         yield Reach(1, 0, count * width * itemsize(dtype), (count, width), (rows - 1,))
         yield Reach(2, 0, count * itemsize(index_dtype), (count,))
+    elif isinstance(kernel, Attention):
+        for name, grid in kernel.grids().items():
+            yield _reach(getattr(kernel, name), grid, range(len(grid)))
     elif isinstance(kernel, Put):
         yield from _reaches_of_put(kernel)
     elif isinstance(kernel, Hash):
@@ -385,7 +490,7 @@ def with_numbers(kernel: AnyKernel, change: Callable[[Any], Any]) -> AnyKernel:
     return changed(kernel)
 
 
-def open_numbers(kernel: Kernel | Routine | Callback | Allreduce) -> list[Any]:
+def open_numbers(kernel: Kernel | Attention | Routine | Callback | Allreduce) -> list[Any]:
     found: list[Any] = []
     with_numbers(kernel, found.append)
     return list(dict.fromkeys(found))

@@ -8,7 +8,7 @@ from staticgraph_kernels.body import BodyEmitter, clamped_row
 from staticgraph_kernels.description import Hash, Put
 from staticgraph_kernels.llvm import Function, Index
 
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
+GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
 
 
 def row_to_put(f: Function, kernel: Put, indices: str, number: Index) -> str:
@@ -40,7 +40,7 @@ def emit_insertion(
         return f.let(f"load i64, ptr {f.advance(keys, 'i8', position)}, align 8")
 
     key, cursor = key_at(number), f.variable("i64")
-    mixed = f.let(f"lshr i64 {f.let(f'mul i64 {key}, {_GOLDEN_RATIO}')}, 32")
+    mixed = f.let(f"lshr i64 {f.let(f'mul i64 {key}, {GOLDEN_RATIO}')}, 32")
     first = f.let(f"lshr i64 {f.let(f'mul i64 {mixed}, {kernel.slots}')}, 32")
     f.do(f"store i64 {first}, ptr {cursor}")
     with f.forever() as found:

@@ -41,12 +41,17 @@ _FORMATS = {
 }
 
 
+def _reduced(x: Lanes, n: Lanes) -> Lanes:
+    """Return x - n ln 2."""
+    form = _FORMATS[x.dtype]
+    return n.fma(-form.ln2_low, n.fma(-form.ln2_high, x))
+
+
 def _split_exponential(x: Lanes) -> tuple[Lanes, Lanes]:
     """Return an integer n and a small p such that exp(x) = 2**n * (1 + p)."""
     form = _FORMATS[x.dtype]
     shifted = x.fma(1 / math.log(2), form.rounder)
-    n = shifted - form.rounder
-    r = n.fma(-form.ln2_low, n.fma(-form.ln2_high, x))
+    r = _reduced(x, shifted - form.rounder)
     series = r.polynomial([1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
     origin = x.like(form.rounder).convert("bitcast", form.integer)
     return shifted.convert("bitcast", form.integer) - origin, (r * r).fma(series, r)
@@ -60,11 +65,39 @@ def _power_of_two(n: Lanes, dtype: str) -> Lanes:
 def exp(x: Lanes) -> Lanes:
     form = _FORMATS[x.dtype]
     # Lanes that round to zero are computed at 0 instead: underflow is slow on some CPUs.
-    vanishes = x < -(form.bias + form.mantissa_bits) * math.log(2)
+    vanishes = x < vanishing_point(x.dtype)
     n, p = _split_exponential(vanishes.choose(0, x.at_most((form.bias + 2) * math.log(2))))
     half = n >> 1  # Two factors reach subnormals and infinity, which one exponent cannot.
     first = _power_of_two(half, x.dtype)
     return vanishes.choose(0, p.fma(first, first) * _power_of_two(n - half, x.dtype))
+
+
+def vanishing_point(dtype: str) -> float:
+    """Return the number below which `exp` rounds to 0."""
+    form = _FORMATS[dtype]
+    return -(form.bias + form.mantissa_bits) * math.log(2)
+
+
+@functools.cache
+def _exp_series(dtype: str) -> list[float]:
+    """Fit exp where `_reduced` leaves its argument. A term fewer than Taylor's is as close."""
+    reach, terms = math.log(2) / 2, _FORMATS[dtype].exp_terms
+    taylor = np.polynomial.Polynomial([1 / math.factorial(k) for k in range(2, terms + 3)])
+    economized = taylor.convert([-reach, reach], np.polynomial.Chebyshev).cutdeg(terms - 3)
+    return [1, 1, *map(float, economized.convert(kind=np.polynomial.Polynomial).coef)]
+
+
+def exp_of_negative(x: Lanes) -> Lanes:
+    """`exp` for x that is at most 0, or NaN, as in a softmax. It takes a third less."""
+    form, lift = _FORMATS[x.dtype], 64
+    vanishes = x < vanishing_point(x.dtype)
+    x = vanishes.choose(0, x)
+    # The power of two is lifted out of the subnormals, and the series is lowered to match.
+    rounder = form.rounder + form.bias + lift
+    shifted = x.fma(1 / math.log(2), rounder)
+    series = _reduced(x, shifted - rounder).polynomial([c / 2**lift for c in _exp_series(x.dtype)])
+    power = shifted.convert("bitcast", form.integer) << form.mantissa_bits
+    return vanishes.choose(0, series * power.convert("bitcast", x.dtype))
 
 
 def _moderate_expm1(x: Lanes) -> Lanes:

@@ -11,6 +11,7 @@ import hashlib
 import math
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -117,14 +118,25 @@ def _follow_numpy() -> None:
 _follow_numpy()
 
 
+def uniform_from(counter: Value, shape: Shape, dtype: Any, like: Value) -> Value:
+    """Return the numbers that follow a position of the stream."""
+    steps = ops.reshape(Iota(math.prod(shape), _COUNTER)(like), shape)
+    with np.errstate(over="ignore"):
+        return Uniform(np.dtype(dtype))(add(multiply(steps, GOLDEN_GAMMA), counter))
+
+
+def drawn(draw: Callable[[Value, Value], Value], like: Value) -> Value:
+    """Return `draw(counter, like's array)`, and move the stream on by as many numbers."""
+    counter = generator.position()
+    numbers = draw(counter, getattr(like, "_data", like))
+    with np.errstate(over="ignore"):
+        assign(counter, add(counter, math.prod(numbers.shape) * GOLDEN_GAMMA % 2**64))
+    return numbers
+
+
 def uniform(shape: Shape, dtype: Any, like: Value) -> Value:
     """Return an array of numbers in [0, 1) on the device of `like`, an array or a Variable."""
-    size, counter = math.prod(shape), generator.position()
-    steps = ops.reshape(Iota(size, _COUNTER)(getattr(like, "_data", like)), shape)
-    with np.errstate(over="ignore"):
-        numbers = Uniform(np.dtype(dtype))(add(multiply(steps, GOLDEN_GAMMA), counter))
-        assign(counter, add(counter, size * GOLDEN_GAMMA % 2**64))
-    return numbers
+    return drawn(lambda counter, array: uniform_from(counter, shape, dtype, array), like)
 
 
 def normal(shape: Shape, dtype: Any, like: Value) -> Value:

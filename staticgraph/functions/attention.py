@@ -2,19 +2,92 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
 
+from staticgraph.core import random
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.activation import softmax
+from staticgraph.functions.activation import Softmax
 from staticgraph.functions.arguments import as_float, as_labels, on_device_of, require, widened
-from staticgraph.functions.noise import dropout
-from staticgraph.ir import ops
+from staticgraph.functions.noise import require_ratio
+from staticgraph.ir import Array, Composite, ops
 from staticgraph.ir.elementwise import common_dtype
-from staticgraph.support.configuration import matmul_precision_for
+from staticgraph.ir.op import operation
+from staticgraph.ir.spec import Value
+from staticgraph.support import unpatched
+from staticgraph.support.configuration import config, matmul_precision_for
 
 __all__ = ["rotary_embedding", "scaled_dot_product_attention"]
+
+
+@operation
+class AttentionScores(Composite):
+    """(query, key, scale, *mask) -> the scores, which are -inf where they are hidden."""
+
+    is_causal: bool
+    precision: str
+    is_recomputed = True
+
+    def expand(self, query: Any, key: Any, scale: Any, *mask: Any) -> Value:
+        scores = ops.matmul(query, key, transb=True, precision=self.precision) * scale
+        if mask and mask[0].dtype.kind == "f":
+            scores = scores + ops.broadcast_to(mask[0], scores.shape)
+        return self._where_allowed(scores, -math.inf, *mask)
+
+    def _where_allowed(self, x: Value, otherwise: float, *mask: Value) -> Value:
+        tests = [ops.less_equal(ops.iota(x, -1), ops.iota(x, -2))] if self.is_causal else []
+        tests += [ops.broadcast_to(given, x.shape) for given in mask if given.dtype.kind == "b"]
+        return ops.where(functools.reduce(ops.bitwise_and, tests), x, otherwise) if tests else x
+
+    def vjp(self, wrt: int, gy: Any, y: Any, query: Any, key: Any, scale: Any, *mask: Any) -> Value:
+        gy = self._where_allowed(gy, 0, *mask)
+        if wrt < 2:
+            return ops.matmul(
+                gy * scale, query if wrt else key, bool(wrt), precision=self.precision
+            )
+        return (
+            gy * ops.matmul(query, key, transb=True, precision=self.precision) if wrt == 2 else gy
+        )
+
+
+@operation
+class AttentionWeights(Softmax):
+    """A softmax that gives zeros for a row of -inf."""
+
+    is_recomputed = True
+
+    def expand(self, x: Any) -> Value:
+        exponential = ops.exp(x - self._peak(x))
+        return exponential * self._normalizer(exponential)
+
+    def reference(self, x: Any) -> Array:
+        y = x - self._peak(x)
+        unpatched.exp(y, out=y)
+        y *= self._normalizer(y)
+        return y
+
+    def _peak(self, x: Value) -> Value:
+        return ops.maximum(ops.max(x, self.axis, keepdims=True), np.finfo(x.dtype).min.item())
+
+    def _normalizer(self, exponential: Value) -> Value:
+        """Any other row holds exp(0)."""
+        return 1 / ops.maximum(ops.sum(exponential, self.axis, keepdims=True), 1)
+
+
+@operation
+class DropoutFactors(Composite):
+    """(counter, x) -> what `dropout` multiplies `x` by."""
+
+    ratio: float
+    differentiable = False
+    is_recomputed = True
+
+    def expand(self, counter: Any, x: Any) -> Value:
+        kept = ops.greater_equal(random.uniform_from(counter, x.shape, np.float32, x), self.ratio)
+        return ops.multiply(ops.cast(kept, x.dtype), 1 / (1 - self.ratio))
 
 
 def scaled_dot_product_attention(
@@ -32,7 +105,8 @@ def scaled_dot_product_attention(
     The shapes are (..., queries, depth), (..., keys, depth) and (..., keys, features), and `scale`
     defaults to `1 / sqrt(depth)`. `mask` broadcasts to (..., queries, keys): booleans are true
     where a query may attend, and floats are added to the scores. With `causal`, query `i` attends
-    to keys 0 to `i`. A query that a boolean mask leaves without a key gives zeros.
+    to keys 0 to `i`. A query whose scores are all hidden or -inf gives zeros. A hidden value is
+    still multiplied by its weight of 0, so it has to be finite.
 
     Args:
         query: (..., queries, depth).
@@ -63,27 +137,23 @@ def scaled_dot_product_attention(
     )
     dtype = common_dtype("attention", (query, key, value), "f")
     query, key, value = widened(query), widened(key), widened(value)  # Scores outgrow float16.
+    masks = [] if mask is None else [as_variable(mask)]
+    if masks and masks[0].dtype.kind != "b":
+        fix = "compare it first, as in `mask != 0`."
+        require(masks[0].dtype.kind == "f", "a mask holds booleans or floats.", fix, mask=masks[0])
+        masks = [ops.cast(masks[0], query.dtype)]
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    if isinstance(scale, np.generic):
+        scale = float(scale)
+    elif not isinstance(scale, int | float):
+        scale = ops.cast(as_variable(scale), query.dtype)
     precision = matmul_precision_for(dtype)
-    scores = ops.matmul(query, key, transb=True, precision=precision)
-    scores = scores * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    allowed = ops.less_equal(ops.iota(scores, -1), ops.iota(scores, -2)) if causal else None
-    may_hide_all = mask is not None and mask.dtype.kind == "b"
-    if mask is not None:
-        mask = ops.broadcast_to(as_variable(mask), scores.shape)
-        if may_hide_all:
-            allowed = mask if allowed is None else ops.bitwise_and(allowed, mask)
-        else:
-            fix = "compare it first, as in `mask != 0`."
-            require(mask.dtype.kind == "f", "a mask holds booleans or floats.", fix, mask=mask)
-            scores = scores + ops.cast(mask, scores.dtype)
-    if allowed is not None:
-        # A finite stand-in for -inf keeps a row that is wholly hidden free of NaN.
-        hidden = float(np.finfo(scores.dtype).min) if may_hide_all else -math.inf
-        scores = ops.where(allowed, scores, hidden)
-    weights = softmax(scores, -1)
-    if may_hide_all:
-        weights = ops.where(allowed, weights, 0)
-    weights = dropout(weights, dropout_ratio) if dropout_ratio else weights
+    weights = AttentionScores(bool(causal), precision)(query, key, scale, *masks)
+    if key.shape[-2]:
+        weights = AttentionWeights(weights.ndim - 1)(weights)
+    if dropout_ratio and config.train:
+        require_ratio(ratio := float(dropout_ratio))
+        weights = weights * random.drawn(DropoutFactors(ratio), weights)
     return ops.cast(ops.matmul(weights, value, precision=precision), dtype)
 
 

@@ -20,11 +20,15 @@ from staticgraph.support.spellings import refuse_keywords
 __all__ = ["dropout", "gaussian", "gumbel_softmax", "rrelu", "simplified_dropconnect"]
 
 
-def keep_mask(shape: Shape, ratio: float, like: Variable, may_drop_all: bool = False) -> Array:
-    """Return booleans that are each false with probability `ratio`."""
+def require_ratio(ratio: float, may_drop_all: bool = False) -> None:
     if not (0 <= ratio < 1 or (may_drop_all and ratio == 1)):
         limit = "at most" if may_drop_all else "below"
         raise ValueError(f"the ratio to drop must be at least 0 and {limit} 1, not {ratio}")
+
+
+def keep_mask(shape: Shape, ratio: float, like: Variable, may_drop_all: bool = False) -> Array:
+    """Return booleans that are each false with probability `ratio`."""
+    require_ratio(ratio, may_drop_all)
     return ops.greater_equal(random.uniform(shape, np.float32, like), float(ratio))
 
 

@@ -32,7 +32,7 @@ class Kind(enum.Enum):
     CHECK = enum.auto()  # Passes its operand on, or raises.
     COLLECTIVE = enum.auto()  # Involves other processes, so it runs exactly once, in its turn.
     LOOP = enum.auto()  # Runs a graph that it holds, and has several results.
-    ROUTINE = enum.auto()  # A loop that is written by hand for numba, with several results.
+    ROUTINE = enum.auto()  # A loop that is written by hand, with several results.
     RESULT = enum.auto()  # One result of either.
     COMPOSITE = enum.auto()
     OPAQUE = enum.auto()  # No kernel: its reference runs as a step of the schedule.
@@ -66,6 +66,11 @@ class Op:
     """Whether an opaque operation's reference can raise for some values of the right type."""
     runs_users_code: ClassVar[bool] = False
     """Whether `vjp` does, though the class is ours."""
+    is_recomputed: ClassVar[bool] = False
+    """Whether a compiled backward pass computes it again, as its result outgrows its operands.
+
+    Users must never get hold of that result.
+    """
     has_floats: ClassVar[bool] = False
     sized: ClassVar[tuple[str, ...]] = ()
     """The settings whose numbers may change from call to call, and so may be symbolic."""

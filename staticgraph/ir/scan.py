@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from staticgraph.ir.body import Body
 from staticgraph.ir.graph import Graph, Node
@@ -27,6 +27,9 @@ class Results:
 
 class Several(Op):
     """An operation with several results. Only a `Result` may take its node as an operand."""
+
+    takes_strides: ClassVar[bool] = False
+    """Whether its kernel reads and writes arrays that are not in C order."""
 
     def results(self, operands: Sequence[Any]) -> list[Spec]:
         raise NotImplementedError

@@ -235,25 +235,10 @@ class MultiHeadAttention(Chain):
             last = positions[:, None] if causal else positions[-1:, None]
             slots = ops.reshape(ops.iota(key, 2, np.int64), (n_keys,))
             mask, causal = _only_where(slots <= last, mask), False
-        y = self._attend(query, key, value, mask, causal)
-        return self.out(y.swapaxes(1, 2).reshape(*x.shape[:2], self.width))
-
-    def _attend(
-        self, query: Variable, key: Variable, value: Variable, mask: Any, causal: bool
-    ) -> Variable:
-        """A query that is left with no key gathers zeros, whatever the kind of mask."""
-        has_key = None
-        if mask is not None and mask.dtype.kind == "f":
-            if causal:
-                rows = ops.reshape(ops.iota(query, 2, np.int64), (query.shape[2], 1))
-                columns = ops.reshape(ops.iota(key, 2, np.int64), (key.shape[2],))
-                mask, causal = _only_where(as_variable(columns <= rows), mask), False
-            has_key = (mask != -np.inf).any(-1, keepdims=True)
-            mask = ops.where(has_key, mask, 0)
         y = F.scaled_dot_product_attention(
             query, key, value, mask, causal=causal, dropout_ratio=self.dropout_ratio
         )
-        return y if has_key is None else ops.where(has_key, y, 0)
+        return self.out(y.swapaxes(1, 2).reshape(*x.shape[:2], self.width))
 
     def _split(self, x: Variable) -> Variable:
         return x.reshape(*x.shape[:2], self.heads, self.width // self.heads).swapaxes(1, 2)

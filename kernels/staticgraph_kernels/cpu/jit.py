@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from staticgraph_kernels.cache import DiskCache, key_for
+from staticgraph_kernels.cpu.attention import emit_attention
 from staticgraph_kernels.cpu.contract import emit_contract
 from staticgraph_kernels.cpu.frame import SYMBOL, KernelText
 from staticgraph_kernels.cpu.host import Cpu, cpu_model, is_x86
@@ -29,6 +30,7 @@ from staticgraph_kernels.cpu.mpi import emit_allreduce
 from staticgraph_kernels.cpu.packing import Transposition
 from staticgraph_kernels.description import (
     Allreduce,
+    Attention,
     Callback,
     Check,
     Contract,
@@ -51,9 +53,11 @@ class Compiled(NamedTuple):
     scratch_bytes: int
 
 
-def text_of(kernel: Kernel | Callback | Allreduce, cpu: Cpu) -> KernelText:
+def text_of(kernel: Kernel | Attention | Callback | Allreduce, cpu: Cpu) -> KernelText:
     if isinstance(kernel, Contract):
         return emit_contract(kernel, cpu)
+    if isinstance(kernel, Attention):
+        return emit_attention(kernel, cpu)
     if isinstance(kernel, Cumulative):
         return emit_cumulative(kernel, cpu)
     if isinstance(kernel, ScatterAdd):

@@ -17,6 +17,7 @@ from staticgraph_kernels.cpu.library import put_cycles
 from staticgraph_kernels.cpu.native import Argument, Header, Moved, Repetition, Step
 from staticgraph_kernels.cpu.runtime import runtime
 from staticgraph_kernels.description import (
+    Attention,
     Callback,
     Contract,
     Cumulative,
@@ -77,6 +78,8 @@ def _cycles(kernel: Any, cpu: Cpu) -> Any:
         return (math.prod(grid) + 8 * packed) // cpu.lanes(itemsize(kernel.a.dtype))
     if isinstance(kernel, Map | Reduce):
         return math.prod(kernel.shape) * math.ceil(cycles_per_vector(kernel.body)) // cpu.lanes(4)
+    if isinstance(kernel, Attention):
+        return kernel.multiplications // cpu.lanes(itemsize(kernel.dtype))
     if isinstance(kernel, Routine):
         return kernel.cycles
     if isinstance(kernel, Callback):

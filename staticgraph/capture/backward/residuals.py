@@ -216,11 +216,9 @@ class _Values:
 
     def of_places(self, places: list[int]) -> dict[int, int]:
         held = {place: self.piece.held[place] for place in places if place not in self.positions}
-        tracers = {
-            place: h.root if type(h.root) is Tracer else h.root() for place, h in held.items()
-        }
+        tracers = {place: self._shared(h) for place, h in held.items()}
         for index in sorted({h.entry for place, h in held.items() if tracers[place] is None}):
-            self._of_entry[index] = self._private(index)
+            self._private(index)
         found = {}
         for place in places:
             if place in self.positions:
@@ -238,13 +236,26 @@ class _Values:
             found[place] = value
         return found
 
-    def _private(self, index: int) -> int:
+    def _shared(self, held: _Held) -> Tracer | None:
+        """Return the array, if other code may still change it. None sees one that is recomputed."""
+        if type(held.root) is Tracer:
+            return held.root
+        return None if self.recording.entries[held.entry][0].op.is_recomputed else held.root()
+
+    def _private(self, index: int, is_operand: bool = False) -> int:
+        """An operand of what is computed again shares the root of its views with other readers."""
+        if index in self._of_entry:
+            return self._of_entry[index]
         recording = self.recording
         signature, *operands = recording.entries[index]
         cheap = signature.op.kind is Kind.ELEMENTWISE and not signature.op.costly
-        if not cheap or not all(operand < 0 or operand in self._of_entry for operand in operands):
-            return self._save(recording.pending_tracer(index))
-        parts = [
-            self._of_entry[i] if i >= 0 else self.scalar(recording.scalars[~i]) for i in operands
-        ]
-        return self._add((signature, *parts))
+        cheap = cheap and all(operand < 0 or operand in self._of_entry for operand in operands)
+        if cheap or signature.op.is_recomputed or (is_operand and signature.is_view):
+            scalars = recording.scalars
+            parts = [
+                self._private(i, True) if i >= 0 else self.scalar(scalars[~i]) for i in operands
+            ]
+            self._of_entry[index] = self._add((signature, *parts))
+        else:
+            self._of_entry[index] = self._save(recording.pending_tracer(index))
+        return self._of_entry[index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,10 @@ from staticgraph.ir.elementwise import Elementwise
 from staticgraph.ir.op import Kind, Op, operation
 from staticgraph.ir.puts import Put
 from staticgraph.ir.reductions import Contract, Reduction
+from staticgraph.ir.scan import Several
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, Shape, array_module
+from staticgraph_kernels.description import Attention
 
 
 @operation
@@ -83,6 +86,22 @@ class PutInPlace(Op):
 
     def infer(self, memory: Any, *operands: Any) -> Spec:
         return self.put.infer(Spec(self.shape, memory.dtype), *operands[: self.operand_count - 1])
+
+
+@operation
+class FusedAttention(Several):
+    """A kernel whose accesses number its operands and then its results, and have no strides yet."""
+
+    kernel: Attention
+    outputs: tuple[Spec, ...]
+    kind = Kind.ROUTINE
+    takes_strides = True
+
+    def results(self, operands: Sequence[Any]) -> list[Spec]:
+        return list(self.outputs)
+
+    def infer(self, *operands: Any) -> Spec:
+        return Spec((), np.dtype(bool))
 
 
 @operation

@@ -1,14 +1,15 @@
-"""Steps that fuse with nothing: fills, writes of rows, and the search for equal indices."""
+"""Steps that fuse with nothing: fills, writes of rows, the search for equal indices, attention."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from staticgraph.compiler.schedule import strides
 from staticgraph.compiler.schedule.materialize import code
-from staticgraph.compiler.schedule.steps import Buffer, Layout, Step
+from staticgraph.compiler.schedule.steps import Buffer, Layout, Step, format_grid
 from staticgraph.errors import Site
 from staticgraph.ir.puts import Put
 from staticgraph.ir.sizes import is_symbolic
@@ -58,3 +59,18 @@ def last_equal_steps(result: Layout, keys: Layout, site: Site | None) -> Iterato
     holder = Term("lookup", "i8", (0,), Access(1, "i8", (0,)), (kernel.slots, 1))
     lookup = normalize.loops((count,), (), Body((slot, holder), (Store(store, 1),)))
     yield Step(lookup, (pointer, (words, 0)), (result.buffer,), "last_equal", site)
+
+
+def attention_step(
+    kernel: description.Attention, inputs: list[Layout], results: list[Layout], site: Site | None
+) -> Step:
+    """Take a kernel whose accesses have only the numbers of their operands."""
+    addressed = [_addressed(x, number, x.strides) for number, x in enumerate(inputs + results)]
+    accesses: dict[str, Any] = {x: addressed[getattr(kernel, x).operand][1] for x in kernel.grids()}
+    words = ["causal"] * kernel.is_causal + ["attention"] + ["gradient"] * bool(kernel.gradient)
+    grid = format_grid((*kernel.batch, kernel.queries, kernel.keys))
+    summary = f"{' '.join(words)} {grid} over {kernel.depth}"
+    written = tuple(dict.fromkeys(layout.buffer for layout in results))
+    return Step(
+        kernel._replace(**accesses), tuple([x for x, _ in addressed]), written, summary, site
+    )

@@ -10,13 +10,19 @@ import numpy as np
 
 from staticgraph.compiler.passes.internal_ops import (
     Contiguous,
+    FusedAttention,
     PartialReduction,
     PutInPlace,
     RoundedContract,
 )
 from staticgraph.compiler.passes.legalize import contraction_of
 from staticgraph.compiler.schedule.fusion import Group, on_grid, result_axes
-from staticgraph.compiler.schedule.library_steps import fill_step, last_equal_steps, put_step
+from staticgraph.compiler.schedule.library_steps import (
+    attention_step,
+    fill_step,
+    last_equal_steps,
+    put_step,
+)
 from staticgraph.compiler.schedule.materialize import Role, code
 from staticgraph.compiler.schedule.repeating import loop_step
 from staticgraph.compiler.schedule.statements import (
@@ -121,9 +127,13 @@ def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
 
 def _routine_steps(statements: Statements, statement: Statement) -> Iterator[Step]:
     node = statement.value
-    assert node is not None and isinstance(op := node.op, Call)
+    assert node is not None
     inputs = [statements.operand_layout(node, i) for i in range(len(node.inputs))]
-    results = statements.results[node]
+    op, results = node.op, statements.results[node]
+    if isinstance(op, FusedAttention):
+        yield attention_step(op.kernel, inputs, results, node.site)
+        return
+    assert isinstance(op, Call)
     if op.failure == "flags":
         yield fill_step(results[-1], 0)
     else:

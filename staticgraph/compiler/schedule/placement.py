@@ -19,7 +19,7 @@ from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.op import Kind
 
 _WIDEST_INTERLEAVE = 4
-_WRITTEN_DENSE = (Kind.CUMULATIVE, Kind.INDEXED, Kind.COLLECTIVE, Kind.RESULT)
+_WRITTEN_DENSE = (Kind.CUMULATIVE, Kind.INDEXED, Kind.COLLECTIVE)
 
 
 class Copy(NamedTuple):
@@ -67,7 +67,7 @@ class Placement:
             return False
         if node in self._early and layout.buffer.argument is not None:
             return False
-        if isinstance(node.op, Contiguous) or node.op.kind in _WRITTEN_DENSE:
+        if isinstance(node.op, Contiguous) or _is_written_dense(node):
             fits = strides.is_dense(source)
         else:
             widest = _WIDEST_INTERLEAVE if self.roles.of[node] is Role.TERM else 1
@@ -110,6 +110,12 @@ class Placement:
                 assert target is not None
                 self.copies[node].append(Copy(node.inputs[0], target))
             self.layouts[node] = layout
+
+
+def _is_written_dense(node: Node) -> bool:
+    if node.op.kind is Kind.RESULT:
+        return not node.inputs[0].op.takes_strides  # type: ignore[attr-defined]
+    return node.op.kind in _WRITTEN_DENSE
 
 
 def _gap_boxes(op: Assemble) -> list[Box]:

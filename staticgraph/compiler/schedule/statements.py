@@ -222,7 +222,7 @@ class Statements:
         assert isinstance(node.op, Several)
         results = self._place_results(node, node.op)
         call = Statement(node, None, True, kind=Kind.ROUTINE)
-        call.after += self._make_dense(node)
+        call.after += () if node.op.takes_strides else self._make_dense(node)
         for source in node.inputs:
             call.reads.append(Read(source, None))
             call.after += self.producers[source]

@@ -147,11 +147,11 @@ def summarize(kernel: Map | Reduce | Contract) -> str:
         if term.op not in silent
     ]
     words = list(dict.fromkeys(words))
-    grid = _grid(kernel.shape)
+    grid = format_grid(kernel.shape)
     if isinstance(kernel, Contract):
-        return " | ".join([f"contract {grid} over {_grid(kernel.depth)}", *words])
+        return " | ".join([f"contract {grid} over {format_grid(kernel.depth)}", *words])
     return " | ".join([f"{type(kernel).__name__.lower()} {grid}", *(words or ["copy"])])
 
 
-def _grid(shape: Shape) -> str:
+def format_grid(shape: Shape) -> str:
     return "x".join(f"({size})" if is_symbolic(size) else str(size) for size in shape) or "1"

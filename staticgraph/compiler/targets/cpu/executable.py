@@ -28,6 +28,7 @@ from staticgraph.compiler.schedule.steps import (
     may_stop_after_communicating,
 )
 from staticgraph.compiler.target import Target
+from staticgraph.compiler.targets.cpu.attention import fuse_attention
 from staticgraph.compiler.targets.cpu.callbacks import ReferenceStep
 from staticgraph.compiler.targets.cpu.prepacking import pack_before_loops
 from staticgraph.compiler.targets.cpu.transposes import share_transposed_operands
@@ -66,6 +67,7 @@ class CpuTarget(Target):
         self.dtypes = Target.dtypes if converts_float16() else Target.dtypes - {"f2"}
         self.has_private_caches = threads > 1
         self.early_passes = {
+            "attention": replacing(lambda graph: fuse_attention(graph, threads)),
             "winograd": replacing(transform_convolutions),
             "split-k": replacing(lambda graph: split_k(graph, threads)),
         }

@@ -17,7 +17,7 @@ from staticgraph.compiler.schedule.binding import Binding
 from staticgraph.compiler.schedule.build import Schedule
 from staticgraph.compiler.schedule.steps import ReferenceCall, Repeat, Step
 from staticgraph.support.files import write_text
-from staticgraph_kernels.description import Contract, Map, Reduce, reaches
+from staticgraph_kernels.description import Attention, Contract, Map, Reduce, reaches
 
 MAX_RUNS = 1000
 _FREE_TERMS = ("load", "constant", "index", "lookup", "product")
@@ -46,6 +46,8 @@ def _kernels(steps: list[Step], passes: Any = 1) -> Iterator[tuple[Step, Any]]:
 def _flops(step: Step) -> Any:
     """Count a multiply-add as two operations, and every other term, `exp` included, as one."""
     kernel = step.work
+    if isinstance(kernel, Attention):
+        return 2 * kernel.multiplications
     if not isinstance(kernel, Map | Reduce | Contract):
         return 0
     each = sum(term.op not in _FREE_TERMS for term in kernel.body.terms)

@@ -1,0 +1,214 @@
+"""The copies and products of small matrices that attention is made of, each emitted once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from staticgraph_kernels import elementwise
+from staticgraph_kernels.arithmetic import Lanes
+from staticgraph_kernels.body import load_strided
+from staticgraph_kernels.cpu.frame import ATTRIBUTES
+from staticgraph_kernels.cpu.host import Cpu
+from staticgraph_kernels.cpu.packing import Transposition
+from staticgraph_kernels.description import itemsize
+from staticgraph_kernels.llvm import Function, Index, Vector, constant, memory_dtype, vector_type
+
+_SHORT_TILE = 4
+_TAME = 2.0**32
+"""Sums of products of three numbers below this do not overflow."""
+
+
+def panel_width(dtype: str, cpu: Cpu) -> int:
+    """Return the columns of a tile."""
+    vectors = 4 if cpu.registers >= 32 and cpu.vector_bytes == 16 else 2
+    return vectors * cpu.lanes(itemsize(dtype))
+
+
+class Matrix(NamedTuple):
+    """Element (i, j) lies `i * pitch + j * step` elements after `start`."""
+
+    start: str
+    pitch: Any
+    step: Any = 1
+
+    @property
+    def transposed(self) -> Matrix:
+        return Matrix(self.start, self.step, self.pitch)
+
+
+def is_wild(x: Lanes) -> Lanes:
+    """Tell which lanes are NaN, infinite, or large enough to make a product so."""
+    return abs(x).binary("fcmp uge", _TAME, "b1")
+
+
+class Matrices:
+    """Emits calls into `caller`, and keeps the `functions` that they need."""
+
+    def __init__(self, caller: Function, dtype: str, panel: int, cpu: Cpu) -> None:
+        self.caller, self.dtype, self.panel = caller, dtype, panel
+        self.lanes = cpu.lanes(itemsize(dtype))
+        vectors = panel // self.lanes
+        self.tall_tile = min((cpu.registers - vectors - 1) // vectors, 8)
+        self.functions: dict[str, Function] = {}
+
+    def at(self, matrix: Matrix, row: Index, column: Index = 0, dtype: str = "") -> Matrix:
+        move = self.caller.affine([(row, matrix.pitch), (column, matrix.step)])
+        return matrix._replace(start=self.caller.advance(matrix.start, dtype or self.dtype, move))
+
+    def zero(self, matrix: Matrix, first: Index, end: Index) -> None:
+        """Clear some rows of a matrix in the workspace."""
+        f, start = self.caller, self.at(matrix, first).start
+        size = f.product([f.minus(end, first), matrix.pitch * itemsize(self.dtype)])
+        f.call("void", "llvm.memset.p0.i64", f"ptr {start}", "i8 0", f"i64 {size}", "i1 0")
+
+    def transpose(
+        self, source: Matrix, rows: Index, columns: Index, target: Matrix, to: int
+    ) -> None:
+        """Fill `to` columns of the target. Those past the source's `rows` repeat its last."""
+        f, routine = self.caller, Transposition(self.dtype, self.lanes)
+        with f.loop(0, to, self.lanes) as lane:
+            first = f.smaller(lane, f.minus(rows, 1))
+            count = f.smaller(f.minus(rows, first), self.lanes)
+            starts = self.at(source, first).start, self.at(target, 0, lane).start
+            numbers = (f"i64 {n}" for n in (count, columns, source.pitch, target.pitch))
+            f.call("void", routine.symbol, *(f"ptr {start}" for start in starts), *numbers)
+
+    def pack(self, source: Matrix, rows: Index, columns: int, target: Matrix) -> str:
+        """Copy rows into the workspace, padded with zeros. Return whether any element is wild."""
+        step = source.step if isinstance(source.step, int) else "%step"
+        name = f"pack.{columns}.{target.pitch}.{str(step).strip('%')}"
+        if (
+            f := self._new(name, "i1", "ptr %from, ptr noalias %to", "rows pitch step")
+        ) is not None:
+            integer, lanes = f"i{itemsize(self.dtype)}", self.lanes
+            largest = f.variable(vector_type(integer, lanes))
+            f.store(largest, constant(0, integer, lanes))
+            with f.loop(0, "%rows") as row:
+                for column, count in self._vectors(f, columns, target.pitch):
+                    value = constant(0, self.dtype, lanes)
+                    if count:
+                        place = f.affine([(row, "%pitch"), (column, step)])
+                        start = f.advance("%from", self.dtype, place)
+                        value = f.splat(load_strided(f, start, self.dtype, step, count), count)
+                        value = f.widen(value, lanes, 0)
+                        # As integers, NaN is the largest of all.
+                        size = abs(Lanes(f, value)).convert("bitcast", integer)
+                        so_far = Lanes(f, f.load(largest, integer, lanes))
+                        f.store(largest, so_far.at_least(size).vector)
+                    place = f.affine([(row, target.pitch)], column)
+                    f.store(f.advance("%to", self.dtype, place), value)
+            size = Lanes(f, f.load(largest, integer, lanes)).convert("bitcast", self.dtype)
+            f.do(f"ret i1 {is_wild(size).any()}")
+        return self._call("i1", name, [source, target], rows, source.pitch, source.step)
+
+    def unpack(self, source: Matrix, rows: Index, columns: int, target: Matrix) -> None:
+        """Copy rows of sums out of the workspace."""
+        assert target.step == 1
+        name = f"unpack.{columns}"
+        if (f := self._new(name, "void", "ptr %from, ptr noalias %to", "rows pitch")) is not None:
+            with f.loop(0, "%rows") as row:
+                for column, count in self._vectors(f, columns, columns):
+                    start, end = (
+                        f.advance(pointer, self.dtype, f.affine([(row, pitch)], column))
+                        for pointer, pitch in (("%from", source.pitch), ("%to", "%pitch"))
+                    )
+                    f.store(end, Lanes(f, f.load(start, self.dtype, count)).as_sum().vector)
+            f.do("ret void")
+        self._call("void", name, [source, target], rows, target.pitch)
+
+    def convert(self, source: Matrix, dtype: str, rows: Index, columns: Index, to: Matrix) -> None:
+        """Copy a matrix of any dtype and any number of columns into the workspace."""
+        f, lanes, stored = self.caller, self.lanes, memory_dtype(dtype)
+        whole = f.product([f.divide(columns, lanes)[0], lanes])
+        with f.loop(0, rows) as row:
+            for first, end, count in (0, whole, lanes), (whole, columns, 1):
+                with f.loop(first, end, count) as column:
+                    start = self.at(source, row, column, dtype).start
+                    value = f.splat(load_strided(f, start, stored, source.step, count), count)
+                    value = elementwise.apply(f, "cast", self.dtype, [value])
+                    f.store(self.at(to, row, column).start, value)
+
+    def multiply(
+        self, a: Matrix, b: Matrix, c: Matrix, rows: Index, columns: int, depth: Index, adds: bool
+    ) -> None:
+        """`c (+)= a @ b`, within the workspace. The columns are whole panels."""
+        name = f"multiply.{a.pitch}.{a.step}.{b.pitch}.{c.pitch}.{columns}.{adds:d}"
+        if (
+            f := self._new(name, "void", "ptr %a, ptr %b, ptr noalias %c", "rows depth")
+        ) is not None:
+            given = a._replace(start="%a"), b._replace(start="%b"), c._replace(start="%c")
+            self._emit_product(f, given, columns, adds)
+        self._call("void", name, [a, b, c], rows, depth)
+
+    def _emit_product(self, f: Function, abc: tuple[Matrix, ...], columns: int, adds: bool) -> None:
+        """Tall tiles go first. One or two short ones take the rest, if they waste less."""
+        tall, short = self.tall_tile, _SHORT_TILE
+        count, rest = f.divide("%rows", tall)
+        ends_tall = f.let(f"zext i1 {f.compare('sgt', rest, short)} to i64")
+        fits_two = f.both(f.compare("sgt", rest, 0), f.compare("sle", rest, 2 * short - tall))
+        count = f.affine([(ends_tall, 1), (f.choose(fits_two, 1, 0), -1)], count)
+        turn = f.product([f.larger(count, 0), tall])
+        for first, end, height, fewest in (0, turn, tall, short + 1), (turn, "%rows", short, 1):
+            with f.loop(first, end, height) as row, f.loop(0, columns, self.panel) as column:
+                self._emit_tile(f, abc, row, column, height, fewest, adds)
+        f.do("ret void")
+
+    def _emit_tile(
+        self,
+        f: Function,
+        abc: tuple[Matrix, ...],
+        row: Index,
+        column: Index,
+        height: int,
+        fewest: int,
+        adds: bool,
+    ) -> None:
+        """At least the `fewest` rows exist. The others repeat the last, and are not stored."""
+        (a, b, c), dtype, lanes = abc, self.dtype, self.lanes
+        last, across = f.affine([(row, -1), ("%rows", 1)], -1), range(0, self.panel, lanes)
+        a_start = f.advance(a.start, dtype, f.product([row, a.pitch]))
+        a_rows = [
+            f.advance(a_start, dtype, f.product([i if i < fewest else f.smaller(i, last), a.pitch]))
+            for i in range(height)
+        ]
+        sums = [[f.variable(vector_type(dtype, lanes)) for _ in across] for _ in a_rows]
+        for total in (total for line in sums for total in line):
+            f.store(total, constant(0, dtype, lanes))
+
+        def read(pointer: str, offset: Index = 0, count: int = lanes) -> Vector:
+            return f.load(f.advance(pointer, dtype, offset), dtype, count)
+
+        with f.loop(0, "%depth") as step:
+            b_row = f.advance(b.start, dtype, f.affine([(step, b.pitch)], column))
+            vectors, move = [Lanes(f, read(b_row, at)) for at in across], f.product([step, a.step])
+            for a_row, line in zip(a_rows, sums, strict=True):
+                factor = Lanes(f, f.splat(read(a_row, move, 1), lanes))
+                for vector, total in zip(vectors, line, strict=True):
+                    f.store(total, factor.fma(vector, Lanes(f, read(total))).vector)
+        corner = f.advance(c.start, dtype, f.affine([(row, c.pitch)], column))
+        for i, line in enumerate(sums):
+            with f.when(None if i < fewest else f.compare("sle", i, last)):
+                for at, total in zip(across, line, strict=True):
+                    home, value = f.advance(corner, dtype, i * c.pitch + at), Lanes(f, read(total))
+                    f.store(home, (value + Lanes(f, read(home)) if adds else value).vector)
+
+    def _vectors(self, f: Function, columns: int, end: int) -> Iterator[tuple[Index, int]]:
+        """Yield the start of each vector up to `end`, and how many of its lanes are columns."""
+        whole = columns // self.lanes * self.lanes
+        if whole > 8 * self.lanes:
+            with f.loop(0, whole, self.lanes) as column:
+                yield column, self.lanes
+        for start in range(whole if whole > 8 * self.lanes else 0, end, self.lanes):
+            yield start, max(min(columns - start, self.lanes), 0)
+
+    def _new(self, name: str, result: str, pointers: str, numbers: str) -> Function | None:
+        if name in self.functions:
+            return None
+        arguments = ", ".join([pointers, *(f"i64 %{number}" for number in numbers.split())])
+        header = f"internal {result} @{name}({arguments}) noinline {ATTRIBUTES}"
+        return self.functions.setdefault(name, Function(header))
+
+    def _call(self, result: str, name: str, matrices: list[Matrix], *numbers: Index) -> str:
+        arguments = [f"ptr {x.start}" for x in matrices] + [f"i64 {n}" for n in numbers]
+        return self.caller.call(result, name, *arguments)

@@ -1,0 +1,265 @@
+"""The attention kernels against eager mode."""
+
+import functools
+import io
+import re
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+from staticgraph.compiler import compile_family
+from staticgraph.functions.attention import AttentionScores, AttentionWeights
+from staticgraph.ir import autodiff, interpret, ops, trace
+from staticgraph.ir.families import generalize, numbers_of
+
+attention = F.scaled_dot_product_attention
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _canaries(monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_DEBUG", "canary")
+
+
+def on_machine(monkeypatch, lanes, threads):
+    monkeypatch.setenv("STATICGRAPH_LANES", str(lanes))
+    monkeypatch.setenv("STATICGRAPH_NUM_THREADS", str(threads))
+
+
+def normal(*shape, dtype="f4"):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def operands(batch=(2,), queries=37, keys=45, depth=6, features=11, dtype="f4", shared=None):
+    rows = (
+        (batch, queries, depth),
+        (shared or batch, keys, depth),
+        (shared or batch, keys, features),
+    )
+    return [normal(*b, *x, dtype=dtype) for b, *x in (*rows, (batch, queries, features))]
+
+
+def with_gradients(function, wanted=(0, 1, 2)):
+    def step(q, k, v, gy, *rest):
+        xs = [sg.Variable(x) for x in (q, k, v)]
+        y = function(*xs, *rest)
+        gradients = sg.grad([y], [xs[i] for i in wanted], [sg.Variable(gy)]) if wanted else []
+        return [x.array for x in (y, *gradients)]
+
+    return step
+
+
+def attention_kernels(decorated):
+    sg.explain(decorated, file=(text := io.StringIO()))
+    assert not sg.stats(decorated).fallbacks and "interpreted" not in text.getvalue()
+    return len(re.findall(r"attention (gradient )?\S+ over", text.getvalue()))
+
+
+class Both:
+    """A function, and its compiled form, which is checked to hold so many attention kernels."""
+
+    def __init__(self, function, kernels=2, tolerance=2e-5):
+        self.eager, self.compiled = function, sg.static_graph(function)
+        self.kernels, self.tolerance = kernels, tolerance
+
+    def check(self, *arrays):
+        with np.errstate(all="ignore"):
+            sg.seed(1)
+            expected = self.eager(*arrays)
+            sg.seed(1)
+            got = self.compiled(*arrays)
+        assert attention_kernels(self.compiled) == self.kernels
+        for ours, theirs in zip(got, expected, strict=True):
+            assert ours.dtype == theirs.dtype
+            scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=self.tolerance * scale)
+        return got
+
+
+def window(queries, keys):
+    distance = np.arange(queries)[:, None] - np.arange(keys)
+    return (distance >= 2) & (distance < 9)  # The first rows are left with no key.
+
+
+def by_hand(q, k, v, bias):
+    return F.matmul(F.softmax(F.matmul(q, k, transb=True) * 0.4 + bias, axis=2), v)
+
+
+def filled_by_hand(q, k, v, is_hidden):
+    scores = q @ F.swapaxes(k, 1, 2) / 3
+    scores = F.where(np.broadcast_to(is_hidden, scores.shape), -1e4, scores)
+    return F.dropout(F.softmax(scores, axis=2), 0.25) @ v
+
+
+causal = functools.partial(attention, causal=True)
+PADDING = np.arange(45) < np.array([20, 0])[:, None, None]
+MASKED = {
+    "causal": (causal,),
+    "window": (attention, window(37, 45)),
+    "causal and padded": (causal, PADDING),
+    "added": (causal, np.where(window(37, 45), normal(2, 37, 45), -np.inf)),
+    "dropout": (functools.partial(causal, dropout_ratio=0.3),),
+    "by hand": (by_hand, np.where(window(37, 45), 0, -np.inf).astype("f4")),
+    "filled by hand": (filled_by_hand, ~window(37, 45)),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_nan_and_infinities_reach_what_they_do_in_eager_mode(name):
+    function, *mask = MASKED[name]
+    both, arrays = Both(with_gradients(function)), operands()
+    both.check(*arrays, *mask)
+    for number in range(4):
+        for value in (np.nan, np.inf, -np.inf):
+            for row in (0, 18, -1):
+                spoiled = [x.copy() for x in arrays]
+                spoiled[number][0, row, 1] = value
+                both.check(*spoiled, *mask)
+
+
+def test_a_query_without_a_key_gives_zeros_and_no_gradient():
+    allowed, arrays = window(37, 45), operands()
+    for mask in allowed, np.where(allowed, 0, -np.inf):
+        y, gq, gk, gv = with_gradients(attention)(*arrays, mask)
+        assert not y[:, :2].any() and not gq[:, :2].any() and y[:, 2:].all()
+        assert np.isfinite(gk).all() and np.isfinite(gv).all()
+
+
+def test_a_hidden_key_may_be_nan_but_a_hidden_value_may_not():
+    q, k, v, _ = operands()
+    k[:, -1], v[:, -1, 0] = np.nan, np.nan
+    y = causal(q, k, v).array
+    assert np.isnan(y[..., 0]).all() and np.isfinite(y[..., 1:]).all()
+
+
+def test_an_overflow_at_a_hidden_key_is_not_skipped():
+    q, k, v, gy = operands()
+    v[0, -1], gy[0, 0] = 1e30, 1e30
+    assert np.isnan(Both(with_gradients(causal)).check(q, k, v, gy)[1][0, 0]).all()
+
+
+@pytest.mark.parametrize(("lanes", "threads"), [(4, 1), (8, 64), (16, 3)])
+def test_widths_and_threads(monkeypatch, lanes, threads):
+    on_machine(monkeypatch, lanes, threads)
+    both, arrays = Both(with_gradients(causal)), operands((1, 2), 333, 290, 41, 70, shared=(1, 1))
+    for first, second in zip(both.check(*arrays), both.compiled(*arrays), strict=True):
+        np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-13), ("f2", 2e-3)])
+def test_dtypes(dtype, tolerance):
+    function = functools.partial(causal, dropout_ratio=0.5)
+    both = Both(with_gradients(function), tolerance=tolerance)
+    both.check(*operands(batch=(), dtype=dtype), normal(37, 45, dtype=dtype))
+
+
+def test_bfloat16_products_round_the_weights_too():
+    arrays = operands()
+    with sg.using_config("matmul_precision", "bfloat16"):
+        expected = with_gradients(causal)(*arrays)
+        got = Both(with_gradients(causal), tolerance=1e-2).check(*arrays)
+    for ours, theirs in zip(got, expected, strict=True):
+        assert np.median(np.abs(ours - theirs)) < 1e-6
+
+
+@pytest.mark.parametrize("wanted", [(), (0,), (1,), (2,)], ids=str)
+def test_some_gradients_alone(wanted):
+    Both(with_gradients(attention, wanted), 1 + len(wanted)).check(*operands())
+
+
+def test_strided_and_broadcast_operands():
+    def function(q, k, v, rows, scale):
+        q, k = q[:, ::-1, ::2], F.broadcast_to(k[:1, :, :1], (1, 45, 3))
+        return attention(q, k, v, rows, scale=scale)
+
+    Both(with_gradients(function)).check(*operands(), normal(37, 1) > 0, np.array(0.7, "f4"))
+
+
+def test_weights_that_are_needed_elsewhere_are_stored():
+    def step(q, k, v, gy, bias):
+        bias = sg.Variable(bias)
+        return [sg.grad([attention(q, k, v, bias)], [bias], [sg.Variable(gy)])[0].array]
+
+    Both(step, kernels=0).check(*operands(), normal(37, 45))
+
+
+def test_second_derivatives():
+    def step(q, k, v, gy):
+        xs = [sg.Variable(x) for x in (q, k, v)]
+        first = sg.grad([causal(*xs)], xs, [sg.Variable(gy)], enable_double_backprop=True)
+        return [x.array for x in sg.grad([sum(F.sum(x * x) for x in first)], xs)]
+
+    Both(step, kernels=0).check(*operands())
+
+
+@pytest.mark.parametrize("sizes", [(0, 37, 45), (2, 0, 45), (2, 37, 0), (2, 1, 45), (1, 37, 1)])
+def test_sizes_of_0_and_1(sizes):
+    step, arrays = with_gradients(causal), operands(sizes[:1], *sizes[1:])
+    for ours, theirs in zip(sg.static_graph(step)(*arrays), step(*arrays), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5, equal_nan=False)
+
+
+def graph_of(arrays):
+    def forward(q, k, v, gy, allowed):
+        scores = AttentionScores(True, "float32")(q, k, 0.5, allowed)
+        return ops.matmul(AttentionWeights(2)(scores), v)
+
+    graph = trace(forward, *arrays)
+    xs, (y,) = graph.inputs[:3], graph.outputs
+    found = autodiff.gradients(graph, autodiff.needing_gradients(graph, xs), {0: graph.inputs[3]})
+    return type(graph)(graph.inputs, (y, *[found[x] for x in xs]))
+
+
+@pytest.mark.parametrize(("lanes", "threads"), [(8, 5), (16, 1)])
+def test_open_sizes(monkeypatch, lanes, threads):
+    on_machine(monkeypatch, lanes, threads)
+    sizes = [(2, 150, 120), (3, 40, 50), (1, 1, 1), (7, 2, 300), (1, 301, 3), (0, 5, 5), (2, 0, 9)]
+    inputs = [[*operands((b,), m, n), normal(b, m, n) < 1] for b, m, n in sizes]
+    graphs = list(map(graph_of, inputs))
+    family = generalize(graphs[0], [numbers_of(graphs[1])])
+    code = compile_family(family)
+    assert str(code).count(" attention ") == 2
+    for graph, arrays in zip(graphs, inputs, strict=True):
+        got = code.bind(family.match(numbers_of(graph)))(arrays)
+        for ours, theirs in zip(got, interpret(graph, arrays), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=2e-5, equal_nan=False)
+
+
+def test_a_backward_pass_outside_the_call_sees_updates_as_eager_mode_does():
+    def gradients(function):
+        xs = [sg.Variable(x.copy()) for x in arrays[:3]]
+        sg.seed(0)
+        y = function(*xs)
+        xs[0].array += 1
+        xs[1].array *= 2
+        return sg.grad([y], xs, [sg.Variable(arrays[3])])
+
+    arrays, function = operands(), MASKED["dropout"][0]
+    expected = gradients(function)
+    got = gradients(decorated := sg.static_graph(lambda *xs: function(*xs)))
+    assert attention_kernels(decorated) == 2
+    for ours, theirs in zip(got, expected, strict=True):
+        np.testing.assert_allclose(ours.array, theirs.array, atol=2e-5)
+
+
+@pytest.mark.parametrize("is_whole_step", [True, False])
+def test_memory_grows_with_the_length(monkeypatch, is_whole_step):
+    def forward(x):
+        return F.sum(causal(*F.separate(x * 2), dropout_ratio=0.1))
+
+    def largest_bytes(length):
+        function = forward if is_whole_step else sg.static_graph(forward)
+
+        def step(x):
+            return sg.grad([function(x := sg.Variable(x))], [x])[0]
+
+        with sg.profile() as profile:
+            (sg.static_graph(step) if is_whole_step else step)(normal(3, length, 8))
+        return max(kernel.bytes for kernel in profile.kernels)
+
+    on_machine(monkeypatch, 8, 1)
+    monkeypatch.delenv("STATICGRAPH_DEBUG")
+    short, long = largest_bytes(512), largest_bytes(2048)
+    assert long < 4.1 * short and long < 2048 * 2048
