@@ -172,6 +172,29 @@ class ScatterAdd(NamedTuple):
     index_dtype: str
 
 
+class ScatterMap(NamedTuple):
+    """A `ScatterAdd` that computes its updates and their rows. A backend need not have it.
+
+    The first `leading` axes of `shape` count the updates, and the others run along a row. The
+    body's one store describes the first row of a dense table, which is zeroed. Its value is added
+    to the row that the term `row` names, clamped.
+    """
+
+    shape: Shape
+    leading: int
+    rows: Any
+    row: int
+    body: Body
+
+    @property
+    def updates(self) -> Any:
+        return math.prod(self.shape[: self.leading])
+
+    @property
+    def width(self) -> Any:
+        return math.prod(self.shape[self.leading :])
+
+
 class Put(NamedTuple):
     """Operands: an array, values for `updates` of its rows, and the rows' numbers as "i8".
 
@@ -371,15 +394,17 @@ Kernel = Map | Reduce | Contract | Cumulative | ScatterAdd | Put | Hash | Check
 """What every backend takes."""
 
 
-AnyKernel = TypeVar("AnyKernel", bound=Kernel | Attention | Routine | Callback | Allreduce)
+AnyKernel = TypeVar(
+    "AnyKernel", bound=Kernel | ScatterMap | Attention | Routine | Callback | Allreduce
+)
 
 
-def kept_axes(kernel: Map | Reduce | Contract) -> list[int]:
+def kept_axes(kernel: Map | Reduce | Contract | ScatterMap) -> list[int]:
     reduced = kernel.reduced if isinstance(kernel, Reduce) else ()
     return [axis for axis in range(len(kernel.shape)) if axis not in reduced]
 
 
-def results_of(kernel: Kernel | Attention | Routine | Callback | Allreduce) -> Shape:
+def results_of(kernel: Kernel | ScatterMap | Attention | Routine | Callback | Allreduce) -> Shape:
     """Return the extents of what a kernel stores. If one is 0, the kernel is not launched."""
     if isinstance(kernel, Map | Reduce | Contract):
         return tuple([kernel.shape[axis] for axis in kept_axes(kernel)])
@@ -391,7 +416,7 @@ def results_of(kernel: Kernel | Attention | Routine | Callback | Allreduce) -> S
         return (kernel.keys,)
     if isinstance(kernel, Attention):
         return kernel.batch
-    return (kernel.rows, kernel.width) if isinstance(kernel, ScatterAdd) else ()
+    return (kernel.rows, kernel.width) if isinstance(kernel, ScatterAdd | ScatterMap) else ()
 
 
 class Reach(NamedTuple):
@@ -406,7 +431,7 @@ class Reach(NamedTuple):
     """Otherwise `first` and `end` hold as long as none of these is negative."""
 
 
-def reaches(kernel: Kernel | Attention | Routine | Allreduce) -> Iterator[Reach]:
+def reaches(kernel: Kernel | ScatterMap | Attention | Routine | Allreduce) -> Iterator[Reach]:
     if isinstance(kernel, Check):
         yield Reach(0, 0, 1)
     elif isinstance(kernel, Routine):
@@ -437,12 +462,17 @@ def reaches(kernel: Kernel | Attention | Routine | Allreduce) -> Iterator[Reach]
     else:
         shape, body, kept = kernel.shape, kernel.body, frozenset(kept_axes(kernel))
         for access, _ in body.stores:
-            yield _reach(access, shape, kept)
+            if isinstance(kernel, ScatterMap):
+                size = math.prod(table := results_of(kernel)) * itemsize(access.dtype)
+                yield Reach(access.operand, 0, size, table)
+                yield Reach(access.operand, 0, size, shape, (kernel.rows - 1,))
+            else:
+                yield _reach(access, shape, kept)
         for term, axes in zip(body.terms, body.axes(kept), strict=True):
             if term.op == "lookup" and term.access is not None:
                 rows, pitch = term.detail
-                table = term.access._replace(strides=(*term.access.strides, pitch))
-                reach = _reach(table, (*shape, rows), kept | axes)
+                whole = term.access._replace(strides=(*term.access.strides, pitch))
+                reach = _reach(whole, (*shape, rows), kept | axes)
                 extents = tuple([shape[axis] for axis in kept | axes])
                 yield reach._replace(extents=extents, premises=(rows - 1,))
             elif term.op == "load" and term.access is not None:
@@ -469,7 +499,7 @@ def _reach(access: Access, grid: Shape, within: Container[int]) -> Reach:
     return Reach(access.operand, low * size, high * size, extents)
 
 
-def operand_count(kernel: Map | Reduce | Contract) -> int:
+def operand_count(kernel: Map | Reduce | Contract | ScatterMap) -> int:
     factors = (kernel.a, kernel.b) if isinstance(kernel, Contract) else ()
     return 1 + max(access.operand for access in (*kernel.body.accesses(), *factors))
 
@@ -490,7 +520,9 @@ def with_numbers(kernel: AnyKernel, change: Callable[[Any], Any]) -> AnyKernel:
     return changed(kernel)
 
 
-def open_numbers(kernel: Kernel | Attention | Routine | Callback | Allreduce) -> list[Any]:
+def open_numbers(
+    kernel: Kernel | ScatterMap | Attention | Routine | Callback | Allreduce,
+) -> list[Any]:
     found: list[Any] = []
     with_numbers(kernel, found.append)
     return list(dict.fromkeys(found))

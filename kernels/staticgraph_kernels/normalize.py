@@ -4,8 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from staticgraph_kernels.description import Access, Body, Contract, Map, Reduce, Shape, typical
+from staticgraph_kernels.description import (
+    Access,
+    Body,
+    Contract,
+    Map,
+    Reduce,
+    ScatterMap,
+    Shape,
+    typical,
+)
 
 _TYPICAL_LANES = 16
 
@@ -34,6 +44,9 @@ def loops(shape: Shape, reduced: Sequence[int], body: Body) -> Map | Reduce:
     strides = [access.strides for access in body.accesses()]
     axes = axes_of(shape)
     dense = [s for s in strides if all(s[axis] != 0 for axis in axes)]
+    # Threads share out the first axes, and should not write to the same cache lines.
+    written = [at.strides for at, _ in body.stores]
+    dense = [s for s in written if s in dense] or dense
     axes.sort(key=lambda axis: -sum(abs(typical(s[axis])) for s in dense))
     kept = _merge([axis for axis in axes if axis not in reduced], shape, strides)
     summed = _merge([axis for axis in axes if axis in reduced], shape, strides)
@@ -41,7 +54,7 @@ def loops(shape: Shape, reduced: Sequence[int], body: Body) -> Map | Reduce:
 
     def cost_per_element(run: list[int]) -> float:
         lanes = min(abs(typical(math.prod(shape[axis] for axis in run))), _TYPICAL_LANES)
-        steps = [typical(s[run[-1]]) for s in strides]
+        steps = [typical(s[run[-1]]) for s in strides + written]  # A scatter costs two gathers.
         gathers = sum(0 if step in (0, 1) else 0.2 if 0 < step <= 4 else 0.7 for step in steps)
         return gathers + len(body.terms) / lanes + (6 / row if run in summed else 0)
 
@@ -52,6 +65,15 @@ def loops(shape: Shape, reduced: Sequence[int], body: Body) -> Map | Reduce:
     if not any(term.op == "reduce" for term in body.terms):
         return Map(_sizes(runs, shape), body)
     return Reduce(_sizes(runs, shape), tuple(i for i, r in enumerate(runs) if r in summed), body)
+
+
+def scatter(shape: Shape, leading: int, rows: Any, row: int, body: Body) -> ScatterMap:
+    """Describe a scatter whose first `leading` axes count its updates."""
+    strides = [access.strides for access in body.accesses()]
+    updates = _merge(range(leading), shape, strides)
+    runs = updates + _merge(range(leading, len(shape)), shape, strides)
+    body = body.with_accesses(lambda access: _regrouped(access, runs))
+    return ScatterMap(_sizes(runs, shape), len(updates), rows, row, body)
 
 
 def axes_of(shape: Shape) -> list[int]:

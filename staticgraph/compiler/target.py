@@ -24,6 +24,8 @@ class Target:
     """Whether it takes numba's kernels. Otherwise Python runs those of users."""
     puts_in_order = False
     """Whether its `Put` kernel keeps the last of several values for one row."""
+    fuses_scatters = False
+    """Whether it takes a `ScatterMap`. Otherwise a scatter's updates are stored."""
     has_private_caches = False
     """Whether memory is quicker to write for the thread that wrote it last."""
 

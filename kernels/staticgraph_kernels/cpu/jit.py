@@ -28,6 +28,7 @@ from staticgraph_kernels.cpu.library import (
 from staticgraph_kernels.cpu.loops import emit_loops
 from staticgraph_kernels.cpu.mpi import emit_allreduce
 from staticgraph_kernels.cpu.packing import Transposition
+from staticgraph_kernels.cpu.scatter import emit_scatter_map
 from staticgraph_kernels.description import (
     Allreduce,
     Attention,
@@ -39,6 +40,7 @@ from staticgraph_kernels.description import (
     Kernel,
     Put,
     ScatterAdd,
+    ScatterMap,
     itemsize,
 )
 
@@ -53,7 +55,7 @@ class Compiled(NamedTuple):
     scratch_bytes: int
 
 
-def text_of(kernel: Kernel | Attention | Callback | Allreduce, cpu: Cpu) -> KernelText:
+def text_of(kernel: Kernel | ScatterMap | Attention | Callback | Allreduce, cpu: Cpu) -> KernelText:
     if isinstance(kernel, Contract):
         return emit_contract(kernel, cpu)
     if isinstance(kernel, Attention):
@@ -62,6 +64,8 @@ def text_of(kernel: Kernel | Attention | Callback | Allreduce, cpu: Cpu) -> Kern
         return emit_cumulative(kernel, cpu)
     if isinstance(kernel, ScatterAdd):
         return emit_scatter_add(kernel, cpu)
+    if isinstance(kernel, ScatterMap):
+        return emit_scatter_map(kernel, cpu)
     if isinstance(kernel, Put):
         return emit_put(kernel, cpu)
     if isinstance(kernel, Hash):

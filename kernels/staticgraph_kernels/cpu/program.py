@@ -16,6 +16,7 @@ from staticgraph_kernels.cpu.jit import Compiled, Library, compile_kernels, text
 from staticgraph_kernels.cpu.library import put_cycles
 from staticgraph_kernels.cpu.native import Argument, Header, Moved, Repetition, Step
 from staticgraph_kernels.cpu.runtime import runtime
+from staticgraph_kernels.cpu.scatter import scatter_cycles
 from staticgraph_kernels.description import (
     Attention,
     Callback,
@@ -27,6 +28,7 @@ from staticgraph_kernels.description import (
     Put,
     Reduce,
     Routine,
+    ScatterMap,
     is_open,
     itemsize,
     results_of,
@@ -84,6 +86,8 @@ def _cycles(kernel: Any, cpu: Cpu) -> Any:
         return kernel.cycles
     if isinstance(kernel, Callback):
         return 0
+    if isinstance(kernel, ScatterMap):
+        return scatter_cycles(kernel, cpu)
     if isinstance(kernel, Put):
         return put_cycles(kernel, cpu)
     if isinstance(kernel, Cumulative | Hash):

@@ -56,7 +56,8 @@ def make_schedule(graph: Graph, target: Target) -> Schedule:
     def plan(graph: Graph) -> tuple[list[Step], list[Buffer]]:
         graph = graph if target.puts_in_order else with_equal_repeats(graph)
         optimized = optimize(graph, target.early_passes, target.late_passes)
-        statements = Statements(with_puts_in_place(_with_staged_writes(optimized)))
+        staged = with_puts_in_place(_with_staged_writes(optimized))
+        statements = Statements(staged, target.fuses_scatters)
         steps = lower(statements, fuse(statements), target.overlaps_collectives, plan)
         return steps, statements.placement.arguments
 

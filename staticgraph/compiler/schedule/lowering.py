@@ -16,6 +16,7 @@ from staticgraph.compiler.passes.internal_ops import (
     RoundedContract,
 )
 from staticgraph.compiler.passes.legalize import contraction_of
+from staticgraph.compiler.passes.simplify import squeezed
 from staticgraph.compiler.schedule.fusion import Group, on_grid, result_axes
 from staticgraph.compiler.schedule.library_steps import (
     attention_step,
@@ -80,6 +81,8 @@ def lower(
                 steps += (fill_step(*gap) for gap in gaps.pop(target.buffer, ()))
         if group.kind in (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.CONTRACTION):
             steps += _FusedKernel(statements, group, needed).steps()
+        elif next(iter(group.members)).value in statements.roles.fused_scatters:
+            steps.append(_scatter_step(statements, *group.members))
         elif group.kind is Kind.LOOP:
             steps.append(loop_step(statements, next(iter(group.members)), plan))
         elif group.kind is Kind.ROUTINE:
@@ -123,6 +126,12 @@ def _lone_step(statements: Statements, statement: Statement) -> Iterator[Step]:
         work, summary = ReferenceCall(node.op, inputs, target), " by its reference, with no kernel"
     operands = tuple(map(_pointer, (target, *inputs)))
     yield Step(work, operands, (target.buffer,), node.op.name + summary, node.site)
+
+
+def _scatter_step(statements: Statements, statement: Statement) -> Step:
+    assert statement.value is not None and statement.target is not None
+    grid = Group(Kind.INDEXED, squeezed(statement.value.inputs[0].shape), 0)
+    return _FusedKernel(statements, grid, set()).scatter(statement.value, statement.target)
 
 
 def _routine_steps(statements: Statements, statement: Statement) -> Iterator[Step]:
@@ -291,6 +300,19 @@ class _FusedKernel:
         if isinstance(op, RoundedContract):
             kernel = kernel._replace(precision="bfloat16")
         return self._step(kernel, starts)
+
+    def scatter(self, node: Node, table: Layout) -> Step:
+        updates, indices = node.inputs
+        axes, leading = own_axes(updates.shape), len(squeezed(indices.shape))
+        row = self._value(indices, axes[: indices.ndim])
+        first_row = self._access(table, (None, *axes[indices.ndim :]))
+        store = Store(first_row, self._value(updates, axes))
+        body = Body(tuple(self.terms), (store,))
+        starts = self._starts(list(body.accesses()))
+        body = body.with_accesses(lambda access: _rebased(access, starts))
+        self.results.append(table.buffer)
+        kernel = normalize.scatter(self.group.grid, leading, node.shape[0], row, body)
+        return self._step(kernel, starts)._replace(site=node.site)
 
     def _starts(self, accesses: list[Access]) -> dict[int, int]:
         """Move offsets into the pointers, so that kernels which differ only in them are equal."""

@@ -12,7 +12,7 @@ from staticgraph.compiler.passes.internal_ops import Contiguous, PutInPlace
 from staticgraph.compiler.passes.legalize import has_kernel
 from staticgraph.compiler.passes.simplify import squeezed
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.indexed import Take
+from staticgraph.ir.indexed import ScatterAdd, Take
 from staticgraph.ir.movement import Broadcast, Reshape, Transpose
 from staticgraph.ir.op import Kind
 from staticgraph.ir.scan import Scan
@@ -21,6 +21,7 @@ from staticgraph.ir.sources import Input, Iota
 
 _MOST_OPERATIONS = 48
 _MOST_ARRAYS = 8
+_SHORTEST_ROW, _LARGE_GATHER = 8, 1 << 19
 
 
 class Role(enum.Enum):
@@ -62,6 +63,12 @@ def may_stop(node: Node) -> bool:
     return node.op.kind is Kind.CHECK or role_of(node) is Role.REFERENCE
 
 
+def _scatters_rows(node: Node) -> bool:
+    if not isinstance(node.op, ScatterAdd) or node.dtype.kind != "f":
+        return False
+    return bool(squeezed(node.inputs[1].shape)) and bool(squeezed(node.shape[1:]))
+
+
 class _Cost(NamedTuple):
     """Of computing a term where it is used."""
 
@@ -71,7 +78,9 @@ class _Cost(NamedTuple):
 
 
 class Roles:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, fuses_scatters: bool) -> None:
+        self.fused_scatters = set(filter(_scatters_rows, graph.nodes if fuses_scatters else ()))
+        """Those that compute their operands as a map does."""
         self.of = {node: role_of(node) for node in graph.nodes}
         self.size = {node: typical(node.size) for node in graph.nodes}
         self.base: dict[Node, Node] = {}
@@ -87,7 +96,7 @@ class Roles:
         role = self.of[node]
         if isinstance(node.op, PutInPlace):
             return position != 1 or bool(node.op.put.axes)
-        if role is Role.KERNEL:
+        if role is Role.KERNEL and node not in self.fused_scatters:
             is_copied = isinstance(node.op, Scan) and position < node.op.carries
             return node.op.kind is not Kind.REDUCTION and not is_copied
         if role is Role.TERM:
@@ -132,8 +141,17 @@ class Roles:
             else:
                 costs[node] = cost
 
+    def _is_cheap_lookup(self, node: Node) -> bool:
+        """Rows that a gather repeats many times are nearer in their table than in its result."""
+        if not self.fused_scatters or not isinstance(node.op, Take):
+            return False
+        size, (table, indices) = self.size[node], node.inputs
+        is_wide = size >= _SHORTEST_ROW * self.size[indices]
+        return is_wide and size >= max(4 * self.size[table], _LARGE_GATHER)
+
     def _cost(self, node: Node, costs: dict[Node, _Cost]) -> _Cost:
         operations, costly = 1, getattr(node.op, "costly", True)
+        costly = costly and not self._is_cheap_lookup(node)
         arrays: set[Node] = set()
         for base in {self.base[source] for source in node.inputs}:
             if base in costs:

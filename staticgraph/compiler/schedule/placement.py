@@ -17,6 +17,7 @@ from staticgraph.ir.boxes import Box, length, spaced, whole_box
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.op import Kind
+from staticgraph.ir.sizes import is_symbolic
 
 _WIDEST_INTERLEAVE = 4
 _WRITTEN_DENSE = (Kind.CUMULATIVE, Kind.INDEXED, Kind.COLLECTIVE)
@@ -129,7 +130,10 @@ def _gap_boxes(op: Assemble) -> list[Box]:
     borders = []
     for axis, (indices, size) in enumerate(zip(box, op.shape, strict=True)):
         end = indices.start + length(indices)
-        for border in (spaced(0, indices.start), spaced(end, size - end)):
+        sides = [spaced(0, indices.start), spaced(end, size - end)]
+        if indices.start == 1 == size - end and not is_symbolic(size):
+            sides = [spaced(0, 2, end)]
+        for border in sides:
             if length(border) != 0:
                 borders.append((*box[:axis], border, *whole[axis + 1 :]))
     return borders

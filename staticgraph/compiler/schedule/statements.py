@@ -71,8 +71,8 @@ class Statement:
 class Statements:
     """In an order in which they could run, each with those that it must follow."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.roles = roles = Roles(graph)
+    def __init__(self, graph: Graph, fuses_scatters: bool) -> None:
+        self.roles = roles = Roles(graph, fuses_scatters)
         stops = list(filter(may_stop, graph.nodes))
         early, nodes = ordered(graph, stops)
         # A loop writes all its results, whichever of them a check needs.
@@ -153,6 +153,11 @@ class Statements:
             (source,) = value.inputs
             statement.kind, statement.shape = Kind.REDUCTION, source.shape
             statement.reads += self._reads(statement, source, own_axes(source.shape))
+        elif value in self.roles.fused_scatters:
+            statement.kind = Kind.INDEXED
+            for source in value.inputs:
+                reads = self._reads(statement, source, own_axes(source.shape))
+                statement.reads += [Read(node, None) for node, _ in reads]
         else:
             statement.kind = Kind.OPAQUE if role is Role.REFERENCE else value.op.kind
             statement.reads += [Read(source, None) for source in value.inputs]

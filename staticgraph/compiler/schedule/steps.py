@@ -14,7 +14,7 @@ from staticgraph.ir.op import Kind, Op, suspended
 from staticgraph.ir.sizes import is_symbolic
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array, Shape
-from staticgraph_kernels.description import Allreduce, Check, Contract, Map, Reduce
+from staticgraph_kernels.description import Allreduce, Check, Contract, Map, Reduce, ScatterMap
 
 
 @dataclass(eq=False)
@@ -138,7 +138,7 @@ def final_error(refusal: Exception) -> BaseException:
 _REDUCTION_NAMES = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 
 
-def summarize(kernel: Map | Reduce | Contract) -> str:
+def summarize(kernel: Map | Reduce | Contract | ScatterMap) -> str:
     """Return a fused kernel's form and the operations in it."""
     silent = ("load", "constant", "index", "cast", "product")
     words = [
@@ -148,6 +148,8 @@ def summarize(kernel: Map | Reduce | Contract) -> str:
     ]
     words = list(dict.fromkeys(words))
     grid = format_grid(kernel.shape)
+    if isinstance(kernel, ScatterMap):
+        return " | ".join([f"scatter_add {grid}", *words])
     if isinstance(kernel, Contract):
         return " | ".join([f"contract {grid} over {format_grid(kernel.depth)}", *words])
     return " | ".join([f"{type(kernel).__name__.lower()} {grid}", *(words or ["copy"])])

@@ -61,6 +61,7 @@ class CpuTarget(Target):
     overlaps_collectives = True
     runs_routines = True
     puts_in_order = True
+    fuses_scatters = True
 
     def __init__(self, threads: int | None = None) -> None:
         threads = threads or current_cpu().threads
