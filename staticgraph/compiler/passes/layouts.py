@@ -11,7 +11,7 @@ from staticgraph.compiler.passes.internal_ops import Contiguous
 from staticgraph.compiler.passes.rewriting import Rules
 from staticgraph.ir import ops
 from staticgraph.ir.graph import Node
-from staticgraph.ir.movement import Assemble, Transpose, inverse_axes
+from staticgraph.ir.movement import Assemble, Reshape, Transpose, Window, inverse_axes
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Reduction
 from staticgraph.ir.sizes import typical
@@ -46,6 +46,37 @@ def transpose_after_reduction(node: Node) -> Node | None:
     return None
 
 
+def transpose_after_squeeze(node: Node) -> Node | None:
+    """Go on past the reshape that drops a reduction's axes."""
+    match node:
+        case Node(Reshape(shape), [Node(Transpose(order), [Node(Reduction(axes)) as x])]):
+            kept = [axis for axis in order if axis not in axes]
+            if shape == tuple([x.shape[axis] for axis in kept]):
+                inner = ops.reshape(x, [x.shape[axis] for axis in sorted(kept)])
+                return ops.transpose(inner, map(sorted(kept).index, kept))
+    return None
+
+
+def transpose_after_windows(node: Node) -> Node | None:
+    """Let a pooling's windows slide over the NHWC image itself, so that its result is NHWC too."""
+    inputs = [_channels_last_windows(x) or x for x in node.inputs]
+    if inputs == list(node.inputs) or isinstance(node.op, Contiguous):
+        return None
+    return Node(node.op, inputs)
+
+
+def _channels_last_windows(node: Node) -> Node | None:
+    match node:
+        case Node(Window(window, strides, dilations), [Node(Transpose(axes), [x])]):
+            rank = len(window)
+            if axes == (0, rank + 1, *range(1, rank + 1)):
+                windows = Window((*window, 1), (*strides, 1), (*dilations, 1))(x)
+                if windows.shape[1 : rank + 1] == node.shape[2 : rank + 2]:
+                    windows = ops.reshape(windows, windows.shape[:-1])
+                    return ops.transpose(windows, (*axes, *range(rank + 2, node.ndim)))
+    return None
+
+
 def transpose_after_assembly(node: Node) -> Node | None:
     turn, op = max(node.inputs, key=lambda x: typical(x.size)).op, node.op
     assert isinstance(op, Assemble)
@@ -58,7 +89,8 @@ def transpose_after_assembly(node: Node) -> Node | None:
 
 
 LAYOUTS: Rules = {
-    Kind.ELEMENTWISE: (transpose_after_elementwise,),
-    Kind.REDUCTION: (transpose_after_reduction,),
+    Kind.ELEMENTWISE: (transpose_after_windows, transpose_after_elementwise),
+    Kind.REDUCTION: (transpose_after_windows, transpose_after_reduction),
+    Kind.VIEW: (transpose_after_squeeze,),
     Kind.ASSEMBLY: (transpose_after_assembly,),
 }

@@ -11,7 +11,7 @@ from staticgraph.compiler.passes.rewriting import Rules, rewrite
 from staticgraph.ir import ops
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.indexed import CheckRange
-from staticgraph.ir.movement import Transpose
+from staticgraph.ir.movement import Reshape, Slice, Transpose, Window, inverse_axes
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import LONGEST_RUN, Contract, Sum
 from staticgraph.ir.routines import Call
@@ -19,6 +19,8 @@ from staticgraph.ir.scan import Result
 from staticgraph.ir.sizes import is_symbolic, typical
 from staticgraph.ir.spec import INDEX
 from staticgraph_kernels import elementwise
+
+_LEAST_REUSE = 8  # Of a weight, for a copy in another order to pay.
 
 
 def has_kernel(node: Node) -> bool:
@@ -64,16 +66,40 @@ def contraction_of(node: Node) -> tuple[Contract, dict[str, int]]:
     return op, dict(zip(op.left + op.right, a.shape + b.shape, strict=True))
 
 
-def multiply_thin_products(node: Node) -> Node | None:
+def _channel_of_windows(x: Node, letters: str) -> str | None:
+    """Return the axis that is innermost in memory, if `x` is the windows of an NHWC image."""
+    if not isinstance(x.op, Window):
+        return None
+    leading = range(1, x.ndim - 2 * len(x.op.window))
+    channels = [letters[axis] for axis in leading if x.shape[axis] != 1]
+    while isinstance(x.op, Window | Slice | Reshape):
+        (x,) = x.inputs
+    return channels[-1] if channels and isinstance(x.op, Transpose) else None
+
+
+def _with_innermost(x: Node, axis: int) -> Node:
+    """Return `x` as a view of a copy in which `axis` is innermost. Its slices share that copy."""
+    if isinstance(x.op, Slice):
+        return x.op(_with_innermost(x.inputs[0], axis))
+    if math.prod(x.shape[axis + 1 :]) == 1:
+        return x
+    order = (*range(axis), *range(axis + 1, x.ndim), axis)
+    return ops.transpose(Contiguous()(ops.transpose(x, order)), inverse_axes(order))
+
+
+def is_thin(node: Node) -> bool:
     """A product with one row, one column or nothing to sum reuses no operand: it needs no tile."""
     op, sizes = contraction_of(node)
-    wide = [axis for axis in sizes if sizes[axis] != 1]
-    rows, columns, depth = (
-        [axis for axis in wide if axis not in lacking] for lacking in (op.right, op.left, op.result)
-    )
-    if rows and columns and depth and node.dtype.kind == "f":
+    wide = {axis for axis in sizes if sizes[axis] != 1}
+    return any(wide <= set(letters) for letters in (op.left, op.right, op.result))
+
+
+def multiply_thin_products(node: Node) -> Node | None:
+    """Make a sum of products of it. A depthwise convolution's channels stay innermost."""
+    if not is_thin(node) and node.dtype.kind == "f":
         return None
-    a, b = node.inputs
+    (op, sizes), (a, b) = contraction_of(node), node.inputs
+    depth = [axis for axis in sizes if sizes[axis] != 1 and axis not in op.result]
     a_size, b_size = typical(a.size), typical(b.size)
     larger = op.left if a_size >= b_size else op.right
     order = [axis for axis in op.result if axis not in larger] + list(larger)
@@ -81,6 +107,14 @@ def multiply_thin_products(node: Node) -> Node | None:
         a_size, b_size
     ):
         order = list(op.result) + [axis for axis in larger if axis not in op.result]
+    if lane := _channel_of_windows(a, op.left):
+        lost = [axis for axis in op.left if axis not in op.result]
+        if op.left[0] in lost:  # A weight's gradient, which is summed example by example.
+            order = [*lost, *op.result]
+        else:
+            order = [*op.result, *lost]
+            if lane in op.right and _LEAST_REUSE * b_size <= a_size:
+                b = _with_innermost(b, op.right.index(lane))
 
     def spread(x: Node, letters: str) -> Node:
         turned = ops.transpose(x, [letters.index(axis) for axis in order if axis in letters])

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from staticgraph.compiler.passes.internal_ops import PartialReduction
-from staticgraph.compiler.passes.legalize import contraction_of
+from staticgraph.compiler.passes.legalize import contraction_of, is_thin
 from staticgraph.ir import ops
 from staticgraph.ir.boxes import spaced, whole_box
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.movement import Slice
+from staticgraph.ir.movement import Slice, Window
 from staticgraph.ir.reductions import Contract, Reduction
 from staticgraph.ir.sizes import is_symbolic, typical
 
@@ -28,6 +28,8 @@ def split_k(graph: Graph, threads: int) -> dict[Node, Node]:
     for node in graph.nodes:
         if not isinstance(node.op, Contract) or node.dtype.kind != "f":
             continue
+        if isinstance(node.inputs[0].op, Window) and is_thin(node):
+            continue  # It becomes a reduction, whose chunks fit a cache.
         op, sizes = contraction_of(node)
         depth = typical(math.prod(size for axis, size in sizes.items() if axis not in op.result))
         batch = set(op.left) & set(op.right) & set(op.result)

@@ -6,18 +6,18 @@ channels last, where kernels vectorise. A reference copies the windows and calls
 
 from __future__ import annotations
 
-import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from staticgraph.functions.conv.phases import Phases, part
 from staticgraph.functions.conv.sliding import Fold, Sliding
 from staticgraph.ir import Array, Spec, Value, operation, ops
 from staticgraph.ir.bfloat16 import at_precision
-from staticgraph.ir.boxes import length, spaced, whole_box
-from staticgraph.ir.movement import Assemble, Slice
-from staticgraph.ir.sizes import fixed, is_symbolic, larger
+from staticgraph.ir.boxes import spaced
+from staticgraph.ir.movement import Assemble
+from staticgraph.ir.sizes import typical
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import array_module
 
@@ -107,31 +107,6 @@ class Convolution(Grouped):
         return self.sibling(ConvolutionWeightGradient)(x, gy) if wrt == 1 else _bias_gradient(gy)
 
 
-class _Phase(NamedTuple):
-    """Along one axis, the pixels that lie a stride apart and so meet the same taps."""
-
-    pixels: Any
-    taps: range  # Descending, so that the positions that they read ascend.
-    reads: Any  # It may reach outside the positions, where there are zeros.
-    spacing: int  # Between the positions that successive taps read.
-
-
-def _phases(size: int, window: int, stride: int, dilation: int, before: int) -> list[_Phase]:
-    window, stride, before = fixed(window), fixed(stride), fixed(before)
-    common = math.gcd(stride, dilation)
-    counts = [(size - first - 1) // stride + 1 for first in range(stride - 1)]
-    counts.append(size - sum(counts))  # So it is plain, for a symbolic size, that none is left out.
-    phases = []
-    for first, count in enumerate(counts):
-        met = [tap for tap in range(window) if (first + before - tap * dilation) % stride == 0]
-        if met and (is_symbolic(count) or count):
-            low, high = ((first + before - tap * dilation) // stride for tap in (met[-1], met[0]))
-            taps = range(met[-1], met[0] - 1, -(stride // common))
-            pixels, reads = spaced(first, count, stride), spaced(low, high - low + count)
-            phases.append(_Phase(pixels, taps, reads, dilation // common))
-    return phases
-
-
 @operation
 class Deconvolution(Grouped):
     """(y, W[, b]) -> x: the transpose of `Convolution`, and so its gradient for `x`."""
@@ -140,33 +115,35 @@ class Deconvolution(Grouped):
         return Spec((y.shape[0], W.shape[1] * self.groups, *self.size), y.dtype)
 
     def expand(self, y: Any, W: Any, *b: Any) -> Value:
+        if {*self.positions, *self.strides, *self.dilations} == {1}:
+            return self.channels_first(self._of_one_position(y, W), b)
         # Each phase is a correlation with stride 1, so no inserted zero is ever multiplied.
         rank, batch, channels = len(self.size), y.shape[0], W.shape[1] * self.groups
         shape = (batch, *self.size, channels)
-        befores = [before for before, _ in self.pads]
-        axes = list(map(_phases, self.size, self.window, self.strides, self.dilations, befores))
-        if not all(axes):
+        phases = Phases(self)
+        if not all(phases.axes):
             return self.channels_first(ops.full(shape, 0, y), b)
-        widths = [
-            (
-                larger(0, *(-p.reads.start for p in axis)),
-                larger(0, *(p.reads.start + length(p.reads) - n for p in axis)),
-            )
-            for axis, n in zip(axes, self.positions, strict=True)
-        ]
-        padded, W = self.split(ops.pad(y, widths), 1), self.split(W, 0)
+        padded, W = self.split(ops.pad(y, phases.widths), 1), self.split(W, 0)
         parts, boxes = [], []
-        for phases in itertools.product(*axes):
-            reads = [
-                spaced(phase.reads.start + before, length(phase.reads))
-                for phase, (before, _) in zip(phases, widths, strict=True)
-            ]
-            pixels, taps, _, spacing = zip(*phases, strict=True)
-            windows = ops.windows(_part(padded, reads), tuple(map(len, taps)), (1,) * rank, spacing)
-            parts.append(self.merge(self.contract("ngoPK,gocK->nPgc", windows, _part(W, taps))))
+        for pixels, taps, reads, spacing in phases:
+            windows = ops.windows(part(padded, reads), tuple(map(len, taps)), (1,) * rank, spacing)
+            parts.append(self.merge(self.contract("ngoPK,gocK->nPgc", windows, part(W, taps))))
             boxes.append((spaced(0, batch), *pixels, spaced(0, channels)))
         x = parts[0] if parts[0].shape == shape else Assemble(shape, tuple(boxes))(*parts)
         return self.channels_first(x, b)
+
+    def _of_one_position(self, y: Value, W: Value) -> Value:
+        """Each pixel is one tap's product. The others would meet only the zeros beyond the edge."""
+        rank, W = len(self.size), self.split(W, 0)
+        x = self.merge(
+            self.contract("ngo,gocK->nKgc", self.split(ops.reshape(y, y.shape[:2]), 1), W)
+        )
+        # Those zeros make NaN of a weight that is not finite, as they do at any other size.
+        faults = ops.sum(ops.cast(ops.not_equal(W * 0, 0), np.int32), -rank - 2)
+        faults = ops.reshape(faults, (x.shape[-1], *self.window))
+        others = ops.sum(faults, range(1, rank + 1), keepdims=True) - faults
+        x = ops.where(ops.transpose(ops.equal(others, 0), (*range(1, rank + 1), 0)), x, math.nan)
+        return ops.pad(x, [*[(-before, -after) for before, after in self.pads], (0, 0)])
 
     def reference(self, y: Any, W: Any, *b: Any) -> Array:
         if not unpatched.isfinite(
@@ -185,13 +162,6 @@ class Deconvolution(Grouped):
         return self.sibling(ConvolutionWeightGradient)(gx, y) if wrt == 1 else _bias_gradient(gx)
 
 
-def _part(x: Value, ranges: Any) -> Value:
-    """Slice the last axes."""
-    whole = whole_box(x.shape)
-    box = (*whole[: -len(ranges)], *ranges)
-    return x if box == whole else Slice(box)(x)
-
-
 @operation
 class ConvolutionWeightGradient(Grouped):
     """(x, gy) -> gW."""
@@ -202,7 +172,15 @@ class ConvolutionWeightGradient(Grouped):
     def expand(self, x: Any, gy: Any) -> Value:
         rank = len(self.size)
         gy = ops.reshape(gy, gy.shape[:2] + self.positions)  # Symbols may spell these otherwise.
-        gW = self.contract("ngcPK,ngoP->Kcgo", self.grouped_windows(x), self.split(gy, 1))
+        windows, rows = self.grouped_windows(x), math.prod((gy.shape[0], *self.positions))
+        if self.groups == 1 and typical(rows) < typical(gy.shape[1]):
+            # A copy of the windows is less to move than a result in another order than the weights.
+            positions, taps = range(2, rank + 2), range(rank + 2, 2 * rank + 2)
+            columns = ops.transpose(windows, (0, *positions, 1, *taps))
+            shape = (gy.shape[0], *self.positions, math.prod((x.shape[1], *self.window)))
+            gW = self.contract("noP,nPc->oc", gy, ops.reshape(columns, shape))
+            return ops.reshape(gW, self.infer(x, gy).shape)
+        gW = self.contract("ngcPK,ngoP->Kcgo", windows, self.split(gy, 1))
         return ops.transpose(self.merge(gW), (rank + 1, rank, *range(rank)))
 
     def reference(self, x: Any, gy: Any) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from staticgraph.core.recording import handed_out
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.errors import ShapeError
 from staticgraph.functions.arguments import widened, without_negative_zero
+from staticgraph.functions.conv.phases import fold_by_phases
 from staticgraph.functions.conv.sliding import (
     Fold,
     Sizes,
@@ -19,7 +21,9 @@ from staticgraph.functions.conv.sliding import (
     smallest_size,
     with_rank,
 )
-from staticgraph.ir import Array, Saves, Spec, Value, describe, operation, ops
+from staticgraph.ir import Array, Saves, Shape, Spec, Value, describe, operation, ops
+from staticgraph.ir.movement import Window
+from staticgraph.ir.sizes import typical
 from staticgraph.ir.sources import Iota
 from staticgraph.support import unpatched
 
@@ -31,6 +35,7 @@ __all__ = [
 ]  # fmt: skip
 
 _TAP = np.dtype(np.int32)
+_FEWEST_CHANNELS = 8  # To fill a vector.
 
 
 class Pooling(Sliding):
@@ -63,6 +68,28 @@ def _per_window(y: Value, op: Sliding) -> Value:
 def _tap_numbers(like: Value, op: Sliding) -> Value:
     ramp = Iota(math.prod(op.window), _TAP)(like)
     return ops.reshape(ramp, op.window)
+
+
+def _woven(y: Value) -> Value:
+    """(n, c, h, w) -> (n, h, 1, w, 1, c, 1), where each window's taps follow its position."""
+    last = ops.transpose(y, (0, *range(2, len(y.shape)), 1))
+    return ops.reshape(last, (y.shape[0], *[n for size in last.shape[1:] for n in (size, 1)]))
+
+
+def _fold_woven(windows: Value, op: Sliding) -> Value:
+    """As `Fold`, with the channels last, where the convolutions around a pooling have them."""
+    rank = len(op.window)
+    batch, channels, pairs = windows.shape[0], windows.shape[-2], range(1, 2 * rank + 3)
+    windows = ops.transpose(without_negative_zero(windows), (0, *pairs[::2], *pairs[1::2]))
+    sliding = Window((*op.window, 1), (*op.strides, 1), (*op.dilations, 1))
+    padded = Spec((batch, *op.padded_size, channels), windows.dtype)
+    crops = [(-before, -after) for before, after in op.pads]
+    image = ops.pad(sliding.vjp(0, windows, windows, padded), [*crops, (0, 0)])
+    return ops.transpose(image, (0, rank + 1, *range(1, rank + 1)))
+
+
+def _woven_taps(op: Sliding) -> Shape:
+    return (1, *[n for size in op.window for n in (1, size)], 1, 1)
 
 
 @operation
@@ -121,12 +148,24 @@ class MaxUnpooling(Sliding):
     def chosen(self, indices: Value) -> Value:
         return ops.equal(_per_window(indices, self), _tap_numbers(indices, self))
 
-    def expand(self, y: Any, indices: Any) -> Value:
+    def folded(self, y: Value, indices: Value) -> Value:
         return self.sibling(Fold)(ops.where(self.chosen(indices), _per_window(y, self), 0))
+
+    def expand(self, y: Any, indices: Any) -> Value:
+        if not self.tiles:
+
+            def term(tap: int, y: Value, indices: Value) -> Value:
+                return ops.where(ops.equal(indices, tap), y, 0)
+
+            return fold_by_phases(self, term, y, indices)
+        if typical(y.shape[1]) < _FEWEST_CHANNELS:
+            return self.folded(y, indices)
+        taps = ops.reshape(_tap_numbers(indices, self), _woven_taps(self))
+        return _fold_woven(ops.where(ops.equal(_woven(indices), taps), _woven(y), 0), self)
 
     def reference(self, y: Any, indices: Any) -> Array:
         if math.prod(self.positions) == 1:
-            return self.expand(y, indices)
+            return self.folded(y, indices)
         total = np.zeros_like(y, shape=y.shape[:2] + self.padded_size)
         is_finite = bool(
             unpatched.isfinite(y).all()
@@ -192,6 +231,14 @@ class Unpooling(Sliding):
         return Spec(y.shape[:2] + self.size, y.dtype)
 
     def expand(self, y: Any) -> Value:
+        if not self.tiles:
+            return fold_by_phases(self, lambda _, y: y, y)
+        if typical(y.shape[1]) < _FEWEST_CHANNELS:
+            return self.reference(y)
+        y = _woven(y)
+        return _fold_woven(ops.broadcast_to(y, tuple(map(mul, y.shape, _woven_taps(self)))), self)
+
+    def reference(self, y: Any) -> Array:
         return self.sibling(Fold)(ops.broadcast_to(_per_window(y, self), y.shape + self.window))
 
     def vjp(self, wrt: int, gx: Any, x: Any, y: Any) -> Value:

@@ -190,6 +190,12 @@ class Sliding(Composite):
         return tuple([get_conv_outsize(n, k, s, 0, d=d) for n, k, s, d in axes])
 
     @property
+    def tiles(self) -> bool:
+        """Tell whether the windows lie side by side, with no overlap and no gap."""
+        axes = zip(self.positions, self.window, self.strides, self.dilations, strict=True)
+        return all([d == 1 and (count == 1 or k == s) for count, k, s, d in axes])
+
+    @property
     def tap_axes(self) -> tuple[int, ...]:
         return tuple(range(-len(self.window), 0))
 

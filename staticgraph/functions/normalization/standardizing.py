@@ -134,6 +134,50 @@ class LayerNormalization(Standardization):
 
 
 @operation
+class GroupNormalization(Standardization):
+    """As `BatchNormalization`, but each sample's statistics are shared by a group of channels.
+
+    Sums run over the positions, `axes`, first and over a group afterwards. So the large arrays keep
+    their shape and their layout, and one pair of sums serves all three gradients.
+    """
+
+    groups: int
+
+    def expand(self, x: Any, mean: Any, inv_std: Any, gamma: Any, beta: Any) -> Value:
+        return (x - mean) * (gamma * inv_std) + beta
+
+    def vjp(
+        self, wrt: int, gy: Any, y: Any, x: Any, mean: Any, inv_std: Any, gamma: Any, beta: Any
+    ) -> Value | None:
+        if wrt == 0:
+            gradient = GroupNormalizationGradient(self.axes, self.eps, self.groups)
+            return gradient(gy, x, mean, inv_std, gamma)
+        if wrt == 3:
+            return self.total(gy * (x - mean)) * inv_std
+        return self.total(gy) if wrt == 4 else None
+
+
+@operation
+class GroupNormalizationGradient(Standardization):
+    """(gy, x, mean, inv_std, gamma) -> gx."""
+
+    groups: int
+
+    def expand(self, gy: Any, x: Any, mean: Any, inv_std: Any, gamma: Any) -> Value:
+        centered, share = x - mean, inv_std / self.count(x)
+        ggamma = self.total(gy * centered) * inv_std
+        slope = _group_mean(ggamma * gamma, self.groups) * inv_std * share
+        offset = _group_mean(self.total(gy) * gamma, self.groups) * share
+        return gy * (gamma * inv_std) - (centered * slope + offset)
+
+
+def _group_mean(x: Value, groups: int) -> Value:
+    """Give each channel of (batch, channels, 1, ...) the mean of its group."""
+    grouped = ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups))
+    return ops.reshape(ops.broadcast_to(ops.Mean((2,))(grouped), grouped.shape), x.shape)
+
+
+@operation
 class FixedBatchNormalization(Standardization):
     """(x, gamma, beta, mean, var), with statistics that do not come from `x`."""
 
@@ -370,6 +414,15 @@ def layer_normalization(
     return ops.cast(_normalize_samples(wide, (last,), gamma, beta, eps), x.dtype)
 
 
+def _normalize_images(x: Value, groups: int, gamma: Value, beta: Value, eps: float) -> Value:
+    op = GroupNormalization(tuple(range(2, len(x.shape))), float(eps), groups)
+    mean = _group_mean(ops.Mean(op.axes)(x), groups)
+    centered = x - mean
+    var = _group_mean(op.total(centered * centered) / op.count(x), groups)
+    gamma, beta = (ops.reshape(p, mean.shape[1:]) for p in (gamma, beta))
+    return op(x, mean, inverse_deviation(var, eps), gamma, beta)
+
+
 def group_normalization(
     x: VariableLike, groups: int, gamma: VariableLike, beta: VariableLike, eps: float = 1e-5
 ) -> Variable:
@@ -379,6 +432,8 @@ def group_normalization(
     if wide.ndim < 2 or groups < 1 or x.shape[1] % groups:
         raise ValueError(f"the channels of {describe(x)} do not split into {groups} equal groups")
     require_shape("group_normalization", x, x.shape[1:2], gamma, beta)
+    if wide.ndim > 2 and 0 not in wide.shape:
+        return ops.cast(_normalize_images(wide, groups, gamma, beta, eps), x.dtype)
     channels = (groups, x.shape[1] // groups)
     grouped = ops.reshape(wide, (x.shape[0], *channels, *x.shape[2:]))
     gamma, beta = (ops.reshape(p, channels + (1,) * (wide.ndim - 2)) for p in (gamma, beta))
