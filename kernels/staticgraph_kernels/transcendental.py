@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from staticgraph_kernels.arithmetic import Lanes
 
@@ -41,35 +43,47 @@ _FORMATS = {
 }
 
 
+@functools.cache
+def _economized(reach: float, terms: int, first: int, rate: float = 1) -> list[float]:
+    """Return a series for exp(rate * r), from the power `first` on, that holds while |r| < reach.
+
+    It takes a term fewer than Taylor's.
+    """
+    powers = range(first, first + terms + 4)
+    taylor = Polynomial([rate**k / math.factorial(k) for k in powers])
+    shorter = taylor.convert([-reach, reach], Chebyshev).cutdeg(terms - 1)
+    return list(map(float, shorter.convert(kind=Polynomial).coef))
+
+
+def _in_halves(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    """Sum even and odd powers apart. Horner's one chain would leave the multipliers waiting."""
+    square = x * x
+    return square.polynomial(coefficients[1::2]).fma(x, square.polynomial(coefficients[::2]))
+
+
+def _nearest_power(x: Lanes, factor: Any, lift: int = 0) -> tuple[Lanes, Lanes]:
+    """Return the whole number n nearest to `x * factor`, and 2 ** (n + lift) if that is normal."""
+    form = _FORMATS[x.dtype]
+    rounder = form.rounder + form.bias + lift
+    shifted = x.fma(factor, rounder)
+    power = shifted.convert("bitcast", form.integer) << form.mantissa_bits
+    return shifted - rounder, power.convert("bitcast", x.dtype)
+
+
 def _reduced(x: Lanes, n: Lanes) -> Lanes:
     """Return x - n ln 2."""
     form = _FORMATS[x.dtype]
     return n.fma(-form.ln2_low, n.fma(-form.ln2_high, x))
 
 
-def _split_exponential(x: Lanes) -> tuple[Lanes, Lanes]:
-    """Return an integer n and a small p such that exp(x) = 2**n * (1 + p)."""
-    form = _FORMATS[x.dtype]
-    shifted = x.fma(1 / math.log(2), form.rounder)
-    r = _reduced(x, shifted - form.rounder)
-    series = r.polynomial([1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    origin = x.like(form.rounder).convert("bitcast", form.integer)
-    return shifted.convert("bitcast", form.integer) - origin, (r * r).fma(series, r)
+def _small_expm1(r: Lanes) -> Lanes:
+    series = _economized(math.log(2) / 2, _FORMATS[r.dtype].exp_terms - 1, 2)
+    return (r * r).fma(_in_halves(r, series), r)
 
 
 def _power_of_two(n: Lanes, dtype: str) -> Lanes:
     form = _FORMATS[dtype]
     return ((n + form.bias) << form.mantissa_bits).convert("bitcast", dtype)
-
-
-def exp(x: Lanes) -> Lanes:
-    form = _FORMATS[x.dtype]
-    # Lanes that round to zero are computed at 0 instead: underflow is slow on some CPUs.
-    vanishes = x < vanishing_point(x.dtype)
-    n, p = _split_exponential(vanishes.choose(0, x.at_most((form.bias + 2) * math.log(2))))
-    half = n >> 1  # Two factors reach subnormals and infinity, which one exponent cannot.
-    first = _power_of_two(half, x.dtype)
-    return vanishes.choose(0, p.fma(first, first) * _power_of_two(n - half, x.dtype))
 
 
 def vanishing_point(dtype: str) -> float:
@@ -78,41 +92,44 @@ def vanishing_point(dtype: str) -> float:
     return -(form.bias + form.mantissa_bits) * math.log(2)
 
 
-@functools.cache
-def _exp_series(dtype: str) -> list[float]:
-    """Fit exp where `_reduced` leaves its argument. A term fewer than Taylor's is as close."""
-    reach, terms = math.log(2) / 2, _FORMATS[dtype].exp_terms
-    taylor = np.polynomial.Polynomial([1 / math.factorial(k) for k in range(2, terms + 3)])
-    economized = taylor.convert([-reach, reach], np.polynomial.Chebyshev).cutdeg(terms - 3)
-    return [1, 1, *map(float, economized.convert(kind=np.polynomial.Polynomial).coef)]
+def exp(x: Lanes) -> Lanes:
+    form = _FORMATS[x.dtype]
+    # Lanes that round to zero are computed at 0 instead: underflow is slow on some CPUs.
+    vanishes = x < vanishing_point(x.dtype)
+    x = vanishes.choose(0, x.at_most((form.bias + 2) * math.log(2)))
+    shifted = x.fma(1 / math.log(2), form.rounder)
+    p = _small_expm1(_reduced(x, shifted - form.rounder))
+    origin = x.like(form.rounder).convert("bitcast", form.integer)
+    n = shifted.convert("bitcast", form.integer) - origin
+    half = n >> 1  # Two factors reach subnormals and infinity, which one exponent cannot.
+    first = _power_of_two(half, x.dtype)
+    return vanishes.choose(0, p.fma(first, first) * _power_of_two(n - half, x.dtype))
 
 
 def exp_of_negative(x: Lanes) -> Lanes:
     """`exp` for x that is at most 0, or NaN, as in a softmax. It takes a third less."""
-    form, lift = _FORMATS[x.dtype], 64
-    vanishes = x < vanishing_point(x.dtype)
+    vanishes, lift = x < vanishing_point(x.dtype), 64
     x = vanishes.choose(0, x)
     # The power of two is lifted out of the subnormals, and the series is lowered to match.
-    rounder = form.rounder + form.bias + lift
-    shifted = x.fma(1 / math.log(2), rounder)
-    series = _reduced(x, shifted - rounder).polynomial([c / 2**lift for c in _exp_series(x.dtype)])
-    power = shifted.convert("bitcast", form.integer) << form.mantissa_bits
-    return vanishes.choose(0, series * power.convert("bitcast", x.dtype))
-
-
-def _moderate_expm1(x: Lanes) -> Lanes:
-    n, p = _split_exponential(x)
-    scale = _power_of_two(n, x.dtype)
-    return p.fma(scale, scale - 1)
+    n, power = _nearest_power(x, 1 / math.log(2), lift)
+    series = [1, 1, *_economized(math.log(2) / 2, _FORMATS[x.dtype].exp_terms - 2, 2)]
+    return vanishes.choose(0, _reduced(x, n).polynomial([c / 2**lift for c in series]) * power)
 
 
 def expm1(x: Lanes) -> Lanes:
-    moderate = _moderate_expm1(x.at_least(-50).at_most(50)).intrinsic("copysign", x)
-    return (x > 50).choose(exp(x), moderate)
+    moderate = x.at_least(-50).at_most(50)
+    n, power = _nearest_power(moderate, 1 / math.log(2))
+    y = _small_expm1(_reduced(moderate, n)).fma(power, power - 1)
+    return (x > 50).choose(exp(x), y.intrinsic("copysign", x))
 
 
 def tanh(x: Lanes) -> Lanes:
-    grown = _moderate_expm1(abs(x).at_most(20) * 2)
+    size = abs(x).at_most(20)
+    n, power = _nearest_power(size, 2 / math.log(2))
+    # One part of ln 2 will do: the larger n is, the flatter is tanh.
+    r = n.fma(-math.log(2), size + size)
+    series = _economized(math.log(2) / 2, _FORMATS[x.dtype].exp_terms - 2, 2)
+    grown = (r * r).fma(_in_halves(r, series), r).fma(power, power - 1)
     return (grown / (grown + 2)).intrinsic("copysign", x)
 
 
@@ -142,19 +159,23 @@ def log1p(x: Lanes) -> Lanes:
 
 @functools.cache
 def _erf_series() -> list[float]:
-    """Fit -log(erfc(x)) / x, which is nearly straight, on [0, 4] mapped to [-1, 1]."""
-    target = np.vectorize(lambda t: -math.log(math.erfc(2 * t + 2)) / (2 * t + 2))
-    chebyshev = np.polynomial.chebyshev
-    return chebyshev.cheb2poly(chebyshev.chebinterpolate(target, 13)).tolist()
+    """Fit log2(erfc(x)) / x, which is nearly straight, as closely as erf feels it at each x."""
+    x = 2 - 2 * np.cos(np.linspace(0, math.pi, 200)[1:])
+    rest = np.array(list(map(math.erfc, x)))
+    fit = Polynomial.fit(x, np.log2(rest) / x, 8, w=x * (rest + 1e-4) / (1 - rest))
+    return list(map(float, fit.convert().coef))
 
 
 def erf(x: Lanes) -> Lanes:
     if x.dtype == "f8":
         return x.library("erf")
-    size = abs(x).at_most(4)
-    return _moderate_expm1(-size * size.fma(0.5, -1).polynomial(_erf_series())).intrinsic(
-        "copysign", x
-    )
+    size, (first, *others) = abs(x).at_most(4), _erf_series()
+    slope = _in_halves(size, others).fma(size, first)
+    n, power = _nearest_power(size, slope)
+    r = size.fma(slope, -n)
+    series = _economized(0.5, 6, 1, math.log(2))
+    growth = _in_halves(r, series[1:]).fma(r, series[0])
+    return growth.fma(r * power, power - 1).intrinsic("copysign", x)
 
 
 def _sinusoid(x: Lanes, name: str) -> Lanes:
