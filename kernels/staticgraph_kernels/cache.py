@@ -74,7 +74,7 @@ class DiskCache:
             try:
                 with open(descriptor, "wb") as file:
                     file.write(_seal(key, content) + content)
-                os.replace(temporary, self.folder / (key + _SUFFIX))
+                system.replace(temporary, self.folder / (key + _SUFFIX))
             except BaseException:
                 os.unlink(temporary)
                 raise

@@ -33,7 +33,7 @@ def graphs():
     [
         ("aarch64-unknown-linux-gnu", "neoverse-n1", 16, 32),
         ("arm64-apple-darwin", "apple-m1", 16, 32),
-        ("x86_64-unknown-linux-gnu", "haswell", 32, 16),
+        ("x86_64-pc-windows-msvc-elf", "haswell", 32, 16),
         ("x86_64-unknown-linux-gnu", "skylake-avx512", 64, 32),
     ],
 )
@@ -43,7 +43,8 @@ def test_kernels_assemble_and_call_only_the_c_library(
     monkeypatch.setattr(native, "is_x86", lambda: triple.startswith("x86"))
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
+    relocation = "static" if native.is_x86() else "default"
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, reloc=relocation)
     target = Cpu(vector_bytes, registers, 1 << 20, threads=2)
     steps = [step for graph in graphs() for step in make_schedule(graph, CpuTarget(2)).steps]
     kernels = {tabulated(step.work)[0] for step in steps if isinstance(step.work, Kernel)}
