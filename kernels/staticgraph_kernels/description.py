@@ -143,6 +143,13 @@ class Reduce(NamedTuple):
     body: Body
 
 
+class Panels(NamedTuple):
+    """Column `c` lies at `c // width * pitch + c % width`. The last panel is whole in memory."""
+
+    width: int
+    pitch: int
+
+
 class Contract(NamedTuple):
     """The sum of `a * b` over the `depth` axes, then `body` as its epilogue.
 
@@ -156,7 +163,10 @@ class Contract(NamedTuple):
     b: Access
     body: Body
     precision: str = "float32"
-    """With "bfloat16", `a` and `b` hold only values of that type, so a backend may narrow them."""
+    """With "bfloat16", `a` and `b` hold only values of that type, so a backend may narrow them.
+    As "u4", which a backend need not take, each holds two, and both products are added."""
+    panels: Panels | None = None
+    """How the columns of a `b` lie that was packed for this backend. Otherwise its stride says."""
 
 
 class ScatterAdd(NamedTuple):
@@ -477,8 +487,18 @@ def reaches(kernel: Kernel | ScatterMap | Attention | Routine | Allreduce) -> It
                 yield reach._replace(extents=extents, premises=(rows - 1,))
             elif term.op == "load" and term.access is not None:
                 yield _reach(term.access, shape, kept)
-        for access in (kernel.a, kernel.b) if isinstance(kernel, Contract) else ():
-            yield _reach(access, shape + kernel.depth, range(len(access.strides)))  # type: ignore[union-attr]
+        if isinstance(kernel, Contract):
+            yield from _reaches_of_factors(kernel)
+
+
+def _reaches_of_factors(kernel: Contract) -> Iterator[Reach]:
+    b, grid = kernel.b, kernel.shape + kernel.depth
+    yield _reach(kernel.a, grid, range(len(grid)))
+    if kernel.panels:
+        (width, pitch), (*outer, columns) = kernel.panels, kernel.shape
+        b = b._replace(strides=(*b.strides, pitch))
+        grid = (*outer, width, *kernel.depth, ceil_div(columns, width))
+    yield _reach(b, grid, range(len(grid)))
 
 
 def _reaches_of_put(kernel: Put) -> Iterator[Reach]:

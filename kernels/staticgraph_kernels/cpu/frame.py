@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ class KernelText(NamedTuple):
     text: str
     parts: int = 1
     scratch_bytes: int = 0
+    subroutines: Mapping[str, str] = {}
+    """The IR of those that it calls, by symbol."""
 
 
 class TableReader(Function):

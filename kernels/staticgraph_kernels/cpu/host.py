@@ -19,6 +19,8 @@ class Cpu(NamedTuple):
     registers: int
     l2_bytes: int
     threads: int
+    pair_instruction: str = ""
+    """The intrinsic, if any, that adds to each float32 lane the products of two bfloat16 pairs."""
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize

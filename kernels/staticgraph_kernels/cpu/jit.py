@@ -27,7 +27,6 @@ from staticgraph_kernels.cpu.library import (
 )
 from staticgraph_kernels.cpu.loops import emit_loops
 from staticgraph_kernels.cpu.mpi import emit_allreduce
-from staticgraph_kernels.cpu.packing import Transposition
 from staticgraph_kernels.cpu.scatter import emit_scatter_map
 from staticgraph_kernels.description import (
     Allreduce,
@@ -41,10 +40,9 @@ from staticgraph_kernels.description import (
     Put,
     ScatterAdd,
     ScatterMap,
-    itemsize,
 )
 
-_HEADER = struct.Struct("<qq")
+_HEADER = struct.Struct("<qqq")
 _MAX_THREADS = 8  # Parsing holds llvmlite's lock, so more would only wait.
 
 
@@ -53,6 +51,27 @@ class Compiled(NamedTuple):
     code: bytes
     parts: int
     scratch_bytes: int
+    subroutines: tuple[Compiled, ...] = ()
+
+
+class _Entry(NamedTuple):
+    """What the cache holds for a symbol."""
+
+    parts: int
+    scratch_bytes: int
+    calls: list[str]
+    code: bytes
+
+    def encode(self) -> bytes:
+        calls = " ".join(self.calls).encode()
+        return _HEADER.pack(self.parts, self.scratch_bytes, len(calls)) + calls + self.code
+
+    @staticmethod
+    def decode(stored: bytes | None) -> _Entry | None:
+        if stored is None:
+            return None
+        (parts, scratch_bytes, length), rest = _HEADER.unpack_from(stored), stored[_HEADER.size :]
+        return _Entry(parts, scratch_bytes, rest[:length].decode().split(), rest[length:])
 
 
 def text_of(kernel: Kernel | ScatterMap | Attention | Callback | Allreduce, cpu: Cpu) -> KernelText:
@@ -146,20 +165,36 @@ def compiled_all(
     emitters: Mapping[Any, Callable[[], KernelText]], cache: DiskCache, threads: int = 1
 ) -> list[Compiled]:
     """Return the object code for each identity, calling its emitter only if it is not on disk."""
-    keys = [key_for(identity, llvm.get_process_triple(), cpu_model()) for identity in emitters]
-    symbols = {key: f"kernel_{key}" for key in keys}
-    entries = {key: entry for key in keys if (entry := cache.read(key)) is not None}
-    pairs = zip(keys, emitters.values(), strict=True)
-    if sources := {key: emit() for key, emit in pairs if key not in entries}:
-        texts = [source.text.replace(SYMBOL, symbols[key]) for key, source in sources.items()]
+    triple, model = llvm.get_process_triple(), cpu_model()
+    entries: dict[str, _Entry | None] = {}
+
+    def is_stored(symbol: str) -> bool:
+        if symbol not in entries:
+            entries[symbol] = _Entry.decode(cache.read(key_for(symbol, triple, model)))
+        return (entry := entries[symbol]) is not None and all(map(is_stored, entry.calls))
+
+    symbols = [f"kernel_{key_for(identity)}" for identity in emitters]
+    sources: dict[str, KernelText] = {}
+    for symbol, emit in zip(symbols, emitters.values(), strict=True):
+        if not is_stored(symbol):
+            source = sources[symbol] = emit()
+            called = source.subroutines.items()
+            sources |= {name: KernelText(text) for name, text in called if not is_stored(name)}
+    if sources:
+        texts = [source.text.replace(SYMBOL, symbol) for symbol, source in sources.items()]
         codes = _object_codes(texts, min(threads, _MAX_THREADS))
-        for (key, source), code in zip(sources.items(), codes, strict=True):
-            entries[key] = _HEADER.pack(source.parts, source.scratch_bytes) + code
-            cache.write(key, entries[key])
-    return [
-        Compiled(symbols[key], entries[key][_HEADER.size :], *_HEADER.unpack_from(entries[key]))
-        for key in keys
-    ]
+        for (symbol, source), code in zip(sources.items(), codes, strict=True):
+            entry = _Entry(source.parts, source.scratch_bytes, list(source.subroutines), code)
+            entries[symbol] = entry
+            cache.write(key_for(symbol, triple, model), entry.encode())
+
+    def linked(symbol: str) -> Compiled:
+        entry = entries[symbol]
+        assert entry is not None
+        calls = tuple(map(linked, entry.calls))
+        return Compiled(symbol, entry.code, entry.parts, entry.scratch_bytes, calls)
+
+    return list(map(linked, symbols))
 
 
 def compiled(identity: Hashable, emit: Callable[[], KernelText], cache: DiskCache) -> Compiled:
@@ -167,17 +202,10 @@ def compiled(identity: Hashable, emit: Callable[[], KernelText], cache: DiskCach
 
 
 def compile_kernels(kernels: Iterable[Kernel], cpu: Cpu) -> dict[Any, Compiled]:
-    """Return the code of each kernel, and of the routines that they call."""
+    """Return the code of each kernel."""
     cache, distinct = DiskCache(), dict.fromkeys(kernels)
     emitters = {(kernel, cpu): functools.partial(text_of, kernel, cpu) for kernel in distinct}
-    code: dict[Any, Compiled] = dict(
-        zip(distinct, compiled_all(emitters, cache, cpu.threads), strict=True)
-    )
-    for dtype in ("f4", "f8"):
-        routine = Transposition(dtype, cpu.lanes(itemsize(dtype)))
-        if any(routine.symbol.encode() in piece.code for piece in code.values()):
-            code[routine] = compiled(routine, routine.emit, cache)._replace(symbol=routine.symbol)
-    return code
+    return dict(zip(distinct, compiled_all(emitters, cache, cpu.threads), strict=True))
 
 
 class Library:
@@ -185,7 +213,9 @@ class Library:
 
     def __init__(self, objects: Iterable[Compiled]) -> None:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine())
-        for piece in objects:
+        pieces = {x.symbol: x for piece in objects for x in (piece, *piece.subroutines)}
+        self.code_bytes = sum(len(piece.code) for piece in pieces.values())
+        for piece in pieces.values():
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(piece.code))
         self._engine.finalize_object()
 

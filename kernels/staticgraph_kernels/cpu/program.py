@@ -103,7 +103,10 @@ class Generator:
         return tabulated(kernel)
 
     def text(self, form: Any, cpu: Cpu) -> str:
-        return f"; {form.source.name}" if isinstance(form, Routine) else text_of(form, cpu).text
+        if isinstance(form, Routine):
+            return f"; {form.source.name}"
+        source = text_of(form, cpu)
+        return "\n".join([source.text, *source.subroutines.values()])
 
     def compile(self, forms: Sequence[Any], cpu: Cpu) -> dict[Any, Compiled]:
         code = compile_kernels([form for form in forms if not isinstance(form, Routine)], cpu)
@@ -135,7 +138,7 @@ class CpuProgram:
         kernels = generator.compile([*dict.fromkeys(form for form, _ in forms.values())], cpu)
         self._library = Library({code.symbol: code for code in kernels.values()}.values())
         addresses = {code: self._library.address(code.symbol) for code in kernels.values()}
-        self.code_bytes = sum(len(code.code) for code in addresses)
+        self.code_bytes = self._library.code_bytes
         scratch = max((code.parts * code.scratch_bytes for code in addresses), default=0)
         most_parts = max((code.parts for code in addresses), default=1)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from staticgraph_kernels.body import cycles_per_vector
@@ -15,6 +16,8 @@ from staticgraph_kernels.cpu.frame import PARTS, parts_for
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.description import (
     LONGEST_RUN,
+    Access,
+    Body,
     Contract,
     ceil_div,
     is_open,
@@ -27,7 +30,10 @@ from staticgraph_kernels.llvm import Function, Index
 
 _FMAS_IN_FLIGHT = 8
 _L1_WAY_BYTES = 4096
-_MOST_ROW_POINTERS = 8
+MOST_ROW_POINTERS = 8
+_CYCLES_TO_PLACE_A_ROW = 16
+# `a` is packed in runs of this many bytes, if its steps lie apart and enough vectors use them.
+_PACKED_RUN_BYTES, _WIDE_STEP_BYTES, _FEWEST_VECTORS = 192, 512, 8
 _OPEN_SLAB = 256
 _ASSUMED = 168  # For an open number: large, and a whole number of tiles of 6, 7 or 8 rows.
 
@@ -36,7 +42,7 @@ class Tiling(NamedTuple):
     lanes: int
     rows: int
     vectors: int
-    row_axis: int
+    row_axes: list[int]  # A tile's rows count through these.
     band_axes: list[int]  # Other axes along which `b` is constant.
     batch_axes: list[int]
     tiles: Index
@@ -49,6 +55,7 @@ class Tiling(NamedTuple):
     slab: tuple[Any, ...] = ()  # Its length along that axis and each later one.
     steps: int = 0  # The most that those multiply to.
     packs: bool = False
+    packed_tiles: int = 0  # How many tiles' rows of `a` are packed at once.
     prefetches: bool = False
     looks_ahead: bool = False  # Whether tiles prefetch the next block of `b`.
     parts: Index = 1
@@ -62,36 +69,59 @@ def _step_cycles(rows: int, vectors: int) -> float:
     )
 
 
-def has_open_rows(kernel: Contract, axis: int) -> bool:
-    """Tell whether each row of a tile needs a pointer of its own."""
-    return is_open(kernel.shape[axis]) or is_open(kernel.a.strides[axis])
-
-
-def _choose_tile(given: Contract, row_axes: list[int], cpu: Cpu) -> tuple[int, int, int]:
+def _tile_choices(given: Contract, cpu: Cpu) -> Iterator[tuple[float, list[int], int, int]]:
+    """Yield the cost of each tile, with the axes that its rows run through, and its size."""
     kernel = with_numbers(given, lambda _: _ASSUMED)
-    size = itemsize(kernel.a.dtype)
+    size, free = itemsize(kernel.a.dtype), _free_axes(kernel)
     columns = ceil_div(kernel.shape[-1], cpu.lanes(size))
     if is_open(given.shape[-1]):
         columns = 2  # Then the last panel is whole, or one vector.
-    choices = []
-    for axis, vectors in itertools.product(row_axes, range(1, min(columns, 6) + 1)):
-        height, pitch = kernel.shape[axis], kernel.a.strides[axis] * size
+    counts = range(1, min(columns, 6) + 1)
+    if kernel.panels:
+        counts = range(count := kernel.panels.width // cpu.lanes(size), count + 1)
+    # Rows that run on from one axis to the next leave no short tile at the end of each line.
+    for axes, vectors in itertools.product(
+        [[axis] for axis in free] + [free] * (len(free) > 1), counts
+    ):
+        height = math.prod(kernel.shape[axis] for axis in axes)
+        is_unknown = any(is_open(given.shape[axis]) for axis in axes)
+        pitch = kernel.a.strides[axes[-1]] * size
         most = min((cpu.registers - vectors - 1) // vectors, height, 16)
-        if has_open_rows(given, axis):
-            most = min(most, _MOST_ROW_POINTERS)
+        if len(axes) > 1 or is_unknown or is_open(given.a.strides[axes[-1]]):
+            most = min(most, MOST_ROW_POINTERS)
         if pitch and pitch % _L1_WAY_BYTES == 0:
             most = min(most, 6)  # All the rows fall into one set of the cache.
         whole, rest = divmod(columns, vectors)
+        scattered = 1 + 0.03 * (axes[-1] != free[-1]) + 0.01 * bool(rest)
+        if len(axes) > 1:
+            scattered += 0.03 + _CYCLES_TO_PLACE_A_ROW / (math.prod(kernel.depth) * columns / 2)
         for rows in range(1, most + 1):
             across = whole * _step_cycles(rows, vectors) + (rest and _step_cycles(rows, rest))
-            scattered = 1 + 0.03 * (axis != row_axes[-1]) + 0.01 * bool(rest)
-            scattered += (
-                0.01 * rows * is_open(given.shape[axis])
-            )  # The last tile may be nearly idle.
-            choices.append(
-                (ceil_div(height, rows) * across * scattered / height, axis, rows, vectors)
-            )
-    return min(choices)[1:]
+            idle = 0.01 * rows * is_unknown  # The last tile may be nearly idle.
+            yield ceil_div(height, rows) * across * (scattered + idle) / height, axes, rows, vectors
+
+
+def _free_axes(kernel: Contract) -> list[int]:
+    """Return the axes along which only `a` moves."""
+    return [axis for axis in range(len(kernel.shape) - 1) if not kernel.b.strides[axis]]
+
+
+def panel_width(rows: int, columns: int, dtype: str, cpu: Cpu) -> int:
+    """Return how wide to make the panels of a weight that is packed ahead of time."""
+    a, b = Access(0, dtype, (1, 0, 1)), Access(1, dtype, (0, 1, 1))
+    product = Contract((rows, columns), (_ASSUMED,), a, b, Body((), ()))
+    return min(_tile_choices(product, cpu))[-1] * cpu.lanes(itemsize(dtype))
+
+
+def _packed_tiles(kernel: Contract, tiling: Tiling) -> int:
+    """A transposed `a` has each step on a line of its own, and those crowd each other out."""
+    (axis, *others), size = tiling.row_axes, itemsize(kernel.a.dtype)
+    step = kernel.a.strides[-1]
+    is_transposed = not others and kernel.a.strides[axis] == 1
+    is_apart = is_open(step) or abs(step) * size >= _WIDE_STEP_BYTES
+    if not (is_transposed and is_apart) or tiling.widest * tiling.vectors < _FEWEST_VECTORS:
+        return 0
+    return ceil_div(_PACKED_RUN_BYTES, tiling.rows * size) if tiling.steps >= 32 else 0
 
 
 def _choose_slab(kernel: Contract, row_axis: int, panel_bytes: int, budget: int) -> tuple[int, int]:
@@ -111,28 +141,34 @@ def _choose_slab(kernel: Contract, row_axis: int, panel_bytes: int, budget: int)
 
 def choose_tiling(kernel: Contract, cpu: Cpu, f: Function) -> Tiling:
     """What depends on open numbers is left to code that this adds to `f`."""
-    shape, b, size = kernel.shape, kernel.b, itemsize(kernel.a.dtype)
-    lanes, budget = cpu.lanes(size), cpu.l2_bytes * 3 // 8
-    outer = range(len(shape) - 1)
-    row_axes = [axis for axis in outer if not b.strides[axis]]
-    batch_axes = [axis for axis in outer if b.strides[axis]]
-    row_axis, rows, vectors = _choose_tile(kernel, row_axes, cpu)
-    band_axes = [axis for axis in row_axes if axis != row_axis]
-    tiles: Any = f.product([f.divide_up(shape[row_axis], rows), *(shape[a] for a in band_axes)])
+    shape, lanes = kernel.shape, cpu.lanes(itemsize(kernel.a.dtype))
+    batch_axes = [axis for axis in range(len(shape) - 1) if kernel.b.strides[axis]]
+    _, row_axes, rows, vectors = min(_tile_choices(kernel, cpu))
+    band_axes = [axis for axis in _free_axes(kernel) if axis not in row_axes]
+    height = f.product(shape[axis] for axis in row_axes)
+    tiles = f.product([f.divide_up(height, rows), *(shape[axis] for axis in band_axes)])
     panels: Any = f.divide_up(shape[-1], lanes * vectors)
     batches: Any = f.product(shape[axis] for axis in batch_axes)
-    grid = lanes, rows, vectors, row_axis, band_axes, batch_axes, tiles, panels
+    grid = Tiling(lanes, rows, vectors, row_axes, band_axes, batch_axes, tiles, panels)
     if open_numbers(kernel):
-        return _open_tiling(kernel, cpu, f, Tiling(*grid), batches)
+        tiling = _open_tiling(kernel, cpu, f, grid, batches)
+    else:
+        tiling = _fixed_tiling(kernel, cpu, grid, batches)
+    return tiling._replace(packed_tiles=_packed_tiles(kernel, tiling))
 
-    panel_bytes = vectors * cpu.vector_bytes
-    depth_axis, slab = _choose_slab(kernel, row_axis, panel_bytes, budget)
+
+def _fixed_tiling(kernel: Contract, cpu: Cpu, grid: Tiling, batches: int) -> Tiling:
+    shape, b, size = kernel.shape, kernel.b, itemsize(kernel.a.dtype)
+    lanes, rows, vectors = grid.lanes, grid.rows, grid.vectors
+    tiles, panels = int(grid.tiles), int(grid.panels)
+    panel_bytes, budget = vectors * cpu.vector_bytes, cpu.l2_bytes * 3 // 8
+    depth_axis, slab = _choose_slab(kernel, grid.row_axes[-1], panel_bytes, budget)
     steps, depth = slab * math.prod(kernel.depth[depth_axis + 1 :]), math.prod(kernel.depth)
     dense = b.strides[len(shape) - 1] == 1 and shape[-1] % lanes == 0
     compact = abs(b.strides[-1]) * size <= 2 * panel_bytes
-    packs = not dense or not (compact or tiles <= 4)
+    packs = not kernel.panels and not (dense and (compact or tiles <= 4))
 
-    is_far = b.spread(shape + kernel.depth) * size > cpu.l2_bytes
+    is_far = _is_far(kernel, cpu) or b.spread(shape + kernel.depth) * size > cpu.l2_bytes
     tile_cycles = rows * vectors * (depth + cycles_per_vector(kernel.body))
     pack_cycles = depth * vectors * ((1 if not packs else 4 if dense else 8) + 12 * is_far)
     parts = parts_for(batches * panels * (tiles * tile_cycles + pack_cycles), cpu)
@@ -159,8 +195,7 @@ def choose_tiling(kernel: Contract, cpu: Cpu, f: Function) -> Tiling:
     bands, blocks = min(cuts, key=makespan)
     # Small operands are in the cache already, from the kernels that made them.
     prefetches = sum(reach.end - reach.first for reach in reaches(kernel)) > cpu.l2_bytes
-    return Tiling(
-        *grid,
+    return grid._replace(
         bands=bands,
         blocks=blocks,
         widest=ceil_div(panels, blocks),
@@ -170,9 +205,20 @@ def choose_tiling(kernel: Contract, cpu: Cpu, f: Function) -> Tiling:
         steps=steps,
         packs=packs,
         prefetches=prefetches,
-        looks_ahead=packs and is_far,
+        looks_ahead=is_far and (packs or bool(kernel.panels)),
         parts=min(parts, batches * bands * blocks),
     )
+
+
+def _is_far(kernel: Contract, cpu: Cpu) -> bool:
+    """Tell whether `b` is known to be too large for the L2 cache."""
+    b = kernel.b
+    extents = [
+        n for n, stride in zip(kernel.shape + kernel.depth, b.strides, strict=True) if stride
+    ]
+    if any(map(is_open, (*extents, *b.strides, *kernel.depth))):
+        return False
+    return math.prod(extents) * itemsize(b.dtype) > cpu.l2_bytes
 
 
 def _open_slab(kernel: Contract, f: Function, room: Index) -> tuple[Index, ...]:
@@ -194,7 +240,7 @@ def _open_tiling(kernel: Contract, cpu: Cpu, f: Function, grid: Tiling, batches:
         depth_axis, steps, resumes = 0, _OPEN_SLAB, True
         slab = _open_slab(kernel, f, steps)
     else:
-        depth_axis, length = _choose_slab(assumed, grid.row_axis, panel_bytes, budget)
+        depth_axis, length = _choose_slab(assumed, grid.row_axes[-1], panel_bytes, budget)
         slab = length, *kernel.depth[depth_axis + 1 :]
         steps = math.prod(slab)  # type: ignore[arg-type]
         resumes = steps < math.prod(kernel.depth)
@@ -216,9 +262,7 @@ def _open_tiling(kernel: Contract, cpu: Cpu, f: Function, grid: Tiling, batches:
 
     dense = b.strides[len(shape) - 1] == 1 and not is_open(shape[-1]) and shape[-1] % lanes == 0
     packs = not dense or is_open(b.strides[-1]) or abs(b.strides[-1]) * size > 2 * panel_bytes
-    extents = [n for n, stride in zip(shape + kernel.depth, b.strides, strict=True) if stride]
-    is_fixed = not any(map(is_open, (*extents, *b.strides, *kernel.depth)))
-    is_far = is_fixed and math.prod(extents) * size > cpu.l2_bytes
+    packs, is_far = packs and not kernel.panels, _is_far(kernel, cpu)
     return grid._replace(
         bands=pieces(tiles, strips if resumes else tiles, f.choose(by_rows, ways, 1)),
         blocks=pieces(panels, widest, f.choose(by_rows, 1, ways)),
@@ -229,6 +273,6 @@ def _open_tiling(kernel: Contract, cpu: Cpu, f: Function, grid: Tiling, batches:
         steps=steps,
         packs=packs,
         prefetches=is_far,
-        looks_ahead=packs and is_far,
+        looks_ahead=is_far and (packs or bool(kernel.panels)),
         parts=parts,
     )

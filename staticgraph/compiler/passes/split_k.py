@@ -46,6 +46,8 @@ def split_k(graph: Graph, threads: int) -> dict[Node, Node]:
         # Either examples lead in both operands, or the sum runs down the rows of a large weight.
         if lead == other:
             room = smaller // size + 1
+        elif isinstance(operands[1][0].op, Window):
+            continue  # One image's channels only seem to lead: in memory they come last.
         else:
             room = larger // (4 * size) if larger >= _LARGE_WEIGHT else 1
         pieces = min(threads, typical(sizes[lead]), room, size * depth // _WORK_PER_PIECE)

@@ -46,7 +46,11 @@ def emit_attention(kernel: Attention, cpu: Cpu) -> KernelText:
         head = frame.divide(task, kernel.pieces)[0]
         _Task(frame, kernel, matrices, head, frame.unflatten(task, grid)).emit()
     frame.finish()
-    return KernelText(module_text(frame, *matrices.functions.values()), kernel.slots)
+    return KernelText(
+        module_text(frame, *matrices.functions.values()),
+        kernel.slots,
+        subroutines=matrices.call.texts,
+    )
 
 
 class _Task:

@@ -10,7 +10,8 @@ from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.body import load_strided
 from staticgraph_kernels.cpu.frame import ATTRIBUTES
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.cpu.packing import Transposition
+from staticgraph_kernels.cpu.packing import Panels, transpose
+from staticgraph_kernels.cpu.sharing import Calls
 from staticgraph_kernels.description import itemsize
 from staticgraph_kernels.llvm import Function, Index, Vector, constant, memory_dtype, vector_type
 
@@ -51,6 +52,7 @@ class Matrices:
         vectors = panel // self.lanes
         self.tall_tile = min((cpu.registers - vectors - 1) // vectors, 8)
         self.functions: dict[str, Function] = {}
+        self.call = Calls(self.caller)
 
     def at(self, matrix: Matrix, row: Index, column: Index = 0, dtype: str = "") -> Matrix:
         move = self.caller.affine([(row, matrix.pitch), (column, matrix.step)])
@@ -66,13 +68,12 @@ class Matrices:
         self, source: Matrix, rows: Index, columns: Index, target: Matrix, to: int
     ) -> None:
         """Fill `to` columns of the target. Those past the source's `rows` repeat its last."""
-        f, routine = self.caller, Transposition(self.dtype, self.lanes)
+        f, form = self.caller, Panels(self.dtype, self.lanes, target.pitch, 0)
         with f.loop(0, to, self.lanes) as lane:
             first = f.smaller(lane, f.minus(rows, 1))
             count = f.smaller(f.minus(rows, first), self.lanes)
             starts = self.at(source, first).start, self.at(target, 0, lane).start
-            numbers = (f"i64 {n}" for n in (count, columns, source.pitch, target.pitch))
-            f.call("void", routine.symbol, *(f"ptr {start}" for start in starts), *numbers)
+            transpose(self.call, form, *starts, (count, source.pitch), columns)
 
     def pack(self, source: Matrix, rows: Index, columns: int, target: Matrix) -> str:
         """Copy rows into the workspace, padded with zeros. Return whether any element is wild."""

@@ -108,3 +108,15 @@ def test_trimming_keeps_the_newest(folder, monkeypatch):
         os.utime(folder / f"{key}.kernel", (0, 1000 - age))
     disk.trim()
     assert [disk.read(key) is not None for key in keys] == [True, True, False, False]
+
+
+def test_a_kernel_whose_subroutine_is_gone_gets_it_again(folder):
+    a = np.ones((9, 33), "f")
+    for _ in range(2):
+        np.testing.assert_array_equal(run(lambda a: ops.matmul(a, a, transb=True), a), 33)
+        entries = sorted(
+            folder.iterdir(),
+            key=lambda entry: b"kernel_" in entry.read_bytes().replace(b"microkernel_", b""),
+        )
+        assert len(entries) > 1
+        entries[0].unlink()

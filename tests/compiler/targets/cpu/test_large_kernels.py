@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from staticgraph.functions.conv.convolution_ops import Convolution, ConvolutionWeightGradient
 from staticgraph.ir import ops
 from tests.compiler.running import compiled, run
 
@@ -39,6 +40,21 @@ def test_contraction_with_epilogue(subscripts, sizes, dtype):
     )
     wanted = np.maximum(np.einsum(subscripts, a, b, optimize=True) + bias, 0)
     np.testing.assert_array_equal(executable([a, b, bias])[0], wanted)
+
+
+@pytest.mark.parametrize(("side", "stride"), [(7, 1), (13, 2)])
+def test_convolution_whose_tiles_run_on_from_line_to_line(side, stride):
+    x, W = whole_numbers(2, side, side, 70), whole_numbers(75, 70, 3, 3)
+    convolution = Convolution.over((side, side), 3, stride, 1, groups=1)
+
+    def function(x, W):
+        x = ops.transpose(x, (0, 3, 1, 2))
+        y = ops.sign(convolution(x, W))
+        padded = ops.pad(ops.transpose(y, (0, 2, 3, 1)), [(0, 0), (1, 1), (1, 1), (0, 0)])
+        return padded, convolution.sibling(ConvolutionWeightGradient)(x, y)
+
+    for ours, theirs in zip(compiled(function, x, W)([x, W]), function(x, W), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 @pytest.mark.parametrize(

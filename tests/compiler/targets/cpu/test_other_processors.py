@@ -10,7 +10,6 @@ from staticgraph.compiler.targets.cpu.executable import CpuTarget
 from staticgraph.ir.families import generalize, numbers_of
 from staticgraph_kernels.cpu import frame, jit, native
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.cpu.packing import Transposition
 from staticgraph_kernels.description import Kernel, tabulated
 from tests.compiler.random_graphs import RandomProgram, programs_of_changing_sizes, structure_of
 
@@ -50,12 +49,12 @@ def test_kernels_assemble_and_call_only_the_c_library(
     kernels = {tabulated(step.work)[0] for step in steps if isinstance(step.work, Kernel)}
     sources = [jit.text_of(kernel, target) for kernel in kernels]
     sources.append(native.emit_runtime(native.ArrayFields.of_this_interpreter()))
-    routines = [Transposition(dtype, vector_bytes // int(dtype[1])) for dtype in ("f4", "f8")]
-    sources += [routine.emit() for routine in routines]
+    subroutines = {name: text for x in sources for name, text in x.subroutines.items()}
+    sources += map(frame.KernelText, subroutines.values())
     called = set()
     for source in sources:
         module = jit.optimized(source.text.replace(frame.SYMBOL, "kernel"), machine)
         defined = {function.name for function in module.functions if not function.is_declaration}
         called |= set(CALL.findall(machine.emit_assembly(module))) - defined
     assert {native.YIELD, "PyThread_acquire_lock"} <= called
-    assert called <= C_LIBRARY | {*native.PYTHON_SYMBOLS, *(routine.symbol for routine in routines)}
+    assert called <= C_LIBRARY | {*native.PYTHON_SYMBOLS, *subroutines}
