@@ -94,8 +94,8 @@ def test_no_large_kernel_gathers(name, kernels):
     assert {access.strides[-1] for k in large for access in k.body.accesses()} <= {0, 1}
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_other_convolutions(name, kernels):
+@pytest.mark.parametrize("name", ["one position", "one position in groups"])
+def test_a_deconvolution_of_one_position(name, kernels):
     check(name)
 
 
@@ -115,6 +115,12 @@ def test_one_position_is_the_first_of_many(value, kernels):
     for function in (F.deconvolution_2d, sg.static_graph(F.deconvolution_2d)):
         np.testing.assert_allclose(function(x, W).array, wanted, atol=1e-5)
     assert [np.prod(k.depth) for k in kernels if isinstance(k, Contract)] == [9]
+
+
+@pytest.mark.parametrize("name", ["multiplier", "narrow groups"])
+def test_narrow_groups_fill_the_lanes(name, kernels):
+    check(name)
+    assert not [k for k in kernels if isinstance(k, Contract)]
 
 
 def test_a_gradient_over_few_positions_has_the_order_of_its_weights(kernels):

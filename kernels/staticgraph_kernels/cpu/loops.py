@@ -11,7 +11,7 @@ from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.body import BodyEmitter, Point, cycles_per_vector
 from staticgraph_kernels.cpu.frame import PARTS, Frame, KernelText, parts_for
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.cpu.streams import in_streams
+from staticgraph_kernels.cpu.streams import in_streams, with_taps_jammed
 from staticgraph_kernels.description import (
     Map,
     Reduce,
@@ -28,7 +28,9 @@ _ASSUMED_EXTENT = 17  # Of an open axis: neither long, nor divisible among threa
 
 
 def emit_loops(kernel: Map | Reduce, cpu: Cpu) -> KernelText:
-    return _LoopNest(in_streams(kernel) if isinstance(kernel, Reduce) else kernel, cpu).emit()
+    if isinstance(kernel, Reduce):
+        kernel = with_taps_jammed(in_streams(kernel))
+    return _LoopNest(kernel, cpu).emit()
 
 
 class _LoopNest:

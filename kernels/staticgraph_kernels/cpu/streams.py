@@ -1,4 +1,4 @@
-"""Unrolls and jams the rows of a matrix-vector product.
+"""Unrolls and jams the rows of a matrix-vector product, or the taps of a window.
 
 A core's prefetchers keep only so many lines of one stream in flight. Rows that lie far apart are
 separate streams, and four of them come from memory about half as fast again as one.
@@ -15,6 +15,7 @@ from staticgraph_kernels.description import (
     Store,
     Term,
     ceil_div,
+    is_open,
     itemsize,
     kept_axes,
     open_numbers,
@@ -25,6 +26,7 @@ _FEWEST_BYTES = 128 << 10
 _FEWEST_ROWS = 64
 _MOST_SWEPT_TERMS = 4
 _MOST_TERMS = 32
+_MOST_TAPS, _LONG_SUM = 7, 16
 
 
 def in_streams(kernel: Reduce) -> Reduce:
@@ -51,6 +53,23 @@ def in_streams(kernel: Reduce) -> Reduce:
     rows = ceil_div(shape[axis], STREAMS)
     firsts = [min(stream * rows, shape[axis] - rows) for stream in range(STREAMS)]
     return Reduce((*shape[:axis], rows, *shape[axis + 1 :]), reduced, _jammed(body, axis, firsts))
+
+
+def with_taps_jammed(kernel: Reduce) -> Reduce:
+    """Take a few long sums of columns at once if they share a factor, as a window's taps do."""
+    shape, reduced, body = kernel
+    *kept, last = kept_axes(kernel) or [-1]
+    if last != len(shape) - 1 or not kept or len(body.terms) > _MOST_SWEPT_TERMS:
+        return kernel
+    axis, accesses = kept[-1], list(body.accesses())
+    if any([is_open(n) for at in accesses for n in (shape[axis], at.strides[axis], at.offset)]):
+        return kernel
+    shared = [at for at in accesses if not at.strides[axis] and at.strides[last]]
+    length = math.prod([_LONG_SUM if is_open(shape[i]) else shape[i] for i in reduced])
+    if not shared or shape[axis] > _MOST_TAPS or length < _LONG_SUM:
+        return kernel
+    jammed = _jammed(body, axis, list(range(shape[axis])))
+    return Reduce((*shape[:axis], 1, *shape[axis + 1 :]), reduced, jammed)
 
 
 def _jammed(body: Body, axis: int, firsts: list[int]) -> Body:

@@ -21,6 +21,7 @@ from staticgraph.ir.spec import INDEX
 from staticgraph_kernels import elementwise
 
 _LEAST_REUSE = 8  # Of a weight, for a copy in another order to pay.
+_NARROW_GROUP, _MANY_GROUPS = 4, 16
 
 
 def has_kernel(node: Node) -> bool:
@@ -79,7 +80,7 @@ def _channel_of_windows(x: Node, letters: str) -> str | None:
 
 def _with_innermost(x: Node, axis: int) -> Node:
     """Return `x` as a view of a copy in which `axis` is innermost. Its slices share that copy."""
-    if isinstance(x.op, Slice):
+    if isinstance(x.op, Slice | Window):
         return x.op(_with_innermost(x.inputs[0], axis))
     if math.prod(x.shape[axis + 1 :]) == 1:
         return x
@@ -87,11 +88,25 @@ def _with_innermost(x: Node, axis: int) -> Node:
     return ops.transpose(Contiguous()(ops.transpose(x, order)), inverse_axes(order))
 
 
+def _has_narrow_groups(node: Node) -> bool:
+    """Tell whether a convolution's groups would fill a vector, and their channels would not."""
+    (op, sizes), windows = contraction_of(node), node.inputs[0]
+    if not isinstance(windows.op, Window) or windows.ndim != 3 + 2 * len(windows.op.window):
+        return False
+    group, own = op.left[1], [axis for axis in op.right if axis not in op.left]
+    if group not in op.right or group not in op.result or len(own) != 1:
+        return False
+    widths = [typical(sizes[axis]) for axis in (op.left[2], *own)]
+    return 1 < max(widths) <= _NARROW_GROUP and typical(sizes[group]) >= _MANY_GROUPS
+
+
 def is_thin(node: Node) -> bool:
     """A product with one row, one column or nothing to sum reuses no operand: it needs no tile."""
     op, sizes = contraction_of(node)
     wide = {axis for axis in sizes if sizes[axis] != 1}
-    return any(wide <= set(letters) for letters in (op.left, op.right, op.result))
+    return _has_narrow_groups(node) or any(
+        wide <= set(letters) for letters in (op.left, op.right, op.result)
+    )
 
 
 def multiply_thin_products(node: Node) -> Node | None:
@@ -107,8 +122,14 @@ def multiply_thin_products(node: Node) -> Node | None:
         a_size, b_size
     ):
         order = list(op.result) + [axis for axis in larger if axis not in op.result]
-    if lane := _channel_of_windows(a, op.left):
-        lost = [axis for axis in op.left if axis not in op.result]
+    lost = [axis for axis in op.left if axis not in op.result]
+    if _has_narrow_groups(node):
+        group = op.left[1]
+        kept = [*op.result.replace(group, ""), group]
+        order = [*lost, *kept] if op.left[0] in lost else [*kept, *lost]
+        a = a if a.shape[2] == 1 and _channel_of_windows(a, op.left) else _with_innermost(a, 1)
+        b = _with_innermost(b, op.right.index(group))
+    elif lane := _channel_of_windows(a, op.left):
         if op.left[0] in lost:  # A weight's gradient, which is summed example by example.
             order = [*lost, *op.result]
         else:
