@@ -54,6 +54,15 @@ class Mixing(Composite):
     """Whether it is the gradient of a mixed operand, and so NaN if that is not finite either."""
 
 
+class Blending(Composite):
+    """Each result is a weighted sum of nearby pixels of its first operand, as in a convolution."""
+
+    @property
+    def covers(self) -> bool:
+        """Whether every pixel is in some sum, and every sum has a pixel in it."""
+        raise NotImplementedError
+
+
 @functools.lru_cache(maxsize=4096)
 def expansion(op: Composite, *specs: Spec) -> Graph:
     """Return what `op` stands for on operands of these types."""

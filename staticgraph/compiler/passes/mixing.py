@@ -1,7 +1,8 @@
 """Finds the convolutions whose positions are all mixed anyway, while composites still show it.
 
-One kind is seen only through batch normalization: each value that comes of it depends on every
-position, and is NaN if any is not finite. The other is a gradient of such a convolution, whose
+One kind is seen only through batch or group normalization: each value that comes of it depends on
+every position, and is NaN if any is not finite. On the way there it may pass through operations
+that lose no pixel, as along a residual stream. The other is a gradient of such a convolution, whose
 operand has been mixed in the same way, and so has no masked or exactly zero part.
 """
 
@@ -9,35 +10,72 @@ from __future__ import annotations
 
 from staticgraph.compiler.passes.internal_ops import MixedContract
 from staticgraph.ir import ops
-from staticgraph.ir.composite import Composite, Mixing, expansion
-from staticgraph.ir.elementwise import Subtract
+from staticgraph.ir.composite import Blending, Composite, Mixing, expansion
+from staticgraph.ir.elementwise import Add, Multiply, Subtract
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.movement import Window
+from staticgraph.ir.movement import Assemble, Slice, Window
 from staticgraph.ir.reductions import Contract
+from staticgraph.ir.sources import Constant
 
 
 def mark_mixed_convolutions(graph: Graph) -> dict[Node, Node]:
-    candidates: dict[Node, None] = {}
-    for node in filter(_mixes_positions, graph.nodes):
-        if node.op.is_gradient:  # type: ignore[attr-defined]
-            candidates.update(dict.fromkeys(graph.users[node]))
-        elif _is_only_seen_mixed(node.inputs[0], graph):
-            candidates[node.inputs[0]] = None
-    return {node: marked for node in candidates if (marked := _marked(node))}
+    if not any(map(_mixes_positions, graph.nodes)):
+        return {}
+    gradients = _mixed_gradients(graph)
+    candidates = _only_seen_mixed(graph, gradients)
+    candidates.update(user for node in gradients for user in graph.users[node])
+    return {n: marked for n in graph.nodes if n in candidates and (marked := _marked(n))}
 
 
 def _mixes_positions(node: Node) -> bool:
-    return isinstance(node.op, Mixing) and node.op.axes == (0, *range(2, node.ndim))
+    positions = tuple(range(2, node.ndim))
+    return isinstance(node.op, Mixing) and node.op.axes in (positions, (0, *positions))
 
 
-def _is_only_seen_mixed(value: Node, graph: Graph) -> bool:
-    def mixes(user: Node) -> bool:
+def _blends(node: Node) -> bool:
+    return isinstance(node.op, Blending) and node.op.covers
+
+
+def _mixed_gradients(graph: Graph) -> set[Node]:
+    """Return the gradients of normalizations, and what the way back makes of them alone."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        match node:
+            case Node(Mixing(is_gradient=is_gradient)):
+                is_mixed = is_gradient and _mixes_positions(node)
+            case Node(Add() | Slice()):
+                is_mixed = found.issuperset(node.inputs)
+            case Node(Multiply(), [x, Node(Constant())]):
+                is_mixed = x in found
+            case _:
+                is_mixed = _blends(node) and node.inputs[0] in found
+        if is_mixed:
+            found.add(node)
+    return found
+
+
+def _only_seen_mixed(graph: Graph, gradients: set[Node]) -> set[Node]:
+    found: set[Node] = set()
+    roots = set(graph.roots)
+
+    def hides(user: Node, value: Node) -> bool:
         if isinstance(user.op, Subtract):
             other = user.inputs[1]
             return _mixes_positions(other) and other.inputs[0] is value
-        return _mixes_positions(user)
+        if isinstance(user.op, Mixing):
+            return _mixes_positions(user) and user.inputs[user.op.is_gradient] is value
+        if isinstance(user.op, Add | Assemble):
+            return user in found and user.ndim == value.ndim
+        if isinstance(user.op, Blending):
+            return user in found and _blends(user) and value not in user.inputs[1:]
+        # A later convolution's weights get a gradient that is NaN whenever the value has a fault.
+        return not gradients.isdisjoint(user.inputs) and _marked(user) is not None
 
-    return value not in graph.roots and all(map(mixes, graph.users[value]))
+    for node in reversed(graph.nodes):
+        users = graph.users[node]
+        if node.ndim > 2 and node not in roots and all([hides(user, node) for user in users]):
+            found.add(node)
+    return found
 
 
 def _marked(node: Node) -> Node | None:

@@ -16,6 +16,7 @@ from staticgraph.functions.conv.sliding import Fold, Sliding
 from staticgraph.ir import Array, Spec, Value, operation, ops
 from staticgraph.ir.bfloat16 import at_precision
 from staticgraph.ir.boxes import spaced
+from staticgraph.ir.composite import Blending
 from staticgraph.ir.movement import Assemble
 from staticgraph.ir.sizes import typical
 from staticgraph.support import unpatched
@@ -87,7 +88,7 @@ def _bias_gradient(gy: Value) -> Value:
 
 
 @operation
-class Convolution(Grouped):
+class Convolution(Grouped, Blending):
     """(x, W[, b]) -> y."""
 
     def infer(self, x: Any, W: Any, *b: Any) -> Spec:
@@ -108,7 +109,7 @@ class Convolution(Grouped):
 
 
 @operation
-class Deconvolution(Grouped):
+class Deconvolution(Grouped, Blending):
     """(y, W[, b]) -> x: the transpose of `Convolution`, and so its gradient for `x`."""
 
     def infer(self, y: Any, W: Any, *b: Any) -> Spec:

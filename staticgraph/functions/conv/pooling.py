@@ -22,6 +22,7 @@ from staticgraph.functions.conv.sliding import (
     with_rank,
 )
 from staticgraph.ir import Array, Saves, Shape, Spec, Value, describe, operation, ops
+from staticgraph.ir.composite import Blending
 from staticgraph.ir.movement import Window
 from staticgraph.ir.sizes import typical
 from staticgraph.ir.sources import Iota
@@ -180,7 +181,7 @@ class MaxUnpooling(Sliding):
 
 
 @operation
-class AveragePooling(Pooling):
+class AveragePooling(Pooling, Blending):
     """Padding counts as zeros."""
 
     saves = Saves.NOTHING
@@ -222,7 +223,7 @@ class UnpaddedAveragePooling(Pooling):
 
 
 @operation
-class Unpooling(Sliding):
+class Unpooling(Sliding, Blending):
     """An image with each value added all over its window."""
 
     saves = Saves.NOTHING

@@ -196,6 +196,18 @@ class Sliding(Composite):
         return all([d == 1 and (count == 1 or k == s) for count, k, s, d in axes])
 
     @property
+    def covers(self) -> bool:
+        """Tell whether every pixel is in some window, and every window has a pixel in it."""
+        axes = zip(self.size, self.positions, self.window, self.strides, self.pads, strict=True)
+        margins = [
+            (k - s, k - 1 - pad, (count - 1) * s + k - pads[0] - size)
+            for size, count, k, s, pads in axes
+            for pad in pads
+        ]
+        is_dense = {*self.dilations} == {1}
+        return is_dense and all([not is_symbolic(n) and n >= 0 for row in margins for n in row])
+
+    @property
     def tap_axes(self) -> tuple[int, ...]:
         return tuple(range(-len(self.window), 0))
 

@@ -19,6 +19,7 @@ from staticgraph.functions.recomputation import as_first_seen
 from staticgraph.ir import (
     Array,
     Composite,
+    Saves,
     Shape,
     Spec,
     Value,
@@ -134,7 +135,7 @@ class LayerNormalization(Standardization):
 
 
 @operation
-class GroupNormalization(Standardization):
+class GroupNormalization(Mixing, Standardization):
     """As `BatchNormalization`, but each sample's statistics are shared by a group of channels.
 
     Sums run over the positions, `axes`, first and over a group afterwards. So the large arrays keep
@@ -158,17 +159,33 @@ class GroupNormalization(Standardization):
 
 
 @operation
-class GroupNormalizationGradient(Standardization):
+class GroupNormalizationGradient(Mixing, Standardization):
     """(gy, x, mean, inv_std, gamma) -> gx."""
 
     groups: int
+    is_gradient = True
 
     def expand(self, gy: Any, x: Any, mean: Any, inv_std: Any, gamma: Any) -> Value:
         centered, share = x - mean, inv_std / self.count(x)
         ggamma = self.total(gy * centered) * inv_std
         slope = _group_mean(ggamma * gamma, self.groups) * inv_std * share
         offset = _group_mean(self.total(gy) * gamma, self.groups) * share
-        return gy * (gamma * inv_std) - (centered * slope + offset)
+        return gy * (gamma * inv_std) - (centered * _finite_or_nan(slope) + _finite_or_nan(offset))
+
+
+@operation
+class GroupMean(Mixing):
+    """For each sample and channel, the mean of the channel's group along `axes`."""
+
+    axes: tuple[int, ...]
+    groups: int
+    saves = Saves.NOTHING
+
+    def expand(self, x: Any) -> Value:
+        return _finite_or_nan(_group_mean(ops.Mean(self.axes)(x), self.groups))
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        return ops.Mean(self.axes).vjp(wrt, _group_mean(gy, self.groups), y, x)
 
 
 def _group_mean(x: Value, groups: int) -> Value:
@@ -416,7 +433,7 @@ def layer_normalization(
 
 def _normalize_images(x: Value, groups: int, gamma: Value, beta: Value, eps: float) -> Value:
     op = GroupNormalization(tuple(range(2, len(x.shape))), float(eps), groups)
-    mean = _group_mean(ops.Mean(op.axes)(x), groups)
+    mean = GroupMean(op.axes, groups)(x)
     centered = x - mean
     var = _group_mean(op.total(centered * centered) / op.count(x), groups)
     gamma, beta = (ops.reshape(p, mean.shape[1:]) for p in (gamma, beta))

@@ -92,3 +92,49 @@ def test_a_convolution_that_is_seen_unmixed_stays_direct(finish, transformed):
     x[:, 7] = np.nan
     assert_alike(layer(finish), x, W, gy)
     assert not transformed
+
+
+def grouped(y, zeros, _):
+    ones = F.tile(zeros + 1, y.shape[1] // 40)
+    return F.group_normalization(y, 8, ones, ones * 0)
+
+
+def convolved(y, zeros, window, stride):
+    W = (zeros[:, None, None, None] + 1) * np.cos(np.arange(40 * window**2, dtype="f")).reshape(
+        40, window, window
+    )
+    return F.convolution_2d(y, W * 0.05, stride=stride, pad=window // 2)
+
+
+def along_a_stream(y, zeros, _):
+    """Every pixel reaches the normalization, by two ways."""
+    smaller = convolved(y + zeros[:, None, None].reshape(1, 40, 1, 1), zeros, 5, 2)
+    joined = F.concat([y, F.unpooling_2d(smaller, 2, cover_all=False)])
+    return F.split_axis(grouped(joined, zeros, _), 2, 1)[1]
+
+
+@pytest.mark.parametrize("finish", [grouped, along_a_stream])
+@pytest.mark.parametrize(
+    ("operand", "value"), [(0, 1.0), (0, 1e9), (0, np.inf), (1, np.inf), (2, np.inf), (2, np.nan)]
+)
+def test_group_normalization_mixes_each_example(finish, operand, value, transformed):
+    given = arrays((12, 10))
+    given[1] = abs(given[1]) / 200
+    given[operand][2, 5, 1, 1] = value
+    assert_alike(layer(finish), *given)
+    assert len(transformed) == 3
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda y, zeros: convolved(y, zeros, 1, 2),
+        lambda y, zeros: F.average_pooling_2d(y, 5),
+        lambda y, zeros: F.max_pooling_2d(y, 2),
+    ],
+)
+def test_a_way_that_loses_pixels_hides_nothing(between, transformed):
+    x, W, gy = arrays((12, 10))
+    x[:, 11] = -np.inf
+    assert_alike(layer(lambda y, *s: grouped(between(y, s[0]), *s)[:, :, 0, 0]), x, abs(W), gy)
+    assert not transformed
