@@ -160,6 +160,7 @@ def test_signs_of_zero_are_eager_modes(mode, dtype):
         return (
             *(f(*pair) for f in (np.maximum, np.minimum) for pair in [(x, y), (x, 0), (0, x)]),
             *(F.relu(x), F.relu6(x), F.clip(x, 0, 1), np.clip(x, 0, 1), np.clip(x, y, y + 1)),
+            *(np.clip(x, y - 1, y), np.clip(x, -1, -0.0), np.clip(x, y, -y)),
             *(x + 0, 0 - x, abs(x), v**0.5, np.maximum(-np.zeros_like(x), 0)),
             *(x[:, None].sum(1), F.sum(x[:2]), F.cumsum(x), x[:, None] @ y[None]),
             *(F.max(x), F.min(x), F.max_pooling_2d(image, 2), F.unpooling_2d(image, 2)),

@@ -355,13 +355,21 @@ def _where(condition: Any, x: Any, y: Any) -> Array:
     return ops.where(condition, x, y)
 
 
+@functools.cache
+def _clip_keeps_zeros(dtype: np.dtype[Any], bounds_are_scalars: bool) -> bool:
+    """Tell whether a zero beats a bound of the other sign, which varies with NumPy's version."""
+    low = unpatched.zeros(() if bounds_are_scalars else 2, dtype)
+    return bool(unpatched.signbit(unpatched.clip(-unpatched.zeros(2, dtype), low, low + 1)[0]))
+
+
 def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
     _require(not _is_number(a) and (a_min is not None or a_max is not None))
     clipped = a if a_min is None else UFUNCS[np.maximum](a, a_min)
     clipped = clipped if a_max is None else UFUNCS[np.minimum](clipped, a_max)
-    bounds = [x for x in (a_min, a_max) if x is not None and (_is_number(x) or x.size == 1)]
-    if len(bounds) == 2 and clipped.dtype.kind == "f":  # NumPy then keeps the sign of a zero.
-        clipped = _fresh(_where(UFUNCS[np.equal](clipped, a), a, clipped))
+    if a_min is not None and a_max is not None and clipped.dtype.kind == "f":
+        are_scalars = all([_is_number(x) or x.size == 1 for x in (a_min, a_max)])
+        for winner in [a] if _clip_keeps_zeros(clipped.dtype, are_scalars) else [a_min, a_max]:
+            clipped = _fresh(_where(UFUNCS[np.equal](clipped, winner), winner, clipped))
     return clipped if out is None else _store(clipped, out)
 
 
