@@ -5,6 +5,7 @@ import hashlib
 import http.server
 import io
 import os
+import re
 import socket
 import threading
 
@@ -95,7 +96,9 @@ def test_the_treebank_is_read_under_either_key(key, tmp_path):
 
 def test_failure_says_where_the_file_goes_and_that_works(server, tmp_path):
     folder = tmp_path / "pfnet/chainer/mnist"
-    with pytest.raises(OSError, match=f"put it at {folder}/train-images-idx3-ubyte.gz"):
+    with pytest.raises(
+        OSError, match=re.escape(f"put it at {folder / 'train-images-idx3-ubyte.gz'}")
+    ):
         datasets.get_mnist()
     for name, data in samples.mnist_files().items():
         (folder / name).write_bytes(data)

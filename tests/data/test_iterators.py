@@ -139,6 +139,18 @@ def start_method(request):
     multiprocessing.set_start_method(before, force=True)
 
 
+class Unloadable(list):
+    def __reduce__(self):
+        return os._exit, (3,)
+
+
+@pytest.mark.parametrize("start_method", ["spawn"], indirect=True)
+def test_a_worker_that_dies_before_it_has_its_pipe_raises(start_method):
+    iterator = iterators.MultiprocessIterator(Unloadable([1, 2]), 2, n_processes=1)
+    with iterator, pytest.raises(RuntimeError, match="exit code is 3"):
+        iterator.next()
+
+
 def test_workers_of_any_start_method_read_through_a_lambda(start_method, tmp_path):
     (tmp_path / "text").write_text("a\nb\nc\n")
     lines, end = datasets.TextDataset(tmp_path / "text"), "!"

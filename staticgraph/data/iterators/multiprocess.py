@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import queue
@@ -126,6 +127,7 @@ class _Worker:
         self._process = multiprocessing.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         far_end.close()
+        self._has_started = False
 
     def submit(self, task: Any) -> Chunk:
         chunk = Chunk()
@@ -145,6 +147,12 @@ class _Worker:
 
     def _exchange(self, task: Any) -> Any:
         try:
+            # On Windows this process holds the far end open until the worker has taken it.
+            if not self._has_started:
+                ready = multiprocessing.connection.wait([self._pipe, self._process.sentinel])
+                if self._pipe not in ready:
+                    raise EOFError
+                self._has_started = self._pipe.recv()
             self._pipe.send(task)
             return self._pipe.recv()
         except (EOFError, OSError):
@@ -171,6 +179,7 @@ def _serve(parcel: Parcel, pipe: Any, parent_end: Any) -> None:
     end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     with contextlib.suppress(EOFError, OSError):
+        pipe.send(True)
         while True:
             task = pipe.recv()
             try:

@@ -97,7 +97,9 @@ def test_readers_never_see_half_an_entry(folder):
         return disk.read(key)
 
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(write_and_read, range(80))) <= set(contents)
+        found = set(pool.map(write_and_read, range(80)))
+    found -= {None} if os.name == "nt" else set()  # Windows opens no file that is being replaced.
+    assert found and found <= set(contents)
 
 
 def test_trimming_keeps_the_newest(folder, monkeypatch):
