@@ -113,7 +113,8 @@ def exp_of_negative(x: Lanes) -> Lanes:
     # The power of two is lifted out of the subnormals, and the series is lowered to match.
     n, power = _nearest_power(x, 1 / math.log(2), lift)
     series = [1, 1, *_economized(math.log(2) / 2, _FORMATS[x.dtype].exp_terms - 2, 2)]
-    return vanishes.choose(0, _reduced(x, n).polynomial([c / 2**lift for c in series]) * power)
+    r = n.fma(-math.log(2), x)  # One part of ln 2 errs by less than the rounding of x does.
+    return vanishes.choose(0, r.polynomial([c / 2**lift for c in series]) * power)
 
 
 def expm1(x: Lanes) -> Lanes:

@@ -223,7 +223,8 @@ class _Forward:
         # The operands are at hand, but may have been written to. So only views of them will do.
         viewed, exact = set(graph.inputs[self.carries :]), set(self.saved)
         for node in reversed(graph.nodes):
-            if node in reads and node.op.kind is Kind.VIEW and not isinstance(node.op, Slice):
+            is_view = node.op.kind is Kind.VIEW and not isinstance(node.op, Slice)
+            if node in reads and (is_view or node.op.is_recomputed):
                 reads.update(node.inputs)
         missing, inputs = [], set(graph.inputs)
         for node in graph.nodes:
@@ -232,7 +233,7 @@ class _Forward:
             is_cheap |= kind is Kind.ELEMENTWISE and not node.op.costly  # type: ignore[attr-defined]
             if node in viewed or (kind is Kind.VIEW and node.inputs[0] in viewed):
                 viewed.add(node)
-            elif is_cheap and exact.issuperset(node.inputs):
+            elif (is_cheap or node.op.is_recomputed) and exact.issuperset(node.inputs):
                 exact.add(node)
             elif node in reads and node not in exact:
                 missing.append(node)

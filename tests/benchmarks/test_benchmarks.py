@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import parts
+from benchmarks import attention, parts
 from benchmarks.changing import comparing, programs
 from benchmarks.race import engines
 from benchmarks.race.runner import deviation
@@ -35,6 +35,14 @@ def test_the_race_checks_a_decorated_step_against_eager_mode(tmp_path):
 @pytest.mark.parametrize(("last", "expected"), [(4, 0), (5, 0.25), (float("nan"), float("inf"))])
 def test_a_wrong_loss_shows(last, expected):
     assert deviation([1, 1, 1, 1, last], [1, 1, 1, 1, 4]) == expected
+
+
+def test_attention_is_measured_both_ways(capsys, monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_SKIP_PASSES", "")
+    monkeypatch.setattr(sys, "argv", ["attention", "64,128,128,8", "--seconds", "0"])
+    attention.main()
+    *_, fused, apart, _ = capsys.readouterr().out.splitlines()[2].split("|")
+    assert float(fused) < float(apart)
 
 
 def test_speedup_needs_no_peer():

@@ -247,6 +247,9 @@ def _is_worthwhile(graph: Numbered, run: Run, runs: list[Run]) -> bool:
         return False
     if run.count >= _TOO_MANY_TO_UNROLL:
         return True
+    escaping = [graph.operations[run.start + x] for x in np.flatnonzero(graph.escapes(run).all(0))]
+    if run.count * sum(_bytes(x) for x in escaping if x.op.is_recomputed) > _UNREAD_BYTES:
+        return False  # A loop would stack attention's weights, which kernels need not store.
     returned = graph.returned[run.start : run.end].sum()
     is_small = sum(map(_bytes, gathered)) <= max(sum(map(_bytes, shared)), _FEW_BYTES)
     return is_small and returned <= _MOST_RETURNED * (run.count + run.period)

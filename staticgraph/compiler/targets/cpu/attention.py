@@ -20,18 +20,16 @@ from staticgraph.ir.spec import Spec
 from staticgraph_kernels.cpu.attention import panel_width
 from staticgraph_kernels.cpu.frame import parts_for
 from staticgraph_kernels.cpu.host import Cpu, current_cpu
-from staticgraph_kernels.description import Access, Attention, ceil_div
+from staticgraph_kernels.description import Access, Attention, ceil_div, itemsize
 
 _NUMBERS = ("scale", "hidden", "ratio", "gain")
-_LONG = 256
-"""From so many queries and keys on, fewer sweeps over the keys repay a larger block."""
 _BUSY_ENOUGH = 0.85
 
 
 def fuse_attention(graph: Graph, threads: int) -> dict[Node, Node]:
     cpu, replacements = current_cpu()._replace(threads=threads), dict[Node, Node]()
     for match in find_attention(graph):
-        if _is_quicker(match, cpu):
+        if _has_kernel(match) and _is_quicker(match, cpu):
             for kernel in _kernels(match):
                 replacements |= _fused(match, *kernel, cpu)
     return replacements | dict(_additions_of_zero(graph, list(replacements)))
@@ -48,14 +46,30 @@ def _additions_of_zero(graph: Graph, sums: list[Node]) -> Iterator[tuple[Node, N
                     sums.append(user)
 
 
-def _is_quicker(match: Match, cpu: Cpu) -> bool:
-    """A few queries would leave most lanes idle, and not repay the copies of keys and values."""
+def _widths(match: Match) -> list[Any]:
     factors = [*match.factors.values(), *[use.other for use in match.uses.values()]]
-    widths = [factor.node.shape[factor.axes[-1]] for factor in factors]  # type: ignore[index]
-    if any([is_symbolic(width) or width < 2 for width in widths]):
-        return False
-    queries, keys = map(typical, match.weights.shape[-2:])
-    return keys > 1 and 4 * queries >= 3 * panel_width(code(match.weights.dtype), cpu)
+    return [factor.node.shape[factor.axes[-1]] for factor in factors]  # type: ignore[index]
+
+
+def _has_kernel(match: Match) -> bool:
+    return not any([is_symbolic(width) or width < 2 for width in _widths(match)])
+
+
+def _is_quicker(match: Match, cpu: Cpu) -> bool:
+    """The kernels save on each score, and pay for copying operands and for lanes with no query."""
+    weights = match.weights
+    if all(map(is_symbolic, weights.shape[-2:])):  # Later calls may be of any length.
+        return True
+    queries, keys = (max(typical(size), 1) for size in weights.shape[-2:])
+    panel = panel_width(code(weights.dtype), cpu)
+    scores_per_element = queries * keys / (queries + keys) / max(_widths(match))
+    lanes_per_query = ceil_div(queries, panel) * panel / queries
+    # With the forward pass at hand, a gradient's kernel repeats work that the parts would share.
+    repeats = "result" in match.uses and len(match.uses) > 1
+    may_skip = match.is_causal or "bias" in match.operands or "allowed" in match.operands
+    is_cached = typical(weights.spec.nbytes) < 8 * cpu.l2_bytes * cpu.threads
+    needed = 0.3 if not repeats else 4 if is_cached and not may_skip else 0.5
+    return scores_per_element >= needed * lanes_per_query**4
 
 
 def _kernels(match: Match) -> list[tuple[dict[str, Factor], dict[str, Factor]]]:
@@ -105,14 +119,19 @@ def _cut(kernel: Attention, cpu: Cpu) -> Attention:
     """Choose the blocks, and the fewest pieces of a matrix that keep the threads busy."""
     panel = panel_width(kernel.dtype, cpu)
     heads, queries, keys = map(typical, (math.prod(kernel.batch), kernel.queries, kernel.keys))
-    block = panel * (2 if min(queries, keys) >= _LONG else 1)
+    # Each block sweeps over the keys, the values and their gradients, so few should if they spill.
+    swept = keys * (kernel.depth + kernel.features) * itemsize(kernel.dtype)
+    spill = swept * (2 if kernel.gradient else 1) / cpu.l2_bytes
+    block = panel * min(4 if spill > 8 else 2 if spill > 1 else 1, max(queries // (4 * panel), 1))
     threads = parts_for(typical(kernel.multiplications) * 2 / panel, cpu)
 
     def share_busy(pieces: int) -> float:
         tasks = max(heads, 1) * pieces
         return min(tasks / (ceil_div(tasks, threads) * threads), _BUSY_ENOUGH)
 
-    pieces = max(range(1, min(ceil_div(queries, 2 * block), threads) + 1), key=share_busy)
+    pieces = max(
+        range(1, min(ceil_div(queries, 2 * block), threads) + 1), key=share_busy, default=1
+    )
     is_fixed = not any(map(is_symbolic, (*kernel.batch, kernel.queries, kernel.keys)))
     slots = min(threads, heads * pieces) if is_fixed else cpu.threads
     return kernel._replace(block=block, panel=panel, pieces=pieces, slots=slots)

@@ -10,16 +10,20 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 from staticgraph.compiler import compile_family
+from staticgraph.compiler.passes.rolling import runs
+from staticgraph.compiler.targets.cpu import attention as choosing
 from staticgraph.functions.attention import AttentionScores, AttentionWeights
 from staticgraph.ir import autodiff, interpret, ops, trace
 from staticgraph.ir.families import generalize, numbers_of
+from staticgraph_kernels.cpu import host
 
 attention = F.scaled_dot_product_attention
 rng = np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)
-def _canaries(monkeypatch):
+def _fused_at_any_size_among_canaries(monkeypatch):
+    monkeypatch.setattr(choosing, "_is_quicker", lambda *_: True)
     monkeypatch.setenv("STATICGRAPH_DEBUG", "canary")
 
 
@@ -143,6 +147,7 @@ def test_an_overflow_at_a_hidden_key_is_not_skipped():
 @pytest.mark.parametrize(("lanes", "threads"), [(4, 1), (8, 64), (16, 3)])
 def test_widths_and_threads(monkeypatch, lanes, threads):
     on_machine(monkeypatch, lanes, threads)
+    monkeypatch.setattr(host, "_l2_bytes", lambda: 128 << 10)  # So that blocks are long.
     both, arrays = Both(with_gradients(causal)), operands((1, 2), 333, 290, 41, 70, shared=(1, 1))
     for first, second in zip(both.check(*arrays), both.compiled(*arrays), strict=True):
         np.testing.assert_array_equal(first, second)
@@ -259,7 +264,30 @@ def test_memory_grows_with_the_length(monkeypatch, is_whole_step):
             (sg.static_graph(step) if is_whole_step else step)(normal(3, length, 8))
         return max(kernel.bytes for kernel in profile.kernels)
 
+    monkeypatch.undo()
     on_machine(monkeypatch, 8, 1)
-    monkeypatch.delenv("STATICGRAPH_DEBUG")
     short, long = largest_bytes(512), largest_bytes(2048)
     assert long < 4.1 * short and long < 2048 * 2048
+
+
+@pytest.mark.parametrize(("queries", "kernels"), [(1, 0), (128, 1)])
+def test_one_query_at_a_time_is_not_fused(monkeypatch, queries, kernels):
+    monkeypatch.undo()
+    Both(with_gradients(attention, ()), kernels).check(*operands(queries=queries, keys=128))
+
+
+def test_attention_in_a_loop():
+    def looped(q, k, v):
+        return F.scan(lambda h, x: (h + causal(h, F.tanh(x), x), None), q, F.stack([k, v, k]))[0]
+
+    Both(with_gradients(looped), 2, 1e-4).check(*operands(features=6))
+
+
+def test_repeated_layers_are_not_rolled_into_a_stack_of_weights(monkeypatch):
+    def repeated(q, k, v):
+        for _ in range(runs.FEWEST_STEPS + 2):
+            q = F.tanh(causal(q, k, v))
+        return q
+
+    monkeypatch.setattr(runs, "_UNREAD_BYTES", 1000)
+    Both(with_gradients(repeated), 2 * (runs.FEWEST_STEPS + 2)).check(*operands(features=6))

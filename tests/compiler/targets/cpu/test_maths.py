@@ -10,7 +10,7 @@ from tests.compiler.running import run
 # name: (bound for float32, bound for float64)
 MOST_ULPS = {
     "exp": (1.1, 1.5), "expm1": (2, 2.5), "log": (1.1, 1.5), "log1p": (3, 3), "tanh": (3, 3.5),
-    "sin": (2, 1), "cos": (2, 1), "erf": (4, 3), "arctan": (2.5, 2.5), "arcsin": (3.5, 3.5),
+    "sin": (2, 1), "cos": (2, 1), "erf": (3.5, 3), "arctan": (2.5, 2.5), "arcsin": (3.5, 3.5),
     "arccos": (3.5, 3.5),
 }  # fmt: skip
 
