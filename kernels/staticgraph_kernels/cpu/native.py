@@ -24,8 +24,8 @@ from staticgraph_kernels.llvm import Function, Index, module_text
 
 
 class Header:
-    ARGUMENTS, DESCRIPTIONS, STEP_COUNT, STEPS, ARENA_BYTES, SHARED, THREADED = range(7)
-    ALONE, CALLS, USUAL_TIME, TRIAL_TIME, ADDRESSES_BUSY, KERNEL_RUNS = range(7, 13)
+    ARGUMENTS, DESCRIPTIONS, STEP_COUNT, STEPS, ARENA_BYTES, SHARED, MOST_PARTS = range(7)
+    ALONE, CALLS, USUAL_TIME, TRIAL_TIME, ADDRESSES_BUSY, KERNEL_RUNS, WORK = range(7, 14)
     WORDS = 32  # Calls write to the words above, so steps, which workers read, lie apart.
 
 
@@ -64,7 +64,7 @@ class Arena:
 class Shared:
     """What all schedules of a process share."""
 
-    TEAM_BUSY, MAILBOXES, NDARRAY, DIVERTED, ARENAS = range(5)
+    TEAM_BUSY, MAILBOXES, NDARRAY, DIVERTED, LAST_END, SLACK, ARENAS = range(7)
     ARENA_COUNT = 32
     WORDS = ARENAS + ARENA_COUNT * Arena.WORDS
 
@@ -99,7 +99,9 @@ FAN_OUT = 8
 """Children of a part. Posts and wakings take turns, and each level adds two hand-overs."""
 CONTIGUOUS_AND_ALIGNED, WRITEABLE = 0x101, 0x400
 _SPINS_BEFORE_TAKING_BACK, _SPINS_BEFORE_YIELDING = 1 << 5, 1 << 11
-_SPINS_BEFORE_SLEEPING = 1 << 15
+_SPINS_BETWEEN_CLOCKS = 1 << 6
+_LEAST_PATIENCE, _MOST_PATIENCE = 50_000, 1_000_000  # Nanoseconds. The first is about one waking.
+_SHORT_RUN, _MOST_SLACK, _SLACK_PER_WORK = 200_000, 2_000_000, 4
 
 
 class _Routine(Function):
@@ -176,24 +178,36 @@ class _Routine(Function):
 
 
 def _worker() -> Function:
+    """A worker sleeps once spinning has spent its patience. Work earns twice its time."""
     f = _Routine("void @staticgraph_worker(ptr %box) nounwind")
-    counter, seen = f.variable("i64"), f.variable("i64")
-    f.set_word(counter, 0, "i64 0")
-    f.set_word(seen, 0, "i64 0")
+    counter, seen, has_worked, patience, clock = slots = [f.variable("i64") for _ in range(5)]
+    for slot in slots:
+        f.set_word(slot, 0, "i64 0")
     part = f.word("%box", Mailbox.PART)
     boxes = f.row("%box", part, -Mailbox.WORDS)
     with f.forever():
-        ticket = f.peek("%box")
-        with f.when(f.is_posted(ticket)), f.when(f.compare("ne", ticket, f.word(seen, 0))):
-            f.set_word(seen, 0, f"i64 {ticket}")
-            f.set_word(counter, 0, "i64 0")
-            f.serve("%box", ticket, boxes, part)
-        with f.when(f.compare("sgt", f.spin(counter), _SPINS_BEFORE_SLEEPING)):
-            # A post that just misses this is taken back, and the next one wakes the worker.
-            f.publish(f.field("%box", Mailbox.ASLEEP), 1)
-            lock = f.word("%box", Mailbox.LOCK, "ptr")
-            f.call("i32", "PyThread_acquire_lock", f"ptr {lock}", "i32 1")
-            f.set_word(counter, 0, "i64 0")
+        f.set_word(clock, 0, f"i64 {f.nanoseconds()}")
+        f.set_word(patience, 0, f"i64 {_LEAST_PATIENCE}")
+        with f.forever() as tired:
+            ticket = f.peek("%box")
+            with f.when(f.is_posted(ticket)), f.when(f.compare("ne", ticket, f.word(seen, 0))):
+                for slot, value in (seen, ticket), (counter, 0), (has_worked, 1):
+                    f.set_word(slot, 0, f"i64 {value}")
+                f.serve("%box", ticket, boxes, part)
+            with f.when(f.compare("eq", f.divide(f.spin(counter), _SPINS_BETWEEN_CLOCKS)[1], 0)):
+                before, now = f.word(patience, 0), f.nanoseconds()
+                passed = f.minus(now, f.word(clock, 0))
+                earned = f.affine([(f.larger(before, _LEAST_PATIENCE), 1), (passed, 2)])
+                is_idle = f.compare("eq", f.word(has_worked, 0), 0)
+                left = f.choose(is_idle, f.minus(before, passed), f.smaller(earned, _MOST_PATIENCE))
+                for slot, value in (patience, left), (clock, now), (has_worked, 0):
+                    f.set_word(slot, 0, f"i64 {value}")
+                f.leave_if(f.compare("slt", left, 0), tired)
+        # A post that just misses this is taken back, and the next one wakes the worker.
+        f.publish(f.field("%box", Mailbox.ASLEEP), 1)
+        f.call(
+            "i32", "PyThread_acquire_lock", f"ptr {f.word('%box', Mailbox.LOCK, 'ptr')}", "i32 1"
+        )
     f.do("unreachable")
     return f
 
@@ -322,6 +336,9 @@ def _run() -> Function:
     what else is running, and both change. So every period ends with a few calls made the other
     way. The parts are the same either way, and so are the results. Threads that run one program
     at once may garble these counts, which affects only the choice.
+
+    Time between runs adds to the process's slack, and work takes from it. While there is slack, a
+    short run is not worth waking the team for.
     """
     f = _Routine("internal i32 @run(ptr %header, ptr %bases) nounwind")
     steps = ["ptr %header", "ptr %bases", "i64 0", f"i64 {f.word('%header', Header.STEP_COUNT)}"]
@@ -329,15 +346,32 @@ def _run() -> Function:
     def walk(alone: str) -> str:
         return f.call("i32", "staticgraph_walk", *steps, "ptr null", f"i1 {alone}")
 
-    with f.when(f.compare("eq", f.word("%header", Header.THREADED), 0)):
+    most_parts = f.word("%header", Header.MOST_PARTS)
+    with f.when(f.compare("sle", most_parts, 1)):
         f.return_if("true", f"i32 {walk('true')}")
+    shared, start = f.word("%header", Header.SHARED, "ptr"), f.nanoseconds()
+    gap = f.minus(start, f.hint(shared, Shared.LAST_END))
+    slack = f.smaller(f.affine([(gap, 1), (f.hint(shared, Shared.SLACK), 1)]), _MOST_SLACK)
+
+    def timed_walk(alone: str) -> tuple[str, Index]:
+        status, end = walk(alone), f.nanoseconds()
+        elapsed = f.minus(end, start)
+        work = f.product([elapsed, f.choose(alone, 1, most_parts)])  # At most.
+        f.set_hint("%header", Header.WORK, work)
+        f.set_hint(shared, Shared.LAST_END, end)
+        f.set_hint(shared, Shared.SLACK, f.larger(f.affine([(work, -_SLACK_PER_WORK)], slack), 0))
+        return status, elapsed
+
+    work = f.hint("%header", Header.WORK)
+    is_short = f.both(f.compare("sgt", work, 0), f.compare("slt", work, _SHORT_RUN))
+    with f.when(is_short), f.when(f.compare("slt", f.product([work, _SLACK_PER_WORK]), slack)):
+        f.return_if("true", f"i32 {timed_walk('true')[0]}")
     calls = f.affine([(f.hint("%header", Header.CALLS), 1)], 1)
     f.set_hint("%header", Header.CALLS, calls)
     on_trial = f.compare("sgt", calls, _PERIOD - _TRIAL_CALLS)
     usually_alone = f.compare("ne", f.hint("%header", Header.ALONE), 0)
     alone = f.let(f"xor i1 {usually_alone}, {on_trial}")
-    start, status = f.nanoseconds(), walk(alone)
-    elapsed = f.affine([(f.nanoseconds(), 1), (start, -1)])
+    status, elapsed = timed_walk(alone)
     # Each way is judged by the best of as many recent calls.
     word = f.let(f"select i1 {on_trial}, i64 {Header.TRIAL_TIME}, i64 {Header.USUAL_TIME}")
     first = f.compare("eq", f.divide(calls, _TRIAL_CALLS)[1], 1)

@@ -220,10 +220,7 @@ class CpuProgram:
             for size in shape:
                 append(size)
         words[Header.ARGUMENTS], words[Header.STEP_COUNT] = len(parameters), len(launches)
-        words[Header.THREADED], words[Header.SHARED] = (
-            most_parts > 1,
-            self.runtime.shared.ctypes.data,
-        )
+        words[Header.MOST_PARTS], words[Header.SHARED] = most_parts, self.runtime.shared.ctypes.data
         point(Header.DESCRIPTIONS, arguments)
         point(Header.STEPS, steps)
         put(Header.ARENA_BYTES, buffer_bytes, scratch + margin)

@@ -1,6 +1,7 @@
 """The thread team, at sizes that this machine may lack the cores for."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
@@ -11,7 +12,7 @@ from staticgraph_kernels.cache import DiskCache
 from staticgraph_kernels.cpu import jit, native
 from staticgraph_kernels.cpu.frame import Frame, KernelText
 from staticgraph_kernels.cpu.host import MAX_THREADS, current_cpu
-from staticgraph_kernels.cpu.native import Mailbox, Shared
+from staticgraph_kernels.cpu.native import Header, Mailbox, Shared
 from staticgraph_kernels.cpu.program import ARENA, CpuProgram, Generator, Launch
 from staticgraph_kernels.cpu.runtime import aligned_bytes, runtime
 from staticgraph_kernels.llvm import module_text
@@ -82,6 +83,35 @@ def test_parts_without_workers_are_taken_back(unserved, parts):
     check([parts, parts])
     expected = [4 * (0 < part < parts) for part in range(MAX_THREADS)]  # Two for each step.
     assert unserved[:, Mailbox.TICKET].tolist() == unserved[:, Mailbox.CLAIM].tolist() == expected
+
+
+@pytest.mark.parametrize(("pause", "has_team"), [(0.003, False), (0, True)])
+def test_a_short_run_after_a_pause_leaves_the_team_asleep(unserved, pause, has_team):
+    launch = Launch(2, [(ARENA, 0, 0), (ARENA, 0, 8 * MAX_THREADS)])
+    table = CpuProgram([launch], [], 16 * MAX_THREADS, current_cpu(), 0, Sums()).table([])
+    with runtime().arena(table.arena_bytes):
+        run = table.builtin(pytest.fail)
+    for _ in range(5):
+        table._words[Header.WORK] = 150_000  # As if the last run had taken 150 µs.
+        time.sleep(pause)
+        if not pause:  # As if another run had only just ended.
+            runtime().shared[Shared.LAST_END] = 1 << 62
+        run()
+    assert unserved[1, Mailbox.TICKET] == 10 * has_team
+
+
+def test_idle_workers_sleep_and_are_woken():
+    def wait_until_asleep():
+        deadline = time.monotonic() + 60
+        while not boxes[:, Mailbox.ASLEEP].all():
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
+    runtime().grow_team(20)
+    boxes = runtime()._mailboxes[1:20]
+    for _ in range(3):  # A post clears the mark, and only a worker that has woken sets it again.
+        wait_until_asleep()
+        check([20])
 
 
 def test_hand_overs_are_ordered_on_arm(monkeypatch):
