@@ -140,6 +140,19 @@ def just_assigned(code: CodeType) -> dict[int, list[str]]:
     return found
 
 
+@functools.lru_cache(maxsize=2048)
+def while_lines(code: CodeType) -> set[int | None]:
+    """Return the lines that jump back, other than to the head of a `for` loop."""
+    steps, heads = list(dis.get_instructions(code)), set()
+    for each in reversed(steps):
+        if each.opname == "FOR_ITER" or (
+            each.opname == "EXTENDED_ARG" and each.offset + 2 in heads
+        ):
+            heads.add(each.offset)
+    jumps = [x for x in steps if "JUMP_BACKWARD" in x.opname and "INTERRUPT" not in x.opname]
+    return {x.positions and x.positions.lineno for x in jumps if x.argval not in heads}
+
+
 def is_sole_holder(frame: FrameType, name: str) -> bool:
     """Tell whether nothing but a variable refers to its value. Until 3.13, `f_locals` does too."""
     variables = frame.f_locals

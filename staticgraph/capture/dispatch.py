@@ -13,6 +13,7 @@ import numpy as np
 from staticgraph.capture import budget, cache, cpython
 from staticgraph.capture.backward.segment import Tape
 from staticgraph.capture.cache import Cache
+from staticgraph.capture.guards.internals import look_for_patches
 from staticgraph.capture.guards.prover import Prover, Shapes
 from staticgraph.capture.guards.replay import Replay
 from staticgraph.capture.origins import Origin, origin_of_class
@@ -143,6 +144,7 @@ class StaticFunction(Decoration):
         # Debug mode looks at every intermediate value, which a schedule never stores.
         if slot.recorder is not None or not config.use_static_graph or as_written or config.debug:
             return self.function(*args, **kwargs)
+        look_for_patches()
         if patches.inner:
             return self._call_plainly(f"{' and '.join(patches.inner)} is patched", args, kwargs)
         if self._code is not None:

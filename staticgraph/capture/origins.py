@@ -104,6 +104,10 @@ def origin_of_module(name: Any) -> Origin:
 _IMMUTABLE_TYPE = 1 << 8
 
 
+def is_mutable(cls: type) -> bool:
+    return not cls.__flags__ & _IMMUTABLE_TYPE
+
+
 def origin_of_class(cls: type) -> Origin:
     written_in_c = cls.__flags__ & _IMMUTABLE_TYPE
     return Origin.LIBRARY if written_in_c else origin_of_module(cls.__module__)

@@ -21,6 +21,7 @@ from staticgraph.errors import also, explained
 from staticgraph.ir import ops
 from staticgraph.ir.op import Operand, lift
 from staticgraph.ir.spec import Value, describe
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, is_gpu_array, working_on
 from staticgraph.support.configuration import config, using_config
 
@@ -55,7 +56,7 @@ def _kept(gradient: Value, handed_out: set[int]) -> Value:
     if isinstance(gradient, Operand) and slot.recorder is not None:
         return slot.recorder.copy(gradient)
     if isinstance(gradient, np.generic):
-        return np.asarray(gradient)
+        return unpatched.asarray(gradient)
     if (on_host := type(gradient) is np.ndarray) or is_gpu_array(gradient):
         owner = id(gradient if gradient.base is None else gradient.base)
         # CuPy has no read-only arrays, so there only the strides show a broadcast.

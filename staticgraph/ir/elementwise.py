@@ -299,8 +299,8 @@ class Erf(Transcendental):
         try:
             from scipy.special import erf as host_erf
         except ImportError:
-            host_erf = np.vectorize(math.erf, otypes=[np.float64])
-        return np.asarray(host_erf(x)).astype(x.dtype, copy=False)
+            host_erf = unpatched.vectorize(math.erf, otypes=[np.float64])
+        return unpatched.asarray(host_erf(x)).astype(x.dtype, copy=False)
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
         return gy * exp(-x * x) * (2 / math.sqrt(math.pi))

@@ -13,6 +13,7 @@ from staticgraph.ir.elementwise import add, multiply
 from staticgraph.ir.movement import Slice
 from staticgraph.ir.op import concrete
 from staticgraph.ir.spec import Value, describe
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import array_module, working_on
 
 
@@ -126,7 +127,7 @@ def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
     masks: list[tuple[int, tuple[int, ...]]] = []
     for item in key:
         if isinstance(item, list | tuple | range):
-            listed = np.asarray(item) if len(item) else np.empty(0, np.int64)
+            listed = unpatched.asarray(item) if len(item) else unpatched.empty(0, np.int64)
             with working_on(x):
                 item = array_module(getattr(x, "stored_array", x)).asarray(listed)
         if item is None or item is ... or isinstance(item, slice):

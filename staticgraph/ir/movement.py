@@ -7,14 +7,13 @@ import math
 import operator
 from typing import Any
 
-import numpy as np
-
 from staticgraph.errors import ShapeError
 from staticgraph.ir.boxes import Box, box_fits, box_shape, box_slices, spaced, whole_box
 from staticgraph.ir.elementwise import common_dtype
 from staticgraph.ir.op import Kind, Op, Saves, operation
 from staticgraph.ir.sizes import example, fixed
 from staticgraph.ir.spec import Spec, Value, describe
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, Shape, array_module
 
 
@@ -215,7 +214,7 @@ class Assemble(Op):
     def reference(self, *parts: Any) -> Array:
         result = array_module(*parts).empty(self.shape, parts[0].dtype)
         if self.has_gaps:
-            result.fill(np.array(self.fill).astype(result.dtype).item())
+            result.fill(unpatched.array(self.fill).astype(result.dtype).item())
         for part, box in zip(parts, self.boxes, strict=True):
             result[box_slices(box)] = part
         return result

@@ -14,6 +14,7 @@ import numpy as np
 
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.spec import SCALAR_TYPES, Spec, Value
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, array_module, loaded_cupy
 
 
@@ -238,7 +239,7 @@ def evaluate(op: Op, arrays: Sequence[Array]) -> Array:
     if loaded_cupy() and array_module(*arrays) is not np:
         return _evaluate_on_gpu(op, arrays)
     result = op.reference(*arrays)
-    return np.asarray(result) if isinstance(result, np.generic) else result
+    return unpatched.asarray(result) if isinstance(result, np.generic) else result
 
 
 def _evaluate_on_gpu(op: Op, arrays: Sequence[Array]) -> Array:

@@ -15,6 +15,7 @@ from staticgraph.ir.op import Kind, Op, bind
 from staticgraph.ir.scan import Result, Results, Several
 from staticgraph.ir.sources import Input
 from staticgraph.ir.spec import BOOL, Spec, Value
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, Shape, array_module
 
 
@@ -63,7 +64,7 @@ class Call(Several):
         return Spec((), BOOL)
 
     def reference(self, *arrays: Any) -> Results:
-        return Results([*self.routine.run(arrays, self.outputs), np.zeros((), BOOL)])
+        return Results([*self.routine.run(arrays, self.outputs), unpatched.zeros((), BOOL)])
 
     def flagging(self) -> Call:
         return replace(self, failure="flags")

@@ -13,6 +13,7 @@ import numpy as np
 
 from staticgraph.ir.op import Kind, Op, operation
 from staticgraph.ir.spec import Spec
+from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, Shape, array_module
 
 
@@ -45,11 +46,11 @@ class Constant(Nullary):
     @classmethod
     def of(cls, value: Any, dtype: Any, shape: Shape = ()) -> Constant:
         with np.errstate(over="ignore"):
-            return cls(np.array(value, dtype).tobytes(), np.dtype(dtype), shape)
+            return cls(unpatched.array(value, dtype).tobytes(), np.dtype(dtype), shape)
 
     @property
     def value(self) -> Any:
-        return np.frombuffer(self.bits, self.dtype)[0]
+        return unpatched.frombuffer(self.bits, self.dtype)[0]
 
     def infer(self, *like: Any) -> Spec:
         return Spec(self.shape, self.dtype)

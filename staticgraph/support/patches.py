@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 import weakref
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +18,9 @@ A package's own names are not among these: only code that runs in every trace lo
 """
 dependents: weakref.WeakSet[Any] = weakref.WeakSet()
 """Each has `expire` called at the next patch, or when one is undone."""
+classes: dict[type, dict[str, Any]] = {}
+"""Those that the watched modules define, each with the members that it was imported with."""
+_replaced: dict[str, Any] = {}  # The patches to classes, by path.
 
 
 class WatchedModule(ModuleType):
@@ -24,12 +28,12 @@ class WatchedModule(ModuleType):
         old = vars(self).get(name)
         super().__setattr__(name, value)
         path = f"{self.__name__}.{name}"
-        if old is value or not (callable(old) or path in inner):
+        is_definition = callable(old) or (name.isupper() and old is not None)
+        if old is value or not (is_definition or path in inner):
             return
         if "__path__" not in vars(self) and inner.setdefault(path, old) is value:
             del inner[path]
-        for dependent in list(dependents):
-            dependent.expire()
+        _expire()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle knows a module only by its exact type."""
@@ -40,6 +44,30 @@ MODULE_TYPES = (ModuleType, WatchedModule)
 """The types of modules that have no behaviour of their own."""
 
 
+def _expire() -> None:
+    for dependent in list(dependents):
+        dependent.expire()
+
+
+def compare(some: Iterable[type]) -> None:
+    """Enter in `inner` the methods that these `classes` have had replaced or overridden."""
+    found = {}
+    for cls in some:
+        before, now = classes[cls], vars(cls).copy()
+        for name in before.keys() | now.keys():
+            if (old := before.get(name)) is not (new := now.get(name)):
+                old = old or getattr(super(cls, cls), name, None)
+                if old is not new and hasattr(type(old), "__get__"):
+                    found[f"{cls.__module__}.{cls.__name__}.{name}"] = old
+    if found.keys() != _replaced.keys():
+        inner.update(found)
+        for path in _replaced.keys() - found.keys():
+            inner.pop(path, None)
+        _replaced.clear()
+        _replaced.update(found)
+        _expire()
+
+
 def watch() -> None:
     """Watch the modules that define what is computed, as far as they have been imported."""
     for name, module in list(sys.modules.items()):
@@ -47,3 +75,6 @@ def watch() -> None:
         is_ours = package == "staticgraph" and type(module) is ModuleType
         if is_ours and path.partition(".")[0] in _COMPUTING:
             module.__class__ = WatchedModule
+            for value in vars(module).values():
+                if isinstance(value, type) and value.__module__ == name:
+                    classes[value] = vars(value).copy()

@@ -118,3 +118,45 @@ def test_a_step_that_stores_nothing_is_replayed_beside_a_thread():
         for _ in range(8):
             step(np.ones(2, np.float32))
     assert job.link.w.array == -8 and sg.stats(step).followed <= 2
+
+
+@contextlib.contextmanager
+def serving(job):
+    """Yield the type of each request that another thread has taken."""
+    kinds, stop = [], threading.Event()
+
+    def serve():
+        while not stop.wait(0.0005):
+            if job.request is not None:
+                kinds.append(type(job.request))
+                job.request = None
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    try:
+        yield kinds
+    finally:
+        stop.set()
+        thread.join()
+
+
+def ask_and_wait(job, x):
+    job.request = x * 2
+    while job.request is not None:
+        pass
+
+
+def ask_and_count(job, x):
+    job.request = True
+    for _ in range(10**9):
+        if job.request is None:
+            break
+
+
+@pytest.mark.parametrize(("ask", "kind"), [(ask_and_wait, np.ndarray), (ask_and_count, bool)])
+def test_a_thread_gets_every_request_of_a_call_with_no_update(ask, kind):
+    job, decorated = SimpleNamespace(request=None), sg.static_graph(ask)
+    with serving(job) as kinds:
+        for _ in range(8):
+            decorated(job, np.ones(2, np.float32))
+    assert kinds == [kind] * 8

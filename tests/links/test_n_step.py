@@ -51,7 +51,7 @@ def test_lists_of_any_lengths_are_one_family():
 
 
 def test_a_long_thin_tail_is_not_padded_to_the_whole_batch(monkeypatch):
-    monkeypatch.setattr(packed, "_LEAST_SAVING", 1)
+    monkeypatch.setitem(vars(packed), "_LEAST_SAVING", 1)  # Calls would fall back under a patch.
     step = compare(lambda: L.NStepBiRNNTanh(1, 3, 2, 0.0), [(2, 1, 9, 2, 2)])
     assert {scan.op.length for scan in scans_in(step)[0]} == {2, 7}
 

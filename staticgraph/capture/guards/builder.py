@@ -11,15 +11,14 @@ import functools
 import sys
 import threading
 from collections import OrderedDict, defaultdict
-from types import FunctionType, MemberDescriptorType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from staticgraph.capture import cpython
 from staticgraph.capture.guards import dtypes
 from staticgraph.capture.guards.bytecode import Coverage
-from staticgraph.capture.guards.classes import ClassGuard
+from staticgraph.capture.guards.classes import ClassGuard, is_special
 from staticgraph.capture.guards.codegen import Source
 from staticgraph.capture.guards.definitions import ABSENT, DefinitionWalk
 from staticgraph.capture.guards.kinds import (
@@ -30,9 +29,17 @@ from staticgraph.capture.guards.kinds import (
     may_be_users,
     shows_its_address,
 )
-from staticgraph.capture.guards.purity import READ_BY_C, Impure, is_plain
+from staticgraph.capture.guards.purity import ARRAY_PROTOCOL, READ_BY_C, Impure, is_plain
+from staticgraph.capture.guards.signals import has_onlookers
+from staticgraph.capture.guards.text import guard_text_settings
 from staticgraph.capture.guards.warned import lines_that_warn
-from staticgraph.capture.origins import Origin, equals_itself, is_constant, origin_of_class
+from staticgraph.capture.origins import (
+    Origin,
+    equals_itself,
+    is_constant,
+    origin_of_class,
+    origin_of_file,
+)
 from staticgraph.capture.tracing.array_recorder import is_liftable
 from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.capture.wrappers import DecoratedLink
@@ -54,6 +61,7 @@ MAX_VALUES = 50_000
 MAX_DEPTH = 50
 MAX_COMPARED_BYTES = 1 << 22
 """Arrays that code can read unseen are compared on every call, up to this size in all."""
+_OF_VARIABLES = frozenset(x for x in dir(Variable) if x.startswith("_") and not is_special(x))
 
 
 class Walk(DefinitionWalk):
@@ -70,6 +78,7 @@ class Walk(DefinitionWalk):
         self.named_state: list[tuple[Link, str]] = []  # To be lifted before the call starts.
         # Unguarded attributes: the holder, the name, the value before, and its expression.
         self.overwritten: list[tuple[Any, str, Any, Source]] = []
+        self.constants: dict[int, tuple[Any, Source]] = {}  # By id: where each was first found.
         self._state_tables: set[int] = set()  # The ids of the rules' dictionaries of state.
         self._namespaces: list[tuple[SimpleNamespace, Source]] = []  # They may be read whole.
         self._members_of: dict[type, dict[str, Any]] = {}
@@ -81,6 +90,12 @@ class Walk(DefinitionWalk):
         for each in mentions.coverage.functions.values():
             if lines := each.lines & lines_that_warn.get(each.code, set()):
                 raise Impure("it gives a warning", Site(each.code.co_filename, min(lines)))
+        if (
+            mentions.has_while
+            and (mentions.assigned or mentions.changes_containers)
+            and has_onlookers()
+        ):
+            raise Impure("it stores a value, and may wait for another thread to look at it")
         roots = [self._resolve(reference) for reference in mentions.references]
         # The framework reads names only for its messages, and slots only while copying.
         mentions.attributes -= {"name", "__slots__"} - mentions.users_attributes
@@ -113,7 +128,8 @@ class Walk(DefinitionWalk):
         self._visit_unnamed()
         for key in self.state.keys() & self.compared.keys() if mentions.compares_objects else ():
             self.refuse(self.reached[key][1], "is reached both as a tracer and as itself")
-        self._visit_class(Variable)  # Any call may make one.
+        self._visit_class(Variable)  # Any call may make one, and its methods are not watched.
+        self.class_names.update(_OF_VARIABLES)
         # First, since another guard would run a property that a class has gained.
         guard = ClassGuard(self.classes, self.class_names)
         code.lines.insert(0, f"if {guard.condition(code)}: return MISS")
@@ -121,34 +137,67 @@ class Walk(DefinitionWalk):
     def _visit_unnamed(self) -> None:
         """Guard what comparing, hashing and formatting learn with no line naming it."""
         code, mentions = self.code, self.mentions
+        mentions.looked_up |= ARRAY_PROTOCOL if self.compared else set()
+        for value, source in self.tables if mentions.looked_up else ():  # It grows meanwhile.
+            self._visit_looked_up(value, source)
+        if "__self__" in mentions.users_attributes and self._reaches_builtin_function:
+            raise Impure("it may take a module from a function", mentions.sites.get("__self__"))
         mentions.compares_objects |= self._namespaces_may_tie()
         while True:
             mentions.keeps_text |= dtypes.may_format(mentions.strings)
             if not (mentions.reads_whole_objects and self._namespaces):
                 break
             self._visit_whole(*self._namespaces.pop())
-        if dtypes.may_tell_time(mentions.strings):
+        if dtypes.may_tell_time(mentions.strings, bool(mentions.looked_up)):
             raise Impure("it names NumPy's type for dates, which can tell the time")
-        for cls in self._named_classes if mentions.formats else ():
-            self._guard_names(cls)
+        if mentions.formats:
+            self._guard_shown_names()
         if mentions.reraises:
             if sys.exception() is not None:
                 raise Impure("it may raise the exception that its caller is handling")
             code.require_identity(f"{code.constant(sys.exception)}()", None)
-        digits = sys.int_info.str_digits_check_threshold
-        if mentions.keeps_text or any(len(text) > digits for text in mentions.strings):
-            limit = sys.get_int_max_str_digits
-            code.miss_if(f"{code.constant(limit)}() != {limit()}")
-        if mentions.keeps_text:
-            legacy = f"{code.constant(cpython.print_options)}()['legacy']"
-            code.require_value(legacy, cpython.print_options()["legacy"])
+        guard_text_settings(code, mentions)
         for kind, sources in [*self.instances.items(), *self.containers.items()]:
             is_hashed = mentions.makes_sets and kind.__hash__ not in (None, tuple.__hash__)
-            is_shown = mentions.keeps_text and shows_its_address(kind)
+            is_shown = mentions.keeps_text and shows_its_address(kind) and self._is_in_reach(kind)
             for value, source in self.reached.values() if is_hashed or is_shown else ():
                 if type(value) is kind and source in sources and not source.is_constant:
                     # A set's order and a default `repr` follow from this. It keeps nothing alive.
                     code.miss_if(f"id({source}) != {id(value)}")
+
+    def _visit_looked_up(self, value: Any, source: Source) -> None:
+        """Guard what C code would find on one of the user's objects, if it were given that."""
+        kind, code, own = type(value), self.code, vars(value)
+        if any(origin_of_class(base) is Origin.FRAMEWORK for base in kind.__mro__):
+            return
+        names, members = self.mentions.looked_up, self._members(kind)
+        for name in sorted(names - self.mentions.attributes):
+            if name in own:
+                self.visit(own[name], code.attribute(source, name))
+            elif name in members:
+                code.miss_if(f"{code.constant(name)} in {source}.__dict__")
+                if not isinstance(member := members[name], FunctionType | MethodDescriptorType):
+                    for part in functions_of(member) or [member]:
+                        self.visit(part, code.constant(part).called(f"{source.label}.{name}"))
+        self.class_names |= names
+        if kind is not FunctionType:
+            table, absent = f"{source}.__dict__", code.constant(frozenset(names - own.keys()))
+            code.miss_if(f"len({table}) != {len(own)} and not {absent}.isdisjoint({table})")
+
+    def _guard_shown_names(self) -> None:
+        """Guard the names in a `repr` of the user's classes and functions, or of an instance."""
+        for cls in self.classes:
+            if origin_of_class(cls) is Origin.USER and self._shows_name(cls):
+                self._guard_names(cls)
+        for value, source in self.reached.values() if self.mentions.keeps_text else ():
+            is_function = type(value) is FunctionType
+            if is_function and origin_of_file(value.__code__.co_filename) is Origin.USER:
+                self.code.require_value(source.part("__qualname__"), value.__qualname__)
+
+    def _shows_name(self, cls: type) -> bool:
+        return (cls, True) in self._explored or (
+            self.mentions.keeps_text and shows_its_address(cls)
+        )
 
     def _namespaces_may_tie(self) -> bool:
         """An ordering of sequences passes over namespaces that are equal in every attribute."""
@@ -160,14 +209,14 @@ class Walk(DefinitionWalk):
     def meets_real_arrays(self) -> bool:
         return any(array.ndim > 1 for array in self.compared.values())
 
+    def _is_in_reach(self, kind: type) -> bool:
+        """Tell whether the user's lines may get hold of an object of this type."""
+        is_named = not {"hyperparam", "update_rule"}.isdisjoint(self.mentions.users_attributes)
+        return is_named or not issubclass(kind, UpdateRule | Hyperparameter)
+
     def may_be_key(self, kind: type) -> bool:
         """Tell whether the user's lines may file objects of this type in a dictionary or a set."""
-        if issubclass(kind, UpdateRule | Hyperparameter):
-            is_in_reach = not {"hyperparam", "update_rule"}.isdisjoint(
-                self.mentions.users_attributes
-            )
-        else:
-            is_in_reach = kind.__hash__ is not None
+        is_in_reach = self._is_in_reach(kind) and kind.__hash__ is not None
         changes_one = any(issubclass(each, dict | set) for each in self.changeable)
         return is_in_reach and (changes_one or self.mentions.makes_dicts)
 
@@ -188,6 +237,7 @@ class Walk(DefinitionWalk):
                 source, value
             )
             self.facts[source.label] = repr(value)
+            self.constants.setdefault(id(value), (value, source))
         elif type(value) is Tracer or is_array(value):
             self._visit_array(value, source, is_state)
         elif keeps_its_identity(value):
@@ -199,6 +249,7 @@ class Walk(DefinitionWalk):
                 self._visit_items(value, self.code.local(source), is_state=False)
         elif type(value) in (Setting, Counter):
             self.reached[id(value)] = (value, source)
+            self.classes.add(type(value))
             self.reached[id(value.array)] = (value.array, source.part("array"))
         else:
             source = self.code.local(source)
@@ -293,6 +344,7 @@ class Walk(DefinitionWalk):
                 self.code.miss_if(f"{source} != {self.code.constant(frozenset(value))}")
             else:  # Equal sets may hold 1 and 1.0, or iterate in another order.
                 self.code.require_value(f"tuple({source})", tuple(value))
+                self._guard_set_layout(value, source)
             self.remember(source, lambda: [frozenset(value)])
         elif not is_plain(kind) or isinstance(value, VariableNode | Creator):
             self.refuse(source, f"is a {kind.__name__}, whose state cannot be checked")
@@ -311,6 +363,13 @@ class Walk(DefinitionWalk):
                 self._visit_variable(value, source)
             if isinstance(value, defaultdict):
                 self.visit(value.default_factory, self.code.attribute(source, "default_factory"))
+
+    def _guard_set_layout(self, items: set[Any], source: Source) -> None:
+        """Where a new item goes, and which is popped next, do not follow from a set's contents."""
+        if "pop" in self.mentions.users_attributes:
+            self.refuse(source, "is a set, which remembers where it was last popped")
+        if self.mentions.changes_containers:
+            self.code.miss_if(f"{source}.__sizeof__() != {items.__sizeof__()}")
 
     def _visit_kernel(self, kernel: Kernel, source: Source) -> None:
         """Its body runs in no Python, so the kernel itself watches what that reads."""

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from staticgraph.capture.cpython import Instruction, Role, instructions
+from staticgraph.capture.cpython import Instruction, Role, instructions, while_lines
 from staticgraph.capture.guards.classes import is_special
 from staticgraph.capture.guards.dtypes import strings_in
 from staticgraph.capture.guards.purity import PROBES, Impure, is_opaque_name
@@ -80,6 +80,9 @@ class Does(enum.Enum):
     FORMAT_KEY = enum.auto()  # The text is only looked up.
     MUTATE = enum.auto()
     RERAISE = enum.auto()
+    SEARCH = enum.auto()  # A container that is no constant, by identity first.
+    LOOP = enum.auto()
+    DELEGATE = enum.auto()  # By `yield from`.
     INSPECT = enum.auto()  # It must not be given a tracer. The names lead to its operand.
     IMPORT = enum.auto()
     BARRED_TO_USERS = enum.auto()  # The framework's code is known to do it harmlessly.
@@ -111,16 +114,18 @@ class Mentions:
         self.assigned: set[str] = set()  # The attributes that the user's lines may assign.
         self.identified: set[str] = set()  # Those that lead to the right operand of an `is`.
         self.strings: set[str] = set()  # The user's literals. The walk adds those that it meets.
+        self.looked_up: set[str] = set()  # By C code, on whatever object it is given.
         self.tests_identity = self._mutates = self.probes_any_name = False
         self.keeps_text = self._formats_keys = False
-        self.makes_dicts = self.makes_sets = self.takes_classes = False
-        self.reraises = self.calls_numpy = False
+        self.makes_dicts = self.makes_sets = self.takes_classes = self.searches = False
+        self.reraises = self.calls_numpy = self.loops = self.has_while = False
         # An ordering of sequences raises on items that differ, and passes over the same one.
         self.compares_objects = coverage.handles_error
         for ran in coverage.functions.values():
             seen = set()
             # Sequences compare their items by identity first, and call these only for the rest.
             self.compares_objects |= ran.is_users and ran.code.co_name in _COMPARISONS
+            self.has_while |= ran.is_users and not ran.lines.isdisjoint(while_lines(ran.code))
             self.makes_dicts |= ran.is_users and bool(ran.code.co_flags & inspect.CO_VARKEYWORDS)
             for line, does, names in uses_of(ran.code):
                 if (line is None or line in ran.lines) and (does, names) not in seen:
@@ -129,6 +134,9 @@ class Mentions:
                     self._add(ran, does, names, site)
         probed = tuple(name for _, name, by_user in coverage.probes if by_user)
         self.add_attributes(probed, True)
+        for _, _, action in _bars(None, probed):
+            self._refuse(Impure(f"it {action[0]}"))
+        self.compares_objects |= not _VIEWS.isdisjoint(probed)
         self.add_attributes(tuple(name for _, name in coverage.methods), False)
         self.assigned.update(probed if self._names_setattr else ())
         for name in filter(_is_kept_by_c, self.assigned):
@@ -175,6 +183,12 @@ class Mentions:
             self._mutates |= is_users
         elif does is Does.RERAISE:
             self.reraises |= is_users
+        elif does is Does.SEARCH:
+            self.searches |= is_users
+        elif does is Does.LOOP:
+            self.loops |= is_users
+        elif does is Does.DELEGATE:
+            self.looked_up.update(("close", "send", "throw") if is_users else ())
         elif does is Does.USE_CELL:
             self.cells.update(names)
         elif does is Does.STORE_CELL:
@@ -207,6 +221,7 @@ class Mentions:
         if is_users:
             self.users_attributes.update(names)
             self.compares_objects |= not _SEARCHERS.isdisjoint(names)
+            self.searches |= not {"count", "index", "remove"}.isdisjoint(names)
             self.makes_sets |= not _SET_MAKERS.isdisjoint(names)
             self.takes_classes |= "__class__" in names
             for name in filter(is_opaque_name, names):
@@ -241,7 +256,10 @@ _DESCRIPTIONS = {
 _ATOMS = (Role.LOCAL, Role.CELL, Role.GLOBAL, Role.CONSTANT)
 _LAYOUT = ("shape", "dtype", "strides", "real", "imag")  # NumPy lets code assign these.
 _OF_TRACERS = frozenset(x for x in dir(Tracer) if x.startswith("_") and not x.endswith("__"))
-_FORMAT_FIELD = re.compile(r"\{([^{}]*)")
+_FIELD_ATTRIBUTE = re.compile(r"\.([^.\[{}!:]+)")
+_VIEWS = frozenset({"keys", "items"})  # These have a set's operators.
+_EXACT_TYPES = {"bytes", "complex", "float", "float64", "ndarray"}  # Their methods refuse a tracer.
+_OPERATORS = {*filter(is_special, dir(float))} - {*dir(object)}
 _SIMPLE = {
     Role.SUPER_ATTRIBUTE: Does.LOAD_ATTRIBUTE, Role.ATTRIBUTE: Does.LOAD_ATTRIBUTE,
     Role.STORE_ATTRIBUTE: Does.STORE_ATTRIBUTE, Role.DELETE_ATTRIBUTE: Does.STORE_ATTRIBUTE,
@@ -256,12 +274,18 @@ def uses_of(code: CodeType) -> list[Use]:
     for position, (role, opcode, name, line, is_joined) in enumerate(steps):
         before = None if is_joined or not position else steps[position - 1]
         after_constant = before is not None and before.role is Role.CONSTANT
-        if role is Role.ATTRIBUTE and name in ("keys", "items") and not _is_looped(steps, position):
-            uses.append(Use(line, Does.COMPARE))  # These views have a set's operators.
+        if role is Role.ATTRIBUTE and name in _VIEWS and not _is_looped(steps, position):
+            uses.append(Use(line, Does.COMPARE))
+        elif role is Role.ATTRIBUTE and name == "__class__" and not _is_self(before):
+            uses.append(_holder_of(steps, position, "takes the class of a value"))
+        elif role is Role.ATTRIBUTE and name in _OPERATORS and not _may_be_super(before):
+            uses.append(Use(line, Does.BARRED_TO_USERS, ("calls the operator", name)))
         if position < chained:
             continue
         if role is Role.CONSTANT:
             uses.append(Use(line, Does.LOAD_STRINGS, tuple(strings_in(name))))
+            if type(name) is bytes and steps[position + 1].role is Role.ATTRIBUTE:
+                uses.append(Use(line, Does.BARRED_TO_USERS, ("takes a method from bytes",)))
         elif role is Role.GLOBAL:
             names = _chain(steps, position)
             uses.append(Use(line, Does.LOAD_GLOBAL, names))
@@ -270,12 +294,12 @@ def uses_of(code: CodeType) -> list[Use]:
                 uses.append(_operand_of_type(steps, position))
             elif name in PROBES and not _is_plain_probe(steps, position):
                 uses.append(Use(line, Does.PROBE_ANY_NAME))
-            elif "ndarray" in names[:-1]:  # It refuses a tracer.
-                uses.append(Use(line, Does.BARRED_TO_USERS, ("takes a method from ndarray",)))
+            elif exact := _EXACT_TYPES.intersection(names[:-1]):
+                uses.append(Use(line, Does.BARRED_TO_USERS, ("takes a method from", *exact)))
             uses += _bars(line, names[1:])
         elif role is Role.ATTRIBUTE and name in ("format", "format_map") and after_constant:
-            fields = " ".join(_FORMAT_FIELD.findall(str(steps[position - 1].argument)))
-            uses.append(Use(line, Does.LOAD_ATTRIBUTE, tuple(re.findall(r"\.(\w+)", fields))))
+            fields = str(steps[position - 1].argument).partition("{")[2].rpartition("}")[0]
+            uses.append(Use(line, Does.LOAD_ATTRIBUTE, tuple(_FIELD_ATTRIBUTE.findall(fields))))
             uses.append(Use(line, Does.FORMAT))
         elif name == "__setattr__" and role in _SIMPLE and _may_set_directly(code, steps, position):
             continue
@@ -284,11 +308,15 @@ def uses_of(code: CodeType) -> list[Use]:
             if name in _OF_TRACERS and role is not Role.CELL and not _is_self(before):
                 uses.append(Use(line, Does.BARRED_TO_USERS, ("takes the private name", name)))
             if role is Role.STORE_ATTRIBUTE and name in _LAYOUT:
-                uses.append(_target_of_store(steps, position))
+                uses.append(_holder_of(steps, position, f"assigns a {name}"))
             elif role is Role.DELETE_ATTRIBUTE:
                 uses.append(Use(line, Does.BARRED_TO_USERS, ("deletes the attribute", name)))
             elif opcode == "STORE_DEREF" and name in code.co_freevars:
                 uses.append(Use(line, Does.STORE_CELL, (name,)))
+        elif "JUMP_BACKWARD" in opcode or role is Role.ITERATION:
+            uses.append(Use(line, Does.LOOP))
+        elif opcode == "SEND":
+            uses.append(Use(line, Does.DELEGATE))
         elif role is Role.NEW_DICT:
             uses.append(Use(line, Does.MAKE_DICT))
         elif role is Role.NEW_SET:
@@ -303,6 +331,10 @@ def uses_of(code: CodeType) -> list[Use]:
             uses.append(_test_of_identity(steps, position))
         elif role is Role.EQUALITY and not (after_constant and opcode.endswith("_OP")):
             uses.append(Use(line, Does.COMPARE))
+            if opcode == "CONTAINS_OP" and not (
+                steps[position - 2].role is Role.CONSTANT and before and before.role in _ATOMS
+            ):
+                uses.append(Use(line, Does.SEARCH))
         elif opcode == "MATCH_SEQUENCE" and _arrays_match_sequences():  # A tracer does not.
             uses.append(Use(line, Does.BARRED_TO_USERS, ("matches a sequence",)))
         elif role is Role.UNKNOWN:
@@ -320,6 +352,10 @@ def attributes_in(code: CodeType) -> set[str]:
 
 def _is_self(step: Instruction | None) -> bool:
     return step is not None and step.role in (Role.LOCAL, Role.CELL) and step.argument == "self"
+
+
+def _may_be_super(step: Instruction | None) -> bool:
+    return step is not None and step.role is Role.CALL
 
 
 def _is_looped(steps: list[Instruction], position: int) -> bool:
@@ -400,12 +436,14 @@ def _operand_of_type(steps: list[Instruction], position: int) -> Use:
     return _inspection(steps, position + 1, is_simple, "takes the type of a value")
 
 
-def _target_of_store(steps: list[Instruction], position: int) -> Use:
+def _holder_of(steps: list[Instruction], position: int, action: str) -> Use:
+    """Return the use of the value whose attribute is taken or assigned here."""
     start = position - 1
     while steps[start].role is Role.ATTRIBUTE:
         start -= 1
     is_simple = not any(step.is_joined for step in steps[start + 1 : position + 1])
-    return _inspection(steps, start, is_simple, f"assigns a {steps[position].argument}")
+    use = _inspection(steps, start, is_simple, action)
+    return use._replace(names=use.names[: position - start])
 
 
 def _test_of_identity(steps: list[Instruction], position: int) -> Use:

@@ -9,6 +9,8 @@ from typing import Any
 
 from staticgraph.capture import cpython
 from staticgraph.capture.guards.codegen import Code
+from staticgraph.capture.guards.internals import heir, look_for_patches
+from staticgraph.capture.origins import is_mutable
 from staticgraph.support import patches
 
 _ABSENT = object()
@@ -29,11 +31,12 @@ class ClassGuard:
         classes = set(classes)
         bases = {base for cls in classes for base in cls.__mro__[1:]}
         self.classes, self.names = list(classes - bases), names  # A tag covers the bases too.
+        self.classes.append(heir())
         self.tags = self._tags()
         self.before = [
             (cls, cls.__mro__, cls.__name__, type(cls), vars(cls).copy())
             for cls in classes | bases
-            if not cls.__flags__ & (1 << 8)  # Immutable.
+            if is_mutable(cls)
         ]
         self._is_expired = False
         patches.dependents.add(self)
@@ -55,9 +58,10 @@ class ClassGuard:
 
     def holds(self) -> bool:
         """Look at what has changed, which may be nothing that the call could see."""
+        tags = self._tags()
+        look_for_patches()
         if self._is_expired:
             return False
-        tags = self._tags()
         for cls, order, name, kind, members in self.before:
             if (cls.__mro__, cls.__name__, type(cls)) != (order, name, kind):
                 return False

@@ -10,7 +10,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from types import CellType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, FunctionType, GetSetDescriptorType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -19,6 +19,7 @@ from staticgraph.capture.guards.bytecode import Coverage, GlobalUse, Mentions
 from staticgraph.capture.guards.classes import is_special, registrations
 from staticgraph.capture.guards.codegen import Code, Source
 from staticgraph.capture.guards.kinds import (
+    fields_of,
     functions_of,
     is_framework_fixture,
     is_plumbing,
@@ -30,13 +31,16 @@ from staticgraph.capture.guards.purity import (
     READ_BY_C,
     Impure,
     inherits_no_effect,
+    is_converter,
     is_pure,
+    looked_up_by,
     may_compare,
     may_write,
 )
 from staticgraph.capture.origins import (
     Origin,
     is_constant,
+    is_mutable,
     nested,
     origin_of_class,
     origin_of_file,
@@ -78,7 +82,7 @@ class DefinitionWalk:
         self.classes: set[type] = set()
         self.class_names: set[str] = set()  # The members that the call may look up.
         self.changeable: dict[type, list[Source]] = defaultdict(list)  # By the user's lines.
-        self._named_classes: list[type] = []  # Only the walk's end can tell if they are formatted.
+        self._reaches_builtin_function = False
         for kind, name, _ in coverage.probes:
             self._probes[kind].add(name)
 
@@ -129,7 +133,9 @@ class DefinitionWalk:
             if name.isupper() or is_framework_fixture(value):
                 return None
             if is_pure(value) and not isinstance(value, abc.ABCMeta):
-                return None
+                is_fixed = isinstance(value, type) or not modules  # Else a patch would reach it.
+                replaced = "" if is_fixed else f"{expression} is not {code.constant(value)}"
+                return None if is_fixed else lambda: self._once(replaced)
             modules.clear()
             if callable(value) or value is config:
                 expression = code.constant(value)
@@ -145,8 +151,14 @@ class DefinitionWalk:
 
     def _note_library(self, function: Any) -> None:
         """Note what a pure function may learn of objects. The user's name for it says nothing."""
+        if self.mentions.searches and is_converter(function):
+            raise Impure(
+                "it searches a container, and may have an array both as a tracer and as itself"
+            )
         self.mentions.keeps_text |= any(function is each for each in FORMATTERS)
         self.mentions.compares_objects |= may_compare(function)
+        self.mentions.looked_up |= looked_up_by(function)
+        self._reaches_builtin_function |= type(function) is BuiltinFunctionType
         self.mentions.calls_numpy |= may_write(function)
         self.mentions.makes_sets |= function is set or function is frozenset
         for shared in map(np.finfo, _FLOATS) if function is np.finfo else ():
@@ -192,6 +204,21 @@ class DefinitionWalk:
             self.refuse(source, "may have an effect")
         self._note_library(function)
         self._visit_tags(function, source)
+        if isinstance(function, type):
+            self._visit_library_class(function)
+
+    def _visit_library_class(self, cls: type) -> None:
+        """A library's methods are not watched, so any of them may run."""
+        named = self.mentions.users_attributes
+        for base in cls.__mro__:
+            if origin_of_class(base) is Origin.LIBRARY and is_mutable(base):
+                self.classes.add(cls)
+                self.class_names |= {name for name in (*named, *vars(base)) if not is_special(name)}
+                for name in sorted(named & vars(base).keys()):
+                    member, holder = vars(base)[name], self.code.constant(base)
+                    member = member.__func__ if type(member) is staticmethod else member
+                    if not hasattr(type(member), "__get__") and not is_special(name):
+                        self.visit(member, self.code.attribute(holder.called(base.__name__), name))
 
     def _visit_tags(self, value: Any, source: Source) -> None:
         """Guard what the user's lines may find on, or put on, an object that is not the user's."""
@@ -341,7 +368,9 @@ class DefinitionWalk:
         # Through `super` or `cls`, the user's class gets at what an instance hides.
         inherited = self.mentions.users_attributes if origin_of_class(cls) is Origin.USER else ()
         self.class_names |= names
-        self._guard_untagged(cls, is_named)
+        self._guard_untagged(cls)
+        if not issubclass(cls, enum.Enum):  # The module's own lines name its tables.
+            self._visit_library_class(cls)
         if issubclass(cls, enum.Enum):  # Calling, indexing or iterating over it gives any member.
             for name, member in cls.__members__.items():
                 self.visit(member, code.constant(member).called(f"{cls.__name__}.{name}"))
@@ -365,6 +394,11 @@ class DefinitionWalk:
                     self.class_names.add(name)
                     for function in functions:
                         self.visit(function, code.constant(function).called(source.label))
+                    for field in fields_of(member) if is_users else ():
+                        held = code.constant(getattr(member, field))
+                        self._once(f"{code.constant(member)}.{field} is not {held}")
+                elif is_users and name in names and _is_renamed_getter(name, member):
+                    self.refuse(source, f"is another name for {member.__name__}")
                 elif is_users and is_special(name) and name not in names:
                     self._visit_special(name, member, source)
                 elif functions or name not in names or is_plumbing(member):
@@ -374,13 +408,11 @@ class DefinitionWalk:
                 elif is_users or is_named or name in inherited:
                     self.visit(member, source)
 
-    def _guard_untagged(self, cls: type, is_named: bool) -> None:
+    def _guard_untagged(self, cls: type) -> None:
         """Some versions of Python leave a class's tag as it is when these are assigned."""
         found, mentions = self.code.constant(cls), self.mentions
         if origin_of_class(cls) is Origin.USER and "__name__" in mentions.users_attributes:
             self._guard_names(cls)
-        elif origin_of_class(cls) is Origin.USER and is_named:
-            self._named_classes.append(cls)
         if origin_of_class(type(cls)) is Origin.USER:
             self.code.require_identity(f"type({found})", type(cls))
             self._visit_class(type(cls))
@@ -395,6 +427,10 @@ class DefinitionWalk:
             is_watched = type(function) is FunctionType  # If it runs, the watcher judges it.
             if not is_watched and not is_plumbing(function) and _acts(function, name):
                 self.visit(function, self.code.constant(function).called(source.label))
+
+
+def _is_renamed_getter(name: str, member: Any) -> bool:
+    return type(member) is GetSetDescriptorType and member.__name__ != name
 
 
 def _computes(name: str, member: Any, attributes: set[str]) -> bool:

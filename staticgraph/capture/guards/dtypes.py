@@ -7,7 +7,6 @@ from typing import Any
 
 _TEXT = re.compile(r"[<>=|]?([STU]\d*|str_?|bytes_?|unicode)")
 _TIME = re.compile(r"[<>=|]?(M8|datetime64)(\[.*\])?")
-_BARE_TIME = re.compile(r"[<>=|]?M")  # Also the usual mark for a pooling layer.
 
 
 def strings_in(constant: Any) -> set[str]:
@@ -23,7 +22,7 @@ def may_format(strings: set[str]) -> bool:
     return any(map(_TEXT.fullmatch, strings))
 
 
-def may_tell_time(strings: set[str]) -> bool:
+def may_tell_time(strings: set[str], uses_numpy: bool) -> bool:
     """A cast of "now" or "today" to a date reads the clock."""
     asks = any(text.lower() in ("now", "today") for text in strings)
-    return any(_TIME.fullmatch(text) or (asks and _BARE_TIME.fullmatch(text)) for text in strings)
+    return (asks and uses_numpy) or any(map(_TIME.fullmatch, strings))

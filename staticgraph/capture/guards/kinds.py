@@ -55,9 +55,8 @@ def is_rebuildable(value: Any) -> bool:
 
 
 def shows_its_address(kind: type) -> bool:
-    """Tell whether this is a class of the user's with the default `repr`, and not a link."""
-    is_users = origin_of_class(kind) is Origin.USER and not issubclass(kind, Link)
-    return is_users and all("__repr__" not in vars(base) for base in kind.__mro__[:-1])
+    """Tell whether instances have the `repr` of a function, or the default one."""
+    return kind is FunctionType or all("__repr__" not in vars(base) for base in kind.__mro__[:-1])
 
 
 def keeps_its_identity(value: Any) -> bool:
@@ -88,6 +87,15 @@ def functions_of(member: Any) -> list[Any]:
     if isinstance(member, functools.cached_property):
         return [member.func]
     return [member] if isinstance(member, FunctionType) else []
+
+
+def fields_of(member: Any) -> list[str]:
+    """Return where a descriptor holds its functions, which its `__init__` can replace."""
+    if isinstance(member, property):
+        return [name for name in ("fget", "fset", "fdel") if getattr(member, name)]
+    if isinstance(member, functools.cached_property):
+        return ["func"]
+    return ["__func__"] if isinstance(member, classmethod | staticmethod) else []
 
 
 def may_be_users(member: Any, owner: type) -> bool:

@@ -23,11 +23,11 @@ from staticgraph.capture.guards.bytecode import Coverage
 from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.guards.replay import Replay, Run, Writer
 from staticgraph.capture.guards.watcher import CoverageWatcher, Watcher
+from staticgraph.capture.tracing.aliasing import hides_its_owner
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import real_of
 from staticgraph.capture.tracing.untrace import Sweep
 from staticgraph.ir.obstacles import SHARED_WRITES, Finding, Obstacle
-from staticgraph.support.arrays import is_array
 from staticgraph_kernels import system
 
 _FREE_ATTEMPTS = 8
@@ -245,6 +245,9 @@ def _unaliased(walk: Walk) -> set[int]:
             for b in arrays[:index]:
                 if a is not b and (not isinstance(a, np.ndarray) or np.may_share_memory(a, b)):
                     found -= {id(a), id(b)}
-    # A view's base is the owner, unless something that is not an array stands between.
-    loose = [a for a in walk.compared.values() if a.base is not None and not is_array(a.base)]
-    return {key for key in found if not any(np.may_share_memory(walk.state[key], a) for a in loose)}
+    arrays = [*walk.state.values(), *walk.compared.values()]
+    for a in filter(hides_its_owner, arrays):
+        for b in arrays:
+            if a is not b and type(a) is type(b) and np.may_share_memory(a, b):
+                found -= {id(a), id(b)}
+    return found

@@ -14,14 +14,16 @@ import sys
 import threading
 import types
 import typing
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 
 from staticgraph.capture.origins import Origin, is_constant, origin_of_class
+from staticgraph.capture.wrappers import DecoratedLink
 from staticgraph.core import fields
 from staticgraph.errors import Site
-from staticgraph.support import configuration
+from staticgraph.support import configuration, patches
 from staticgraph.support.arrays import is_array, loaded_cupy
 
 
@@ -100,8 +102,18 @@ def is_pure(function: Any) -> bool:
         return any(getattr(owner, function.__name__, None) is function for owner in owners)
     if isinstance(function, type) and issubclass(function, BaseException | np.generic):
         return not issubclass(function, np.datetime64)  # It can tell the time.
-    is_defined = isinstance(function, type | types.BuiltinFunctionType)
-    return is_defined and function.__module__ in _PURE_MODULES
+    if isinstance(function, type):
+        return _is_from(function, _PURE_MODULES)
+    return kind is types.BuiltinFunctionType and function.__module__ in _PURE_MODULES
+
+
+def _is_where_it_says(cls: type) -> bool:
+    """A class can have any `__module__`: one that `type` derives from an ABC has "abc"."""
+    return getattr(sys.modules.get(cls.__module__), "__dict__", {}).get(cls.__name__) is cls
+
+
+def _is_from(cls: type, modules: Container[str]) -> bool:
+    return cls.__module__ in modules and _is_where_it_says(cls)
 
 
 _BLIND = {
@@ -132,6 +144,15 @@ def may_compare(function: Any) -> bool:
     return not is_abstract and package not in ("cmath", "cupy", "math", "numpy")
 
 
+_CONVERTERS = "array asanyarray asarray ascontiguousarray asfortranarray require"
+_CONVERTER_IDS = {id(getattr(np, name)) for name in _CONVERTERS.split()}
+
+
+def is_converter(function: Any) -> bool:
+    """Tell whether a pure callable may return the very array for which it is given a tracer."""
+    return id(function) in _CONVERTER_IDS
+
+
 def may_write(function: Any) -> bool:
     """Tell whether a pure callable may write to an array that it is given, as by `out`."""
     package = str(getattr(function, "__module__", None)).partition(".")[0]
@@ -145,7 +166,7 @@ def inherits_no_effect(cls: type) -> bool:
         origin_of_class(base) is not Origin.LIBRARY
         or base
         in (type, *_PLAIN_BASES, contextlib.AbstractContextManager, contextlib.ContextDecorator)
-        or base.__module__ in ("abc", "enum", "typing")
+        or _is_from(base, ("abc", "enum", "typing"))
         or is_pure(base)
         for base in cls.__mro__
     )
@@ -195,6 +216,23 @@ READ_BY_C = frozenset(
 )
 """What the C code of NumPy and of `dict` looks for on any object that it is given."""
 
+ARRAY_PROTOCOL = frozenset(
+    {"__array__", "__array_wrap__", "__numpy_dtype__", *READ_BY_C - {"keys"}}
+)
+
+
+def looked_up_by(function: Any) -> frozenset[str]:
+    """Return the attributes that a pure callable may take from an instance, not only its class."""
+    if type(function) is np.ufunc:  # On an object, it calls the method of its own name.
+        return ARRAY_PROTOCOL | {function.__name__}
+    if isinstance(function, type) and issubclass(function, dict):
+        return frozenset({"items", "keys"})
+    if function is issubclass:
+        return frozenset({"__bases__"})
+    is_numpys = str(getattr(function, "__module__", None)).startswith("numpy")
+    return ARRAY_PROTOCOL if is_numpys else frozenset()
+
+
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
 _PLAIN_BASES = (
     object, dict, list, tuple, collections.OrderedDict, collections.defaultdict, typing.Generic,
@@ -205,17 +243,34 @@ _PLAIN_BASES = (
 def is_plain(cls: type) -> bool:
     """Tell whether all the state of an instance is in its attributes and items."""
     for base in cls.__mro__:
-        if origin_of_class(base) is not Origin.LIBRARY:
-            if "__getattribute__" in vars(base):
+        if base in _PLAIN_BASES or base in patches.classes:
+            continue
+        if (origin := origin_of_class(base)) is Origin.LIBRARY:
+            if not _is_from(base, ("abc", "collections.abc")):
                 return False
-        elif base not in _PLAIN_BASES and base.__module__ not in ("abc", "collections.abc"):
+        elif "__getattribute__" in vars(base) or (origin is Origin.FRAMEWORK and _poses(base)):
             return False
     return True
 
 
+def _poses(cls: type) -> bool:
+    return not _is_where_it_says(cls) and not issubclass(cls, DecoratedLink)
+
+
+_OF_INTERPRETER = {
+    name
+    for kind in (
+        types.GeneratorType,
+        types.CoroutineType,
+        types.AsyncGeneratorType,
+        types.TracebackType,
+    )
+    for name, member in vars(kind).items()
+    if not callable(member) and not name.startswith("_")
+}
 _OPAQUE_NAMES = frozenset({
     "ctypes", "dump", "resize", "setflags", "stored_array", "stored_grad", "stored_grad_var",
-    "tofile", "mro", "gi_frame", "tb_frame", *fields.RECORDED,
+    "tofile", "mro", *_OF_INTERPRETER, *fields.RECORDED,
 })  # fmt: skip
 _SPECIAL = """add bool call class contains enter eq exit func getattr getitem init iter len matmul
     mul name neg new next post_init radd rmul self setitem sub truediv wrapped"""

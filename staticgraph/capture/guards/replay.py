@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, CellType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from staticgraph.capture.guards.codegen import Source, read_setting
 from staticgraph.capture.guards.definitions import ABSENT, Snapshot
 from staticgraph.capture.guards.kinds import is_rebuildable
 from staticgraph.capture.guards.purity import Impure
+from staticgraph.capture.guards.signals import has_onlookers
 from staticgraph.capture.origins import Origin, differs, is_constant, origin_of_class
 from staticgraph.capture.runners import Runner
 from staticgraph.capture.tracing.aliasing import any_overlap, have_distinct_owners, share_an_owner
@@ -93,6 +95,7 @@ class Writer:
         self.copied: list[Array] = []  # Constants of which each replay hands out a copy.
         self.views: set[int] = set()  # Saved views of captured arrays, which are kept as they are.
         self.made_on_gpu = False
+        self._fetches: list[str] = []  # Lines that have to run before any effect.
         self.outputs = {id(tracer): f"o{index}" for index, tracer in enumerate(run.outputs)}
 
     def write(self, coverage: Coverage, result: Any, needs_training: bool) -> Replay:
@@ -102,8 +105,9 @@ class Writer:
                 site = Site(ran.code.co_filename, ran.code.co_firstlineno)
                 raise Impure(f"it reaches {ran.code.co_name} by a way that cannot be checked", site)
         stores = [store for before in self.walk.snapshots for store in self._stores(before)]
+        self._refuse_signals(stores)
         self._guard_uses()
-        self._guard_overwritten()
+        self._guard_overwritten(stores)
         self._guard_memory()
         self._guard_saved_views()
         self._guard_distinctness({type(instance) for instance, _, _ in stores})
@@ -134,6 +138,7 @@ class Writer:
             f"    if error_state() is not {usual} and numpy_may_raise(): return MISS",
             "    try:",
             *guards,
+            *self._fetches,
             *code.take(2),
             "    except (AttributeError, LookupError, TypeError, ValueError): return MISS",
         ]
@@ -169,6 +174,15 @@ class Writer:
                     self.walk.refuse(self.code.attribute(source, key), "is changed by the call")
                 stores.append((instance, key, value))
         return stores
+
+    def _refuse_signals(self, stores: list[tuple[Any, str, Any]]) -> None:
+        """A change that is undone before the call ends may have been a request to a thread."""
+        walk, lasting = self.walk, {key for _, key, _ in stores}
+        is_passing = bool(walk.mentions.assigned - lasting - {"array", "data", "grad"}) or any(
+            issubclass(kind, list | dict | set | CellType) for kind in walk.changeable
+        )
+        if is_passing and walk.mentions.loops and has_onlookers():
+            raise Impure("it stores a value and loops, as if waiting for another thread's answer")
 
     def _name_of(self, value: Any) -> str:
         if id(value) not in self.walk.reached:
@@ -246,9 +260,14 @@ class Writer:
         for expression, part in parts.items():
             self.walk.visit(part, Source(expression, "a gradient"), is_state=True)
 
-    def _guard_overwritten(self) -> None:
+    def _guard_overwritten(self, stores: list[tuple[Any, str, Any]]) -> None:
         """Storing the same object again leaves no sign, so it has to be there already."""
+        counts = Counter([id(instance) for instance, _, _ in stores])
         for holder, key, before, expression in self.walk.overwritten:
+            if counts[id(holder)] > 1:  # New attributes would come in the order of their stores.
+                self.code.miss_if(
+                    f"{self.code.constant(key)} not in {self._name_of(holder)}.__dict__"
+                )
             if _same(before, vars(holder).get(key)) and id(before) in self.walk.reached:
                 self.code.miss_if(f"{expression} is not {self._name_of(before)}")
 
@@ -286,11 +305,17 @@ class Writer:
             lists = ", ".join(f"[{', '.join(names)}]" for names in (ours, others))
             code.miss_if(f"{code.constant(share_an_owner)}({lists})")
         elif others:
-            for name in ours:
-                owner = code.local(f"{name} if {name}.base is None else {name}.base")
-                code.miss_if(
-                    " or ".join([f"{x} is {owner} or {x}.base is {owner}" for x in others])
-                )
+            shares = code.constant(share_an_owner)
+            for name in ours:  # Most arrays own their memory, which is quick to see.
+                base = code.local(f"{name}.base")
+                for x in others:
+                    has_base = f"({base} is not None or {x}.base is not None)"
+                    owner = f"({x} if {x}.base is None else {x}.base)"
+                    hides = f"getattr({owner}, 'base', 0) is not None"
+                    doubt = f"({base} is not None or {x}.base is {name} or {hides})"
+                    code.miss_if(
+                        f"{x} is {name} or {has_base} and {doubt} and {shares}([{name}], [{x}])"
+                    )
 
     def _viewed_by(self, array: Array) -> list[Array]:
         captured = self.walk.compared.values()
@@ -451,7 +476,7 @@ class Writer:
     def value(self, value: Any, is_private: bool = False) -> str:
         """Return an expression for something that the call left behind."""
         if is_constant(value):
-            return self.code.constant(value).code
+            return self._constant(value)
         if id(value) in self.walk.reached:
             return self._name_of(value)
         if id(value) not in self.built:
@@ -460,6 +485,14 @@ class Writer:
         if not self.built[id(value)]:
             raise Impure("it makes a structure that contains itself")
         return self.built[id(value)]
+
+    def _constant(self, value: Any) -> str:
+        """An equal constant may stand for one that the call found, and is then what it leaves."""
+        _, source = self.walk.constants.get(id(value), (None, None))
+        if source is None or value is None or type(value) is bool:
+            return self.code.constant(value).code
+        self._fetches.append(f"        found{len(self._fetches)} = {source}")
+        return f"found{len(self._fetches) - 1}"
 
     def _build(self, value: Any, is_private: bool) -> str:
         constant = self.code.constant
@@ -476,7 +509,7 @@ class Writer:
                 raise Impure("it hands out a special kind of array")
             if isinstance(value, np.ndarray):
                 shares = any(np.may_share_memory(value, x) for x in self.copied)
-                if shares or not (is_private or value.flags.writeable):
+                if shares or not (is_private or (value.flags.writeable and value.base is None)):
                     raise Impure("it hands out a view of a constant array")
                 self.copied += [] if is_private else [value]
             kept = constant(duplicate(value) if is_gpu_array(value) else value.copy("K")).code

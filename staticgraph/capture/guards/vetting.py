@@ -6,7 +6,6 @@ call is *exposed*: from then on the user's code has real arrays, and only Variab
 
 from __future__ import annotations
 
-import builtins
 import enum
 import functools
 import gc
@@ -25,7 +24,8 @@ import numpy as np
 from staticgraph.capture import cpython
 from staticgraph.capture.guards.bytecode import Coverage, Mentions, Ran
 from staticgraph.capture.guards.kinds import PARTS
-from staticgraph.capture.guards.purity import PROBES, Impure, is_plain, is_pure
+from staticgraph.capture.guards.purity import PROBES, Impure, is_converter, is_plain, is_pure
+from staticgraph.capture.guards.signals import has_onlookers
 from staticgraph.capture.origins import Origin, is_constant, origin_of_class, origin_of_file
 from staticgraph.capture.tracing import array_recorder, numpy_rules
 from staticgraph.capture.tracing.call_recorder import CallRecording
@@ -83,7 +83,7 @@ class Vetter:
             for name in names:
                 value = inspect.getattr_static(value, name, Tracer)
                 value = Tracer if inspect.isdatadescriptor(value) else value
-            if Tracer in (type(value), value if isinstance(value, type) else None):
+            if issubclass(type(value), Tracer | type):  # The type of a class is `type` itself.
                 self.expose(frame, Obstacle.SEES_TRACERS)
 
     def expose(self, frame: FrameType, obstacle: Obstacle) -> None:
@@ -110,12 +110,12 @@ class Vetter:
 
     def _doubts(self, frame: FrameType, more: tuple[Any, ...]) -> Iterator[Obstacle]:
         mentions, is_doubtful = _mentions_of(frame.f_code)
-        if is_doubtful:
+        if is_doubtful or (mentions.has_while and has_onlookers()):  # That may look at a tracer.
             yield Obstacle.SEES_TRACERS
         names, values = set(mentions.attributes), [*frame.f_locals.values(), *more]
         for _, (name, *rest), _ in mentions.references:
             if name not in _HARMLESS:
-                value = frame.f_globals.get(name, getattr(builtins, name, None))
+                value = frame.f_globals.get(name, frame.f_builtins.get(name))
                 while rest and isinstance(value, ModuleType):
                     value = vars(value).get(rest.pop(0), _UNKNOWN)
                 names.update(rest)
@@ -130,6 +130,8 @@ class Vetter:
             if id(value) not in seen and not is_constant(value):
                 seen.add(id(value))
                 self.recording.meets_real_arrays |= type(value) is np.ndarray and value.ndim > 1
+                if mentions.searches and is_converter(value):  # The array is not its tracer.
+                    yield Obstacle.SEES_TRACERS
                 if _works_with_threads(value):
                     yield Obstacle.THREADS
                 elif _is_iterator(value):

@@ -153,6 +153,8 @@ class CoverageWatcher(Watcher):
         known = self.expected.functions.get(id(code))
         if self.coverage.functions[id(code)].globals is not frame.f_globals:
             self.recording.keep_python(Obstacle.UNGUARDED, "it runs code with two sets of globals")
+        if frame.f_builtins is not vars(builtins) or type(frame.f_globals) is not dict:
+            self.recording.keep_python(Obstacle.UNGUARDED, "it runs code with builtins of its own")
         if known is None or known.globals is not frame.f_globals:
             self._surprise(frame)
         elif self.surprised and origin is Origin.USER:  # It may be given other values now.

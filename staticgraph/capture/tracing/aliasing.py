@@ -43,20 +43,34 @@ def _copies(array: Array, views: Any, shape: Shape, needs_contiguous: bool) -> b
 
 def have_distinct_owners(*arrays: Array) -> bool:
     """Tell whether no two of these are views of one array."""
-    return len({id(x if x.base is None else x.base) for x in arrays}) == len(arrays)
+    owners = _owners(arrays)
+    if owners is None:
+        return not any(any_overlap([x], arrays[:index]) for index, x in enumerate(arrays))
+    return len(owners) == len(arrays)
+
+
+def hides_its_owner(array: Array) -> bool:
+    """A view's base is the owner, unless something that is not an array stands between."""
+    return _owners([array]) is None
+
+
+def _owners(arrays: Sequence[Array]) -> set[int] | None:
+    """Return the ids of what owns their memory, or None if a buffer or the like hides one."""
+    owners = [x if x.base is None else x.base for x in arrays]
+    return set(map(id, owners)) if all([getattr(x, "base", x) is None for x in owners]) else None
 
 
 def share_an_owner(some: Sequence[Array], others: Sequence[Array]) -> bool:
     """Tell whether one of some arrays and one of the others are views of the same array."""
-    owners = {id(x if x.base is None else x.base) for x in some}
-    return not owners.isdisjoint([id(x if x.base is None else x.base) for x in others])
+    ours, theirs = _owners(some), _owners(others)
+    if ours is None or theirs is None:
+        return any_overlap(some, others)
+    return not ours.isdisjoint(theirs)
 
 
 def any_overlap(written: Sequence[Array], read: Sequence[Array]) -> bool:
     """Tell whether a write to one of the first arrays might show in one of the others."""
-    owners = [x if x.base is None else x.base for x in read]
-    if all([getattr(owner, "base", owner) is None for owner in owners]):
+    if (keys := _owners(read)) is not None:
         # Arrays that own their memory are apart, which spares most of the slow comparisons.
-        keys = set(map(id, owners))
         written = [x for x in written if x.base is not None or id(x) in keys]
     return any(type(a) is type(b) and np.may_share_memory(a, b) for a in written for b in read)

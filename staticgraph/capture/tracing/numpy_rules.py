@@ -199,7 +199,7 @@ def _logical(function: Rule) -> Rule:
     return rule
 
 
-def _matmul(a: Any, b: Any) -> Array:
+def _matmul(a: Any, b: Any, /) -> Array:
     a, b = _array(a), _array(b)
     dtype = np.promote_types(a.dtype, b.dtype)
     return _fresh(ops.matmul(ops.cast(a, dtype), ops.cast(b, dtype)))
@@ -253,9 +253,10 @@ def _mean(a: Array, axis: Any, keepdims: bool) -> Array:
 
 
 def _reduction(name: str) -> Rule:
-    def rule(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    def rule(a: Any, axis: Any = None, dtype: Any = ..., *, keepdims: bool = False) -> Array:
+        _require(type(keepdims) is bool)
         a = _array(a)
-        options = {} if dtype is None else {"dtype": dtype}
+        options = {} if dtype is ... else {"dtype": dtype}
         result = _real_valued(getattr(np.ones(1, a.dtype), name)(**options)).dtype
         _require(result.kind == "f" or name != "mean")
         if result.kind == "f" and name in ("sum", "prod", "mean"):
@@ -273,7 +274,7 @@ def _position(function: Rule) -> Rule:
 
 
 def _variance(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    _require(_array(a).dtype.char in "fd")
+    _require(_array(a).dtype.char in "fd" and type(keepdims) is bool)
     _require_little_drift(_array(a), axis, a.dtype)
     centered = _array(a) - _mean(_array(a), _ints(axis), keepdims=True)
     return _fresh(_mean(centered * centered, axis, keepdims))
@@ -281,6 +282,7 @@ def _variance(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
 
 def _norm(x: Any, *, axis: int | None = None, keepdims: bool = False) -> Array:
     _require(_array(x).dtype.char in "fd" and (type(axis) is not tuple or len(axis) in (1, 2)))
+    _require(type(keepdims) is bool)
     _require_little_drift(_array(x), axis, x.dtype)
     return _fresh(ops.sqrt(ops.sum(_array(x) * x, _ints(axis), keepdims)))
 
@@ -300,7 +302,8 @@ def _transpose(a: Any, axes: Any = None) -> Array:
     return _view(a, ops.transpose(_viewable(a), axes))
 
 
-def _reshape(a: Any, shape: Any) -> Array:
+def _reshape(a: Any, /, shape: Any) -> Array:
+    _require(hasattr(shape, "__len__") or _is_integer(shape))
     sizes = _ints(tuple(shape) if np.iterable(shape) else (shape,))
     return _view(a, ops.reshape(_viewable(a), sizes))
 
@@ -329,7 +332,7 @@ def _squeeze(a: Any, axis: Any = None) -> Array:
     return a if len(shape) == a.ndim else _reshape(a, shape)
 
 
-def _swapaxes(a: Any, axis1: int, axis2: int) -> Array:
+def _swapaxes(a: Any, axis1: int, axis2: int, /) -> Array:
     order = list(range(a.ndim))
     order[axis1], order[axis2] = order[axis2], order[axis1]
     return _transpose(a, order)
@@ -348,7 +351,7 @@ def _promoted(*values: Any) -> list[Any]:
     return [_converted(x, dtype) for x in operands]
 
 
-def _where(condition: Any, x: Any, y: Any) -> Array:
+def _where(condition: Any, x: Any, y: Any, /) -> Array:
     condition, (x, y) = ops.cast(_array(condition), BOOL), _promoted(x, y)
     if type(x) in SCALAR_TYPES and type(y) in SCALAR_TYPES:
         x = ops.full((), x, condition, np.result_type(x, y))
@@ -373,7 +376,7 @@ def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
     return clipped if out is None else _store(clipped, out)
 
 
-def _concatenate(arrays: Any, axis: int = 0) -> Array:
+def _concatenate(arrays: Any, /, axis: int = 0) -> Array:
     _require(len(arrays) > 0)
     return ops.concat(_promoted(*map(_array, arrays)), _ints(axis, ()))
 
@@ -382,7 +385,7 @@ def _stack(arrays: Any, axis: int = 0) -> Array:
     return _concatenate([_expand_dims(_array(a), axis) for a in arrays], axis)
 
 
-def _dot(a: Any, b: Any) -> Array:
+def _dot(a: Any, b: Any, /) -> Array:
     _require(_array(a).ndim <= 2 and _array(b).ndim <= 2)
     return _matmul(a, b)
 
@@ -442,7 +445,7 @@ def set_item(a: Any, key: Any, value: Any) -> None:
     _store(value, a, "unsafe")
 
 
-def _fill(a: Any, value: Any) -> None:
+def _fill(a: Any, value: Any, /) -> None:
     _require(_is_number(value) or isinstance(value, np.generic))
     set_item(a, ..., value)
 
@@ -462,6 +465,7 @@ _BOTH: dict[str, Rule] = {
 }
 METHODS: dict[str, Rule] = {
     **_BOTH,
+    "clip": lambda a, min=None, max=None, out=None: _clip(a, min, max, out),
     "copy": lambda a: _astype(a, a.dtype),
     "fill": _fill,
     "flatten": lambda a: current().copy(_reshape(a, a.size)),
@@ -472,6 +476,7 @@ FUNCTIONS: dict[Any, Rule] = {
     **{getattr(np, name): rule for name, rule in _BOTH.items()},
     np.amax: _BOTH["max"],
     np.amin: _BOTH["min"],
+    np.astype: lambda a, dtype, /, *, copy=True: _astype(a, dtype, copy=copy),
     np.broadcast_to: _broadcast_to,
     np.concatenate: _concatenate,
     np.copy: lambda a: current().copy(_array(a)),

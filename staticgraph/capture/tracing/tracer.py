@@ -151,7 +151,7 @@ class Tracer(Operand):
             return iter(read(self))
         if is_gpu_array(self):  # CuPy's iterator is a generator, and NumPy's is not.
             return (self[index] for index in range(len(self)))
-        return map(self.__getitem__, range(len(self)))
+        return iter(_Rows(self))  # type: ignore[call-overload]
 
     def __getitem__(self, key: Any) -> Array:
         return dispatch(numpy_rules.get_item, operator.getitem, (self, key), {})
@@ -194,6 +194,21 @@ class Tracer(Operand):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return read(self, keeps=False).__reduce_ex__(min(protocol, 4))
+
+
+class _Rows:
+    """Python iterates over this as it does over an array, with an iterator of the same type."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, index: int) -> Array:
+        if index >= len(self.array):
+            raise IndexError(index)
+        return self.array[index]
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import operator
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from types import (
@@ -40,8 +41,8 @@ Place = tuple[Any, Callable[[Any, Any, Any], None], Any, Any]
 """A value, and the function, holder and key with which to replace it."""
 _LEAVES = frozenset({type(None), bool, int, float, str, set})
 _FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
-_SEALED = (slice, MethodType, itertools.accumulate, itertools.repeat, itertools.zip_longest)
-"""These hold any value, and cannot be given another."""
+_SEALED = (slice, MethodType, reversed, operator.itemgetter, BaseException)
+"""These hold any value, and cannot be given another. So do the classes of `itertools`."""
 
 
 class Sweep:
@@ -99,12 +100,12 @@ class Sweep:
             if issubclass(type(holder), tuple) and holder is not held:
                 items = enumerate(tuple.__iter__(holder))
                 self._mend((x, cpython.replace_item, holder, index) for index, x in items)
-            elif type(holder) in _SEALED:
-                tracers = [x for x in gc.get_referents(holder) if type(x) is Tracer]
-                self._mend((x, cpython.replace_field, holder, x) for x in tracers)
             elif type(holder) is not Tracer:
                 self._mend(_places(holder, deque(), limit=None))
                 self._rekey(holder)
+            if issubclass(type(holder), _SEALED) or type(holder).__module__ == "itertools":
+                tracers = [x for x in gc.get_referents(holder) if type(x) is Tracer]
+                self._mend((x, cpython.replace_field, holder, x) for x in tracers)
 
     def _rekey(self, holder: Any) -> None:
         """The tracer of a scalar can be a key, and hashes as the scalar does."""

@@ -130,7 +130,7 @@ class MaxPoolingIndices(Pooling):
         if not self.has_small_windows:
             return self.expand(x, y)
         padded, has_nan = self.padded_array(x, -math.inf), bool((y != y).any())
-        missed, indices = np.ones_like(y, bool), np.zeros_like(y, _TAP)
+        missed, indices = unpatched.ones_like(y, bool), unpatched.zeros_like(y, _TAP)
         for _, met in self.taps():
             missed &= padded[met] != y
             if has_nan:
@@ -167,7 +167,7 @@ class MaxUnpooling(Sliding):
     def reference(self, y: Any, indices: Any) -> Array:
         if math.prod(self.positions) == 1:
             return self.folded(y, indices)
-        total = np.zeros_like(y, shape=y.shape[:2] + self.padded_size)
+        total = unpatched.zeros_like(y, shape=y.shape[:2] + self.padded_size)
         is_finite = bool(
             unpatched.isfinite(y).all()
         )  # Then a product selects, faster than `where`.

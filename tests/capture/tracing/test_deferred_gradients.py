@@ -81,6 +81,7 @@ def test_a_new_size_runs_no_vjp(monkeypatch):
         step(rows(count))
     step.__wrapped__(rows(19))
     expected = w.grad
+    monkeypatch.setattr("staticgraph.support.patches.compare", lambda classes: None)  # No fallback.
     monkeypatch.setattr(Linear, "vjp", None)
     step(rows(19))
     np.testing.assert_allclose(w.grad, expected, 1e-5)

@@ -67,6 +67,7 @@ def test_only_a_users_rule_runs_on_every_call(monkeypatch):
             return Rule(self.hyperparam)
 
     runs, original = [], Counter.operand  # Each step asks once. A patched `_step` would always run.
+    monkeypatch.setattr("staticgraph.support.patches.compare", lambda classes: None)  # No fallback.
     monkeypatch.setattr(Counter, "operand", lambda self: runs.append(None) or original(self))
     followed_training(sg.static_graph, Optimizer())
     every_time = len(runs)

@@ -39,7 +39,8 @@ def assert_exports(model, *args, **options):
 
 def test_every_primitive_has_a_translation():
     public = [op for op in ir.op.OPS.values() if op.__module__.startswith("staticgraph.ir.")]
-    primitives = [op for op in public if not op.__subclasses__() and op.name != "input"]
+    bases = {base for op in ir.op.OPS.values() for base in op.__bases__}
+    primitives = [op for op in public if op not in bases and op.name != "input"]
     primitives = [op for op in primitives if op.kind is not ir.Kind.COMPOSITE]
     primitives = [op for op in primitives if op.__module__ != puts.__name__]  # No export has any.
     assert len(primitives) > 40
