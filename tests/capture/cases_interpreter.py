@@ -67,6 +67,15 @@ def other_name_for_the_dictionary_of_attributes(fw, jit):
     return around(scaled(jit, lambda: settings.table["gain"]), setting(settings, "gain", 3.0))
 
 
+@case(MUST_COMPILE)
+def defaults_of_a_generator_that_never_starts(fw, jit):
+    def numbers(first=1):
+        yield first
+
+    f = scaled(jit, lambda: (numbers(), 2.0)[1])
+    return around(f, setting(numbers, "__defaults__", None))
+
+
 # Classes
 
 
@@ -83,11 +92,14 @@ def classes_that_claim_another_module(fw, jit):
 
 @case(MUST_REPLAY)
 def descriptor_that_is_given_another_function(fw, jit):
-    class Settings:
-        gain = property(lambda self: 2.0)
+    def first(cls):
+        return 2.0
 
-    settings = Settings()
-    return around(scaled(jit, lambda: settings.gain), lambda: Settings.gain.__init__(lambda _: 3.0))
+    class Settings:
+        gain = classmethod(first)
+
+    f = scaled(jit, lambda: Settings.gain())
+    return around(f, lambda: vars(Settings)["gain"].__init__(lambda cls: 3.0))
 
 
 @case(MUST_COMPILE)

@@ -54,6 +54,7 @@ from staticgraph.ir.op import Op
 from staticgraph.support.configuration import GlobalConfig, LocalConfig, config
 
 ABSENT = object()
+_LAZY = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _FLOATS: tuple[Any, ...] = (np.float16, np.float32, np.float64, np.longdouble)
 _GENERATOR_CONTEXT = type(contextlib.contextmanager(iter)(()))
 
@@ -293,7 +294,8 @@ class DefinitionWalk:
         if "__name__" in self.mentions.users_attributes:
             code.require_value(source.part("__name__"), function.__name__)
         if id(body) not in self.mentions.coverage.functions:
-            if origin is Origin.USER and self.mentions.coverage.handles_error:
+            is_lazy = body.co_flags & _LAZY  # Calling it takes its defaults, and runs no line.
+            if origin is Origin.USER and (is_lazy or self.mentions.coverage.handles_error):
                 self._visit_defaults(function, source)  # It may have lacked an argument.
             return
         self.explored_code.update(map(id, nested(body)))
