@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from staticgraph_kernels.cpu.library import put_cycles
 from staticgraph_kernels.cpu.native import Argument, Header, Moved, Repetition, Step
 from staticgraph_kernels.cpu.runtime import runtime
 from staticgraph_kernels.cpu.scatter import scatter_cycles
+from staticgraph_kernels.cpu.small_kernels import shared_forms
 from staticgraph_kernels.description import (
     Attention,
     Callback,
@@ -98,9 +100,22 @@ def _cycles(kernel: Any, cpu: Cpu) -> Any:
 class Generator:
     """Makes vector code of descriptions. A subclass may make other code."""
 
+    fixes_sizes = True
+    """Whether the sizes that are not open are part of the code."""
+
     def tabulated(self, kernel: Any) -> tuple[Any, list[Any]]:
         """Return what is to be compiled, and the numbers that it reads from its table."""
         return tabulated(kernel)
+
+    def forms(self, launches: Sequence[Launch], cpu: Cpu) -> dict[Any, tuple[Any, list[Any]]]:
+        """Return the same for each kernel of a program. Its smallest may share their code."""
+        forms = {kernel: self.tabulated(kernel) for kernel in dict.fromkeys(kernels_of(launches))}
+        if not self.fixes_sizes:
+            return forms
+        looped = set(kernels_of([launch for launch in launches if isinstance(launch.kernel, Loop)]))
+        runs = Counter(k for k, _ in launches if isinstance(k, Map | Reduce | Contract))
+        fixed = [kernel for kernel in runs if not forms[kernel][1] and kernel not in looped]
+        return forms | shared_forms({k: runs[k] * _cycles(k, cpu) for k in fixed})
 
     def text(self, form: Any, cpu: Cpu) -> str:
         if isinstance(form, Routine):
@@ -134,7 +149,7 @@ class CpuProgram:
     ) -> None:
         self.runtime = runtime()
         generator = generator or Generator()
-        forms = {k: generator.tabulated(k) for k in dict.fromkeys(kernels_of(launches))}
+        forms = generator.forms(launches, cpu)
         kernels = generator.compile([*dict.fromkeys(form for form, _ in forms.values())], cpu)
         self._library = Library({code.symbol: code for code in kernels.values()}.values())
         addresses = {code: self._library.address(code.symbol) for code in kernels.values()}

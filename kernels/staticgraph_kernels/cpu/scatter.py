@@ -19,7 +19,7 @@ from staticgraph_kernels.description import (
 )
 from staticgraph_kernels.llvm import Index, module_text
 
-_BLOCK = 1024
+_BLOCK, _SCANNED = 1024, 32
 _AHEAD = 4
 _LINE_BYTES = 64
 _MOST_LINES = 8  # Along a longer row the processor's own prefetcher takes over.
@@ -37,7 +37,7 @@ def emit_scatter_map(kernel: ScatterMap, cpu: Cpu) -> KernelText:
 class _Scatter:
     """Each thread owns a band of rows, so that the order of additions is fixed.
 
-    It lists its own updates a block at a time, which takes no branch that could be mispredicted,
+    It lists its own updates a block at a time, which spares a mispredicted branch for each update,
     and tells it which rows to prefetch.
     """
 
@@ -63,40 +63,60 @@ class _Scatter:
         band = frame.advance(table, dtype, frame.product([first, self.width]))
         size = frame.product([frame.minus(end, first), self.width, itemsize(dtype)])
         frame.call("void", "llvm.memset.p0.i64", f"ptr {band}", "i8 0", f"i64 {size}", "i1 0")
-        updates = frame.product(kernel.shape[: kernel.leading])
-        with frame.loop(0, updates, _BLOCK) as start:
-            stop = frame.smaller(frame.affine([(start, 1)], _BLOCK), updates)
-            count = self._list_own(start, stop, first, end)
+        *outer, length = kernel.shape[: kernel.leading]
+        with contextlib.ExitStack() as nest:
+            point = Point(dict(enumerate([nest.enter_context(frame.loop(0, n)) for n in outer])))
+            start = nest.enter_context(frame.loop(0, length, _BLOCK))
+            size = frame.smaller(frame.minus(length, start), _BLOCK)
+            count = self._list_own(point, start, size, first, end)
             with frame.loop(0, count) as place:
                 ahead = frame.smaller(frame.affine([(place, 1)], _AHEAD), frame.minus(count, 1))
-                self._prefetch(self._listed_point(ahead))
-                self._add(self._listed_point(place))
+                self._prefetch(self._listed(point, ahead))
+                self._add(self._listed(point, place))
         frame.finish()
         return KernelText(module_text(frame), most)
 
-    def _point(self, number: Index) -> Point:
-        sizes = self.kernel.shape[: self.kernel.leading]
-        return Point(dict(enumerate(self.frame.unflatten(number, sizes))))
-
-    def _listed_point(self, place: Index) -> Point:
+    def _listed(self, point: Point, place: Index) -> Point:
         at = self.frame.advance(self.listed, "i8", place)
-        return self._point(self.frame.let(f"load i64, ptr {at}"))
+        return point.at({self.kernel.leading - 1: self.frame.let(f"load i64, ptr {at}")})
 
     def _row(self, point: Point, term: int, rows: Index) -> str:
-        return self.frame.lane(
-            clamped_row(self.frame, self.emitter.value(point, term), rows).vector
-        )
+        row = clamped_row(self.frame, self.emitter.value(point, term), rows)
+        return self.frame.lane(row.vector)
 
-    def _list_own(self, start: Index, stop: Index, first: Index, end: Index) -> Index:
-        frame, tally = self.frame, self.frame.variable("i64")
+    def _list_own(self, point: Point, start: Index, size: Index, first: Index, end: Index) -> Index:
+        """Every thread reads every row's number, so that goes a vector at a time."""
+        kernel, frame, axis = self.kernel, self.frame, self.kernel.leading - 1
+        body = kernel.body.with_accesses(lambda at: at._replace(strides=at.strides[: axis + 1]))
+        scanner = BodyEmitter(frame, body, self.emitter.pointers, range(axis + 1), axis + 1)
+        scanner.masks_are_free = self.cpu.has_free_masks
+        tally, left = frame.variable("i64"), frame.variable("i64")
         frame.do(f"store i64 0, ptr {tally}")
-        with frame.loop(start, stop) as number:
-            row = self._row(self._point(number), self.kernel.row, self.kernel.rows)
-            count = frame.let(f"load i64, ptr {tally}")
-            frame.do(f"store i64 {number}, ptr {frame.advance(self.listed, 'i8', count)}")
-            is_own = frame.compare("ult", frame.minus(row, first), frame.minus(end, first))
-            after = frame.affine([(count, 1), (frame.let(f"zext i1 {is_own} to i64"), 1)])
-            frame.do(f"store i64 {after}, ptr {tally}")
+        low, high = (frame.splat(frame.from_scalar(n, "i8"), _SCANNED) for n in (first, end))
+
+        def scan(at: Point) -> None:
+            number = frame.affine([(start, 1), (at.indices[axis], 1)])
+            rows = frame.splat(scanner.value(at.at({axis: number}), kernel.row), _SCANNED)
+            rows, bits = clamped_row(frame, rows, kernel.rows).vector, f"<{_SCANNED} x i1>"
+            tests = [f"icmp sge {rows}, {low.text}", f"icmp slt {rows}, {high.text}"]
+            own = frame.let(f"and {bits} {', '.join(map(frame.let, tests))}")
+            own = frame.let(f"and {bits} {own}, {at.mask.text}") if at.mask else own
+            own = frame.let(f"bitcast {bits} {own} to i{_SCANNED}")
+            frame.do(f"store i64 {frame.let(f'zext i{_SCANNED} {own} to i64')}, ptr {left}")
+            with frame.forever() as done:
+                own, count = (frame.let(f"load i64, ptr {slot}") for slot in (left, tally))
+                frame.leave_if(frame.compare("eq", own, 0), done)
+                lane = frame.call("i64", "llvm.cttz.i64", f"i64 {own}", "i1 1")
+                place = frame.advance(self.listed, "i8", count)
+                frame.do(f"store i64 {frame.affine([(number, 1), (lane, 1)])}, ptr {place}")
+                frame.do(f"store i64 {frame.affine([(count, 1)], 1)}, ptr {tally}")
+                rest = frame.let(f"and i64 {own}, {frame.minus(own, 1)}")
+                frame.do(f"store i64 {rest}, ptr {left}")
+
+        as_open = frame.let(
+            f"add i64 {size}, 0"
+        )  # So that the last vector is masked, not narrower.
+        scanner.along_vectors(point, as_open, _SCANNED, scan)
         return frame.let(f"load i64, ptr {tally}")
 
     def _prefetch(self, point: Point) -> None:

@@ -28,6 +28,8 @@ _LINE = 64
 class NumbaGenerator(Generator):
     """A check and a call of MPI are a few scalar instructions, and are left as they are."""
 
+    fixes_sizes = False
+
     def tabulated(self, kernel: Any) -> tuple[Any, list[Any]]:
         if type(kernel) not in WRITERS:
             return super().tabulated(kernel)

@@ -77,6 +77,25 @@ def _in_pieces(node: Node, axis: str, pieces: int) -> Node:
     return total if rest == 0 else total + Node(op, tails)
 
 
+def split_reductions(graph: Graph, threads: int) -> dict[Node, Node]:
+    """Cut further the sums whose chunks, such as examples, are fewer than the threads."""
+    replacements = {}
+    for node in graph.nodes:
+        op = node.op
+        if not isinstance(op, Reduction) or any(map(is_symbolic, node.inputs[0].shape)):
+            continue
+        (x,), axes = node.inputs, tuple(i for i in op.axes if node.inputs[0].shape[i] != 1)
+        rows, length = math.prod(x.shape[: axes[0]]), x.shape[axes[0]]
+        pieces = min(-(-threads // rows), length, x.size // (rows * _CHUNK_ELEMENTS))
+        if rows > 1 and 2 * rows <= threads and pieces > 1 and len(axes) > 1:
+            wanted = length // pieces
+            chunk = next((n for n in range(wanted, wanted // 2, -1) if length % n == 0), wanted)
+            first = PartialReduction(type(op)(axes), chunk) if chunk > 1 else type(op)(axes[1:])
+            part = first(x)
+            replacements[node] = type(op)(axes[:1])(part)
+    return replacements
+
+
 def reduce_in_chunks(node: Node) -> Node | None:
     """Reduce a long leading axis in pieces, which threads can share and caches can hold."""
     op, (x,) = node.op, node.inputs

@@ -14,7 +14,7 @@ import numpy as np
 
 from staticgraph.compiler.executable import Compiled, Executable, Rejected, require_apart
 from staticgraph.compiler.passes.pipeline import FINAL, replacing
-from staticgraph.compiler.passes.split_k import split_k
+from staticgraph.compiler.passes.split_k import split_k, split_reductions
 from staticgraph.compiler.schedule.binding import Binder, Binding
 from staticgraph.compiler.schedule.build import Schedule, make_schedule
 from staticgraph.compiler.schedule.memory import Arena, canary_bytes
@@ -47,7 +47,6 @@ from staticgraph_kernels.cpu.program import (
     Loop,
     Parameter,
     Table,
-    kernels_of,
 )
 from staticgraph_kernels.description import Callback
 
@@ -73,6 +72,7 @@ class CpuTarget(Target):
             "split-k": replacing(lambda graph: split_k(graph, threads)),
         }
         self.late_passes = {
+            "split-reductions": replacing(lambda graph: split_reductions(graph, threads)),
             "share-transposes": replacing(share_transposed_operands, FINAL),
             "prepack": lambda graph: pack_before_loops(graph, current_cpu().vector_bytes),
         }
@@ -119,7 +119,7 @@ class CpuCode(Compiled):
 
         launches = list(map(launch, schedule.steps))
         if debugging("source"):
-            for form in dict.fromkeys(generator.tabulated(k)[0] for k in kernels_of(launches)):
+            for form in dict.fromkeys(form for form, _ in generator.forms(launches, cpu).values()):
                 print(generator.text(form, cpu), file=sys.stderr)
         self.program = CpuProgram(launches, self.parameters, arena, cpu, self.margin, generator)
         self.code_bytes = self.program.code_bytes

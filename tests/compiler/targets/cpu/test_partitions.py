@@ -8,6 +8,7 @@ from staticgraph_kernels.cpu import program
 from staticgraph_kernels.cpu.host import current_cpu
 from staticgraph_kernels.cpu.portable import PortableRuntime
 from staticgraph_kernels.cpu.runtime import aligned_bytes
+from staticgraph_kernels.description import kept_axes
 from tests.compiler.running import compiled
 
 LINE = 16  # Floats in a cache line.
@@ -60,3 +61,14 @@ def test_large_kernels_keep_many_threads_evenly_busy(name, threads, monkeypatch)
     assert written.max() <= 1.5 * result.size / threads, "one part is far above an even share"
     assert (lines.min(1) != lines.max(1)).mean() < 0.5, "most cache lines have two writers"
     assert executable.arena_bytes <= threads * 3 * current_cpu().l2_bytes + 4 * result.nbytes
+
+
+@pytest.mark.parametrize("shape", [(16, 32, 32, 96), (9, 29, 31, 90), (8, 5, 900, 40)])
+def test_sums_over_few_images_have_a_chunk_for_each_thread(shape, monkeypatch):
+    monkeypatch.setenv("STATICGRAPH_NUM_THREADS", "64")
+    monkeypatch.setattr(program, "runtime", lambda: PortableRuntime(aligned_bytes))
+    x = np.random.default_rng(0).random(shape, "f")
+    executable = compiled(lambda x: ops.sum(x, (0, 1, 2)), x)
+    np.testing.assert_allclose(executable([x])[0], x.sum((0, 1, 2), "d"), 1e-5)
+    first = executable.schedule.steps[0].work
+    assert np.prod([first.shape[axis] for axis in kept_axes(first)[:-1]]) >= 40
