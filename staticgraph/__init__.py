@@ -52,7 +52,8 @@ __all__ = [
     "FunctionNode", "GradientMethod", "Initializer", "InvalidType", "Link", "LinkHook",
     "MissingKey", "Optimizer", "Parameter", "Reporter", "Sequential", "Serializer", "ShapeError",
     "StaticGraphError", "Summary", "UpdateRule", "Variable", "as_array", "as_variable", "backward",
-    "compat", "config", "cross_entropy", "explain", "force_backprop_mode", "functions",
+    "compat", "config", "cross_entropy", "explain", "force_backprop_mode", "freeze_model",
+    "functions",
     "get_current_reporter", "get_device", "get_dtype", "global_config", "grad", "initializers",
     "is_debug", "kernel", "kl_divergence", "links", "mixed16", "no_backprop_mode",
     "print_runtime_info", "profile", "register_kl", "report", "report_scope", "seed", "set_debug",
@@ -93,5 +94,13 @@ if TYPE_CHECKING:
     from staticgraph import testing as testing
     from staticgraph import training as training
     from staticgraph import x as x
+    from staticgraph.export.inference import freeze_model
 else:
-    __getattr__ = _submodule_getter(__name__)  # The rest loads on first use, to keep import quick.
+
+    def __getattr__(name):
+        """The rest loads on first use, to keep import quick."""
+        if name != "freeze_model":
+            return _submodule_getter(__name__)(name)
+        from staticgraph.export.inference import freeze_model
+
+        return freeze_model

@@ -166,7 +166,7 @@ class Contract(NamedTuple):
     """With "bfloat16", `a` and `b` hold only values of that type, so a backend may narrow them.
     As "u4", which a backend need not take, each holds two, and both products are added."""
     panels: Panels | None = None
-    """How the columns of a `b` lie that was packed for this backend. Otherwise its stride says."""
+    """How the columns of a `b` lie that was packed for this backend. Its dtype may be narrower."""
 
 
 class ScatterAdd(NamedTuple):

@@ -136,6 +136,7 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "floor": lambda x: x.intrinsic("floor"),
     "rint": lambda x: x.intrinsic("rint"),
     "round_to_bfloat16": lambda x: _bfloat16_bits(x).convert("bitcast", "f4"),
+    "pair_in_bfloat16": lambda low, high: _bfloat16_bits(low) >> 16 | _bfloat16_bits(high),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": transcendental.exp,
     "expm1": transcendental.expm1,

@@ -36,7 +36,7 @@ def _sizes(runs: list[list[int]], shape: Shape) -> Shape:
 
 
 def _regrouped(access: Access, runs: list[list[int]]) -> Access:
-    return access._replace(strides=tuple(access.strides[run[-1]] for run in runs))
+    return access._replace(strides=tuple(access.strides[run[-1]] if run else 0 for run in runs))
 
 
 def loops(shape: Shape, reduced: Sequence[int], body: Body) -> Map | Reduce:
@@ -92,6 +92,8 @@ def contraction(shape: Shape, depth: Shape, a: Access, b: Access, body: Body) ->
     inner = _merge(
         sorted(summed, key=lambda axis: -abs(typical(larger.strides[axis]))), grid, operands
     )
+    if len(outer) == 1:
+        outer.insert(0, [])  # A single row has an axis all the same.
     return Contract(
         _sizes(outer, grid),
         _sizes(inner, grid),

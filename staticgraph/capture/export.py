@@ -134,7 +134,10 @@ class DryRun(CallRecording):
         return duplicate(array)
 
     def flush(self, graph_break: Obstacle | None) -> list[Tracer]:
-        return []  # Only a write to a shared array gets here, and no write is carried out.
+        # Only a write to a shared array gets here, and no write is carried out.
+        if self.keeps_state and graph_break is not None:
+            self._refuse(graph_break)  # NumPy could go on to read the old contents unseen.
+        return []
 
     def stop_tracing(self, obstacle: Obstacle, detail: str = "") -> None:
         if obstacle is not Obstacle.ERROR_STATE:  # An export computes nothing.
@@ -161,6 +164,11 @@ class DryRun(CallRecording):
         if id(link) not in self.links:
             self.earlier.append((link, vars(link).copy()))
         super().enter_link(link)
+
+    def _lift_item(self, holder: dict[str, Any], key: str, benign: int = 1) -> Tracer:
+        """What is kept for `restore` is one more holder of a link's state, and no reader."""
+        is_kept = self.keeps_state and bool(self.earlier) and vars(self.earlier[-1][0]) is holder
+        return super()._lift_item(holder, key, benign + is_kept)
 
     def note_use(self, variable: Variable) -> None:
         if variable.made_in != self.serial and id(variable) not in self.uses:
@@ -219,12 +227,14 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
     return _capture(DryRun(), function, args, kwargs)
 
 
-def capture_resized(
-    shapes: Sequence[Shape], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+def capture_call(
+    function: Callable[..., Any], args: Any, shapes: Sequence[Shape] | None, keeps_state: bool
 ) -> Captured:
-    """Do as `capture_graph` does, as if the arguments' arrays had these shapes."""
-    with np.errstate(all="ignore"):
-        return _capture(HollowRun(shapes), function, args, kwargs)
+    """Do as `capture_graph` does, as if the arguments' arrays had `shapes`, if there are any."""
+    recording = DryRun() if shapes is None else HollowRun(shapes)
+    recording.keeps_state = keeps_state
+    with np.errstate(all=None if shapes is None else "ignore"):
+        return _capture(recording, function, args, {})
 
 
 def _capture(recording: DryRun, function: Callable[..., Any], args: Any, kwargs: Any) -> Captured:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import copy
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from staticgraph.capture import CaptureError, capture_graph
-from staticgraph.capture.export import capture_resized, is_tensor
+from staticgraph.capture import CaptureError
+from staticgraph.capture.export import capture_call, is_tensor
 from staticgraph.core.backprop import grad
 from staticgraph.core.link import Link
 from staticgraph.core.random import generator
@@ -44,7 +43,10 @@ def _frozen_schedule(model: Any) -> Frozen | None:
 class Example:
     """`args` is one input, a list or tuple of arguments, or a dictionary of keyword arguments."""
 
-    def __init__(self, model: Any, args: Any, train: bool = False) -> None:
+    def __init__(
+        self, model: Any, args: Any, train: bool = False, keeps_state: bool = False
+    ) -> None:
+        self.keeps_state = keeps_state
         self.model, self.train, self.schedule = model, train, _frozen_schedule(model)
         if self.schedule is None and not callable(model):
             raise TypeError(f"give a link, a function or a schedule, not a {type(model).__name__}")
@@ -83,27 +85,26 @@ class Example:
 
     def record(self, shapes: Sequence[Shape] | None = None) -> Frozen:
         """Record the model on the example, or as if its arrays had other shapes."""
-        capture = capture_graph if shapes is None else functools.partial(capture_resized, shapes)
         results: list[Any] = []
 
         def run(args: Any) -> Any:
             results.append(_indices(result := self._call(self.model, args)))
             return result
 
-        return Frozen(*self._captured(capture, run, self.args), *results)
+        return Frozen(*self._captured(shapes, run, self.args), *results)
 
     def _record_two_calls(self) -> Frozen:
         def run(*calls: Any) -> Any:
             return [self._call(self.model, args) for args in calls][-1]
 
-        return Frozen(*self._captured(capture_graph, run, self.args, self.args), None)
+        return Frozen(*self._captured(None, run, self.args, self.args), None)
 
-    def _captured(self, capture: Any, run: Any, *calls: Any) -> tuple[Graph, dict[Node, Array]]:
+    def _captured(self, shapes: Any, run: Any, *calls: Any) -> tuple[Graph, dict[Node, Array]]:
         # The capture names parameters, and restores state, starting from this link.
         run.__self__ = getattr(self.model, "__self__", self.model)
         try:
             with using_config("train", self.train):
-                captured = capture(run, *calls)
+                captured = capture_call(run, calls, shapes, self.keeps_state)
         except CaptureError as error:
             raise ExportError(str(error)) from None
         graph = captured.graph
@@ -111,7 +112,9 @@ class Example:
             cause = "it returned no array or Variable."
             raise refusal("there is nothing to export.", cause, "return the model's results.")
         weights = zip(graph.inputs[len(calls) * len(self.arrays) :], captured.arrays, strict=True)
-        return graph, {node: CPU.send(x) for node, x in weights}
+        # To the next recording, a model that held the state itself would seem able to read it.
+        state = {target for target, _ in graph.writes if self.keeps_state}
+        return graph, {node: CPU.send(x.copy() if node in state else x) for node, x in weights}
 
     def gradients(self, seeds: Sequence[Array] | None) -> dict[str, Array]:
         """Return the gradient of each parameter by its path, computed on a copy of the model."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,12 @@ def aligned_empty(shape: Shape, dtype: Any) -> Array:
     array = np.asarray(span)
     del span.__array_interface__  # A second array on it would not show in the first one's count.
     return array
+
+
+def allocator(shape: Shape, dtype: np.dtype[Any]) -> Callable[[], Array]:
+    """Return `aligned_empty` for one type, without its cost for a small array."""
+    is_small = math.prod(shape) * dtype.itemsize < _WORTH_ALIGNING
+    return functools.partial(np.empty if is_small else aligned_empty, shape, dtype)
 
 
 class _Span:

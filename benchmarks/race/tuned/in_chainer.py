@@ -11,12 +11,13 @@ from benchmarks.race.tuned import workloads as wl
 def build(engine, w, variant):
     package, mode = engine.split("-")
     framework = importlib.import_module(package)
-    step = make_step(framework, w, w.weights(), "chain" if mode == "static" else mode)
+    mode = "frozen" if variant == "frozen" else "chain" if mode == "static" else mode
+    step = make_step(framework, w, w.weights(), mode)
     return step, {package: getattr(framework, "__version__", "unknown")}
 
 
 def make_step(chainer, w, weights, mode, device=-1, read=float):
-    """mode: 'eager', 'chain' (forward decorated) or 'step' (whole step decorated)."""
+    """mode: 'eager', 'chain' (forward decorated), 'step' (all decorated) or 'frozen'."""
     F = importlib.import_module(chainer.__name__ + ".functions")
     model = make_model(chainer, w, decorate=mode == "chain")
     params = {name.lstrip("/"): p for name, p in model.namedparams()}
@@ -25,6 +26,15 @@ def make_step(chainer, w, weights, mode, device=-1, read=float):
         p.array[...] = weights[name]
     model.to_device(device)
 
+    if mode == "frozen":  # It owns its weights, as ONNX Runtime does.
+        frozen = None
+
+        def predict_frozen(x):
+            nonlocal frozen
+            frozen = frozen or chainer.freeze_model(model, x)
+            return frozen(x).array
+
+        return predict_frozen
     if w.family == "infer":
 
         def predict(x):

@@ -77,6 +77,8 @@ class Workload(workload.Workload):
 
     def variants(self, engine):
         infers = self.family == "infer"
+        if engine == "staticgraph-step" and infers:
+            return ["plain", "frozen"]
         if engine == "torch-eager":
             extra = {"resnet": ["fused+nchw"], "lstm": ["fused+cell"]}.get(self.family, [])
             return ["plain"] if infers else ["fused", "foreach", *extra]

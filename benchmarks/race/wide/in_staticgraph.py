@@ -1,6 +1,7 @@
 """The workloads in staticgraph, as one would first write them. Nothing is padded."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections.abc import Callable
@@ -471,12 +472,28 @@ def inference(w: wl.Workload, decorate: Callable) -> tuple[Callable, Callable]:
     return generate if w.name == "decode" else lambda x: predict(x).array, predict
 
 
+def frozen(weights: str, function: Callable) -> Callable:
+    """Freeze on the first call, so that the first step's time includes it."""
+    model = None
+
+    def call(*inputs):
+        nonlocal model
+        model = model or sg.freeze_model(function, inputs, weights=weights)
+        return model(*inputs)
+
+    return call
+
+
 def build(engine: str, w: wl.Workload, variant: str) -> tuple[Callable, dict]:
     sg.config.matmul_precision = "bfloat16" if variant == "bf16" else "float32"
     infers = w.name == "decode" or w.name.endswith("_infer")
     make = adversarial if w.name == "dcgan" else inference if infers else training
     if engine == "staticgraph-eager":
         return make(w, lambda function: function)[0], VERSIONS
+    if variant.startswith("frozen"):  # It owns its weights, as ONNX Runtime does.
+        return make(w, functools.partial(frozen, variant.partition("+")[2] or "float32"))[
+            0
+        ], VERSIONS
     step, decorated = make(w, sg.static_graph)
     step.stats = lambda: dataclasses.asdict(sg.stats(decorated))
     return step, VERSIONS

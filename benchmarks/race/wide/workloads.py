@@ -76,7 +76,11 @@ _VARIANTS = {
     },
     "onnxruntime": {"bert_infer": ["torch", "staticgraph"], "resnet50_infer": ["torch"]},
     "staticgraph-eager": {},
-    "staticgraph-step": {"gpt_bf16": ["plain", "bf16"]},
+    "staticgraph-step": {
+        "gpt_bf16": ["plain", "bf16"],
+        "bert_infer": ["plain", "frozen"],
+        "resnet50_infer": ["plain", "frozen"],
+    },
 }
 # Chains of small kernels, on which one thread may beat two.
 _SERIAL = ("neural_ode", "long_gru", "recsys", "ragged_text")

@@ -83,6 +83,7 @@ class _Contraction:
         self.pair_instruction = cpu.pair_instruction if kernel.a.dtype == "u4" else ""
         # Pairs are moved about as the sums' type, which is as wide.
         self.dtype = "f4" if self.pair_instruction else kernel.a.dtype
+        self.b_dtype = kernel.b.dtype if kernel.panels else self.dtype
         self.size = size = itemsize(self.dtype)
         self.frame = frame = Frame()
         self.call = Calls(frame)
@@ -166,7 +167,7 @@ class _Contraction:
         b, panels = self.kernel.b, self.kernel.panels
         move = [panels.pitch] if panels else [self.width, b.strides[self.rank - 1]]
         start = self._address(b, origin | {self.rank - 1: 0})
-        return self.frame.advance(start, self.dtype, self.frame.product([panel, *move]))
+        return self.frame.advance(start, self.b_dtype, self.frame.product([panel, *move]))
 
     def _along(self, access: Access, lengths: list[Any]) -> list[tuple[Any, Any]]:
         return list(zip(lengths, access.strides[self.rank + self.tiling.depth_axis :], strict=True))
@@ -315,7 +316,7 @@ class _Contraction:
         given = Arguments(
             is_shared=not is_brief,
             a=strip.a,
-            b=frame.advance(slab.b, self.dtype, frame.product([first, panel_pitch])),
+            b=frame.advance(slab.b, self.b_dtype, frame.product([first, panel_pitch])),
             sums=frame.advance(strip.sums, self.dtype, frame.product([first, self.width])),
         )
         row_stride: Index | None = kernel.a.strides[tiling.row_axes[-1]]
@@ -345,6 +346,7 @@ class _Contraction:
             ahead = self._ahead(slab.next_block, strip.number, first, most, given)
         microkernel = Microkernel(
             self.dtype,
+            self.b_dtype,
             tiling.lanes,
             tiling.rows,
             columns,
@@ -370,7 +372,7 @@ class _Contraction:
 
         The block is roughly a number of runs of adjacent bytes. Each stage takes a piece of one.
         """
-        frame, tiling, kernel, size = self.frame, self.tiling, self.kernel, self.size
+        frame, tiling, kernel, size = self.frame, self.tiling, self.kernel, itemsize(self.b_dtype)
         each = ceil_div(lengths[0], tiling.rows)
         stages, steps = ceil_div(lengths[0], each), each * math.prod(lengths[1:])
         column_stride = kernel.b.strides[self.rank - 1]

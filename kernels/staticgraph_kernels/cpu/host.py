@@ -10,6 +10,8 @@ from typing import NamedTuple
 from staticgraph_kernels import system
 
 MAX_THREADS = 256
+PAIRS_ON_X86 = "llvm.x86.avx512bf16.dpbf16ps.512"
+PAIRS_ON_ARM = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
 
 
 class Cpu(NamedTuple):
@@ -102,6 +104,12 @@ def _setting(name: str, allowed: range | tuple[int, ...], advice: str) -> int | 
     return int(text)
 
 
+def _pair_instruction(lanes: int) -> str:
+    if is_x86():
+        return PAIRS_ON_X86 if lanes == 16 and has_feature("avx512bf16") else ""
+    return PAIRS_ON_ARM if lanes == 4 and has_feature("bf16") else ""
+
+
 def current_cpu() -> Cpu:
     """Describe the host, as `STATICGRAPH_LANES` and `STATICGRAPH_NUM_THREADS` amend it."""
     native = 16 if has_feature("avx512f") else 8 if has_feature("avx") else 4
@@ -110,4 +118,6 @@ def current_cpu() -> Cpu:
         "STATICGRAPH_NUM_THREADS", range(1, MAX_THREADS + 1), f"a number from 1 to {MAX_THREADS}"
     )
     registers = 32 if lanes == 16 or not is_x86() else 16
-    return Cpu(4 * lanes, registers, _l2_bytes(), threads or usable_cores())
+    return Cpu(
+        4 * lanes, registers, _l2_bytes(), threads or usable_cores(), _pair_instruction(lanes)
+    )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.description import ceil_div, itemsize
+from staticgraph_kernels.elementwise import cast
 from staticgraph_kernels.llvm import Function, Index, Vector, constant, vector_type
 
 LINE = 64
@@ -38,6 +39,7 @@ class Microkernel(NamedTuple):
     """
 
     dtype: str
+    b_dtype: str
     lanes: int
     rows: int
     columns: int
@@ -103,7 +105,7 @@ class _Tiles:
     def emit(self) -> None:
         f, plan, dtype = self.f, self.plan, self.dtype
         with f.loop(0, plan.panels) as panel:
-            b = f.advance("%b", dtype, f.product([panel, plan.panel_pitch]))
+            b = f.advance("%b", plan.b_dtype, f.product([panel, plan.panel_pitch]))
             for (_, vector), total in self.totals.items():
                 f.store(total, constant(0, dtype, self.widths[vector]))
             length, each = plan.levels[0].length, plan.stage_length
@@ -147,7 +149,7 @@ class _Tiles:
     def _steps(self, number: int, index: Index, along_a: Index, b: str) -> None:
         f, level, inner = self.f, self.plan.levels[number], self.plan.levels[number + 1 :]
         along_a = f.affine([(index, level.a_stride)], along_a)
-        b = f.advance(b, self.dtype, f.product([index, level.b_stride]))
+        b = f.advance(b, self.plan.b_dtype, f.product([index, level.b_stride]))
         if not inner:
             self._multiply(along_a, b)
         elif len(inner) == 1 and inner[0].length in range(UNROLLED_STEPS + 1) and self.unrolls:
@@ -165,9 +167,10 @@ class _Tiles:
         if plan.runs_ahead:
             prefetch(f, f.advance("%a", dtype, along_a), plan.rows * itemsize(dtype) + LINE - 1)
         columns = [
-            f.load(f.advance(b, dtype, vector * plan.lanes), dtype, width)
+            f.load(f.advance(b, plan.b_dtype, vector * plan.lanes), plan.b_dtype, width)
             for vector, width in enumerate(self.widths)
         ]
+        columns = [cast(Lanes(f, column), dtype).vector for column in columns]
         for row, start in enumerate(self.rows):
             number = f.load(f.advance(start, dtype, along_a), dtype, 1)
             factor = f.splat(number, self.widths[0])

@@ -32,6 +32,7 @@ _FMAS_IN_FLIGHT = 8
 _L1_WAY_BYTES = 4096
 MOST_ROW_POINTERS = 8
 _CYCLES_TO_PLACE_A_ROW = 16
+_CYCLES_TO_MOVE_A_LINE = 50
 # `a` is packed in runs of this many bytes, if its steps lie apart and enough vectors use them.
 _PACKED_RUN_BYTES, _WIDE_STEP_BYTES, _FEWEST_VECTORS = 192, 512, 8
 _OPEN_SLAB = 256
@@ -184,6 +185,10 @@ def _fixed_tiling(kernel: Contract, cpu: Cpu, grid: Tiling, batches: int) -> Til
         reading_a = height * rows * depth / lanes * 3
         # Neighbouring kernels share out rows, so a thread that keeps to its rows finds them cached.
         moved = height * width * rows * vectors * 4 * (batches * bands < parts)
+        # Where a cut falls inside a line of the result, two threads write that line.
+        moved += (
+            height * rows * _CYCLES_TO_MOVE_A_LINE * (blocks > 1 and shape[-1] * size % 64 != 0)
+        )
         return each * (width * (height * tile_cycles + pack_cycles) + reading_a + moved)
 
     cuts = []

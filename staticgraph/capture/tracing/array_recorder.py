@@ -69,6 +69,8 @@ class ArrayRecording:
     """Records one call. A subclass says how the pending operations are run."""
 
     is_export = False
+    keeps_state = False
+    """Whether an export is for a frozen model, which can write to part of an array."""
     closed = True  # What remains when a finished call has dropped all its attributes.
     is_hollow = False  # Whether the arguments have only a type, and may be too large to exist.
 

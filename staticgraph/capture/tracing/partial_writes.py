@@ -96,7 +96,11 @@ def _is_window(item: Any) -> bool:
 
 def _may_be_revised(recording: ArrayRecording, root: Tracer, value: Any) -> bool:
     """A schedule would copy all of an array that is not in C order, there and back."""
-    if recording.is_export or recording._initializes(root, value):
+    if recording._initializes(root, value):
+        return False
+    if recording.is_export and (
+        not recording.keeps_state or _is_watched_by_others(recording, root)
+    ):
         return False
     if (real := root._real) is None:
         return True

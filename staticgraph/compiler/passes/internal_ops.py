@@ -45,6 +45,47 @@ class RoundedContract(Contract):
 
 
 @operation
+class PairInBfloat16(Elementwise):
+    """Two float32 values, rounded, in the lower and upper half of a uint32."""
+
+    def infer(self, low: Any, high: Any) -> Spec:
+        return Spec(super().infer(low, high).shape, np.dtype(np.uint32))
+
+    def reference(self, low: Any, high: Any) -> Array:
+        low, high = (bfloat16.rounded(np.float32(x)).view(np.uint32) for x in (low, high))
+        return low >> 16 | high
+
+
+@operation
+class PairedContract(RoundedContract):
+    """Its operands hold pairs, and it adds the products of their lower and their upper halves."""
+
+    def infer(self, a: Any, b: Any) -> Spec:
+        return Spec(super().infer(a, b).shape, np.dtype(np.float32))
+
+    def reference(self, a: Any, b: Any) -> Array:
+        low, high = [x << 16 for x in (a, b)], [x & 0xFFFF0000 for x in (a, b)]
+        return sum(Contract.reference(self, x.view("f"), y.view("f")) for x, y in (low, high))
+
+
+@operation
+class PackedContract(Contract):
+    """Its right operand is (panels, ..., width), and perhaps of a narrower dtype.
+
+    The last letter of `right` stands for the first `columns` of all the panels' columns.
+    """
+
+    columns: int = 0
+
+    def infer(self, a: Any, b: Any) -> Spec:
+        return super().infer(a, Spec((*b.shape[1:-1], self.columns), a.dtype))
+
+    def reference(self, a: Any, b: Any) -> Array:
+        whole = np.moveaxis(b, 0, -2).reshape(*b.shape[1:-1], -1)
+        return super().reference(a, whole[..., : self.columns].astype(a.dtype))
+
+
+@operation
 class PartialReduction(Op):
     """A reduction whose first axis is only reduced in pieces of `chunk`, the last one shorter."""
 

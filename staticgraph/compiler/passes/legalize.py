@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from staticgraph.compiler.passes.internal_ops import Contiguous, StopIf
+from staticgraph.compiler.passes.internal_ops import Contiguous, PackedContract, StopIf
 from staticgraph.compiler.passes.rewriting import Rules, rewrite
 from staticgraph.ir import ops
 from staticgraph.ir.graph import Graph, Node
@@ -64,7 +64,8 @@ def contraction_of(node: Node) -> tuple[Contract, dict[str, int]]:
     """Return a contraction's operation, and the size of each of its axes."""
     op, (a, b) = node.op, node.inputs
     assert isinstance(op, Contract)
-    return op, dict(zip(op.left + op.right, a.shape + b.shape, strict=True))
+    right = (*b.shape[1:-1], op.columns) if isinstance(op, PackedContract) else b.shape
+    return op, dict(zip(op.left + op.right, a.shape + right, strict=True))
 
 
 def _channel_of_windows(x: Node, letters: str) -> str | None:
@@ -111,7 +112,7 @@ def is_thin(node: Node) -> bool:
 
 def multiply_thin_products(node: Node) -> Node | None:
     """Make a sum of products of it. A depthwise convolution's channels stay innermost."""
-    if not is_thin(node) and node.dtype.kind == "f":
+    if isinstance(node.op, PackedContract) or (not is_thin(node) and node.dtype.kind == "f"):
         return None
     (op, sizes), (a, b) = contraction_of(node), node.inputs
     depth = [axis for axis in sizes if sizes[axis] != 1 and axis not in op.result]

@@ -53,15 +53,25 @@ def _lines(steps: list[Step]) -> Iterator[str]:
 def make_schedule(graph: Graph, target: Target) -> Schedule:
     """Optimise, fuse and plan a graph."""
 
-    def plan(graph: Graph) -> tuple[list[Step], list[Buffer]]:
+    def improved(graph: Graph) -> Graph:
         graph = graph if target.puts_in_order else with_equal_repeats(graph)
-        optimized = optimize(graph, target.early_passes, target.late_passes)
+        return optimize(graph, target.early_passes, target.late_passes)
+
+    def plan(optimized: Graph) -> tuple[list[Step], list[Buffer]]:
         staged = with_puts_in_place(_with_staged_writes(optimized))
         statements = Statements(staged, target.fuses_scatters)
-        steps = lower(statements, fuse(statements), target.overlaps_collectives, plan)
+        steps = lower(
+            statements,
+            fuse(statements),
+            target.overlaps_collectives,
+            lambda body: plan(improved(body)),
+        )
         return steps, statements.placement.arguments
 
-    steps, arguments = plan((with_routines if target.runs_routines else without_routines)(graph))
+    optimized = improved((with_routines if target.runs_routines else without_routines)(graph))
+    if optimized.inputs != graph.inputs:  # The target owns the weights, and has remade them.
+        graph = optimized
+    steps, arguments = plan(optimized)
     spans = lifetimes([step] for step in nested_steps(steps))
     for number, buffer in enumerate(spans):
         buffer.name = f"h{number}"

@@ -11,6 +11,7 @@ import numpy as np
 from staticgraph.compiler.passes.internal_ops import (
     Contiguous,
     FusedAttention,
+    PackedContract,
     PartialReduction,
     PutInPlace,
     RoundedContract,
@@ -282,10 +283,13 @@ class _FusedKernel:
         assert node is not None
         (op, sizes), (a, b) = contraction_of(node), node.inputs
         grid = [axis for axis in dict.fromkeys(op.result + op.left) if sizes[axis] != 1]
-        operands = []
-        for source, letters in ((a, op.left), (b, op.right)):
+        operands, left, right, panels = [], self.layouts[a], self.layouts[b], None
+        if isinstance(op, PackedContract):
+            panels = description.Panels(right.shape[-1], right.strides[0])
+            right = right._replace(strides=right.strides[1:])
+        for layout, letters in ((left, op.left), (right, op.right)):
             axes = tuple(grid.index(axis) if axis in grid else None for axis in letters)
-            operands.append(self._access(self.layouts[source], axes, len(grid)))
+            operands.append(self._access(layout, axes, len(grid)))
         rank = len(self.group.grid)
         if grid[rank - 1] in op.left:
             operands.reverse()
@@ -297,9 +301,8 @@ class _FusedKernel:
             _rebased(operands[1], starts),
             body.with_accesses(lambda access: _rebased(access, starts)),
         )
-        if isinstance(op, RoundedContract):
-            kernel = kernel._replace(precision="bfloat16")
-        return self._step(kernel, starts)
+        precision = "bfloat16" if isinstance(op, RoundedContract) else "float32"
+        return self._step(kernel._replace(precision=precision, panels=panels), starts)
 
     def scatter(self, node: Node, table: Layout) -> Step:
         updates, indices = node.inputs

@@ -13,6 +13,10 @@ def target_for(graph: Graph, inputs: Sequence[Array]) -> Target:
         from staticgraph.compiler.targets.cuda.executable import CudaTarget
 
         return CudaTarget(graph, inputs)
+    return host_target()
+
+
+def host_target() -> Target:
     from staticgraph.compiler.targets.cpu.executable import CpuTarget
     from staticgraph_kernels.cpu.runtime import obstacle
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,9 @@ import numpy as np
 
 from staticgraph.compiler.executable import Compiled, Executable, Rejected, require_apart
 from staticgraph.compiler.passes.pipeline import FINAL, replacing
+from staticgraph.compiler.passes.rewriting import Pass
 from staticgraph.compiler.passes.split_k import split_k, split_reductions
+from staticgraph.compiler.passes.weights import Weights
 from staticgraph.compiler.schedule.binding import Binder, Binding
 from staticgraph.compiler.schedule.build import Schedule, make_schedule
 from staticgraph.compiler.schedule.memory import Arena, canary_bytes
@@ -30,6 +32,8 @@ from staticgraph.compiler.schedule.steps import (
 from staticgraph.compiler.target import Target
 from staticgraph.compiler.targets.cpu.attention import fuse_attention
 from staticgraph.compiler.targets.cpu.callbacks import ReferenceStep
+from staticgraph.compiler.targets.cpu.pairing import pair_operands
+from staticgraph.compiler.targets.cpu.panels import pack_for_single_rows, pack_weights
 from staticgraph.compiler.targets.cpu.prepacking import pack_before_loops
 from staticgraph.compiler.targets.cpu.transposes import share_transposed_operands
 from staticgraph.compiler.targets.cpu.winograd import transform_convolutions
@@ -71,11 +75,31 @@ class CpuTarget(Target):
             "winograd": replacing(transform_convolutions),
             "split-k": replacing(lambda graph: split_k(graph, threads)),
         }
+        pairing = {"pair-bfloat16": replacing(pair_operands)}
         self.late_passes = {
             "split-reductions": replacing(lambda graph: split_reductions(graph, threads)),
+            **(pairing if current_cpu().pair_instruction else {}),
             "share-transposes": replacing(share_transposed_operands, FINAL),
             "prepack": lambda graph: pack_before_loops(graph, current_cpu().vector_bytes),
         }
+
+    def own(self, weights: Weights) -> None:
+        rows = functools.partial(pack_for_single_rows, cpu=current_cpu())
+        split = self.early_passes["split-k"]
+        # Threads can share out a packed weight's panels, so its sum stays whole.
+        self.early_passes = {
+            **self.early_passes,
+            "split-k": lambda graph: graph if weights.are_inputs_of(graph) else split(graph),
+            "pack-single-rows": weights.replacing(rows, {}),
+        }
+        self.late_passes = {
+            k: run for k, run in self.late_passes.items() if k != "share-transposes"
+        }
+        super().own(weights)
+
+    def weight_passes(self, weights: Weights) -> Mapping[str, Pass]:
+        pack = functools.partial(pack_weights, cpu=current_cpu())
+        return {"pack-weights": weights.replacing(pack, {})}
 
     def compile(self, graph: Graph, symbols: Sequence[Size] = ()) -> Compiled:
         return CpuCode(make_schedule(graph, self), symbols)
