@@ -33,9 +33,12 @@ class Point:
     values: dict[Any, Vector] = field(default_factory=dict)
     mask: Vector | None = None
     """The lanes that lie within an open extent, if some may not."""
+    carried: dict[int, Vector] = field(default_factory=dict)
+    """Values of an odd width from outside a loop, as `padded` left them."""
 
     def at(self, indices: dict[int, Index], lanes: int | None = None) -> Point:
-        return Point(self.indices | indices, lanes or self.lanes, dict(self.values), self.mask)
+        values, carried = dict(self.values), dict(self.carried)
+        return Point(self.indices | indices, lanes or self.lanes, values, self.mask, carried)
 
 
 def cycles_per_vector(body: Body) -> float:
@@ -75,7 +78,15 @@ class BodyEmitter:
             if ready and not given and self.varies[number] <= point.indices.keys():
                 self.value(point, number)
 
+    def carry(self, point: Point) -> None:
+        """Keep what has been computed in vector registers through the loop that follows."""
+        for number, value in point.values.items():
+            if isinstance(number, int) and number not in point.carried:
+                point.carried[number] = padded(self.function, value)
+
     def value(self, point: Point, number: int) -> Vector:
+        if number in point.carried:
+            return narrowed(self.function, point.carried[number], point.values[number].lanes)
         if number in point.values:
             return point.values[number]
         term = self.body.terms[number]
@@ -206,6 +217,22 @@ class BodyEmitter:
         elif rest:
             with function.when(owns_tail):
                 emit(point.at({self.vector_axis: function.minus(size, rest)}, rest))
+
+
+def padded_lanes(lanes: int) -> int:
+    return 1 << (lanes - 1).bit_length()
+
+
+def padded(function: Function, value: Vector) -> Vector:
+    """From block to block, LLVM passes a long vector as scalars unless it is a power of two."""
+    spare = padded_lanes(value.lanes) - value.lanes
+    if not spare or value.known is not None:
+        return value
+    return function.shuffle(value, None, [*range(value.lanes), *[value.lanes] * spare])
+
+
+def narrowed(function: Function, value: Vector, lanes: int) -> Vector:
+    return value if value.lanes == lanes else function.shuffle(value, None, range(lanes))
 
 
 def _repeated(function: Function, number: Index, lanes: int) -> Lanes:

@@ -8,7 +8,14 @@ from typing import Any
 
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
-from staticgraph_kernels.body import BodyEmitter, Point, cycles_per_vector
+from staticgraph_kernels.body import (
+    BodyEmitter,
+    Point,
+    cycles_per_vector,
+    narrowed,
+    padded,
+    padded_lanes,
+)
 from staticgraph_kernels.cpu.frame import PARTS, Frame, KernelText, parts_for
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.streams import in_streams, with_taps_jammed
@@ -85,6 +92,7 @@ class _LoopNest:
             point = point.at({self.last: 0}, shape[-1])
             loops = [axis for axis in loops if axis != self.last]
         self.emitter.hoist(point, self.roots)
+        self.emitter.carry(point)
 
         shared: list[int] = []
         count = 1
@@ -124,6 +132,7 @@ class _LoopNest:
             return
         frame, axis = self.frame, axes[0]
         self.emitter.hoist(point, roots)
+        self.emitter.carry(point)
         if axis != self.last:
             with frame.loop(0, self.shape[axis]) as index:
                 self._nest(point.at({axis: index}), axes[1:], roots, emit, vector_parts)
@@ -164,10 +173,11 @@ class _LoopNest:
                 row.values[number] = self._finish(value, terms[number].detail, True)
             self.emitter.store(row, stores)
             return
-        totals = {number: frame.variable(vector_type(terms[number].dtype, lanes)) for number in due}
+        whole = padded_lanes(lanes)
+        totals = {number: frame.variable(vector_type(terms[number].dtype, whole)) for number in due}
         for number, total in totals.items():
             start = elementwise.identity(terms[number].detail, terms[number].dtype)
-            frame.do(f"store {constant(start, terms[number].dtype, lanes)}, ptr {total}")
+            frame.do(f"store {constant(start, terms[number].dtype, whole)}, ptr {total}")
         earlier, width = dict(kept_rows), self.shape[-1]
 
         def visit(point: Point) -> None:
@@ -179,7 +189,7 @@ class _LoopNest:
                 if across and point.mask:
                     old = Lanes(frame, self._read(total, value.dtype, lanes))
                     value = Lanes(frame, point.mask).choose(Lanes(frame, value), old).vector
-                frame.do(f"store {value}, ptr {total}")
+                frame.do(f"store {padded(frame, value)}, ptr {total}")
             if stores:
                 self.emitter.store(point, stores)
             elif loops == [self.last] and not is_open(width) and width <= _LONGEST_KEPT_ROW:
@@ -207,7 +217,9 @@ class _LoopNest:
                 self.frame.store(at, point.values[number])
 
     def _read(self, slot: str, dtype: str, lanes: int) -> Vector:
-        return Vector(self.frame.let(f"load {vector_type(dtype, lanes)}, ptr {slot}"), dtype, lanes)
+        whole = padded_lanes(lanes)
+        total = self.frame.let(f"load {vector_type(dtype, whole)}, ptr {slot}")
+        return narrowed(self.frame, Vector(total, dtype, whole), lanes)
 
     def _add(self, point: Point, number: int, slot: str, lanes: int) -> Vector:
         frame, term = self.frame, self.body.terms[number]
