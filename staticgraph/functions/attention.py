@@ -10,12 +10,11 @@ import numpy as np
 
 from staticgraph.core import random
 from staticgraph.core.variable import Variable, VariableLike, as_variable
-from staticgraph.functions.activation import Softmax
 from staticgraph.functions.arguments import as_float, as_labels, on_device_of, require, widened
 from staticgraph.functions.noise import require_ratio
 from staticgraph.ir import Array, Composite, ops
 from staticgraph.ir.elementwise import common_dtype
-from staticgraph.ir.op import operation
+from staticgraph.ir.op import Saves, operation
 from staticgraph.ir.spec import Value
 from staticgraph.support import unpatched
 from staticgraph.support.configuration import config, matmul_precision_for
@@ -24,17 +23,47 @@ __all__ = ["rotary_embedding", "scaled_dot_product_attention"]
 
 
 @operation
-class AttentionScores(Composite):
-    """(query, key, scale, *mask) -> the scores, which are -inf where they are hidden."""
+class AttentionProducts(Composite):
+    """(query, key) -> `query @ key.T`."""
 
-    is_causal: bool
     precision: str
     is_recomputed = True
 
-    def expand(self, query: Any, key: Any, scale: Any, *mask: Any) -> Value:
-        scores = ops.matmul(query, key, transb=True, precision=self.precision) * scale
+    def expand(self, query: Any, key: Any) -> Value:
+        return ops.matmul(query, key, transb=True, precision=self.precision)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, query: Any, key: Any) -> Value:
+        return ops.matmul(gy, query if wrt else key, transa=bool(wrt), precision=self.precision)
+
+
+@operation
+class AttentionWeights(Composite):
+    """(products, scale, *mask) -> the softmax of the scores, or zeros if they are all -inf."""
+
+    is_causal: bool
+    saves = Saves.BOTH
+    is_recomputed = True
+
+    def expand(self, products: Any, scale: Any, *mask: Any) -> Value:
+        scores = self._scores(products, scale, *mask)
+        exponential = ops.exp(scores - _peak(scores))
+        return exponential * _normalizer(exponential)
+
+    def reference(self, *arrays: Any) -> Array:
+        y = self._scores(*arrays)
+        y -= _peak(y)
+        unpatched.exp(y, out=y)
+        y *= _normalizer(y)
+        return y
+
+    def vjp(self, wrt: int, gy: Any, y: Any, products: Any, scale: Any, *mask: Any) -> Value:
+        slopes = self._where_allowed(y * (gy - ops.sum(y * gy, -1, keepdims=True)), 0, *mask)
+        return slopes if wrt == 2 else slopes * (products if wrt else scale)
+
+    def _scores(self, products: Value, scale: Value, *mask: Value) -> Value:
+        scores = ops.multiply(products, scale)
         if mask and mask[0].dtype.kind == "f":
-            scores = scores + ops.broadcast_to(mask[0], scores.shape)
+            scores = ops.add(scores, ops.broadcast_to(mask[0], scores.shape))
         return self._where_allowed(scores, -math.inf, *mask)
 
     def _where_allowed(self, x: Value, otherwise: float, *mask: Value) -> Value:
@@ -42,39 +71,14 @@ class AttentionScores(Composite):
         tests += [ops.broadcast_to(given, x.shape) for given in mask if given.dtype.kind == "b"]
         return ops.where(functools.reduce(ops.bitwise_and, tests), x, otherwise) if tests else x
 
-    def vjp(self, wrt: int, gy: Any, y: Any, query: Any, key: Any, scale: Any, *mask: Any) -> Value:
-        gy = self._where_allowed(gy, 0, *mask)
-        if wrt < 2:
-            return ops.matmul(
-                gy * scale, query if wrt else key, bool(wrt), precision=self.precision
-            )
-        return (
-            gy * ops.matmul(query, key, transb=True, precision=self.precision) if wrt == 2 else gy
-        )
+
+def _peak(scores: Value) -> Value:
+    return ops.maximum(ops.max(scores, -1, keepdims=True), np.finfo(scores.dtype).min.item())
 
 
-@operation
-class AttentionWeights(Softmax):
-    """A softmax that gives zeros for a row of -inf."""
-
-    is_recomputed = True
-
-    def expand(self, x: Any) -> Value:
-        exponential = ops.exp(x - self._peak(x))
-        return exponential * self._normalizer(exponential)
-
-    def reference(self, x: Any) -> Array:
-        y = x - self._peak(x)
-        unpatched.exp(y, out=y)
-        y *= self._normalizer(y)
-        return y
-
-    def _peak(self, x: Value) -> Value:
-        return ops.maximum(ops.max(x, self.axis, keepdims=True), np.finfo(x.dtype).min.item())
-
-    def _normalizer(self, exponential: Value) -> Value:
-        """Any other row holds exp(0)."""
-        return 1 / ops.maximum(ops.sum(exponential, self.axis, keepdims=True), 1)
+def _normalizer(exponential: Value) -> Value:
+    """A row that is not all zeros holds exp(0)."""
+    return 1 / ops.maximum(ops.sum(exponential, -1, keepdims=True), 1)
 
 
 @operation
@@ -148,9 +152,9 @@ def scaled_dot_product_attention(
     elif not isinstance(scale, int | float):
         scale = ops.cast(as_variable(scale), query.dtype)
     precision = matmul_precision_for(dtype)
-    weights = AttentionScores(bool(causal), precision)(query, key, scale, *masks)
+    weights = AttentionProducts(precision)(query, key)
     if key.shape[-2]:
-        weights = AttentionWeights(weights.ndim - 1)(weights)
+        weights = AttentionWeights(bool(causal))(weights, scale, *masks)
     if dropout_ratio and config.train:
         require_ratio(ratio := float(dropout_ratio))
         weights = weights * random.drawn(DropoutFactors(ratio), weights)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,10 @@ class Factor(NamedTuple):
 
     node: Node
     axes: tuple[int | None, ...]
+
+    @property
+    def width(self) -> Any:
+        return self.node.shape[self.axes[-1] or 0]
 
     def matrices(self) -> Node:
         """Return it in that order, with a size of 1 where it lacks an axis."""
@@ -219,13 +223,10 @@ class _Matcher:
         match node:
             case Node(LessEqual(), [Node(Reshape(), [Node(Iota())]) as keys, queries]):
                 is_ramp = type(queries.op) is Reshape and type(queries.inputs[0].op) is Iota
-                sizes = keys.shape[KEY], keys.size, queries.shape[QUERY:], queries.size
                 rows, columns = self.shape[QUERY:]
-                return (
-                    is_ramp
-                    and keys.dtype == np.int64
-                    and sizes == (columns, columns, (rows, 1), rows)
-                )
+                is_across = keys.shape[KEY:] == (columns,) and keys.size == columns
+                is_down = queries.shape[QUERY:] == (rows, 1) and queries.size == rows
+                return is_ramp and is_across and is_down and keys.dtype == np.int64
         return False
 
     def _product(self, node: Node) -> tuple[Factor, Factor]:
@@ -259,7 +260,8 @@ class _Matcher:
         if "value_gradient" in uses:
             gradient = uses["value_gradient"].other
             _require(given.setdefault("gradient", gradient) == gradient)
-        _require(uses)
+        others = [uses[x].other for x in ("query_gradient", "key_gradient") if x in uses]
+        _require(uses and all([other.width == given["key"].width for other in others]))
 
     def _is_dropout(self, node: Node) -> bool:
         node = node.inputs[0] if type(node.op) is Reshape and node.shape == self.shape else node

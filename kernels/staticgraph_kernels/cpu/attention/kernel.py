@@ -22,7 +22,7 @@ def emit_attention(kernel: Attention, cpu: Cpu) -> KernelText:
         _emit_task(Task(frame, kernel, matrices, head, frame.unflatten(task, grid)))
     frame.finish()
     return KernelText(
-        module_text(frame, *matrices.functions.values()),
+        module_text(frame),
         kernel.slots,
         subroutines=matrices.call.texts,
     )

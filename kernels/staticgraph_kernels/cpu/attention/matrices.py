@@ -1,4 +1,4 @@
-"""The copies and products of small matrices that attention is made of, each emitted once."""
+"""The copies and products of small matrices that attention is made of."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from staticgraph_kernels import elementwise
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.body import load_strided
-from staticgraph_kernels.cpu.frame import ATTRIBUTES
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.packing import Panels, transpose
-from staticgraph_kernels.cpu.sharing import Calls
+from staticgraph_kernels.cpu.sharing import Arguments, Calls
 from staticgraph_kernels.description import itemsize
 from staticgraph_kernels.llvm import Function, Index, Vector, constant, memory_dtype, vector_type
 
 _SHORT_TILE = 4
+_MOST_UNROLLED = 8
 _TAME = 2.0**32
 """Sums of products of three numbers below this do not overflow."""
 
@@ -44,15 +44,13 @@ def is_wild(x: Lanes) -> Lanes:
 
 
 class Matrices:
-    """Emits calls into `caller`, and keeps the `functions` that they need."""
+    """Emits into `caller`. Its copies and products are subroutines, which kernels share."""
 
     def __init__(self, caller: Function, dtype: str, panel: int, cpu: Cpu) -> None:
-        self.caller, self.dtype, self.panel = caller, dtype, panel
+        self.caller, self.dtype, self.panel, self.call = caller, dtype, panel, Calls(caller)
         self.lanes = cpu.lanes(itemsize(dtype))
         vectors = panel // self.lanes
         self.tall_tile = min((cpu.registers - vectors - 1) // vectors, 8)
-        self.functions: dict[str, Function] = {}
-        self.call = Calls(self.caller)
 
     def at(self, matrix: Matrix, row: Index, column: Index = 0, dtype: str = "") -> Matrix:
         move = self.caller.affine([(row, matrix.pitch), (column, matrix.step)])
@@ -77,46 +75,26 @@ class Matrices:
 
     def pack(self, source: Matrix, rows: Index, columns: int, target: Matrix) -> str:
         """Copy rows into the workspace, padded with zeros. Return whether any element is wild."""
-        step = source.step if isinstance(source.step, int) else "%step"
-        name = f"pack.{columns}.{target.pitch}.{str(step).strip('%')}"
-        if (
-            f := self._new(name, "i1", "ptr %from, ptr noalias %to", "rows pitch step")
-        ) is not None:
-            integer, lanes = f"i{itemsize(self.dtype)}", self.lanes
-            largest = f.variable(vector_type(integer, lanes))
-            f.store(largest, constant(0, integer, lanes))
-            with f.loop(0, "%rows") as row:
-                for column, count in self._vectors(f, columns, target.pitch):
-                    value = constant(0, self.dtype, lanes)
-                    if count:
-                        place = f.affine([(row, "%pitch"), (column, step)])
-                        start = f.advance("%from", self.dtype, place)
-                        value = f.splat(load_strided(f, start, self.dtype, step, count), count)
-                        value = f.widen(value, lanes, 0)
-                        # As integers, NaN is the largest of all.
-                        size = abs(Lanes(f, value)).convert("bitcast", integer)
-                        so_far = Lanes(f, f.load(largest, integer, lanes))
-                        f.store(largest, so_far.at_least(size).vector)
-                    place = f.affine([(row, target.pitch)], column)
-                    f.store(f.advance("%to", self.dtype, place), value)
-            size = Lanes(f, f.load(largest, integer, lanes)).convert("bitcast", self.dtype)
-            f.do(f"ret i1 {is_wild(size).any()}")
-        return self._call("i1", name, [source, target], rows, source.pitch, source.step)
+        flag = self.caller.variable("i1")
+        given = Arguments(source=source.start, target=target.start, flag=flag)
+        source = Matrix("%source", given.passed(source.pitch), given.built_in(source.step))
+        target = target._replace(start="%target")
+        self.call(
+            _Copy(self.dtype, self.lanes, source, target, given.passed(rows), columns, True), given
+        )
+        return self.caller.let(f"load i1, ptr {flag}")
 
     def unpack(self, source: Matrix, rows: Index, columns: int, target: Matrix) -> None:
         """Copy rows of sums out of the workspace."""
         assert target.step == 1
-        name = f"unpack.{columns}"
-        if (f := self._new(name, "void", "ptr %from, ptr noalias %to", "rows pitch")) is not None:
-            with f.loop(0, "%rows") as row:
-                for column, count in self._vectors(f, columns, columns):
-                    start, end = (
-                        f.advance(pointer, self.dtype, f.affine([(row, pitch)], column))
-                        for pointer, pitch in (("%from", source.pitch), ("%to", "%pitch"))
-                    )
-                    f.store(end, Lanes(f, f.load(start, self.dtype, count)).as_sum().vector)
-            f.do("ret void")
-        self._call("void", name, [source, target], rows, target.pitch)
+        given = Arguments(source=source.start, target=target.start)
+        source, target = (
+            source._replace(start="%source"),
+            Matrix("%target", given.passed(target.pitch)),
+        )
+        self.call(
+            _Copy(self.dtype, self.lanes, source, target, given.passed(rows), columns, False), given
+        )
 
     def convert(self, source: Matrix, dtype: str, rows: Index, columns: Index, to: Matrix) -> None:
         """Copy a matrix of any dtype and any number of columns into the workspace."""
@@ -134,40 +112,88 @@ class Matrices:
         self, a: Matrix, b: Matrix, c: Matrix, rows: Index, columns: int, depth: Index, adds: bool
     ) -> None:
         """`c (+)= a @ b`, within the workspace. The columns are whole panels."""
-        name = f"multiply.{a.pitch}.{a.step}.{b.pitch}.{c.pitch}.{columns}.{adds:d}"
-        if (
-            f := self._new(name, "void", "ptr %a, ptr %b, ptr noalias %c", "rows depth")
-        ) is not None:
-            given = a._replace(start="%a"), b._replace(start="%b"), c._replace(start="%c")
-            self._emit_product(f, given, columns, adds)
-        self._call("void", name, [a, b, c], rows, depth)
+        given = Arguments(a=a.start, b=b.start, c=c.start)
+        named = a._replace(start="%a"), b._replace(start="%b"), c._replace(start="%c")
+        sizes = given.passed(rows), columns, given.passed(depth)
+        tile = self.dtype, self.lanes, self.panel, self.tall_tile
+        self.call(_Product(*tile, *named, *sizes, adds), given)
 
-    def _emit_product(self, f: Function, abc: tuple[Matrix, ...], columns: int, adds: bool) -> None:
+
+class _Copy(NamedTuple):
+    dtype: str
+    lanes: int
+    source: Matrix
+    target: Matrix
+    rows: Index
+    columns: int
+    packs: bool
+    """Whether to pad the rows, and to set `%flag` if any element is wild."""
+
+    def emit(self, f: Function) -> None:
+        dtype, lanes, source, target = self[:4]
+        integer = f"i{itemsize(dtype)}"
+        largest = f.variable(vector_type(integer, lanes))
+        f.store(largest, constant(0, integer, lanes))
+        with f.loop(0, self.rows) as row:
+            for column, count in self._vectors(f, target.pitch if self.packs else self.columns):
+                start, end = (
+                    f.advance(x.start, dtype, f.affine([(row, x.pitch), (column, x.step)]))
+                    for x in (source, target)
+                )
+                if not count:
+                    f.store(end, constant(0, dtype, lanes))
+                    continue
+                value = f.splat(load_strided(f, start, dtype, source.step, count), count)
+                if not self.packs:
+                    f.store(end, Lanes(f, value).as_sum().vector)
+                    continue
+                f.store(end, value := f.widen(value, lanes, 0))
+                size = abs(Lanes(f, value)).convert("bitcast", integer)  # Then NaN is the largest.
+                f.store(largest, Lanes(f, f.load(largest, integer, lanes)).at_least(size).vector)
+        if self.packs:
+            size = Lanes(f, f.load(largest, integer, lanes)).convert("bitcast", dtype)
+            f.do(f"store i1 {is_wild(size).any()}, ptr %flag")
+
+    def _vectors(self, f: Function, end: int) -> Iterator[tuple[Index, int]]:
+        """Yield the start of each vector up to `end`, and how many of its lanes are columns."""
+        whole = self.columns // self.lanes
+        looped = whole * self.lanes if whole > _MOST_UNROLLED else 0
+        if looped:
+            with f.loop(0, looped, self.lanes) as column:
+                yield column, self.lanes
+        for start in range(looped, end, self.lanes):
+            yield start, max(min(self.columns - start, self.lanes), 0)
+
+
+class _Product(NamedTuple):
+    dtype: str
+    lanes: int
+    panel: int
+    tall: int
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    rows: Index
+    columns: int
+    depth: Index
+    adds: bool
+
+    def emit(self, f: Function) -> None:
         """Tall tiles go first. One or two short ones take the rest, if they waste less."""
-        tall, short = self.tall_tile, _SHORT_TILE
-        count, rest = f.divide("%rows", tall)
+        tall, short = self.tall, _SHORT_TILE
+        count, rest = f.divide(self.rows, tall)
         ends_tall = f.let(f"zext i1 {f.compare('sgt', rest, short)} to i64")
         fits_two = f.both(f.compare("sgt", rest, 0), f.compare("sle", rest, 2 * short - tall))
         count = f.affine([(ends_tall, 1), (f.choose(fits_two, 1, 0), -1)], count)
         turn = f.product([f.larger(count, 0), tall])
-        for first, end, height, fewest in (0, turn, tall, short + 1), (turn, "%rows", short, 1):
-            with f.loop(first, end, height) as row, f.loop(0, columns, self.panel) as column:
-                self._emit_tile(f, abc, row, column, height, fewest, adds)
-        f.do("ret void")
+        for first, end, height, fewest in (0, turn, tall, short + 1), (turn, self.rows, short, 1):
+            with f.loop(first, end, height) as row, f.loop(0, self.columns, self.panel) as column:
+                self._emit_tile(f, row, column, height, fewest)
 
-    def _emit_tile(
-        self,
-        f: Function,
-        abc: tuple[Matrix, ...],
-        row: Index,
-        column: Index,
-        height: int,
-        fewest: int,
-        adds: bool,
-    ) -> None:
+    def _emit_tile(self, f: Function, row: Index, column: Index, height: int, fewest: int) -> None:
         """At least the `fewest` rows exist. The others repeat the last, and are not stored."""
-        (a, b, c), dtype, lanes = abc, self.dtype, self.lanes
-        last, across = f.affine([(row, -1), ("%rows", 1)], -1), range(0, self.panel, lanes)
+        a, b, c, dtype, lanes = self.a, self.b, self.c, self.dtype, self.lanes
+        last, across = f.affine([(row, -1), (self.rows, 1)], -1), range(0, self.panel, lanes)
         a_start = f.advance(a.start, dtype, f.product([row, a.pitch]))
         a_rows = [
             f.advance(a_start, dtype, f.product([i if i < fewest else f.smaller(i, last), a.pitch]))
@@ -180,7 +206,7 @@ class Matrices:
         def read(pointer: str, offset: Index = 0, count: int = lanes) -> Vector:
             return f.load(f.advance(pointer, dtype, offset), dtype, count)
 
-        with f.loop(0, "%depth") as step:
+        with f.loop(0, self.depth) as step:
             b_row = f.advance(b.start, dtype, f.affine([(step, b.pitch)], column))
             vectors, move = [Lanes(f, read(b_row, at)) for at in across], f.product([step, a.step])
             for a_row, line in zip(a_rows, sums, strict=True):
@@ -192,24 +218,4 @@ class Matrices:
             with f.when(None if i < fewest else f.compare("sle", i, last)):
                 for at, total in zip(across, line, strict=True):
                     home, value = f.advance(corner, dtype, i * c.pitch + at), Lanes(f, read(total))
-                    f.store(home, (value + Lanes(f, read(home)) if adds else value).vector)
-
-    def _vectors(self, f: Function, columns: int, end: int) -> Iterator[tuple[Index, int]]:
-        """Yield the start of each vector up to `end`, and how many of its lanes are columns."""
-        whole = columns // self.lanes * self.lanes
-        if whole > 8 * self.lanes:
-            with f.loop(0, whole, self.lanes) as column:
-                yield column, self.lanes
-        for start in range(whole if whole > 8 * self.lanes else 0, end, self.lanes):
-            yield start, max(min(columns - start, self.lanes), 0)
-
-    def _new(self, name: str, result: str, pointers: str, numbers: str) -> Function | None:
-        if name in self.functions:
-            return None
-        arguments = ", ".join([pointers, *(f"i64 %{number}" for number in numbers.split())])
-        header = f"internal {result} @{name}({arguments}) noinline {ATTRIBUTES}"
-        return self.functions.setdefault(name, Function(header))
-
-    def _call(self, result: str, name: str, matrices: list[Matrix], *numbers: Index) -> str:
-        arguments = [f"ptr {x.start}" for x in matrices] + [f"i64 {n}" for n in numbers]
-        return self.caller.call(result, name, *arguments)
+                    f.store(home, (value + Lanes(f, read(home)) if self.adds else value).vector)

@@ -48,7 +48,7 @@ def _additions_of_zero(graph: Graph, sums: list[Node]) -> Iterator[tuple[Node, N
 
 def _widths(match: Match) -> list[Any]:
     factors = [*match.factors.values(), *[use.other for use in match.uses.values()]]
-    return [factor.node.shape[factor.axes[-1]] for factor in factors]  # type: ignore[index]
+    return [factor.width for factor in factors]
 
 
 def _has_kernel(match: Match) -> bool:

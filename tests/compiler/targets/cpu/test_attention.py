@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import re
 
 import numpy as np
@@ -12,7 +13,7 @@ import staticgraph.functions as F
 from staticgraph.compiler import compile_family
 from staticgraph.compiler.passes.rolling import runs
 from staticgraph.compiler.targets.cpu import attention as choosing
-from staticgraph.functions.attention import AttentionScores, AttentionWeights
+from staticgraph.functions.attention import AttentionProducts, AttentionWeights
 from staticgraph.ir import autodiff, interpret, ops, trace
 from staticgraph.ir.families import generalize, numbers_of
 from staticgraph_kernels.cpu import host
@@ -208,8 +209,8 @@ def test_sizes_of_0_and_1(sizes):
 
 def graph_of(arrays):
     def forward(q, k, v, gy, allowed):
-        scores = AttentionScores(True, "float32")(q, k, 0.5, allowed)
-        return ops.matmul(AttentionWeights(2)(scores), v)
+        products = AttentionProducts("float32")(q, k)
+        return ops.matmul(AttentionWeights(True)(products, 0.5, allowed), v)
 
     graph = trace(forward, *arrays)
     xs, (y,) = graph.inputs[:3], graph.outputs
@@ -291,3 +292,21 @@ def test_repeated_layers_are_not_rolled_into_a_stack_of_weights(monkeypatch):
 
     monkeypatch.setattr(runs, "_UNREAD_BYTES", 1000)
     Both(with_gradients(repeated), 2 * (runs.FEWEST_STEPS + 2)).check(*operands(features=6))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STATICGRAPH_TEST_ATTENTIONS", 3))))
+def test_random_shapes_masks_and_machines(monkeypatch, seed):
+    dice = np.random.default_rng(seed)
+
+    def thinned(shape):
+        return tuple(size if dice.random() < 0.7 else 1 for size in shape)
+
+    on_machine(monkeypatch, dice.choice([4, 8, 16]), dice.choice([1, 2, 7]))
+    batch, dtype = tuple(dice.integers(1, 4, dice.integers(3)).tolist()), dice.choice(["f4", "f8"])
+    queries, keys, depth, features = dice.integers(2, [150, 150, 20, 90]).tolist()
+    arrays = operands(batch, queries, keys, depth, features, dtype, thinned(batch))
+    arrays[0] *= dice.choice([1, 30])  # Then many weights round to 0.
+    noise = normal(*thinned((*batch, queries, keys)))
+    mask = [[], [noise > -0.5], [np.where(noise > -0.5, noise, -np.inf)]][dice.integers(3)]
+    options = {"causal": dice.random() < 0.5, "dropout_ratio": dice.choice([0, 0.2])}
+    Both(with_gradients(functools.partial(attention, **options)), 2, 1e-4).check(*arrays, *mask)
