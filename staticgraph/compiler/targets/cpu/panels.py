@@ -29,8 +29,10 @@ def pack_for_single_rows(graph: Graph, weights: Weights, cpu: Cpu) -> dict[Node,
     """Give matrix-vector products a tile of one row, which needs no sums across lanes.
 
     Weights that come from memory are left to reductions, which read several streams at once.
+    In 8 bits, though, it is the arithmetic that takes the time.
     """
-    if sum(array.nbytes for array in weights.arrays.values()) > _CACHES_FULL * cpu.l2_bytes:
+    is_far = sum(array.nbytes for array in weights.arrays.values()) > _CACHES_FULL * cpu.l2_bytes
+    if is_far and weights.storage.itemsize > 1:
         return {}
     fewest = 2 * cpu.lanes(4)
     products = [
