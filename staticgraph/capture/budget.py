@@ -20,6 +20,8 @@ _OPTIMISM = 8  # A graph is expected to come this many times as often as it has.
 _HOPE = 50  # A schedule that has run again is expected to run this often.
 MAX_LOSS = 0.5
 """What following may lose against eager mode, in rough seconds, before the plain function runs."""
+REPLAY_GAIN = 1e-4
+"""The rough seconds that even the smallest replay gains, which make up for such losses."""
 LONG_COMPILE = 0.5
 """A compile of so many rough seconds waits if its graph may well not come again."""
 SHORT_COMPILE = 0.05

@@ -10,10 +10,10 @@ import contextlib
 import itertools
 import sys
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from staticgraph import compiler
 from staticgraph.capture.budget import RECURRENCE, SHORT_COMPILE, Budget, cost_of, saving_of
@@ -56,6 +56,15 @@ class _TooManySizes(Exception):
     pass
 
 
+class Found(NamedTuple):
+    """What a trace was looked up by, and what is known of its like."""
+
+    form: Hashable
+    numbers: Numbers
+    scalars: tuple[Any, ...]
+    structure: Structure
+
+
 @dataclass
 class Request:
     """A trace that is to be run, and what came of asking for its schedule."""
@@ -72,6 +81,7 @@ class Request:
     is_urgent: bool = False  # Whether it is compiled whatever that costs.
     is_new: bool = False
     refusal: str | None = None
+    found: Found | None = None
 
 
 class Code:
@@ -154,6 +164,7 @@ class Cache:
         with self._lock.current:
             structure = self.structures.get(key, lambda: Structure(request.scalars))
             structure.sightings += 1
+            request.found = Found(form, numbers, tuple(request.scalars), structure)
             runner = structure.find(numbers, request.scalars)
             if runner is not None:
                 self.budget.earn(runner.code.saving)
@@ -163,6 +174,13 @@ class Cache:
                 self.waits += runner is None and request.is_new
                 self.first_graph = self.first_graph or hash((key, numbers))
             if runner is not None:
+                runner.code.last_use = next(self._clock)
+            return runner
+
+    def find(self, structure: Structure, numbers: Numbers, scalars: Sequence[Any]) -> Runner | None:
+        """Return a schedule that has been compiled already."""
+        with self._lock.current:
+            if (runner := structure.find(numbers, scalars)) is not None:
                 runner.code.last_use = next(self._clock)
             return runner
 

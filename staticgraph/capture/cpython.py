@@ -10,6 +10,7 @@ import dis
 import enum
 import functools
 import gc
+import itertools
 import sys
 import sysconfig
 import warnings
@@ -151,6 +152,12 @@ def while_lines(code: CodeType) -> set[int | None]:
             heads.add(each.offset)
     jumps = [x for x in steps if "JUMP_BACKWARD" in x.opname and "INTERRUPT" not in x.opname]
     return {x.positions and x.positions.lineno for x in jumps if x.argval not in heads}
+
+
+def has_handlers(code: CodeType) -> bool:
+    """Tell whether a function has an `except` or a `finally`."""
+    pairs = itertools.pairwise([step.opcode for step in instructions(code)])
+    return any(first == "PUSH_EXC_INFO" and then != "WITH_EXCEPT_START" for first, then in pairs)
 
 
 def is_sole_holder(frame: FrameType, name: str) -> bool:

@@ -159,6 +159,8 @@ def explain(target: Any, file: TextIO | None = None) -> None:
             f"ran each step of the scan at {at}: {why}" for at, why in static.unrolled.items()
         ]
         parts += [f"fell back: {cause}" for cause in sorted(static.fallback_reasons)]
+        if static.resizing.obstacle is not None:
+            parts.append(f"runs its Python for each new shape: {static.resizing.obstacle}")
         if static.prover.finding is not None and not static.is_replaying:
             parts.append(static.why_followed())
         print(*parts, sep="\n", file=file)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.capture import budget, cache, cpython
-from staticgraph.capture.backward.segment import Tape
+from staticgraph.capture.backward.segment import Tapes
 from staticgraph.capture.cache import Cache
 from staticgraph.capture.guards.internals import look_for_patches
 from staticgraph.capture.guards.prover import Prover, Shapes
 from staticgraph.capture.guards.replay import Replay
 from staticgraph.capture.origins import Origin, origin_of_class
+from staticgraph.capture.resizing.policy import Resizing
 from staticgraph.capture.transaction import INTERRUPTS, Transaction
 from staticgraph.capture.wrappers import MISS
 from staticgraph.core import fields
@@ -94,6 +95,10 @@ class Shown(NamedTuple):
         parameters = code.co_varnames[inspect.ismethod(function) : code.co_argcount]
         return cls(name, parameters, Site(code.co_filename, code.co_firstlineno))
 
+    def named(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        others = [f"args[{i}]" for i in range(len(self.parameters), len(args))]
+        return dict(zip([*self.parameters, *others], args, strict=False))
+
 
 def _no_replay(args: Any, kwargs: Any) -> Any:
     return MISS
@@ -110,14 +115,15 @@ class StaticFunction(Decoration):
         limit, is_verbose = 2 if options.minimize_cache_size else None, options.verbosity_level > 0
         self.cache = Cache(self.name, limit, is_verbose)
         self.backward_cache = Cache(f"the backward pass of {self.name}", limit)
-        self.tapes: Recent[Tape] = Recent(limit or cache.MAX_SCHEDULES)
+        self.tapes = Tapes(self.backward_cache, limit or cache.MAX_SCHEDULES)
         self.prover = Prover(function, options.force_test_define_by_run)
+        self.resizing = Resizing()
         self.unrolled: dict[Site | None, str] = {}  # Why, for each scan that went step by step.
         self.fallback_reasons: set[str] = set()
         self.compiling_calls = 0
         self._counts = Stats()
         self._latest: Replay | None = None
-        self._hits_counted = self._shapes_seen = self._followed_in_a_row = 0
+        self._hits_counted = self._hits_in_a_row = self._shapes_seen = self._followed_in_a_row = 0
         self._pause = budget.Pause()  # For the shapes that have none of their own yet.
         self._code = getattr(function, "__code__", None)
         self._lock = RenewedLock()
@@ -156,10 +162,16 @@ class StaticFunction(Decoration):
         key = _shapes_of((*args, *kwargs.values()), [_MAX_ITEMS_IN_ALL])
         shapes = self.shapes.get(key, lambda: self._new_shapes(key))
         shapes.sightings += 1
+        missed = self._latest
         for replay in shapes.replays:
             has_missed = replay is self._latest and replay.hits[0] < replay.patience[0]
             if not has_missed and self._is_still_best(replay):
                 self._put_first(replay, shapes)
+                if (result := replay.call(args, kwargs)) is not MISS:
+                    return result
+        for replay in self.resizing.replays:
+            if replay is not missed:
+                self._make_latest(replay)
                 if (result := replay.call(args, kwargs)) is not MISS:
                     return result
         if cpython.numpy_may_raise():
@@ -176,6 +188,12 @@ class StaticFunction(Decoration):
     ) -> Any:
         with self._lock.current:
             self._count_hits()
+            hits, self._hits_in_a_row = self._hits_in_a_row, 0
+        resizing = self.resizing
+        resizing.note_shapes(args, kwargs)
+        shapes.stand_for_others = shapes.are_passing and resizing.is_due(
+            self.prover.hands_out_tracers
+        )
         transaction = Transaction(self, args, kwargs, shapes)
         try:
             try:
@@ -187,13 +205,17 @@ class StaticFunction(Decoration):
             raise
         if transaction.replay is not None:
             self._put_first(transaction.replay, shapes)
+        if transaction.proved is not None:
+            resizing.learn(self, transaction.proved, self.shown.named(args), kwargs)
+        elif transaction.is_resizable and shapes.are_passing:
+            resizing.note_followed()
         if transaction.compiled:
             self.compiling_calls += 1
             self._retire_evicted()
         if transaction.stays_plain and transaction.fallback:
             pause.lengthen(transaction.fallback)
-        elif pause.has_lost_enough(transaction.loss):
-            pause.lengthen(_ALWAYS_TOO_SMALL if self.options.never_replays else _TOO_SMALL)
+        elif pause.has_lost_enough(transaction.loss - hits * budget.REPLAY_GAIN):
+            pause.lengthen(_TOO_SMALL if shapes.are_passing else _ALWAYS_TOO_SMALL)
         else:
             pause.shorten()
         if self._code is not None:
@@ -231,14 +253,18 @@ class StaticFunction(Decoration):
         replay = self._latest
         if replay is not None and (new := replay.hits[0] - self._hits_counted):
             self._hits_counted += new
+            self._hits_in_a_row += new
             self._counts.replays += new
             self._followed_in_a_row, self.is_replaying = 0, True
             self.cache.budget.earn(new * replay.schedule.code.saving if replay.schedule else 0)
 
     def _put_first(self, replay: Replay, shapes: Shapes) -> None:
+        shapes.replays = [replay, *[x for x in shapes.replays if x is not replay]][:MAX_REPLAYS]
+        self._make_latest(replay)
+
+    def _make_latest(self, replay: Replay) -> None:
         with self._lock.current:
             self._count_hits()
-            shapes.replays = [replay, *[x for x in shapes.replays if x is not replay]][:MAX_REPLAYS]
             self._latest, self._hits_counted, self.likeliest = replay, replay.hits[0], replay.call
 
     def _retire(self, replays: list[Replay]) -> None:

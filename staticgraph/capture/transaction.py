@@ -11,13 +11,14 @@ from typing import Any, Protocol
 
 from staticgraph.capture import cpython
 from staticgraph.capture.backward.residuals import bundle
-from staticgraph.capture.backward.segment import Segment, Tape
+from staticgraph.capture.backward.segment import Segment, Tapes
 from staticgraph.capture.budget import FREE_COMPILES, LONG_COMPILE, cost_of, loss_of_following
-from staticgraph.capture.cache import Cache, Request
+from staticgraph.capture.cache import Cache, Found, Request
 from staticgraph.capture.guards.prover import Proof, Prover, Shapes
 from staticgraph.capture.guards.replay import Replay, Run
 from staticgraph.capture.loops import rolling
 from staticgraph.capture.origins import rose_in_users_code
+from staticgraph.capture.resizing.attempt import Proved
 from staticgraph.capture.runners import Runner
 from staticgraph.capture.tracing import cupy_calls
 from staticgraph.capture.tracing.aliasing import any_overlap
@@ -34,7 +35,6 @@ from staticgraph.ir.obstacles import SHARED_WRITES, Obstacle
 from staticgraph.ir.op import Kind, slot
 from staticgraph.support.arrays import Array, duplicate
 from staticgraph.support.configuration import config
-from staticgraph.support.recent import Recent
 
 INTERRUPTS = (KeyboardInterrupt, MemoryError)
 """What may be raised at any line, those of a clean-up included."""
@@ -49,8 +49,7 @@ class Owner(Protocol):
     shown: Any
     prover: Prover
     cache: Cache
-    backward_cache: Cache
-    tapes: Recent[Tape]
+    tapes: Tapes
     compiling_calls: int
     unrolled: dict[Site | None, str]
 
@@ -65,13 +64,15 @@ class Call(CallRecording):
         self.owner, self.shapes = owner, shapes
         is_early = owner.compiling_calls < FREE_COMPILES
         self._is_urgent = owner.options.is_resumable and is_early and not shapes.are_passing
-        self.loss = 0.0  # Against eager mode, if its shapes are unlikely to earn a replay.
+        self.loss = 0.0  # Against eager mode.
         self.is_futile = False  # Whether nothing of it was worth compiling.
         self.compiled = self.failing = self.finished = False
         self.proof: Proof | None = None
         self.fallback: str | None = None
         self.error: BaseException | None = None  # Of a run that must not be tried again.
         self.schedules_run = 0
+        self.found: Found | None = None  # Of its last trace, if a family served that.
+        self.has_waited = False  # Whether a trace was interpreted.
         self.run = Run(None, (), (), set())
         self._results: list[Array] = []
         self._has_run: list[None] = []
@@ -118,7 +119,10 @@ class Call(CallRecording):
         )  # fmt: skip
         runner = self.owner.cache.runner_for(request)
         self.compiled |= request.is_new
-        if self.shapes.are_passing or self.owner.options.never_replays:
+        self.found = request.found if runner is not None and runner.code.family else None
+        self.has_waited |= runner is None
+        options = self.owner.options
+        if self.shapes.are_passing or options.never_replays or not options.is_resumable:
             self.loss += loss_of_following(trace.entries)
         if request.refusal is not None:
             self.fallback, self.is_futile = request.refusal, not self.run.schedule
@@ -148,9 +152,7 @@ class Call(CallRecording):
         if parts is None:
             return run, None
         template, inputs, nodes, saved, scalars = parts
-        tape = self.owner.tapes.get(
-            template, lambda: Tape(template, scalars, self.owner.backward_cache)
-        )
+        tape = self.owner.tapes.of(template, scalars)
         segment = Segment(tape, inputs, nodes, saved, scalars, tape.scalars.observe(scalars))
         segment.opaque = self.fallback is not None
         return run, segment
@@ -192,6 +194,8 @@ class Transaction:
         self.compiled = False
         self.fallback: str | None = None
         self.loss = 0.0
+        self.is_resizable = False  # Whether a replay for other sizes could have stood for it.
+        self.proved: Proved | None = None
         self.stays_plain = False  # Whether the next calls would most likely not be traced either.
         # Each undoes a change, is entered before that is made, and does no harm if it was not.
         self._undo: list[Callable[[], Any]] = self.recording.undo
@@ -202,11 +206,7 @@ class Transaction:
     def run(self) -> None:
         owner, recording, undo = self.owner, self.recording, self._undo
         self._collect_rarely()
-        names = [
-            *owner.shown.parameters,
-            *[f"args[{i}]" for i in range(len(owner.shown.parameters), len(self.args))],
-        ]
-        arguments, kwargs = dict(zip(names, self.args, strict=False)), self.kwargs
+        arguments, kwargs = owner.shown.named(self.args), self.kwargs
         watcher, recording.proof, arguments, kwargs = owner.prover.prepare(
             recording, arguments, kwargs, self.shapes, undo
         )
@@ -230,10 +230,18 @@ class Transaction:
         self.replay = owner.prover.conclude(
             recording,
             recording.proof,
-            None if self.fallback else run,
+            None if self.fallback or recording.has_waited else run,
             self._segment,
             self.results[0],
         )
+        if recording.found is not None and not (recording.finding or recording.fallback):
+            self.is_resizable = True
+            if self.replay is not None and self.shapes.stand_for_others:
+                coverage, tape = (
+                    recording.proof.watcher.coverage,
+                    self._segment and self._segment.tape,
+                )
+                self.proved = Proved(self.replay, coverage, recording.found, tape)
 
     def _collect_rarely(self) -> None:
         """A trace is many objects that all stay alive, which the collector would scan in vain."""

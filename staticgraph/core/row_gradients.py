@@ -46,13 +46,13 @@ class RowGradient(NamedTuple):
 
     def merged(self) -> RowGradient:
         """Return the same gradient, with all but the last of the values for a row zero."""
-        sums = ops.scatter_add(self.values, last_equal(self._clamped()), len(self.indices))
+        sums = ops.scatter_add(self.values, last_equal(self._clamped()), self.indices.shape[0])
         return RowGradient(self.rows, self.indices, sums)
 
     def totals(self) -> Array:
         """Return what `dense()[indices]` is."""
         last = last_equal(self._clamped())
-        return ops.take(ops.scatter_add(self.values, last, len(self.indices)), last)
+        return ops.take(ops.scatter_add(self.values, last, self.indices.shape[0]), last)
 
     def store(self, table: Array, values: Array) -> None:
         """Do `table[indices] = values`, where equal indices have equal values."""

@@ -33,6 +33,7 @@ from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Op, Operand, Saves, concrete, evaluate, in_c_order, keep_python
 from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.spec import SCALAR_TYPES, Value, describe
+from staticgraph.ir.traced_sizes import computed
 from staticgraph.support.arrays import (
     Array,
     Shape,
@@ -394,7 +395,7 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
                 return slot.recorder.copy(other) if slot.recorder else np.asarray(other)
             return other
         if type(other) in SCALAR_TYPES or isinstance(other, np.generic):
-            return float(other) if dtype.kind == "f" else dtype.type(other).item()
+            return computed(float, other) if dtype.kind == "f" else dtype.type(other).item()
         if is_array(other):
             return ops.cast(other, dtype)
         raise TypeError(f"arithmetic cannot combine a Variable with a {type(other).__name__}")

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from staticgraph.ir.sizes import Size, example, larger, smaller
+from staticgraph.ir.traced_sizes import TracedSize
 from staticgraph.support.arrays import Shape
+
+_OPEN = (Size, TracedSize)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ Box = tuple[Any, ...]
 
 def spaced(start: Any, count: Any, step: int = 1) -> Any:
     """Return `count` indices from `start`."""
-    if type(start) is Size or type(count) is Size:
+    if type(start) in _OPEN or type(count) in _OPEN:
         return Span(start, count, step)
     return range(start, start + count * step, step)
 
@@ -53,11 +56,15 @@ def length(indices: Any) -> Any:
     return indices.length if type(indices) is Span else len(indices)
 
 
+def cut(indices: Any, key: slice) -> Any:
+    """Return `indices[key]`, where the key's ends may be symbolic too."""
+    if type(indices) is range and (type(key.start) in _OPEN or type(key.stop) in _OPEN):
+        indices = Span(indices.start, len(indices), indices.step)
+    return indices[key]
+
+
 def whole_box(shape: Shape) -> Box:
-    try:
-        return tuple(map(range, shape))
-    except TypeError:
-        return tuple([spaced(0, size) for size in shape])
+    return tuple([Span(0, size) if type(size) in _OPEN else range(size) for size in shape])
 
 
 def box_shape(box: Box) -> Shape:
@@ -76,8 +83,7 @@ def box_fits(box: Box, shape: Shape) -> bool:
     if len(box) != len(shape):
         return False
     for r, size in zip(box, map(example, shape), strict=True):
-        if type(r) is Span:
-            r = spaced(example(r.start), example(r.length), r.step)
-        if r and not (0 <= r[0] < size and 0 <= r[-1] < size):
+        first, count = example(r.start), example(length(r))
+        if count > 0 and not (0 <= first < size and 0 <= first + (count - 1) * r.step < size):
             return False
     return True

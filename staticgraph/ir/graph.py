@@ -17,6 +17,7 @@ from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.sizes import is_symbolic
 from staticgraph.ir.sources import Constant, Input, Scalar
 from staticgraph.ir.spec import SCALAR_TYPES, Spec, Value, describe
+from staticgraph.ir.traced_sizes import TracedSize
 from staticgraph.support.arrays import Shape
 
 _serials = itertools.count()
@@ -61,9 +62,9 @@ class Node(Operand, Arithmetic):
             return Node(op, (), self.site)
         inputs = list(operands)
         for position, x in enumerate(operands):
-            if type(x) in SCALAR_TYPES or is_symbolic(x):
+            if (is_open := is_symbolic(x) or type(x) is TracedSize) or type(x) in SCALAR_TYPES:
                 dtype = op.scalar_dtype([1 if is_symbolic(y) else y for y in operands])
-                inputs[position] = Node((Scalar if is_symbolic(x) else Constant.of)(x, dtype))
+                inputs[position] = Node((Scalar if is_open else Constant.of)(x, dtype))
         return Node(op, inputs, max(inputs, key=_age).site or self.site)
 
     def __repr__(self) -> str:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.ir import ops
+from staticgraph.ir.boxes import cut, length, spaced
 from staticgraph.ir.elementwise import add, multiply
 from staticgraph.ir.movement import Slice
 from staticgraph.ir.op import concrete
 from staticgraph.ir.spec import Value, describe
+from staticgraph.ir.traced_sizes import TracedSize
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import array_module, working_on
 
@@ -70,23 +72,24 @@ def select(x: Value, key: Any) -> Selection:
         if item is None:
             shape.append(1)
             continue
-        axis = range(x.shape[len(box)])
+        size = x.shape[len(box)]
+        axis = spaced(0, size)
         if isinstance(item, slice):
-            box.append(axis[item])
-            shape.append(len(box[-1]))
+            box.append(cut(axis, item))
+            shape.append(length(box[-1]))
             continue
         positions.append(position)
         if isinstance(item, int):
-            if not -len(axis) <= item < len(axis):
+            if not -size <= item < size:
                 raise IndexError(f"index {item} is outside axis {len(box)} of {describe(x)}")
-            box.append(range(axis[item], axis[item] + 1))
+            box.append(spaced(item + size if item < 0 else item, 1))
             if advanced:
                 lookups[len(shape)] = None
                 shape.append(1)
         else:
-            lookups[len(shape)] = ops.wrap_indices(item, len(axis))
+            lookups[len(shape)] = ops.wrap_indices(item, size)
             box.append(axis)
-            shape.append(len(axis))
+            shape.append(size)
     # A lookup in a whole parameter has a gradient that is only some rows.
     cuts = [item for item in items if isinstance(item, int | slice) and item != slice(None)]
     x = ops.reshape(Slice(tuple(box))(x) if cuts or not advanced else x, shape)
@@ -130,7 +133,7 @@ def _expand(key: tuple[Any, ...], x: Value) -> list[Any]:
             listed = unpatched.asarray(item) if len(item) else unpatched.empty(0, np.int64)
             with working_on(x):
                 item = array_module(getattr(x, "stored_array", x)).asarray(listed)
-        if item is None or item is ... or isinstance(item, slice):
+        if item is None or item is ... or type(item) in (slice, TracedSize):
             items.append(item)
         elif isinstance(item, np.generic) or not hasattr(item, "shape"):
             items.append(operator.index(item))

@@ -22,7 +22,7 @@ def inverse_axes(axes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _has_negative(shape: Shape) -> bool:
-    return min(map(example, shape), default=0) < 0
+    return any([example(size) < 0 for size in shape])
 
 
 class View(Op):

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.errors import ShapeError
-from staticgraph.ir.boxes import box_shape, length, spaced, whole_box
+from staticgraph.ir.boxes import box_shape, cut, length, spaced, whole_box
 from staticgraph.ir.composite import Composite
 from staticgraph.ir.elementwise import (
     Cast,
@@ -64,6 +64,7 @@ from staticgraph.ir.reductions import Contract, Max, Min, Prod, Sum
 from staticgraph.ir.sizes import Size, is_symbolic, larger, smaller
 from staticgraph.ir.sources import Constant, Iota
 from staticgraph.ir.spec import INDEX, Spec, Value, describe
+from staticgraph.ir.traced_sizes import as_index
 from staticgraph.support.arrays import Array, Shape
 
 __all__ = [
@@ -129,7 +130,7 @@ def normalize_axes(axes: Axes, x: Value, extra: int = 0) -> tuple[int, ...]:
 
 
 def _as_shape(shape: Iterable[int]) -> Shape:
-    return tuple([n if type(n) is int or type(n) is Size else operator.index(n) for n in shape])
+    return tuple([n if type(n) is int or type(n) is Size else as_index(n) for n in shape])
 
 
 def reshape(x: Value, shape: Iterable[int]) -> Value:
@@ -154,7 +155,7 @@ def broadcast_to(x: Value, shape: Iterable[int]) -> Value:
 
 def slice_axis(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
     box = list(whole_box(x.shape))
-    box[axis] = box[axis][start:stop:step]
+    box[axis] = cut(box[axis], slice(start, stop, step))
     return Slice(tuple(box))(x)
 
 

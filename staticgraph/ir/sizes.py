@@ -16,6 +16,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from staticgraph.ir.traced_sizes import computed
+
 _remembered = functools.lru_cache(maxsize=1 << 14)
 _SMALLEST_TYPICAL = 16
 _PROOF_DEPTH = 8
@@ -292,7 +294,7 @@ def _divided(a: Any, b: Any) -> Any:
 
 def _positive_part(size: Any) -> Any:
     if type(size) is not Size:
-        return max(size, 0)
+        return computed(max, size, 0)
     if is_never_negative(size):
         return size
     if is_never_negative(-size):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from staticgraph.ir.traced_sizes import TracedSize
 from staticgraph.support.arrays import Shape
 
 Value: TypeAlias = Any
@@ -14,7 +15,7 @@ Value: TypeAlias = Any
 
 BOOL = np.dtype(np.bool_)
 INDEX = np.dtype(np.int64)
-SCALAR_TYPES = (float, int, bool)
+SCALAR_TYPES = (float, int, bool, TracedSize)
 
 
 class Spec(NamedTuple):

@@ -57,16 +57,27 @@ def test_a_function_that_is_decorated_anew_in_a_loop_stops_compiling():
     assert sg.stats(f).traces == 1
 
 
+@pytest.mark.parametrize("counts", [range(20, 80), [50] * 60], ids=["changing", "fixed"])
 @pytest.mark.parametrize(("width", "gives_up"), [(1, True), (20_000, False)])
-def test_changing_sizes_run_plain_once_following_has_cost_too_much(monkeypatch, width, gives_up):
+def test_calls_run_plain_once_following_has_cost_too_much(monkeypatch, counts, width, gives_up):
     monkeypatch.setattr(budget, "MAX_LOSS", 0.01)
-    f = sg.static_graph(lambda x: F.sin(x) * 2)
+    log = []
+    f = sg.static_graph(lambda x: log.append(1) or F.sin(x) * 2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for count in range(20, 80):
+        for count in counts:
             x = np.ones((count, width), np.float32)
             np.testing.assert_allclose(f(x).array[:, 0], 2 * np.sin(x[:, 0]), 1e-6)
     assert (sg.stats(f).fallbacks > 30) == bool(caught) == gives_up
+
+
+def test_replays_make_up_for_the_calls_that_prove_them(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_LOSS", 0.005)
+    f = sg.static_graph(lambda x, scale: F.sin(x) * scale)
+    for scale in range(1, 13):
+        for _ in range(30):
+            f(X, scale)
+    assert sg.stats(f).followed > 8 and not sg.stats(f).fallbacks
 
 
 @pytest.mark.parametrize(("lengths", "waits"), [((1, 2, 3), True), ((2, 2, 2), False)])

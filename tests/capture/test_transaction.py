@@ -17,6 +17,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
+from staticgraph.capture.resizing.policy import Resizing
 from staticgraph.capture.tracing.tracer import Tracer
 
 pytestmark = pytest.mark.skipif(sys.gettrace() is not None, reason="a tracer changes the path")
@@ -182,6 +183,27 @@ def test_a_step_that_is_being_proved_is_interrupted_anywhere(training):
     saboteur = Saboteur(KeyboardInterrupt, is_of_the_proof)
     assert fail_everywhere(training, step, saboteur, forget_the_proof) > 30
     assert shapes.replays
+
+
+def test_a_dry_run_is_interrupted_anywhere(monkeypatch):
+    def is_of_the_dry_run(frame):
+        return frame.f_code.co_filename.endswith(("attempt.py", "rollback.py", "dry_run.py"))
+
+    def forward(xs):
+        holder.y = F.sin(xs[0]) * weight
+        return holder.y
+
+    holder, weight, attempts = sg.Link(), sg.Variable(np.ones(2)), []
+    learn, f = Resizing.learn, sg.static_graph(forward)
+    monkeypatch.setattr(Resizing, "learn", lambda *arguments: attempts.append(arguments))
+    for size in range(2, 12):
+        if not attempts:
+            y = f(xs := [x := sg.Variable(array := np.ones((size, 2)))])
+    before, saboteur = process_state(), Saboteur(KeyboardInterrupt, is_of_the_dry_run)
+    while place := saboteur.strikes(learn, *attempts[0]):
+        assert process_state() == before, place
+        assert holder.y is y and xs[0] is x and x.array is array and x.node.shape == array.shape
+    assert len(saboteur.places) > 40 and f.decoration.resizing.replays
 
 
 def test_a_replay_is_interrupted_anywhere(training):

@@ -20,6 +20,7 @@ from staticgraph.ir.indexed import Take
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.spec import Value
 from staticgraph.support.arrays import Array
+from staticgraph.support.recent import Recent
 
 MAX_BACKWARDS = 16
 
@@ -105,6 +106,16 @@ class Tape:
                 if result in places:
                     places.update(operands)
         return found
+
+
+class Tapes:
+    """One function's recent tapes, and the code of their backward passes."""
+
+    def __init__(self, cache: Cache, limit: int) -> None:
+        self.cache, self._recent = cache, Recent[Tape](limit)
+
+    def of(self, template: TapeTemplate, scalars: Sequence[Any]) -> Tape:
+        return self._recent.get(template, lambda: Tape(template, scalars, self.cache))
 
 
 def _arrays_of(gradient: Any) -> Sequence[Array]:

@@ -11,6 +11,7 @@ import functools
 import sys
 import threading
 from collections import OrderedDict, defaultdict
+from collections.abc import Container
 from types import FunctionType, MemberDescriptorType, MethodDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -65,8 +66,9 @@ _OF_VARIABLES = frozenset(x for x in dir(Variable) if x.startswith("_") and not 
 
 
 class Walk(DefinitionWalk):
-    def __init__(self, coverage: Coverage) -> None:
+    def __init__(self, coverage: Coverage, resized: Container[int] = ()) -> None:
         super().__init__(coverage)
+        self._resized = resized  # The ids of arguments whose shapes may change.
         self.instances: dict[type, list[Source]] = defaultdict(list)
         self.containers: dict[type, list[Source]] = defaultdict(list)
         self.users_dicts: list[Source] = []
@@ -289,7 +291,8 @@ class Walk(DefinitionWalk):
             # Of state, the schedule checks the type too.
             if not is_state:
                 code.require_identity(f"type({source})", type(array))
-            if is_argument:  # The schedule checks this too, but a miss here is quicker.
+            # The schedule checks this too, but a miss here is quicker.
+            if is_argument and id(array) not in self._resized:
                 code.miss_if(f"{source}.shape != {code.constant(array.shape)}")
             if is_argument or not is_state:
                 self.containers[type(array)].append(source)

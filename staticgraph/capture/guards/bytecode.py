@@ -112,6 +112,7 @@ class Mentions:
         self.sites: dict[str, Site] = {}  # Where the user first wrote each name.
         self.loaded: set[str] = set()  # The attributes that are read, and not only assigned.
         self.assigned: set[str] = set()  # The attributes that the user's lines may assign.
+        self.stored: set[str] = set()  # Those that any line may.
         self.identified: set[str] = set()  # Those that lead to the right operand of an `is`.
         self.strings: set[str] = set()  # The user's literals. The walk adds those that it meets.
         self.looked_up: set[str] = set()  # By C code, on whatever object it is given.
@@ -139,6 +140,7 @@ class Mentions:
         self.compares_objects |= not _VIEWS.isdisjoint(probed)
         self.add_attributes(tuple(name for _, name in coverage.methods), False)
         self.assigned.update(probed if self._names_setattr else ())
+        self.stored.update([name for _, name, _ in coverage.probes if self._names_setattr])
         for name in filter(_is_kept_by_c, self.assigned):
             self._refuse(Impure(f"it assigns to {name}", self.sites.get(name)))
 
@@ -179,6 +181,7 @@ class Mentions:
         elif does in (Does.LOAD_ATTRIBUTE, Does.STORE_ATTRIBUTE):
             self.add_attributes(names, is_users, site, does is Does.LOAD_ATTRIBUTE)
             self.assigned.update(names if is_users and does is Does.STORE_ATTRIBUTE else ())
+            self.stored.update(names if does is Does.STORE_ATTRIBUTE else ())
         elif does is Does.MUTATE:
             self._mutates |= is_users
         elif does is Does.RERAISE:

@@ -41,6 +41,13 @@ system.at_fork(after_in_child=_watching.clear)
 Arguments = dict[str, Any]
 
 
+def only_watcher(undo: list[Callable[[], Any]]) -> bool:
+    """Try to be the one call that may shadow names in modules, until `undo` has run."""
+    token = object()
+    undo.append(lambda: _watching.get(None) is token and _watching.pop(None))
+    return _watching.setdefault(None, token) is token
+
+
 class Shapes:
     """The calls whose arguments have one set of shapes."""
 
@@ -49,6 +56,7 @@ class Shapes:
         self.sightings, self.are_ragged = 0, are_ragged
         self.replays: list[Replay] = []
         self.pause = Pause()
+        self.stand_for_others = False  # Whether a proof for them may lead to one for any sizes.
         # Where shapes keep changing, a proof pays only for those that recur.
         is_usual = rank == 0 or (rank == 1 and calls > 1)
         self._sightings_needed = 1 if is_usual else 2 if rank < 4 else 8
@@ -129,12 +137,12 @@ class Prover:
         undo: list[Callable[[], Any]],
     ) -> tuple[Watcher | None, Proof | None, Arguments, Arguments]:
         """Choose how a call is watched, and return the arguments that it is to get."""
-        can_watch, token = self._can_watch(), object()
-        is_attempt = can_watch and not shapes.are_passing and self._is_due()
+        can_watch, is_worth_it = (
+            self._can_watch(),
+            shapes.stand_for_others or not shapes.are_passing,
+        )
+        is_attempt = can_watch and is_worth_it and self._is_due() and only_watcher(undo)
         self._is_first_of_its_shapes = not shapes.replays
-        if is_attempt:
-            undo.append(lambda: _watching.get(None) is token and _watching.pop(None))
-            is_attempt = _watching.setdefault(None, token) is token
         hands_out = can_watch and self.hands_out_tracers and not shapes.are_passing
         recording.exposed = not (is_attempt or hands_out)
         arguments = {name: recording.lift_argument(x, name) for name, x in arguments.items()}
@@ -155,7 +163,7 @@ class Prover:
             undo.append(watcher.stop)  # A write may start it.
             return watcher if watches else None, None, arguments, kwargs
         if walk is not None:
-            recording.trusted, recording.is_proving = _unaliased(walk), True
+            recording.trusted, recording.is_proving = unaliased(walk), True
             recording.meets_real_arrays = walk.meets_real_arrays
             for link, name in walk.named_state:
                 recording.lift_entries(vars(link), [name])
@@ -232,7 +240,7 @@ class Prover:
         return None
 
 
-def _unaliased(walk: Walk) -> set[int]:
+def unaliased(walk: Walk) -> set[int]:
     """Return the ids of the state arrays whose memory the call can reach in no other way."""
     owners = defaultdict(list)
     for array in [*walk.state.values(), *walk.compared.values()]:

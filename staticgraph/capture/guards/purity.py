@@ -23,6 +23,7 @@ from staticgraph.capture.origins import Origin, is_constant, origin_of_class
 from staticgraph.capture.wrappers import DecoratedLink
 from staticgraph.core import fields
 from staticgraph.errors import Site
+from staticgraph.ir.traced_sizes import TracedSize
 from staticgraph.support import configuration, patches
 from staticgraph.support.arrays import is_array, loaded_cupy
 
@@ -206,6 +207,8 @@ def is_inert(value: Any) -> bool:
         return all(map(is_inert, value))
     if type(value) is np.ndarray:
         return not value.dtype.hasobject
+    if type(value) is TracedSize:
+        return True
     kind = value if isinstance(value, type) else type(value)
     is_librarys = origin_of_class(kind) is Origin.LIBRARY and kind not in _NAMESPACES
     return is_librarys or is_constant(value) or is_array(value) or isinstance(value, np.generic)

@@ -36,7 +36,7 @@ from staticgraph.core.row_gradients import RowGradient
 from staticgraph.core.tape import VariableNode
 from staticgraph.core.variable import Variable
 from staticgraph.errors import Site
-from staticgraph.ir.op import slot
+from staticgraph.ir.op import Op, slot
 from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array, loaded_cupy
 from staticgraph.support.configuration import LocalConfig, config
 
@@ -69,6 +69,8 @@ class Replay(NamedTuple):
     facts: dict[str, str]
     patience: list[float]
     """At so many hits it misses, so that a family's runner may give way to a better one."""
+    stored: dict[str, bool]
+    """The names of the attributes that it sets, and whether it computes with what they held."""
 
 
 def _same(before: Any, after: Any) -> bool:
@@ -113,10 +115,7 @@ class Writer:
         self._guard_distinctness({type(instance) for instance, _, _ in stores})
         self._guard_tables({key for _, key, _ in stores} | self.walk.mentions.assigned)
         inputs = self._inputs()
-        patience = [math.inf]
-        if self.run.schedule is not None and self.run.schedule.code.family is not None:
-            patience[0] = FIRST_PATIENCE
-            code.miss_if(f"hits[0] >= {code.constant(patience)}[0]")
+        patience = self._patience()
         if needs_training:
             code.miss_if("not config.train")
         guards = code.take(2)
@@ -144,7 +143,16 @@ class Writer:
         ]
         code.namespace.update(_RUNTIME, hits=hits)
         call = code.define("replay", lines + work)
-        return Replay(call, hits, self.run.schedule, self.walk.facts, patience)
+        before = {id(x.instance): x.before for x in self.walk.snapshots}
+        stored = {key: id(before[id(x)].get(key)) in self.recording.uses for x, key, _ in stores}
+        return Replay(call, hits, self.run.schedule, self.walk.facts, patience, stored)
+
+    def _patience(self) -> list[float]:
+        if self.run.schedule is None or self.run.schedule.code.family is None:
+            return [math.inf]
+        patience: list[float] = [FIRST_PATIENCE]
+        self.code.miss_if(f"hits[0] >= {self.code.constant(patience)}[0]")
+        return patience
 
     def _guard_current_gpu(self) -> None:
         """CuPy makes its arrays on the current GPU."""
@@ -277,7 +285,7 @@ class Writer:
         for key in filter(walk.reached.__contains__, walk.state):
             array, name = walk.reached[key]
             if key in self.recording.reshaped:
-                code.miss_if(f"{name}.strides != {code.constant(array.strides)}")
+                self._guard_layout(array, name)
             if key in self.recording.partly_used:  # The schedule would first copy all of it.
                 code.miss_if(f"not {name}.flags.c_contiguous")
             written += f"{name}, " * (key in self.run.written)
@@ -294,6 +302,9 @@ class Writer:
             code.miss_if(f"not {code.constant(have_distinct_owners)}({compared})")
         if arrays and walk.mentions.writes_arrays:
             self._guard_owners(arrays)
+
+    def _guard_layout(self, array: Array, name: Source) -> None:
+        self.code.miss_if(f"{name}.strides != {self.code.constant(array.strides)}")
 
     def _guard_owners(self, compared: list[Array]) -> None:
         """Keep the arrays that the schedule only reads from being views of these."""
@@ -458,13 +469,14 @@ class Writer:
             code.lines.append(f"{inputs[position]}.data = {variable}.{ARRAY}")
         outputs = [self._node(reference()) for reference in segment.outputs]
         saved = [self.value(tracer, is_private=True) for tracer in segment.saved]
-        tape, scalars, varying = map(
-            code.constant, (segment.tape, segment.scalars, segment.varying)
-        )
+        tape, scalars, varying = self._tape(segment)
         groups = ", ".join(
             f"({''.join(f'{x}, ' for x in group)})" for group in (inputs, outputs, saved)
         )
         code.lines.append(f"Segment({tape}, {groups}, {scalars}, {varying})")
+
+    def _tape(self, segment: Segment) -> list[Source]:
+        return list(map(self.code.constant, (segment.tape, segment.scalars, segment.varying)))
 
     def _node(self, node: VariableNode | None) -> str:
         variable = None if node is None else node.get_variable_or_none()
@@ -538,10 +550,7 @@ class Writer:
 
     def _tracer(self, tracer: Tracer, is_private: bool) -> str:
         if tracer._base is not None:
-            op = tracer._signature.op
-            view = self.code.constant(
-                partial(view_of, op) if is_gpu_array(tracer) else op.reference
-            )
+            view = self._view(tracer._signature.op, is_gpu_array(tracer))
             return f"{view}({self.value(tracer._base, is_private)})"
         array = self.outputs.get(id(tracer)) or self.value(tracer._real, is_private)
         if is_private or not (
@@ -549,6 +558,9 @@ class Writer:
         ):
             return array
         return f"{array}.item()" if tracer._acts_as in (int, float) else f"{array}[()]"
+
+    def _view(self, op: Op, is_on_gpu: bool) -> str:
+        return self.code.constant(partial(view_of, op) if is_on_gpu else op.reference).code
 
     def _variable(self, variable: Variable) -> str:
         lines, name = (

@@ -85,6 +85,7 @@ class ArrayRecording:
         self.locating = False  # Whether to note the user's line for each operation.
         self.site: Site | None = None  # That line, until the watcher sees the user's code move.
         self.watched = False  # Whether this thread's trace function is ours.
+        self.is_unseen = False  # Whether that has been put aside, while our own code runs.
         self.max_nodes: float = MAX_NODES
         self.plain: Finding | None = None  # Why operations have come to run at once, untraced.
         self.has_large = False
@@ -231,7 +232,7 @@ class ArrayRecording:
         return len(self.entries) - 1
 
     def _users_line(self) -> Site | None:
-        if self.site is None or not self.watched:
+        if self.site is None or not (self.watched or self.is_unseen):
             self.site = user_site()
         return self.site
 
@@ -320,7 +321,7 @@ class ArrayRecording:
         is_entered = True
         for x in arrays:
             if type(x) in SCALAR_TYPES:
-                key.append(type(x))
+                key.append(x.__class__)
                 entry.append(~(len(self.scalars) + len(scalars)))
                 scalars.append(x)
                 continue

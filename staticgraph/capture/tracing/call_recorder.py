@@ -82,6 +82,7 @@ class CallRecording(ArrayRecording):
         self.states: dict[int, dict[str, Any]] = {}  # Of links and rules, with lifted entries.
         self._increment: Signature | None = None
         self.pinned: list[Setting] = []
+        self.watched_rules: set[tuple[Any, ...]] = set()
         self.reports: list[tuple[dict[str, Any], Any]] = []
         self.containers: dict[int, Any] = {}  # Lists and dictionaries that tracers were put into.
 
@@ -289,11 +290,19 @@ class CallRecording(ArrayRecording):
         op = step.op if self.watched and type(step) is Application else None
         if op is None or not has_our_vjp(type(op)):
             return self._gradients_of(step, wanted, gys, taped)
+        return self.unseen(self._gradients_of, step, wanted, gys, taped)
+
+    def unseen(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function of ours that is recorded, but has nothing to show the watcher."""
+        if not self.watched:
+            return function(*arguments)
         watcher = sys.gettrace()
         try:
             sys.settrace(None)
-            return self._gradients_of(step, wanted, gys, taped)
+            self.watched, self.is_unseen = False, True
+            return function(*arguments)
         finally:
+            self.watched, self.is_unseen = True, False
             sys.settrace(watcher)
 
     def _gradients_of(self, step: Any, wanted: list[int], gys: list[Any], taped: bool) -> Any:

@@ -92,6 +92,18 @@ def record_step(
     recorder.check_error_state()
     (state, count, settings), lifted = fields.state_of(rule), recorder.lifted
     recorder.lift_entries(state, state)
+    if recorder.locating:
+        # A proof has to see the lines, but only for one of the rules that agree in all they read.
+        kind = (
+            definitions,
+            data.dtype,
+            *state,
+            *settings,
+            *[id(x.value) for x in settings.values()],
+        )
+        if kind in recorder.watched_rules:
+            return recorder.unseen(run, data, grad)
+        recorder.watched_rules.add(kind)
     arrays = [data, grad, *state.values()]
     if (
         recorder.plain

@@ -5,6 +5,7 @@ The trace's values are all in C order, so such a result is recorded as a transpo
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,8 @@ def laid_out(tracer: Any) -> Any:
     while tracer._base is not None:
         views.append(tracer._signature.op)
         tracer = tracer._base
-    array = np.zeros(tracer.shape, tracer.dtype) if tracer._real is None else tracer._real
+    shape = tuple(map(operator.index, tracer.shape))  # The strides tell these, so none is traced.
+    array = np.zeros(shape, tracer.dtype) if tracer._real is None else tracer._real
     tracer._recorder.reshaped.add(id(array))
     for view in reversed(views):
         array = view.reference(array)
@@ -41,9 +43,15 @@ def as_numpy_lays_it(result: Any, on_real: Callable[..., Any], args: Any, kwargs
             return value.__class__(0) if type(value) is kind else value
         return laid_out(value)
 
-    examples = [example(x) for x in operands if x.ndim > 1]
+    def is_in_c_order(value: Any) -> bool:
+        if type(value) is not kind or value._base is not None:
+            return example(value).flags.c_contiguous
+        if value._real is not None:
+            recorder.reshaped.add(id(value._real))
+        return value._real is None or value._real.flags.c_contiguous
+
     is_lookup = on_real.__name__ == "getitem"  # Its index axes come first in memory.
-    if not is_lookup and all(x.flags.c_contiguous for x in examples):
+    if all([is_in_c_order(x) for x in operands if x.ndim > 1]) and not is_lookup:
         return result
     with suspended(), np.errstate(all="ignore"):
         expected = on_real(*map_leaves(example, args), **map_leaves(example, kwargs))

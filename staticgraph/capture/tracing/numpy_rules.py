@@ -22,6 +22,7 @@ from staticgraph.ir import elementwise, indexing, movement, ops
 from staticgraph.ir.indexed import CheckRange
 from staticgraph.ir.op import lift, slot
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES
+from staticgraph.ir.traced_sizes import computed
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, is_array, is_gpu_array, is_same_dtype, one_sequence
 
@@ -80,7 +81,11 @@ def _array(x: Any) -> Array:
 def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
     if type(x) not in SCALAR_TYPES:
         return ops.cast(x, dtype)
-    return float(x) if dtype.kind == "f" else np.array(x, dtype).item()
+    return computed(float, x) if dtype.kind == "f" else computed(_integer, x, dtype)
+
+
+def _integer(x: Any, dtype: np.dtype[Any]) -> Any:
+    return np.array(x, dtype).item()
 
 
 def _fresh(x: Array) -> Array:
@@ -147,7 +152,7 @@ def _base_of_power(converted: list[Any], given: Any, is_operator: bool) -> Any:
 
 
 def _may_be(x: Any, floats: tuple[float, ...]) -> bool:
-    return x in floats and type(x) is float if type(x) in SCALAR_TYPES else x.dtype.kind == "f"
+    return x in floats and x.__class__ is float if type(x) in SCALAR_TYPES else x.dtype.kind == "f"
 
 
 def _kind_of(x: Any) -> tuple[Any, ...]:

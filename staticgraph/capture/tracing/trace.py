@@ -82,7 +82,7 @@ class Signature:
         self.scalar_dtype = self.dtype
         for x in operands:
             if type(x) in SCALAR_TYPES:
-                parts.append(type(x))
+                parts.append(x.__class__)
                 self.scalar_dtype = op.scalar_dtype(operands)
             else:
                 parts += x.dtype, len(x.shape)
@@ -155,6 +155,13 @@ def new_signature(key: tuple[Any, ...], op: Op, operands: Sequence[Any]) -> Sign
     signature = Signature(op, operands)
     # A dtype that is not traced may share its key with an equal one that is.
     return signatures.setdefault(key, signature) if signature.is_traced else signature
+
+
+def signature_of(op: Op, operands: Sequence[Any]) -> Signature:
+    """Return the one that `record` would find."""
+    types = [x.__class__ if type(x) in SCALAR_TYPES else type_token(*x) for x in operands]
+    key = (type(op), *op.settings(), *types)
+    return signatures.get(key) or new_signature(key, op, operands)
 
 
 def input_entry(shape: Shape, dtype: np.dtype[Any], token: str) -> Entry:

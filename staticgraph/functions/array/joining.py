@@ -13,6 +13,8 @@ from staticgraph.core.variable import Variable, VariableLike, as_array, as_varia
 from staticgraph.functions.arguments import as_variables, require
 from staticgraph.functions.array.shapes import expand_dims
 from staticgraph.ir import concrete, ops
+from staticgraph.ir.boxes import cut, length, spaced
+from staticgraph.ir.traced_sizes import as_index
 from staticgraph.support.spellings import refuse_keywords
 
 __all__ = ["concat", "dstack", "hstack", "separate", "split_axis", "stack", "vstack"]
@@ -106,8 +108,8 @@ def split_axis(
         require(count > 0 and size % count == 0, summary, "list the positions to cut at.", x=x)
         cuts = [size // count * i for i in range(1, count)]
     else:
-        cuts = list(map(operator.index, _listed(indices_or_sections)))
-    bounds = [0, *(slice(cut).indices(size)[1] for cut in cuts), size]
+        cuts = list(map(as_index, _listed(indices_or_sections)))
+    bounds = [0, *(length(cut(spaced(0, size), slice(end))) for end in cuts), size]
     if bounds != sorted(bounds):
         raise ValueError(f"the positions to cut at must not decrease, as {cuts} do")
     pieces = tuple(ops.slice_axis(x, axis, a, b) for a, b in itertools.pairwise(bounds))

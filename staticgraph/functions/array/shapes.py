@@ -16,6 +16,7 @@ from staticgraph.ir import Array, ops
 from staticgraph.ir.elementwise import broadcast_shape
 from staticgraph.ir.movement import Reshape
 from staticgraph.ir.ops import Axes
+from staticgraph.ir.traced_sizes import as_index
 
 __all__ = [
     "broadcast", "broadcast_to", "copy", "depth2space", "expand_dims", "flatten", "flip", "fliplr",
@@ -26,7 +27,7 @@ __all__ = [
 
 def as_tuple(sizes: Any) -> tuple[int, ...]:
     is_many = isinstance(sizes, Iterable) and np.iterable(sizes)
-    return tuple(map(operator.index, sizes if is_many else (sizes,)))
+    return tuple(map(as_index, sizes if is_many else (sizes,)))
 
 
 def identity(*inputs: VariableLike) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field
 from typing import Any, Self, TypeAlias, TypeVar
@@ -17,6 +16,7 @@ from staticgraph.ir import Array, Composite, Saves, Shape, Spec, Value, describe
 from staticgraph.ir.movement import Window
 from staticgraph.ir.op import operation
 from staticgraph.ir.sizes import is_symbolic, larger
+from staticgraph.ir.traced_sizes import as_index
 from staticgraph.support.arrays import array_module
 from staticgraph.utils.conv import get_conv_outsize, get_deconv_outsize
 
@@ -31,7 +31,7 @@ Other = TypeVar("Other", bound="Sliding")
 
 def per_axis(value: Any, rank: int, what: str, least: int = 1) -> Shape:
     """Return one integer for each of `rank` spatial axes."""
-    sizes = tuple(map(operator.index, value if hasattr(value, "__len__") else (value,) * rank))
+    sizes = tuple(map(as_index, value if hasattr(value, "__len__") else (value,) * rank))
     if len(sizes) != rank or min(sizes) < least:
         raise ShapeError(
             f"{what} is invalid.",
