@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from staticgraph.ir import error_function
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -296,11 +297,7 @@ class Erf(Transcendental):
             from cupyx.scipy.special import erf as device_erf
 
             return device_erf(x).astype(x.dtype, copy=False)
-        try:
-            from scipy.special import erf as host_erf
-        except ImportError:
-            host_erf = unpatched.vectorize(math.erf, otypes=[np.float64])
-        return unpatched.asarray(host_erf(x)).astype(x.dtype, copy=False)
+        return error_function.erf(x)
 
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
         return gy * exp(-x * x) * (2 / math.sqrt(math.pi))
