@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from staticgraph.ir import error_function
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from staticgraph.errors import ShapeError
+from staticgraph.ir import error_function
 from staticgraph.ir.op import Kind, Op, Saves, operation
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES, Spec, Value, describe
 from staticgraph.support import unpatched

@@ -9,6 +9,7 @@ import copy
 import gc
 import inspect
 import itertools
+import math
 import sys
 
 import numpy as np
@@ -17,6 +18,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
+from staticgraph.capture import budget
 from staticgraph.capture.resizing.policy import Resizing
 from staticgraph.capture.tracing.tracer import Tracer
 
@@ -64,7 +66,8 @@ def check_whole(training):
 
 
 @pytest.fixture
-def training():
+def training(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_LOSS", math.inf)  # These tiny steps are to stay followed.
     with sg.using_config("dtype", np.dtype(np.float64)):
         gc.freeze()  # A failed call searches the heap for tracers, and the tests' heap is large.
         callbacks, gc.callbacks[:] = gc.callbacks[:], []  # Hypothesis has one, which must not fail.
