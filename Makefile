@@ -12,7 +12,7 @@ CPU_EXTRAS = hdf5,safetensors,plot,images,special,onnx,caffe,pretrained,mpi
 PER_PYTHON = cpython fallbacks hazards transaction wrappers
 
 .PHONY: demo test test-quick test-gpu test-simulated-gpu test-numba test-newest-python lint docs
-.PHONY: test-aarch64 test-wine test-lowest
+.PHONY: test-imports test-aarch64 test-wine test-lowest
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
@@ -31,6 +31,10 @@ test-numba: $(VENV)/installed-test
 	STATICGRAPH_BACKEND=numba STATICGRAPH_TEST_NUMBA_PROGRAMS=120 $(BIN)/python -m pytest -q -n auto \
 		tests/functions/test_table.py::test_compiled_is_eager tests/capture/test_hazards.py tests/kernels
 	STATICGRAPH_BACKEND=numba $(BIN)/python examples/mnist.py
+
+test-imports: $(VENV)/installed-test
+	STATICGRAPH_TEST_ALL_IMPORTS=1 $(BIN)/python -m pytest -q -n auto tests/importing tests/export \
+		tests/functions/test_table_exported.py
 
 test-gpu: $(VENV)/installed-test $(VENV)/installed-$(CUDA)
 	STATICGRAPH_TEST_GPU=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 12 -m gpu

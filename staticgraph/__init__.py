@@ -30,6 +30,7 @@ from staticgraph.core.summary import DictSummary, Summary
 from staticgraph.core.variable import Variable, as_array, as_variable
 from staticgraph.devices.device import DeviceResident, get_device, using_device
 from staticgraph.errors import ExportError, InvalidType, MissingKey, ShapeError
+from staticgraph.importing.entry import from_torch
 from staticgraph.initializers import Initializer
 from staticgraph.support.configuration import (
     config,
@@ -53,11 +54,11 @@ __all__ = [
     "MissingKey", "Optimizer", "Parameter", "Reporter", "Sequential", "Serializer", "ShapeError",
     "StaticGraphError", "Summary", "UpdateRule", "Variable", "as_array", "as_variable", "backward",
     "compat", "config", "cross_entropy", "explain", "force_backprop_mode", "freeze_model",
-    "functions",
-    "get_current_reporter", "get_device", "get_dtype", "global_config", "grad", "initializers",
-    "is_debug", "kernel", "kl_divergence", "links", "mixed16", "no_backprop_mode",
-    "print_runtime_info", "profile", "register_kl", "report", "report_scope", "seed", "set_debug",
-    "static_code", "static_graph", "stats", "summary", "using_config", "using_device", "utils",
+    "from_torch", "functions", "get_current_reporter", "get_device", "get_dtype", "global_config",
+    "grad", "initializers", "is_debug", "kernel", "kl_divergence", "links", "mixed16",
+    "no_backprop_mode", "print_runtime_info", "profile", "register_kl", "report", "report_scope",
+    "seed", "set_debug", "static_code", "static_graph", "stats", "summary", "using_config",
+    "using_device", "utils",
 ]  # fmt: skip
 
 disable_experimental_feature_warning = False

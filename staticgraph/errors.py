@@ -80,6 +80,10 @@ class ExportError(ValueError):
     """A model cannot be written in the format asked for."""
 
 
+class UnsupportedModel(ValueError):
+    """A model to be imported has operators, attributes or dtypes that staticgraph lacks."""
+
+
 def refusal(summary: str, cause: str, fix: str, site: Site | None = None) -> ExportError:
     return ExportError(explained(summary, cause, fix, site))
 

@@ -66,6 +66,13 @@ def handed_out(array: Array) -> Array:
     return array if slot.recorder is None else slot.recorder.hand_out(array, is_result=True)
 
 
+class Immutable:
+    """An object of the runtime that never changes, so that a guard on its identity covers it."""
+
+    def __deepcopy__(self, memo: Any) -> Immutable:
+        return self
+
+
 class Decoration:
     """What `static_graph` leaves on a function, as its `decoration`."""
 

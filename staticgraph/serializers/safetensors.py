@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
 import os
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -46,12 +48,18 @@ def load_safetensors(
     filename: PathLike, obj: Any, path: str = "", strict: bool = True, ignore_names: Any = None
 ) -> None:
     """Load `obj` from a safetensors file. The options and guarantees are those of `load_npz`."""
+    with opened_entries(filename) as entries:
+        load_table(TableDeserializer(entries, path, strict, ignore_names), os.fspath(filename), obj)
+
+
+@contextlib.contextmanager
+def opened_entries(filename: PathLike) -> Iterator[Entries]:
     library, name = require("safetensors", "safetensors"), os.fspath(filename)
     open(name, "rb").close()  # The library's errors about paths name none.
     with reading(name, _KIND):
         opened = library.safe_open(name, framework="numpy")
     with opened as file:
-        load_table(TableDeserializer(_entries(file, name), path, strict, ignore_names), name, obj)
+        yield _entries(file, name)
 
 
 def _checksum(value: Any) -> int:

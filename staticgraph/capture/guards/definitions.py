@@ -48,6 +48,7 @@ from staticgraph.capture.origins import (
 )
 from staticgraph.core import fields
 from staticgraph.core.link import Link
+from staticgraph.core.recording import Immutable
 from staticgraph.devices.device import Device
 from staticgraph.errors import Site
 from staticgraph.ir.op import Op
@@ -195,7 +196,7 @@ class DefinitionWalk:
         elif isinstance(value, enum.Enum):
             if origin_of_class(type(value)) is Origin.USER:
                 self._visit_enum_member(value, source)
-        elif isinstance(value, Op | Device):
+        elif isinstance(value, Op | Device | Immutable):
             self._visit_tags(value, source)
         else:
             self._visit_library(value, source)

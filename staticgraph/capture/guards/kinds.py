@@ -14,6 +14,7 @@ from staticgraph.capture.origins import Origin, origin_of_class, origin_of_modul
 from staticgraph.capture.wrappers import Decorated, DecoratedLink
 from staticgraph.core.distribution import Distribution
 from staticgraph.core.link import Chain, Link
+from staticgraph.core.recording import Immutable
 from staticgraph.core.update_rule import UpdateRule
 from staticgraph.core.variable import Variable
 from staticgraph.devices.device import Device
@@ -62,7 +63,7 @@ def shows_its_address(kind: type) -> bool:
 def keeps_its_identity(value: Any) -> bool:
     if isinstance(value, FunctionType):
         return value.__closure__ is None  # A closure could hold a model.
-    if isinstance(value, ModuleType | type | Op | Device | enum.Enum | GlobalConfig):
+    if isinstance(value, ModuleType | type | Op | Device | Immutable | enum.Enum | GlobalConfig):
         return True
     is_librarys = origin_of_class(type(value)) is Origin.LIBRARY
     return is_librarys and callable(value) and type(value) not in PARTS

@@ -1,0 +1,1 @@
+"""Imported models, beside ONNX Runtime on the same file and beside PyTorch."""

@@ -1,0 +1,1 @@
+"""Turns ONNX files, and PyTorch modules by way of ONNX, into chains."""

@@ -1,0 +1,17 @@
+"""ONNX's operators in terms of our functions. Importing the modules fills the table."""
+
+from staticgraph.importing.operators import (
+    control,
+    elementwise,
+    indexing,
+    layers,
+    quantized,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)
+from staticgraph.importing.operators.table import OPERATORS
+
+__all__ = ["OPERATORS"]

@@ -1,0 +1,153 @@
+"""Tells weights from constants, which ONNX does not, and gives them readable paths."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from staticgraph.importing.graph import OF_SHAPE_ALONE, Graph, Node
+from staticgraph.importing.operators import OPERATORS
+from staticgraph.ir import Array
+
+_LAYER = {1: "weight", 2: "bias"}
+_RECURRENT = {1: "W", 2: "R", 3: "B", 7: "P"}
+_ROLES: dict[str, dict[int, str]] = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm", "PRelu", "InstanceNormalization"), _LAYER),
+    **dict.fromkeys(("GroupNormalization", "LayerNormalization"), _LAYER),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), _RECURRENT),
+    "BatchNormalization": _LAYER | {3: "running_mean", 4: "running_var"},
+    "MatMul": {0: "weight", 1: "kernel"},  # A kernel is (inputs, outputs), as in Keras and Flax.
+}
+_STATISTICS = ("running_mean", "running_var")
+_WEIGHT_NAME = re.compile(r"(weight|bias|gamma|beta|[._/][Wb])$")
+_NO_NAME = re.compile(r"onnx::.*|(val|const|constant|initializer|_v)?_?\d+|.*_output_\d+", re.I)
+_LARGEST_WEIGHT = 1e30  # Masks hold the lowest float, or an infinity.
+_DEEPEST = 16  # Guards follow no deeper path.
+
+Use = tuple[Node, int]
+
+
+class Weight(NamedTuple):
+    name: str
+    path: tuple[str, ...]
+    is_trained: bool
+
+
+def _uses(graph: Graph) -> dict[str, list[Use]]:
+    uses = defaultdict(list)
+    for node in graph.all_nodes():
+        for place, name in enumerate(node.inputs):
+            uses[name].append((node, place))
+    return uses
+
+
+def untie_vectors(graph: Graph, tensors: dict[str, Array], initializers: set[str]) -> Graph:
+    """PyTorch writes equal biases and gains as `Identity` of one. Equal matrices are tied ones."""
+    nodes = []
+    for node in graph.nodes:
+        is_copy = node.kind == "Identity" and node.inputs[0] in initializers
+        if is_copy and tensors[node.inputs[0]].ndim == 1:
+            tensors[node.outputs[0]] = tensors[node.inputs[0]].copy()
+            initializers.add(node.outputs[0])
+        else:
+            nodes.append(node)
+    return graph._replace(nodes=tuple(nodes))
+
+
+def find_weights(
+    graph: Graph,
+    tensors: dict[str, Array],
+    initializers: Collection[str],
+    is_reserved: Callable[[str], bool],
+    parameters: Collection[str] | None = None,
+) -> list[Weight]:
+    """Return the parameters and batch statistics. `parameters` names the former, if it is known."""
+    uses, paths, found = _uses(graph), _Paths(is_reserved), []
+    settings = _settings(graph, tensors)
+    for name, array in tensors.items():
+        if array.dtype.kind != "f" or not uses[name]:
+            continue
+        role = next(filter(None, [_ROLES.get(n.kind, {}).get(at) for n, at in uses[name]]), "")
+        if parameters is not None:
+            is_trained = name in parameters
+        else:
+            is_stored = name in initializers
+            is_trained = name not in settings and _looks_trained(name, array, role, is_stored)
+            is_trained = is_trained and not _is_filler(name, array, uses[name])
+        if is_trained or role in _STATISTICS:
+            text = _told_by_use(name, role, uses, tensors) if _NO_NAME.fullmatch(name) else name
+            found.append((text != name, text, name, is_trained))
+    # A name that the file gives goes before one that is made up.
+    return [Weight(name, paths.claim(text), trains) for _, text, name, trains in sorted(found)]
+
+
+def _settings(graph: Graph, tensors: Collection[str]) -> set[str]:
+    """Return the operands that are settings, and the tensors that they follow from without data."""
+    fixed, found = graph.free_of_data(tensors), set()
+    for node in reversed(list(graph.all_nodes())):
+        found.update([x for at, x in enumerate(node.inputs) if at in OPERATORS[node.kind].settings])
+        if node.kind.startswith(("Quantize", "Dequantize", "QLinear")):
+            found.update(node.inputs[1:])
+        is_computed = any(name and name in found and name in fixed for name in node.outputs)
+        if is_computed and node.kind not in (*OF_SHAPE_ALONE, "CastLike"):
+            found.update(node.inputs)
+    return found
+
+
+def _looks_trained(name: str, array: Array, role: str, is_stored: bool) -> bool:
+    if role in _STATISTICS or not array.size:
+        return False
+    low, high = float(array.min()), float(array.max())
+    if not -_LARGEST_WEIGHT < low <= high < _LARGEST_WEIGHT:
+        return False
+    if is_stored and (role or _WEIGHT_NAME.search(name)):
+        return True
+    if not is_stored:  # Some exporters write weights as `Constant` nodes.
+        return bool(role) and low < high
+    return array.size > 1
+
+
+def _is_filler(name: str, array: Array, uses: list[Use]) -> bool:
+    """Exporters make up arrays of one value: first states, and gains for a layer that has none."""
+    kinds = {node.kind for node, _ in uses}
+    is_bias = array.ndim == 1 and not kinds <= {"InstanceNormalization", "LayerNormalization"}
+    return bool(_NO_NAME.fullmatch(name)) and not is_bias and array.min() == array.max()
+
+
+def _told_by_use(name: str, role: str, uses: dict[str, list[Use]], tensors: Collection[str]) -> str:
+    """Name a tensor that the exporter only numbered: after its bias, or else after its node."""
+    node = uses[name][0][0]
+    for user, _ in uses[node.outputs[0]] if node.kind == "MatMul" else ():
+        for other in user.inputs:
+            if user.kind == "Add" and other in tensors and other.endswith("bias"):
+                return other.removesuffix("bias") + role
+    scope = node.name.rpartition("/")[0] or node.name
+    return f"{scope}/{role or 'weight'}" if scope else name
+
+
+class _Paths:
+    """Hands out paths of attribute names. None is taken twice, or leads through a weight."""
+
+    def __init__(self, is_reserved: Callable[[str], bool]) -> None:
+        self._is_reserved = is_reserved
+        self._groups: set[tuple[str, ...]] = set()
+        self._weights: set[tuple[str, ...]] = set()
+        self._suffixes: dict[tuple[str, ...], int] = defaultdict(lambda: 1)
+
+    def claim(self, text: str) -> tuple[str, ...]:
+        parts = [
+            re.sub(r"\W+", "_", part, flags=re.A).strip("_") for part in re.split("[./]", text)
+        ]
+        parts = [part for part in parts if part] or ["weight"]
+        parts[_DEEPEST:] = ["_".join(parts[_DEEPEST:])] if parts[_DEEPEST:] else []
+        path: tuple[str, ...] = ()
+        for depth, part in enumerate(parts, 1):
+            part = f"{part[:200]}_" if self._is_reserved(part) else part[:200]
+            wanted = path = (*path, part)
+            while path in self._weights or (depth == len(parts) and path in self._groups):
+                self._suffixes[wanted] += 1
+                path = (*wanted[:-1], f"{part}_{self._suffixes[wanted]}")
+            (self._weights if depth == len(parts) else self._groups).add(path)
+        return path

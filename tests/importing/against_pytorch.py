@@ -1,0 +1,256 @@
+"""Check imports of eight architectures against PyTorch. It is no part of CI.
+
+It needs torch, onnxscript and transformers. Each model, in a tiny configuration with random
+weights, comes in by `from_torch`, and as a file from each of PyTorch's two exporters. Outputs and
+gradients must agree at two sizes, under `strict=True`, and further sizes must not compile again.
+
+    python -m tests.importing.against_pytorch [--ways module file legacy] [resnet bert ...]
+"""
+
+import argparse
+import tempfile
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as hf
+from torch import nn
+
+import staticgraph as sg
+import staticgraph.functions as F
+
+WAYS = ("module", "file", "legacy")
+TOLERANCE = 2e-4  # Of the largest magnitude.
+rng = np.random.default_rng(0)
+
+
+class Calling(nn.Module):
+    def __init__(self, inner, call):
+        super().__init__()
+        self.inner, self.call = inner, call
+
+    def forward(self, x, other=None):
+        return self.call(self.inner, x) if other is None else self.call(self.inner, x, other)
+
+
+def block(inputs, outputs, activation, ksize=3, stride=1, groups=1):
+    conv = nn.Conv2d(inputs, outputs, ksize, stride, ksize // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), activation())
+
+
+class InvertedResidual(nn.Module):
+    """MobileNetV3's block, with squeeze and excitation."""
+
+    def __init__(self, inputs, wide, outputs, ksize, stride, activation):
+        super().__init__()
+        depthwise = block(wide, wide, activation, ksize, stride, wide)
+        self.expand = nn.Sequential(block(inputs, wide, activation, 1), depthwise)
+        squeeze = nn.AdaptiveAvgPool2d(1), nn.Conv2d(wide, 8, 1), nn.ReLU()
+        self.excite = nn.Sequential(*squeeze, nn.Conv2d(8, wide, 1), nn.Hardsigmoid())
+        self.project = block(wide, outputs, nn.Identity, 1)
+        self.is_residual = stride == 1 and inputs == outputs
+
+    def forward(self, x):
+        h = self.expand(x)
+        y = self.project(h * self.excite(h))
+        return x + y if self.is_residual else y
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = nn.ModuleList([block(a, b, nn.ReLU) for a, b in [(3, 8), (8, 16), (16, 16)]])
+        self.norm, self.up = nn.GroupNorm(4, 16), nn.ConvTranspose2d(16, 8, 2, 2)
+        self.merge, self.out = block(32, 16, nn.SiLU), nn.Conv2d(16, 2, 1)
+
+    def forward(self, x):
+        a = self.down[0](x)
+        b = self.down[1](nn.functional.max_pool2d(a, 2))
+        c = self.norm(self.down[2](nn.functional.avg_pool2d(b, 2)))
+        c = nn.functional.interpolate(c, scale_factor=2, mode="bilinear")
+        return self.out(torch.cat([a, self.up(self.merge(torch.cat([b, c], 1)))], 1))
+
+
+def images(n):
+    return [rng.standard_normal((2 + n, 3, 32 + 8 * n, 40 + 16 * n), np.float32)]
+
+
+def squares(n):
+    return [rng.standard_normal((2 + n, 3, 32, 32), np.float32)]
+
+
+def vectors(n):
+    return [rng.standard_normal((2 + n, 5 + 2 * n, 16), np.float32)]
+
+
+def vectors_and_mask(n):
+    (x,) = vectors(n)
+    return [x, (np.arange(x.shape[1]) < rng.integers(2, x.shape[1], (len(x), 1))).astype(np.int64)]
+
+
+def vectors_and_ids(n):
+    return [*vectors(n), rng.integers(0, 50, (2 + n, 4 + 3 * n))]
+
+
+def resnet():
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 2])
+    return Calling(hf.ResNetForImageClassification(config), lambda m, x: m(x).logits), images
+
+
+def mobilenet_v3():
+    blocks = [(8, 16, 8, 3, 1, nn.ReLU), (8, 24, 16, 5, 2, nn.Hardswish)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 16), nn.Hardswish(), nn.Dropout()
+    stem, body = block(3, 8, nn.Hardswish, stride=2), [InvertedResidual(*each) for each in blocks]
+    return nn.Sequential(stem, *body, *head, nn.Linear(16, 4)), images
+
+
+def convnext():
+    sizes = {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}
+    model = hf.ConvNextForImageClassification(hf.ConvNextConfig(**sizes))
+    return Calling(model, lambda m, x: m(x).logits), images
+
+
+ENCODER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def vit():
+    config = hf.ViTConfig(**ENCODER, intermediate_size=24, image_size=32, patch_size=8)
+    return Calling(hf.ViTForImageClassification(config), lambda m, x: m(x).logits), squares
+
+
+def unet():
+    return UNet(), images
+
+
+def bilstm():
+    lstm = nn.LSTM(16, 12, 2, batch_first=True, bidirectional=True)
+    return Calling(lstm, lambda m, x: m(x)[0]), vectors
+
+
+def bert():
+    def call(model, x, mask):
+        return model(inputs_embeds=x, attention_mask=mask).last_hidden_state
+
+    config = hf.BertConfig(**ENCODER, intermediate_size=24, vocab_size=50)
+    return Calling(hf.BertModel(config, add_pooling_layer=False), call), vectors_and_mask
+
+
+def t5():
+    def call(model, x, ids):
+        return model(inputs_embeds=x, decoder_input_ids=ids, use_cache=False).logits
+
+    config = hf.T5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)
+    config._attn_implementation = "eager"  # PyTorch's own exporter fails on the other.
+    return Calling(hf.T5ForConditionalGeneration(config), call), vectors_and_ids
+
+
+MODELS = {f.__name__: f for f in (resnet, mobilenet_v3, convnext, vit, unet, bilstm, bert, t5)}
+
+
+def imported(module, examples, way, path):
+    if way == "module":
+        return sg.from_torch(module, *examples)
+    tensors = tuple(map(torch.tensor, examples))
+    if way == "file":
+        shapes = [dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in examples]
+        torch.onnx.export(module, tensors, path, dynamic_shapes=shapes, verbose=False)
+    else:
+        axes = {f"x{i}": list(range(x.ndim)) for i, x in enumerate(examples)}
+        torch.onnx.export(
+            module, tensors, path, input_names=[*axes], dynamic_axes=axes, dynamo=False
+        )
+    return sg.onnx.load(path)
+
+
+def error_of(ours, theirs):
+    assert ours.shape == theirs.shape, (ours.shape, theirs.shape)
+    return float(np.abs(ours - theirs.detach().numpy()).max() / theirs.detach().abs().max())
+
+
+def check(name, way, folder):
+    torch.manual_seed(0)
+    module, make_inputs = MODELS[name]()
+    for key, tensor in module.eval().state_dict().items():  # No statistic or gain stays trivial.
+        if tensor.is_floating_point():
+            noise = torch.rand_like(tensor) if "running_var" in key else torch.randn_like(tensor)
+            tensor += noise * 0.2
+    model = imported(module, make_inputs(0), way, folder / f"{name}_{way}.onnx")
+
+    @sg.static_graph(strict=True)
+    def step(x, *others):
+        model.cleargrads()
+        x = sg.Variable(x)
+        y = model(x, *others)
+        F.sum(F.sin(y)).backward()
+        return y.array, x.grad
+
+    worst = 0.0
+    for size in (0, 1):
+        x, *others = make_inputs(size)
+        module.zero_grad()
+        tensor = torch.tensor(x, requires_grad=True)
+        y = module(tensor, *map(torch.tensor, others))
+        y.sin().sum().backward()
+        for _ in range(8):
+            worst = max(worst, *map(error_of, step(x, *others), (y, tensor.grad)))
+    if way == "module":
+        theirs = dict(module.named_parameters(remove_duplicate=False))
+        largest = max(p.grad.abs().max() for p in theirs.values() if p.grad is not None)
+        for path, parameter in model.namedparams():
+            wanted = theirs[path[1:].replace("/", ".")].grad.numpy()
+            worst = max(worst, float(np.abs(parameter.grad - wanted).max() / largest))
+    assert worst < TOLERANCE, worst
+
+    forward, traces = sg.static_graph(model), []
+    with sg.no_backprop_mode():
+        for size in range(8):
+            inputs = make_inputs(size)
+            y = forward(*inputs).array
+            assert error_of(y, module(*map(torch.tensor, inputs))) < TOLERANCE
+            traces.append(sg.stats(forward).traces)
+    assert traces[-1] == traces[-4] and not sg.stats(forward).fallbacks, traces
+    return f"largest error {worst:.0e}; {traces[-1]} traces for 8 sizes"
+
+
+class Branching(nn.Linear):
+    def forward(self, x, *, scale):
+        y = super().forward(x) * scale
+        return y.relu() if x.shape[1] < 8 else y
+
+
+def check_from_torch():
+    """It keeps the module's mode and frozen weights, and refuses sizes that take another branch."""
+    module, (x,) = Branching(16, 4), vectors(0)
+    module.bias.requires_grad = False
+    model = sg.from_torch(module, x, scale=np.ones(4, np.float32))
+    assert module.training and model.weight.requires_grad and not model.bias.requires_grad
+    wanted = module(torch.tensor(x[:1, :1]), scale=2)
+    assert error_of(model(x[:1, :1], scale=np.full(4, 2, np.float32)).array, wanted) < TOLERANCE
+    with np.testing.assert_raises_regex(sg.ShapeError, "0 to 7"):
+        model(*vectors(2), np.ones(4, np.float32))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--keep", type=Path, help="a folder for the exported files")
+    args, failures = parser.parse_args(), 0
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    check_from_torch()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in args.models:
+            for way in args.ways:
+                try:
+                    result = check(name, way, args.keep or Path(folder))
+                except Exception as error:
+                    failures += 1
+                    result = f"FAILED: {error!r:.600} {getattr(error, '__notes__', '')}"
+                print(f"{name:13} {way:7} {result}", flush=True)
+    raise SystemExit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,219 @@
+"""What the node tests leave out: gradients, control flow, old opsets and near misses."""
+
+import numpy as np
+import pytest
+
+import staticgraph as sg
+import staticgraph.functions as F
+from tests.export.running import assert_same, normal, run, session_of
+from tests.importing.models import arrays_of, assert_agrees, kinds, parse
+
+IMAGE, FILTERS, ROWS = normal(2, 2, 5, 6), normal(2, 2, 3, 2), normal(4, 3)
+SEQUENCES, LENGTHS = normal(4, 3, 2), np.int32([4, 1, 3])
+
+
+def recurrent(gates):
+    W, R, B = (
+        normal(2, 2 * gates, 2),
+        normal(2, 2, 2 * gates).reshape(2, -1, 2),
+        normal(2, 4 * gates),
+    )
+    return {"x": SEQUENCES, "W": W, "R": R, "B": B, "lengths": LENGTHS}
+
+
+BOTH_WAYS = '<hidden_size = 2, direction = "bidirectional"'
+NODES = {
+    'Conv<auto_pad = "SAME_LOWER", strides = [2, 1]>': {"x": IMAGE, "W": FILTERS},
+    "Conv<pads = [0, 2, 1, 0], dilations = [1, 2]>": {"x": IMAGE, "W": FILTERS, "b": normal(2)},
+    "ConvTranspose<strides = [2, 3], output_padding = [1, 2], pads = [1, 0, 1, 1], group = 2>": {
+        "x": IMAGE, "W": FILTERS, "b": normal(4),
+    },
+    "MaxPool<kernel_shape = [2, 3], strides = [2, 2], ceil_mode = 1, pads = [1, 0, 0, 0]>": {
+        "x": IMAGE
+    },
+    "AveragePool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1, pads = [1, 1, 1, 1], "
+    "count_include_pad = 1>": {"x": IMAGE},
+    'Resize<mode = "cubic">': {"x": IMAGE, "": None, "_": np.float32([1, 1, 1.5, 0.7])},
+    'Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">': {
+        "x": IMAGE, "": None, "_": np.float32([1, 1, 2, 1.5]),
+    },
+    'GridSample<padding_mode = "reflection">': {"x": IMAGE, "grid": normal(2, 3, 4, 2)},
+    "ScatterND": {"x": ROWS, "at": np.int64([[3], [-4]]), "updates": normal(2, 3)},
+    'ScatterElements<reduction = "add">': {
+        "x": ROWS, "at": np.int64([[1, 1], [1, 0]]), "updates": normal(2, 2),
+    },
+    "Slice": {"x": ROWS, "a": np.int64([-9]), "b": np.int64([-9]), "c": [0], "d": np.int64([-1])},
+    "LogSoftmax": {"x": np.float32([[1, 3, 3], [0, -1, -2]])},
+    "Asinh": {"x": np.float32([-3, 0, 1e-3])},
+    "Mod<fmod = 1>": {"x": np.float32([-3.5, 4.5, 0.2]), "y": np.float32([2, -2, 3])},
+    f"RNN{BOTH_WAYS}>": recurrent(1),
+    f"GRU{BOTH_WAYS}, linear_before_reset = 1>": recurrent(3),
+    f"LSTM{BOTH_WAYS}, clip = 1.5>": recurrent(4),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("call", NODES)
+def test_values_gradients_and_replays(call):
+    """Operands that hold integers, or are named `_`, are constants."""
+    given = {name: np.asarray(x) for name, x in NODES[call].items() if name}
+    floats = {name: x for name, x in given.items() if x.dtype.kind == "f" and name != "_"}
+    ports = ", ".join(f"float{list(x.shape)} {name}" for name, x in floats.items())
+    rank = 4 if "lengths" in given else given["x"].ndim
+    text = (
+        f"({ports}) => (float[{', '.join('?' * rank)}] z) {{ z = {call}({','.join(NODES[call])}) }}"
+    )
+    proto = parse(text, **{name: given[name] for name in given.keys() - floats.keys()})
+    model, inputs = assert_agrees(proto, *floats.values()), list(floats.values())
+
+    def gradients(*arrays):
+        xs = list(map(sg.Variable, arrays))
+        F.sum(F.sin(model(*xs))).backward()
+        return [x.grad for x in xs]
+
+    session, compiled = session_of(proto), sg.static_graph(gradients, strict=True)
+    ways = [np.random.default_rng(0).standard_normal(x.shape, np.float32) / 1000 for x in inputs]
+    ends = [[x + sign * way for x, way in zip(inputs, ways, strict=True)] for sign in (1, -1)]
+    high, low = (np.sin(run(session, *end)[0], dtype=float).sum() for end in ends)
+    slope = sum(map(np.vdot, wanted := gradients(*inputs), ways))
+    assert slope == pytest.approx((high - low) / 2, rel=0.02, abs=1e-5)
+    for _ in range(7):
+        assert_same(compiled(*inputs), wanted)
+
+
+LOOP = """(float[t, 3] x) => (float[3] last, float[t, 3] ys)
+    <int64 zero = {0}, float[3] start = {1, 2, 3}, bool yes = {1}> {
+    shape = Shape(x)
+    trips = Gather(shape, zero)
+    last, ys = Loop(trips, yes, start) <body = step (int64 i, bool go, float[3] h)
+        => (bool on, float[3] new, float[3] y) {
+        row = Gather(x, i)
+        total = Add(h, row)
+        new = Tanh(total)
+        y = Mul(new, row)
+        on = Identity(go)
+    }>
+}"""
+
+
+def test_a_counted_loop_takes_any_length_without_compiling_again():
+    model = sg.static_graph(sg.onnx.load(proto := parse(LOOP)))
+    with sg.no_backprop_mode():
+        for length in range(6, 16):
+            assert_agrees(proto, normal(length, 3), model=model)
+    assert sg.stats(model).traces <= 3 and not sg.stats(model).fallbacks
+    assert [y.shape for y in sg.onnx.load(proto)(normal(0, 3))] == [(3,), (0, 3)]
+
+
+def test_a_loop_ends_by_its_values_and_its_carry_may_grow():
+    text = """(float[1] x, int64 most) => (float[n] y) <bool yes = {1}, float limit = {20}> {
+        y = Loop(most, yes, x) <body = step (int64 i, bool go, float[k] h)
+            => (bool on, float[m] new) {
+            new = Concat<axis = 0>(h, h)
+            total = ReduceSum<keepdims = 0>(new)
+            on = CONDITION
+        }>
+    }"""
+    for condition in ("Less(total, limit)", "Identity(go)"):
+        proto = parse(text.replace("CONDITION", condition))
+        model = sg.static_graph(sg.onnx.load(proto))
+        for x, most in [(1, 7), (1, 7), (1, 7), (6, 7), (1, 2), (1, 0)]:
+            assert_agrees(proto, np.float32([x]), np.array(most), model=model)
+
+
+def test_a_branch_on_a_shape_replays_and_its_weights_train():
+    text = """(float[n, 2] x) => (float[n, 2] y) <int64[1] three = {3}> {
+        rows = Shape<end = 1>(x)
+        is_long = Greater(rows, three)
+        y = If(is_long) <
+            then_branch = a () => (float[n, 2] h) <float[2] w = {1, 2}> { h = Mul(x, w) },
+            else_branch = b () => (float[n, 2] h) <float[2] w = {3, 4}> { h = Add(x, w) }>
+    }"""
+    model = sg.static_graph(sg.onnx.load(proto := parse(text)), strict=True)
+    for rows in [2] * 7 + [5] * 7:
+        assert_agrees(proto, normal(rows, 2), model=model)
+    assert len(list(model.params())) == 2
+
+
+def test_local_functions_and_sequences():
+    text = """(float[4, 3] x) => (float[3, 4] y) { y = own.Turned<slope = 0.3>(x) }
+    <domain: "own", opset_import: ["": 18]> Turned<slope>(a) => (b) {
+        leaky = LeakyRelu<alpha: float = @slope>(a)
+        rows = SplitToSequence<keepdims = 0>(leaky)
+        b = ConcatFromSequence<axis = 1, new_axis = 1>(rows)
+    }"""
+    assert_agrees(parse(text), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("opset", "call"),
+    [
+        (9, "Pad<pads = [0, 1, 0, 0, 0, 2, 0, 0], value = 2.0>"),
+        (9, "Clip<min = 0.0>"),
+        (9, "Slice<starts = [1], ends = [3], axes = [2]>"),
+        (11, "Softmax<axis = 2>"),
+        (11, "Unsqueeze<axes = [-1]>(x) y = Squeeze<axes = [4]>"),
+    ],
+)
+def test_older_opsets(opset, call):
+    body = f"h = {call}(h)" if "Squeeze" in call else f"y = {call}(x)"
+    assert_agrees(
+        parse(f"(float[2, 2, 5, 6] x) => (float[a, b, c, d] y) {{ {body} }}", opset), IMAGE
+    )
+
+
+TANH_GELU = """(float[4, 3] x) => (float[4, 3] y)
+    <float half = {HALF}, float one = {1}, float three = {3}, float a = {0.044715},
+     float b = {0.7978845608}> {
+    left = Mul(half, x)
+    cube = Pow(x, three)
+    small = Mul(cube, a)
+    total = Add(x, small)
+    inner = Mul(total, b)
+    curve = Tanh(inner)
+    gate = Add(one, curve)
+    y = Mul(left, gate)
+}"""
+
+
+@pytest.mark.parametrize("half", ["0.5", "0.501"])
+def test_only_the_right_constants_make_a_gelu(half):
+    model = assert_agrees(parse(TANH_GELU.replace("HALF", half)), ROWS)
+    assert (kinds(model) == ["Gelu"]) == (half == "0.5")
+
+
+@pytest.mark.parametrize(("axis", "mask_shape"), [(-1, (4, 4)), (0, (4, 4)), (-1, (2, 4, 4))])
+def test_attention_with_hidden_rows_and_its_near_misses(axis, mask_shape):
+    text = f"""(float[4, 3] x, float{list(mask_shape)} mask)
+        => (float{[*mask_shape[:-1], 3]} y) <float zero = {{0}}, float s = {{0.7}}> {{
+        q = Mul(x, s)
+        k = Transpose(x)
+        scores = MatMul(q, k)
+        masked = Add(mask, scores)
+        p = Softmax<axis = {axis}>(masked)
+        bad = IsNaN(p)
+        weights = Where(bad, zero, p)
+        y = MatMul(weights, x)
+    }}"""
+    mask = np.triu(np.full(mask_shape, -np.inf, np.float32))
+    with np.errstate(invalid="ignore"):
+        model = assert_agrees(parse(text), ROWS, mask)
+    assert "staticgraph.Attention" in kinds(model)
+
+
+def test_the_standards_attention_comes_back_whole():
+    text = """(float[1, 2, 4, 3] x, bool[4, 4] mask) => (float[1, 2, 4, 3] y) {
+        y = Attention(x, x, x, mask)
+    }"""
+    mask = np.tril(np.ones((4, 4), bool))
+    assert "Softmax" not in kinds(assert_agrees(parse(text, 23), normal(1, 2, 4, 3), mask))
+
+
+def test_dropout_that_was_exported_for_training_follows_the_mode():
+    text = """(float[n] x) => (float[n] y) <float ratio = {0.5}, bool yes = {1}> {
+        y = Dropout(x, ratio, yes)
+    }"""
+    model, x = sg.static_graph(sg.onnx.load(parse(text))), np.ones(200, np.float32)
+    draws = [model(x).array.copy() for _ in range(5)]
+    assert set(draws[-1]) == {0, 2} and (draws[-1] != draws[-2]).any()
+    with sg.using_config("train", False):
+        assert_same(arrays_of(model(x)), [x])
