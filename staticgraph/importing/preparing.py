@@ -25,6 +25,8 @@ MAX_CALL_DEPTH = 32
 _INLINE_ELEMENTS = 64  # Shape inference reads tensors up to this size.
 _MISCONVERTED = ("Scan", "Resize", "Upsample")
 """The converter drops a scan's batch axis, and not all its versions keep where pixels lie."""
+_MISDEFINED = ("Bernoulli",)
+"""Its body gives 1 where the draw is above the probability, and not below."""
 _BODIES, _FOREIGN = "staticgraph.bodies", "staticgraph.foreign"
 
 
@@ -168,7 +170,7 @@ def _attach_bodies(model: onnx.ModelProto, graph: onnx.GraphProto, outer: Any) -
     for node in graph.node:
         count += sum(_attach_bodies(model, x.g, types) for x in node.attribute if x.HasField("g"))
         schema = schema_of(node, opsets)
-        if schema is None or is_in_table(node, opsets):
+        if schema is None or is_in_table(node, opsets) or node.op_type in _MISDEFINED:
             continue
         call = onnx.NodeProto()
         call.CopyFrom(node)

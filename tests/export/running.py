@@ -26,6 +26,7 @@ def session_of(model):
     # One test in sixteen also loads its models back, and `run` compares what they give.
     is_sampled = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").encode()) % 16 == 0
     session.imported = sg.onnx.load(model) if ALL_IMPORTS or is_sampled else None
+    session.is_random = isinstance(source, bytes) and b"RandomUniformLike" in source
     return session
 
 
@@ -36,7 +37,10 @@ def run(session, *arrays):
         with np.errstate(all="ignore"):
             ours = eager(session.imported, *arrays)
         narrowest = min([x.itemsize for x in (*arrays, *results) if x.dtype.kind == "f"], default=4)
-        assert_same(ours, results, 1e-2 if narrowest == 2 else 1e-4)
+        if session.is_random:  # Each side has its own generator.
+            assert [(y.shape, y.dtype) for y in ours] == [(y.shape, y.dtype) for y in results]
+        else:
+            assert_same(ours, results, 1e-2 if narrowest == 2 else 1e-4)
     return results
 
 

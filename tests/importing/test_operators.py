@@ -208,6 +208,23 @@ def test_the_standards_attention_comes_back_whole():
     assert "Softmax" not in kinds(assert_agrees(parse(text, 23), normal(1, 2, 4, 3), mask))
 
 
+@pytest.mark.parametrize(
+    ("call", "mean", "deviation"),
+    [
+        ("RandomUniformLike<low = 1.0, high = 3.0>(x)", 2, 3**-0.5),
+        ("RandomUniform<shape = [9000]>()", 0.5, 12**-0.5),
+        ("RandomNormal<shape = [9000], mean = 3.0, scale = 0.5>()", 3, 0.5),
+    ],
+)
+def test_each_call_draws_anew(call, mean, deviation):
+    sg.seed(0)
+    proto = parse(f"(float[9000] x) => (float[9000] y) {{ y = {call} }}")
+    model = sg.static_graph(sg.onnx.load(proto), strict=True)
+    *_, before, last = (model(normal(9000)).array.copy() for _ in range(7))
+    assert (last.mean(), last.std()) == pytest.approx((mean, deviation), abs=0.03)
+    assert (before != last).mean() > 0.99
+
+
 def test_dropout_that_was_exported_for_training_follows_the_mode():
     text = """(float[n] x) => (float[n] y) <float ratio = {0.5}, bool yes = {1}> {
         y = Dropout(x, ratio, yes)

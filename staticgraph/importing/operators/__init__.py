@@ -9,7 +9,9 @@ from staticgraph.importing.operators import (
     recurrent,
     reductions,
     resampling,
+    sampling,
     shapes,
+    signals,
     windows,
 )
 from staticgraph.importing.operators.table import OPERATORS

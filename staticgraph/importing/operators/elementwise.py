@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from staticgraph import functions as F
 from staticgraph.functions.arguments import widened
-from staticgraph.importing.operators.table import DTYPES, beside, operator, single
+from staticgraph.importing.operators.table import DTYPES, beside, operator
 from staticgraph.ir import Value, elementwise, ops
 
 
@@ -172,29 +171,3 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
     return F.gelu(x, approximate == "tanh")
 
 
-@operator("Dropout", settings="ratio training_mode", most_outputs=2)
-def dropout(
-    x: Value, ratio: Any = None, training_mode: Any = None, *, seed: Any = None, outputs: int
-) -> Any:
-    """One that was exported for training follows `config.train`, as ours does."""
-    ratio = (0.5 if ratio is None else single(ratio)) if single(training_mode) else 0
-    if outputs == 1:
-        return F.dropout(x, ratio) if ratio else x
-    factors = F.dropout(ops.full(x.shape, 1, x), ratio)
-    return x * factors, ops.not_equal(factors, 0)
-
-
-@operator("RandomNormal", dtype=(1, 10, 11))
-def random_normal(
-    *, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, like: Value
-) -> Value:
-    zeros = ops.full(tuple(shape), 0, like, DTYPES[dtype])
-    return F.gaussian(zeros, zeros) * scale + mean
-
-
-@operator("RandomNormalLike", dtype=(1, 10, 11))
-def random_normal_like(
-    x: Value, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0
-) -> Value:
-    zeros = ops.full(x.shape, 0, x, DTYPES[dtype] if dtype else x.dtype)
-    return F.gaussian(zeros, zeros) * scale + mean
