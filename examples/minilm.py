@@ -77,7 +77,7 @@ def main(arguments=None):
     parser.add_argument("--lr", type=float, default=1e-4)
     args = parser.parse_args(arguments)
 
-    sg.seed(0)
+    np.random.seed(0)
     trunk, tokenizer = sg.onnx.load(find(MODEL, args.source)), load_tokenizer(args.source)
     sentences, labels = (each[: args.sentences] for each in read_topics())
     embed = sg.static_graph(pooled)

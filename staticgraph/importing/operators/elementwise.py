@@ -169,5 +169,3 @@ def hard_swish(x: Value) -> Value:
 @operator("Gelu", approximate=("none", "tanh"))
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     return F.gelu(x, approximate == "tanh")
-
-

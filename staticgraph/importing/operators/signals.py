@@ -31,7 +31,7 @@ def fourier_transform(
     if is_mirrored:
         real = ops.concat([real, real[..., length - half : 0 : -1]], -1)
         imaginary = ops.concat([imaginary, -imaginary[..., length - half : 0 : -1]], -1)
-    parts = (F.ifft if inverse else F.fft)((real, imaginary))
+    parts: Any = (F.ifft if inverse else F.fft)((real, imaginary))
     if onesided:
         parts = parts[:1] if inverse else [part[..., :half] for part in parts]
     return ops.cast(F.stack([F.moveaxis(part, -1, axis) for part in parts], -1), x.dtype)
