@@ -54,7 +54,7 @@ def shapes():
         optimizer.update(lambda: F.softmax_cross_entropy(head(F.mean(F.tanh(embed(text)), 1)), t))
 
     budget.MAX_LOSS = math.inf  # These arrays are so small that it would soon stop tracing.
-    print_growth(len(sizes), lambda i: step(np.ones(sizes[i], "i"), np.ones(sizes[i, 0], "i")))
+    print_growth(len(sizes), lambda i: step(np.ones(sizes[i], "i4"), np.ones(sizes[i, 0], "i4")))
     print(f"{'':<14}{sg.stats(step)}")
 
 

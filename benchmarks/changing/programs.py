@@ -69,7 +69,7 @@ def graphs(rng, steps):
         x = normal(rng, nodes, 32)
         senders, receivers = integers(rng, nodes, 2, rng.integers(2 * nodes, 6 * nodes))
         degree = np.bincount(receivers, minlength=nodes).clip(1).astype(np.float32)
-        return x, senders, receivers, 1 / degree[:, None], x[:, :CLASSES].argmax(1).astype("i")
+        return x, senders, receivers, 1 / degree[:, None], x[:, :CLASSES].argmax(1).astype("i4")
 
     return training(GraphNetwork(), [graph() for _ in range(steps)], 0.003)
 
@@ -116,7 +116,7 @@ def lengths(rng, steps):
         rng.random(steps) < 0.04, rng.integers(2, size=steps), rng.integers(2, 401, steps)
     )
     xs = [normal(rng, count, 32) for count in rows]
-    return training(Branching(), [(x, x[:, :CLASSES].argmax(1).astype("i")) for x in xs], 0.01)
+    return training(Branching(), [(x, x[:, :CLASSES].argmax(1).astype("i4")) for x in xs], 0.01)
 
 
 class Recursive(sg.Chain):

@@ -70,7 +70,7 @@ def to_coo(x: Array, ldnz: int | None = None, requires_grad: bool = False) -> Co
         xp, matrices = array_module(x), x if x.ndim == 3 else x[None]
         found = [matrix.nonzero() for matrix in matrices]
         room = (len(matrices), max([ldnz or 0, *(len(rows) for rows, _ in found)]))
-        data, row, col = xp.zeros(room, x.dtype), xp.full(room, -1, "i"), xp.full(room, -1, "i")
+        data, row, col = xp.zeros(room, x.dtype), xp.full(room, -1, "i4"), xp.full(room, -1, "i4")
         for index, (rows, columns) in enumerate(found):
             used = index, slice(len(rows))
             data[used], row[used], col[used] = matrices[index][rows, columns], rows, columns

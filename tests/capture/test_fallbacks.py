@@ -80,7 +80,15 @@ def test_a_replay_gives_way_only_while_the_cause_lasts(x, errors):
     assert (sg.stats(decorated).replays, sg.stats(decorated).fallbacks) == (4, 5)
 
 
-@pytest.mark.parametrize("twin", [np.longlong, np.dtype(np.int64, metadata={"unit": "m"})])
+TWIN = next(np.dtype(char) for char in "qi" if char != np.dtype(np.dtype(char).str).char)
+
+
+def test_a_twin_of_an_integer_dtype_is_named():
+    with pytest.warns(sg.FallbackWarning, match=f'"{TWIN.char}" in place of np.{TWIN.name}'):
+        sg.static_graph(lambda x: (sg.Variable(x) * 2).array)(np.ones(3, TWIN))
+
+
+@pytest.mark.parametrize("twin", [TWIN, np.dtype(np.int64, metadata={"unit": "m"})])
 def test_a_dtype_that_falls_back_does_not_take_an_equal_one_with_it(twin):
     def double(x):
         return (sg.Variable(x) * 2).array

@@ -17,7 +17,7 @@ from tests.cuda.backends import to_host
 
 def counting_update(backend, size=5):
     """`total += rate * count * table[indices]; count += 1`, with two numbers on the host."""
-    arrays = [np.zeros(size, "f"), np.arange(size, dtype="f"), np.arange(size, dtype="i")]
+    arrays = [np.zeros(size, "f"), np.arange(size, dtype="f"), np.arange(size, dtype="i4")]
     arrays = [*map(backend.send, arrays), np.array(1.0), np.array(1)]
 
     def function(total, table, indices, rate, count):

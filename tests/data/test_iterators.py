@@ -171,7 +171,7 @@ class Doubled(datasets.TupleDataset):
         return tuple(2 * field for field in super().__getitem__(i))
 
 
-X, T = np.arange(24, dtype="f").reshape(6, 4), np.arange(6, dtype="i")
+X, T = np.arange(24, dtype="f").reshape(6, 4), np.arange(6, dtype="i4")
 PAIRS = datasets.TupleDataset(X, T)
 DATASETS = {
     "array": X,

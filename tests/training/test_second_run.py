@@ -44,6 +44,7 @@ def test_a_resumed_run_copies_nothing(tmp_path, filename):
     assert not list(tmp_path.glob("earlier*"))
 
 
+@pytest.mark.posix
 def test_the_copy_of_a_private_snapshot_is_private(tmp_path):
     train(tmp_path, 1, "latest")
     (tmp_path / "latest").chmod(0o600)

@@ -157,7 +157,7 @@ def noisy(example):
 
 def random_run(out, seed, kind="SerialIterator", **options):
     """Return a trainer with dropout, shuffling, augmentation, two shifts and early stopping."""
-    data = np.random.RandomState(0).randn(10, 4).astype("f"), np.arange(10, dtype="i") % 3
+    data = np.random.RandomState(0).randn(10, 4).astype("f"), np.arange(10, dtype="i4") % 3
     np.random.seed(seed), sg.seed(seed)
     net = sg.Sequential(L.Linear(None, 8), L.BatchNormalization(8), F.dropout, L.Linear(None, 3))
     dataset = sg.datasets.TransformDataset(sg.datasets.TupleDataset(*data), noisy)

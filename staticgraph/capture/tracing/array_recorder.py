@@ -22,6 +22,7 @@ from staticgraph.capture.tracing.trace import (
     Entry,
     Signature,
     Trace,
+    dtype_words,
     input_entry,
     is_traced_dtype,
     needed_by,
@@ -172,7 +173,7 @@ class ArrayRecording:
             is_usual = type(array) is np.ndarray and array.dtype is _FLOAT32
             if not is_usual and not is_liftable(array) and is_array(array):
                 is_plain = type(array) is np.ndarray or is_gpu_array(array)
-                what = f"the dtype {array.dtype}" if is_plain else f"a {type(array).__name__}"
+                what = dtype_words(array.dtype) if is_plain else f"a {type(array).__name__}"
                 self.stop_tracing(Obstacle.SPECIAL_ARRAY, what)
             tracer = self.of_real(array, shared)
             self.has_large |= shared and array.nbytes > parts.LARGE
@@ -338,7 +339,7 @@ class ArrayRecording:
             with self.unwatched():
                 signature = new_signature(tuple(key), op, arrays)
         if not signature.is_traced:
-            self.stop_tracing(Obstacle.SPECIAL_ARRAY, f"the dtype {signature.dtype}")
+            self.stop_tracing(Obstacle.SPECIAL_ARRAY, dtype_words(signature.dtype))
         if self.plain:
             return self._run_now(op, given)
         if signature.is_view:

@@ -44,6 +44,13 @@ def is_traced_dtype(dtype: np.dtype[Any]) -> bool:
     return dtype.char in _TRACED and dtype.isnative and dtype.metadata is None
 
 
+def dtype_words(dtype: np.dtype[Any]) -> str:
+    """A twin prints as the dtype that has kernels. On Windows, "i" is one."""
+    if dtype.kind in "iu" and dtype.char not in _TRACED:
+        return f'the dtype "{dtype.char}" in place of np.{dtype.name}'
+    return f"the dtype {dtype}"
+
+
 class Form:
     """An operation without its sizes, on given dtypes and ranks. There is one of each."""
 

@@ -22,7 +22,7 @@ from tests.compiler.running import compiled, run
 
 def adding_in_place(size=5):
     """`total += table[indices]`, which also returns the rows."""
-    arrays = [np.zeros(size, "f"), np.arange(size, dtype="f"), np.arange(size, dtype="i")]
+    arrays = [np.zeros(size, "f"), np.arange(size, dtype="f"), np.arange(size, dtype="i4")]
 
     def function(total, table, indices):
         rows = ops.take(table, ops.wrap_indices(indices, size))
