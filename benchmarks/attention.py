@@ -9,7 +9,7 @@ import numpy as np
 import staticgraph as sg
 import staticgraph.functions as F
 
-SIZES = ["8,256,256,64", "8,1024,1024,64", "8,2048,2048,64", "8,4096,4096,64"]
+SIZES = ["8,256,256,64", "8,1024,1024,64", "8,2048,2048,64"]
 
 
 def measured(arrays, causal, trains, skipped):
