@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from staticgraph.ir.families import instantiate
-from staticgraph.ir.graph import Graph
+from staticgraph.ir.graph import Graph, Node, ancestry
 from staticgraph.ir.interpreter import interpret
-from staticgraph.ir.op import Kind
+from staticgraph.ir.op import Kind, assign_now
 from staticgraph.ir.sizes import Size
+from staticgraph.ir.sources import Input
 from staticgraph.ir.spec import Spec
 from staticgraph.support.aligned import aligned_empty
-from staticgraph.support.arrays import Array, array_module, is_array
+from staticgraph.support.arrays import Array, array_module, is_array, is_gpu_array, loaded_cupy
 
 
 class Rejected(Exception):
@@ -115,6 +116,22 @@ class Interpreted(Executable):
 
     reason: str | None = None  # Why the graph could not be compiled.
 
+    def __init__(self, graph: Graph, inputs: Sequence[Array] = ()) -> None:
+        """An output lies on the GPU of `inputs`, unless it comes from those on the host alone."""
+        super().__init__(graph)
+        on_gpu = {node: x for node, x in zip(graph.inputs, inputs, strict=False) if is_gpu_array(x)}
+        self._gpu = next((x.device for x in on_gpu.values()), None)
+        self._on_host = [
+            not on_gpu or _comes_from(node, set(graph.inputs) - on_gpu.keys())
+            for node in graph.outputs
+        ]
+
+    def allocate(self, index: int) -> Array:
+        if self._gpu is None or self._on_host[index]:
+            return super().allocate(index)
+        with self._gpu:
+            return loaded_cupy().empty(*self.outputs[index])
+
     def run(self, *arrays: Array) -> None:
         inputs, outputs = arrays[: len(self.graph.inputs)], arrays[len(self.graph.inputs) :]
         for node, array in zip(self.graph.inputs, inputs, strict=True):
@@ -129,4 +146,11 @@ class Interpreted(Executable):
                 raise  # Repeating the run would put this rank out of step.
             raise Rejected(str(error)) from error
         for output, result in zip(outputs, results, strict=True):
-            output[...] = result
+            assign_now(output, result)
+
+
+def _comes_from(node: Node, inputs: set[Node]) -> bool:
+    """Tell whether it depends on some of these, and otherwise only on single numbers."""
+    sources = {x for x in ancestry([node]) if not x.inputs}
+    others = [x for x in sources - inputs if x.shape or isinstance(x.op, Input)]
+    return not (others or sources.isdisjoint(inputs))

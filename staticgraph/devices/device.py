@@ -143,9 +143,24 @@ class GpuDevice(Device):
     def send_array(self, array: Array) -> Array:
         if self.is_array_supported(array):
             return array
+        if is_gpu_array(array):
+            return self._fetch(concrete(array))
         with self.device:
-            # Of an array on another GPU, `copy` makes one on the current GPU.
-            return concrete(array).copy() if is_gpu_array(array) else self.xp.array(array)
+            return self.xp.array(array)
+
+    def _fetch(self, array: Array) -> Array:
+        """CuPy queues the copy on this GPU's stream, in no order with the work of the other."""
+        current_stream = self.xp.cuda.get_current_stream
+        with array.device:
+            array = array if array.flags.c_contiguous else array.copy()
+            written = current_stream().record()
+        with self.device:
+            current_stream().wait_event(written)
+            copy = array.copy()  # It is made on the current GPU.
+            copied = current_stream().record()
+        with array.device:
+            current_stream().wait_event(copied)
+        return copy
 
     def use(self) -> None:
         self.device.use()

@@ -5,7 +5,9 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
+from staticgraph.compiler.targets.cuda.executable import CudaTarget
 from staticgraph.devices.device import device_of
+from staticgraph.ir.families import Unsupported
 from staticgraph.testing import attr
 from tests.cuda.backends import to_host
 
@@ -115,6 +117,18 @@ def test_the_host_and_a_gpu(gpu, name):
         return drawn(rng, 0), gpu.xp.array(rng.integers(0, 3, 2)), drawn(rng, -1)[0]
 
     assert_decorating_changes_nothing(ONE_GPU[name], arguments)
+
+
+def test_the_interpreter_leaves_each_result_where_eager_mode_does(gpu, monkeypatch):
+    def refuse(*_):
+        raise Unsupported("as a test")
+
+    monkeypatch.setattr(CudaTarget, "compile", refuse)
+    with pytest.warns(sg.FallbackWarning, match="as a test"):
+        assert_decorating_changes_nothing(
+            lambda x, h: (x * 2, h * 2, np.zeros_like(x)),
+            lambda rng: (drawn(rng, 0), drawn(rng, -1)),
+        )
 
 
 @attr.multi_gpu(2)
