@@ -13,7 +13,7 @@ import numpy as np
 from staticgraph_kernels import transcendental
 from staticgraph_kernels.arithmetic import Lanes
 from staticgraph_kernels.description import DTYPES, itemsize
-from staticgraph_kernels.llvm import Function, Vector
+from staticgraph_kernels.llvm import Function, Vector, constant
 
 
 def cast(x: Lanes, dtype: str) -> Lanes:
@@ -33,6 +33,9 @@ def cast(x: Lanes, dtype: str) -> Lanes:
         return x.convert("sitofp" if source[0] == "i" else "uitofp", dtype)
     if source[0] != "f":
         return x.convert(("sext" if source[0] == "i" else "zext") if grows else "trunc", dtype)
+    if x.function.follows_cupy:
+        wide = dtype if itemsize(dtype) == 8 else f"{dtype[0]}4"
+        return cast(Lanes(x.function, x.function.saturate(x.vector, wide)), dtype)
     # Out of range the result is whatever the hardware gives, as in NumPy, and never poison.
     whole = x.convert("fptosi", "i8" if dtype in ("i8", "u4", "u8") else "i4").freeze()
     if dtype == "u8":
@@ -62,7 +65,7 @@ def _extremum(name: str, dtype: str, a: Lanes, b: Lanes) -> Lanes:
     if dtype[0] != "f":
         return beats(b, a).choose(b, a)
     keeps_a, keeps_b = signs_of_ties(name, dtype)
-    if keeps_a == keeps_b:
+    if keeps_a == keeps_b or a.function.follows_cupy:
         return a.intrinsic(name, b)
     a, b = (a, b) if keeps_a else (b, a)
     if _is_number(b):
@@ -137,6 +140,7 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "rint": lambda x: x.intrinsic("rint"),
     "round_to_bfloat16": lambda x: _bfloat16_bits(x).convert("bitcast", "f4"),
     "pair_in_bfloat16": lambda low, high: _bfloat16_bits(low) >> 16 | _bfloat16_bits(high),
+    "upper_half": lambda x: x.convert("bitcast", "u4") >> 16,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "exp": transcendental.exp,
     "expm1": transcendental.expm1,
@@ -176,9 +180,17 @@ def supports(op: str, dtypes: Sequence[str]) -> bool:
     return DTYPES.issuperset(dtypes) and (op in _OPERATIONS or op in ("cast", "uniform", *_EXTREMA))
 
 
+def _flushed(x: Vector) -> Vector:
+    """LLVM may fold a subnormal constant that the GPU would take for zero."""
+    is_subnormal = x.dtype == "f4" and x.known is not None and 0 < abs(x.known) < 2.0**-126
+    return constant(x.known * 0, "f4", x.lanes) if is_subnormal else x
+
+
 def apply(function: Function, op: str, dtype: str, operands: Sequence[Vector]) -> Vector:
     """Emit `op`. One-lane operands are repeated; float16 is computed in float32 and rounded."""
     lanes = max(operand.lanes for operand in operands)
+    if function.follows_cupy and op != "where":
+        operands = list(map(_flushed, operands))
     values = [Lanes(function, function.splat(operand, lanes)) for operand in operands]
     if op == "cast":
         return cast(values[0], dtype).vector

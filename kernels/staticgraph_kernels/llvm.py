@@ -71,6 +71,9 @@ def constants(values: Sequence[Any], dtype: str) -> Vector:
 class Function:
     """One function's text, and the declarations that it needs."""
 
+    follows_cupy = False
+    """Whether eager mode is CuPy, whose casts saturate and whose maximum puts 0 above -0."""
+
     def __init__(self, header: str) -> None:
         self.header = header
         self.declarations: dict[str, str] = {}
@@ -304,6 +307,12 @@ class Function:
 
     def lane(self, value: Vector, lane: Index = 0) -> str:
         return self.let(f"extractelement {value}, i64 {lane}")
+
+    def saturate(self, x: Vector, dtype: str) -> Vector:
+        """Convert floats to the nearest integers towards zero that `dtype` has."""
+        result = Vector("", dtype, x.lanes)
+        name = f"llvm.fpto{'s' if dtype[0] == 'i' else 'u'}i.sat.{result.suffix}.{x.suffix}"
+        return Vector(self.call(result.type, name, x), dtype, x.lanes)
 
     def library_call(self, name: str, *operands: Vector) -> Vector:
         """Apply a C maths function, such as "pow", to each lane."""

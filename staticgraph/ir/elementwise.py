@@ -128,15 +128,36 @@ class Divide(Elementwise):
         return -(gy / b) * a / b if wrt else gy / b
 
 
+def _are_floats_on_a_gpu(*arrays: Any) -> bool:
+    return array_module(*arrays) is not np and common_dtype("divmod", arrays).kind == "f"
+
+
+def _divmod_on_a_gpu(a: Any, b: Any) -> tuple[Array, Array]:
+    """CuPy rounds a / b before it takes the floor. NumPy and kernels go by the exact remainder."""
+    xp, dtype = array_module(a, b), common_dtype("divmod", (a, b))
+    a, b = (xp.asarray(x, dtype).astype(np.promote_types(dtype, "f"), copy=False) for x in (a, b))
+    rest, ratio = xp.fmod(a, b), a / b
+    wraps = (rest != 0) & ((b < 0) != (rest < 0))
+    quotient = xp.where(b == 0, ratio, xp.copysign(xp.rint((a - rest) / b - wraps), ratio))
+    rest = xp.copysign(xp.where(wraps, rest + b, rest), b)
+    return quotient.astype(dtype, copy=False), rest.astype(dtype, copy=False)
+
+
 @operation
 class FloorDivide(Stepwise):
     costly = True
+
+    def reference(self, a: Any, b: Any) -> Array:
+        return _divmod_on_a_gpu(a, b)[0] if _are_floats_on_a_gpu(a, b) else super().reference(a, b)
 
 
 @operation
 class Remainder(Elementwise):
     accepts = "fiu"
     costly = True
+
+    def reference(self, a: Any, b: Any) -> Array:
+        return _divmod_on_a_gpu(a, b)[1] if _are_floats_on_a_gpu(a, b) else super().reference(a, b)
 
     def vjp(self, wrt: int, gy: Any, y: Any, a: Any, b: Any) -> Value:
         return -gy * floor_divide(a, b) if wrt else gy

@@ -1,9 +1,13 @@
 """The two ways to run CUDA kernels: compiled for the host, and on a GPU."""
 
+import os
+
 import numpy as np
 
 from staticgraph.compiler import compile_graph
 from staticgraph.ir import trace
+
+IS_SIMULATED = "simulated_gpu" in os.environ.get("PYTHONPATH", "")
 
 
 def to_host(array):

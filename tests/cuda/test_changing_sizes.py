@@ -8,8 +8,9 @@ import pytest
 
 from staticgraph.compiler import compile_family
 from staticgraph.ir import Spec, ops, trace
-from staticgraph.ir.families import generalize, numbers_of
-from staticgraph_kernels.cuda import emulator, library
+from staticgraph.ir.families import Unsupported, generalize, numbers_of
+from staticgraph.ir.reductions import Contract
+from staticgraph_kernels.cuda import blas, emulator, library
 from tests.compiler.changing_models import (
     ConvolutionalNetwork,
     MessagePassing,
@@ -55,3 +56,29 @@ def test_sizes_far_beyond_the_examples_need_no_new_code(backend, in_order, monke
         wanted = x.T @ y, (x.T @ y).sum(0), np.equal.outer(range(7), rows).astype("f4") @ x
         for ours, theirs in zip(got, wanted, strict=True):
             np.testing.assert_array_equal(to_host(ours), theirs)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_cublas_takes_sizes_and_addresses_that_change(backend, precision, monkeypatch):
+    """The square of the weights keeps its sizes, but moves in the arena with the rest."""
+    product = Contract("mk", "kn", "mn", precision)
+
+    def function(x, w):
+        y = product(x, product(w, w))
+        return y, Contract("km", "kn", "mn", precision)(x, y)
+
+    def draw(rows):
+        rng = np.random.default_rng(rows)
+        return [rng.integers(-1, 2, shape).astype("f") for shape in ((rows, 12), (12, 12))]
+
+    monkeypatch.setattr(blas, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(blas, "_NARROWEST", 8)
+    family = generalize(trace(function, *draw(20)), [numbers_of(trace(function, *draw(31)))])
+    code = compile_family(family, list(map(backend.send, draw(20))))
+    assert str(code).count(f"by cuBLAS in {precision}") == 3
+    for rows in 20, 1, 77, 8:
+        found = code.bind([rows])(list(map(backend.send, draw(rows))))
+        for ours, theirs in zip(found, function(*draw(rows)), strict=True):
+            np.testing.assert_array_equal(to_host(ours), theirs)
+    with pytest.raises(Unsupported):
+        code.bind([0])

@@ -25,6 +25,8 @@ RECORDED = {
     "where": lambda xp, x: xp.where(x > 0, x, xp.zeros_like(x)),
     "ufuncs": lambda xp, x: xp.maximum(xp.exp(x), 1),
     "an operator of CuPy's": lambda xp, x: xp.ones(4, "f") * x,
+    "a comparison of CuPy's": lambda xp, x: (xp.arange(3) == x.argmax(1), xp.zeros(4, "f") < x),
+    "size": lambda xp, x: x * xp.size(x * 2),
     "norm": lambda xp, x: xp.linalg.norm(x),
 }
 READ = {
@@ -35,6 +37,8 @@ READ = {
     "a host array's like": lambda xp, x: xp.zeros_like(sg.as_variable(x.get()).array),
     "a ufunc with out": lambda xp, x: (xp.exp(x, out=x * 1), xp.add(x, 1, xp.empty((3, 4), "f"))),
     "a ufunc of a host scalar": lambda xp, x: xp.exp(sg.as_variable(x.get()).array.sum()),
+    "a method with out": lambda xp, x: xp.ones((2, 3, 4), "f").sum(0, out=x * 1),
+    "choose": lambda xp, x: xp.zeros((3, 4), "i").choose(xp.stack([x, x * 2])),
     "add.at": added_at,
     "into a buffer": into_a_buffer,
 }
@@ -61,6 +65,12 @@ def test_cupy_by_name_is_replayed_unless_it_draws_numbers(gpu):
     x = gpu.xp.ones(1)
     assert len({float(pure(x)) + noisy(x).item() for _ in range(5)}) == 5
     assert sg.stats(pure).replays > sg.stats(pure).followed
+
+
+def test_a_view_that_does_not_hold_its_array_is_not_overwritten(gpu):
+    double, window = sg.static_graph(lambda x: x * 2), gpu.xp.lib.stride_tricks.as_strided
+    kept = [window(double(gpu.xp.full(4, i, "f")), (2,), (8,)) for i in range(5)]
+    assert [view.tolist() for view in kept] == [[2 * i] * 2 for i in range(5)]
 
 
 def test_cupy_is_left_as_it_was(gpu):

@@ -19,6 +19,13 @@ template <class R, class... A> constexpr long long digits(R (*)(A...)) {
     return number;
 }
 """
+# For C++ the header overloads this one, so its type has to be spelt out.
+GEMM = "cublasGemmStridedBatchedEx"
+EXPORTED_GEMM = f"""static_cast<cublasStatus_t (*)(
+    cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int, const void*,
+    const void*, cudaDataType, int, long long, const void*, cudaDataType, int, long long,
+    const void*, void*, cudaDataType, int, long long, int, cublasComputeType_t, cublasGemmAlgo_t
+)>({GEMM})"""
 
 
 def require(header, facts):
@@ -35,12 +42,13 @@ def require(header, facts):
 def simulated_prototypes(for_cublas):
     """On a real GPU there are none, and the real libraries judge the calls."""
     facts = {}
-    for name, function in getattr(sys.modules.get("cupy._libraries"), "prototypes", {}).items():
+    for name, function in getattr(sys.modules.get("cupy._driver"), "prototypes", {}).items():
         if name.startswith("cublas") == for_cublas:
             classes = [
                 2 if kind._type_ not in tuple("iIlLqQ") else int(ctypes.sizeof(kind) == 8)
                 for kind in function._argtypes_
             ]
+            name = EXPORTED_GEMM if name == GEMM else name
             facts[f"digits({name})"] = int("".join(map(str, [1, *classes])), 3)
     return facts
 
@@ -55,6 +63,7 @@ def test_the_driver_is_called_as_its_header_says(gpu):
     }  # fmt: skip
     facts = {
         "CUDA_ERROR_NOT_READY": driver._NOT_READY,
+        "CU_EVENT_DISABLE_TIMING": driver._NO_TIMING,
         "CU_STREAM_NON_BLOCKING": driver._NON_BLOCKING,
         "(CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP)": driver._PORTABLE_AND_MAPPED,
         "CU_STREAM_CAPTURE_MODE_RELAXED": driver._CAPTURE_RELAXED,
@@ -72,8 +81,9 @@ def test_cublas_is_called_as_its_header_says(gpu):
     from staticgraph_kernels.cuda import driver
 
     facts = {
-        "CUBLAS_DEFAULT_MATH": driver._BLAS_DEFAULT_MATH,
-        "CUBLAS_TF32_TENSOR_OP_MATH": driver._BLAS_TF32_MATH,
+        **{f"CUDA_R_{x}": getattr(driver, f"_R_{x}") for x in ("32F", "64F", "16BF")},
+        **{f"CUBLAS{x}": getattr(driver, x) for x in vars(driver) if x.startswith("_COMPUTE")},
+        "CUBLAS_GEMM_DEFAULT": driver._BLAS_DEFAULT_ALGORITHM,
         "CUBLAS_OP_N": int(False),
         "CUBLAS_OP_T": int(True),
     }

@@ -5,11 +5,15 @@ import os
 import numpy as np
 import pytest
 
+import staticgraph as sg
 from staticgraph.compiler.targets.cuda import tasks as cuda_tasks
 from staticgraph.ir import elementwise, ops
+from staticgraph.ir.reductions import Contract
 from staticgraph_kernels.cuda import blas, library, tiling
+from staticgraph_kernels.cuda.thread import Gpu
 from tests.compiler.random_graphs import check_program
 from tests.compiler.targets.cpu.test_maths import MOST_ULPS, edges, exact, samples
+from tests.cuda.backends import to_host
 
 PROGRAMS = int(os.environ.get("STATICGRAPH_TEST_PROGRAMS", 320))
 BATCHES = 16
@@ -153,6 +157,11 @@ def test_scatter_add(backend, dtype, in_order, monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", MOST_ULPS)
 def test_maths_error(backend, name, dtype):
     x = np.concatenate([samples(dtype)[::20], edges(dtype)])
+    tiny = np.finfo(dtype).tiny
+    if backend.xp is not np:  # A GPU flushes subnormals, as `test_edges.py` checks.
+        with np.errstate(all="ignore"):
+            sizes = np.abs([x, exact(name, x)])
+        x = x[~((sizes > 0) & (sizes < tiny * 2**12)).any(0)]
     (got,) = backend.run(getattr(elementwise, name), x)
     with np.errstate(all="ignore"):
         wanted = exact(name, x)
@@ -161,3 +170,50 @@ def test_maths_error(backend, name, dtype):
         ulps = np.abs(got - wanted)[finite] / np.spacing(np.abs(rounded[finite]))
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     assert ulps.max() <= max(2, MOST_ULPS[name][dtype == "f8"]) + 1
+
+
+def bfloat16_product(subscripts):
+    left, right, result = subscripts.replace("->", ",").split(",")
+    return lambda a, b: ops.absolute(Contract(left, right, result, "bfloat16")(a, b))
+
+
+@pytest.mark.parametrize(
+    "subscripts", ["mk,kn->mn", "kbm,bnk->bnm", "pkqm,qnpk->mn", "bpmk,pbnk->mpbn"]
+)
+def test_bfloat16_products_go_to_tensor_cores(backend, subscripts, monkeypatch):
+    monkeypatch.setattr(blas, "_FEWEST_PRODUCTS", 1)
+    sizes, rng = {"b": 2, "p": 3, "q": 2, "m": 67, "n": 70, "k": 65}, np.random.default_rng(0)
+    letters, function = subscripts.split("->")[0].split(","), bfloat16_product(subscripts)
+    arrays = [rng.standard_normal([*map(sizes.get, axes)], "f") for axes in letters]
+    executable = backend.compiled(function, *arrays)
+    np.testing.assert_allclose(executable(arrays)[0], function(*arrays), 0, 1e-4)
+    assert "by cuBLAS in bfloat16" in str(executable)
+
+
+def test_a_bfloat16_convolution_uses_tensor_cores(backend, monkeypatch, capsys):
+    monkeypatch.setattr(blas, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(blas, "_NARROWEST", 8)
+
+    def step(x, W):
+        x, W = sg.Variable(x), sg.Variable(W)
+        with sg.using_config("matmul_precision", "bfloat16"):
+            y = sg.functions.convolution_2d(x, W, pad=1)
+        return [z.array for z in (y, *sg.grad([y], [x, W], [y.array]))]
+
+    decorated, arrays = (
+        sg.static_graph(step),
+        (whole_numbers(2, 5, 7, 6), whole_numbers(9, 5, 3, 3)),
+    )
+    for found, wanted in zip(decorated(*map(backend.send, arrays)), step(*arrays), strict=True):
+        np.testing.assert_array_equal(to_host(found), wanted)
+    sg.explain(decorated)
+    assert capsys.readouterr().out.count("by cuBLAS in bfloat16") == 3
+
+
+def test_an_older_gpu_multiplies_rounded_operands_in_float32(host, monkeypatch):
+    monkeypatch.setattr(blas, "_FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(Gpu, "multiplies_bfloat16", False)
+    a, function = np.random.default_rng(0).random((130, 130), "f"), bfloat16_product("mk,kn->mn")
+    executable = host.compiled(function, a, a)
+    np.testing.assert_allclose(executable([a, a])[0], function(a, a), 1e-5)
+    assert "by cuBLAS in float32" in str(executable)

@@ -12,7 +12,7 @@ from staticgraph.compiler import Rejected, compile_graph
 from staticgraph.ir import Graph, ops, trace
 from staticgraph_kernels.cuda import emulator
 from tests.compiler.random_graphs import RandomProgram
-from tests.cuda.backends import to_host
+from tests.cuda.backends import IS_SIMULATED, to_host
 
 
 def counting_update(backend, size=5):
@@ -144,7 +144,7 @@ def test_threads_run_one_schedule_at_once(backend):
 
 
 def test_runs_are_ordered_with_the_callers_stream(gpu):
-    cupy, x = gpu.xp, gpu.xp.zeros((2000, 2000), "f")
+    cupy, x = gpu.xp, gpu.xp.zeros((2000, 20 if IS_SIMULATED else 2000), "f")
     executable = compile_graph(trace(lambda x: ops.sum(ops.max(x, 1) + 1), x), [x])
     for stream in (
         cupy.cuda.Stream(non_blocking=True),

@@ -56,3 +56,16 @@ def test_training_on_the_device_is_eager_modes(gpu, is_inside):
         return np.concatenate([to_host(p.array).ravel() for _, p in sorted(model.namedparams())])
 
     np.testing.assert_allclose(train(sg.static_graph), train(lambda f: f), 1e-3, 1e-4)
+
+
+def test_a_scan_with_changing_lengths_is_the_cpus(gpu):
+    """The host queues more passes than its ring of uploads holds."""
+
+    def last(xs):
+        return F.scan(lambda h, x: (F.tanh(h) + x, h), xs[0], xs)[0].array
+
+    decorated = sg.static_graph(last)
+    for length in 5, 9, 7, 150, 3:
+        xs = np.random.default_rng(length).standard_normal((length, 4), "f")
+        np.testing.assert_allclose(decorated(gpu.send(xs)).get(), last(xs), 1e-4, 1e-5)
+    assert sg.stats(decorated).traces <= 3

@@ -1,14 +1,16 @@
-"""Large plain contractions, in the terms that cuBLAS takes."""
+"""Large contractions, in the terms that cuBLAS takes."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from staticgraph_kernels.cuda.tiling import Matrices, Side
+from staticgraph_kernels.cuda.thread import Gpu
+from staticgraph_kernels.cuda.tiling import Matrices, Side, as_matrices
 from staticgraph_kernels.description import Contract
 
 _FEWEST_PRODUCTS = 1 << 30
 _NARROWEST = 128
+_MOST_UNFOLDED = 1 << 27
 _LARGEST_INT = 2**31 - 1
 
 
@@ -16,21 +18,21 @@ class Matrix(NamedTuple):
     """A batch of column-major matrices."""
 
     transposed: bool
-    pitch: int
-    batch_stride: int
+    pitch: Any
+    batch_stride: Any
 
 
 class Gemm(NamedTuple):
     """Operands: c[batch, n, m] in C order, a and b, where c = a[m, k] @ b[k, n] in column-major."""
 
-    batch: int
-    m: int
-    n: int
-    k: int
+    batch: Any
+    m: Any
+    n: Any
+    k: Any
     a: Matrix
     b: Matrix
-    dtype: str
-    tf32: bool
+    precision: str
+    """One of "float64", "float32", "tf32" or "bfloat16". The last takes operands of 16 bits."""
 
 
 class GemmCall(NamedTuple):
@@ -38,18 +40,24 @@ class GemmCall(NamedTuple):
     addresses: tuple[int, ...]
 
 
-def suits_blas(kernel: Contract, matrices: Matrices, tf32: bool) -> bool:
-    """Tell whether a product is so large that a fused epilogue saves less than cuBLAS gains."""
-    rows, columns = matrices.rows, matrices.columns
+def precision_for(kernel: Contract, gpu: Gpu, tf32: bool) -> str | None:
+    """Return how cuBLAS is to multiply, or None if a fused epilogue saves more than it gains."""
+    matrices = as_matrices(kernel)
+    precision = "float64" if matrices.dtype == "f8" else "tf32" if tf32 else "float32"
+    if kernel.precision == "bfloat16" and gpu.multiplies_bfloat16:
+        precision = "bfloat16"
+    rows, columns, is_fast = matrices.rows, matrices.columns, precision in ("tf32", "bfloat16")
     sizes = rows.extent, columns.extent, matrices.depth
-    products = matrices.batch * sizes[0] * sizes[1] * sizes[2]
-    return (
-        kernel.a.dtype != "f2"
-        and len(rows.axes) == len(columns.axes) == len(kernel.depth) == 1
-        and len(matrices.batch_axes) <= 1
-        and _NARROWEST >> tf32 <= min(sizes) <= max(*sizes, matrices.batch) <= _LARGEST_INT
-        and products >= _FEWEST_PRODUCTS >> 3 * tf32
+    is_large = (
+        _NARROWEST >> is_fast <= min(sizes) <= max(*sizes, matrices.batch) <= _LARGEST_INT
+        and matrices.batch * sizes[0] * sizes[1] * sizes[2] >= _FEWEST_PRODUCTS >> 3 * is_fast
     )
+    is_plain = len(rows.axes) == len(columns.axes) == len(kernel.depth) == 1
+    is_plain &= len(matrices.batch_axes) <= 1
+    # Narrowing copies the operands anyway, so it may as well unfold a convolution's windows.
+    unfolded = matrices.batch * (rows.extent + columns.extent) * matrices.depth
+    can_copy = precision == "bfloat16" and unfolded <= _MOST_UNFOLDED
+    return precision if kernel.a.dtype != "f2" and is_large and (is_plain or can_copy) else None
 
 
 def as_matrix(matrices: Matrices, side: Side, first: bool) -> Matrix | None:

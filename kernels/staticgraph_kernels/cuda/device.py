@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Protocol
@@ -33,6 +33,9 @@ class Queue(Protocol):
 
     def submit(self, recording: Any, upload: bool) -> None:
         """Start a recording after the caller's earlier work. The call block is free on return."""
+
+    def multiplier(self) -> Callable[[GemmCall], None]:
+        """Return a function that queues a product after the last submission."""
 
     def replace_spare(self, size: int) -> Any:
         """Return a device array of bytes, in place of the last one. The queue must be idle."""

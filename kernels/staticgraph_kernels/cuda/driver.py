@@ -34,8 +34,18 @@ _PER_THREAD_STREAM = 2
 _PORTABLE_AND_MAPPED = 3
 _CAPTURE_RELAXED = 2
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
-_BLAS_DEFAULT_MATH, _BLAS_TF32_MATH = 0, 3
+_NO_TIMING = 2
+_R_32F, _R_64F, _R_16BF = 0, 1, 14
+_COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32F_FAST_TF32 = 68, 70, 77
+_BLAS_TYPES = {  # Of the operands, of the result and of the arithmetic.
+    "float64": (_R_64F, _R_64F, _COMPUTE_64F),
+    "float32": (_R_32F, _R_32F, _COMPUTE_32F),
+    "tf32": (_R_32F, _R_32F, _COMPUTE_32F_FAST_TF32),
+    "bfloat16": (_R_16BF, _R_32F, _COMPUTE_32F),
+}
+_BLAS_DEFAULT_ALGORITHM = -1
 _BLAS_WORKSPACE_BYTES = 32 << 20
+_MOST_COPIES, _STAGED_BYTES = 32, 128 << 10  # In each half of the ring of uploads.
 _FIRST_TO_CAPTURE_OVERLAP = 12030
 
 _cuda = ctypes.CDLL(system.CUDA_DRIVER)
@@ -101,27 +111,60 @@ class _Blas:
 
     def multiply(self, call: GemmCall, stream: c_void_p) -> None:
         gemm, handle, (c, a, b) = call.gemm, self._handle, map(c_void_p, call.addresses)
-        letter, number = ("D", ctypes.c_double) if gemm.dtype == "f8" else ("S", ctypes.c_float)
+        operands, result, arithmetic = _BLAS_TYPES[gemm.precision]
+        number = ctypes.c_double if result == _R_64F else ctypes.c_float
         self._call("cublasSetStream_v2", handle, stream)  # This resets the workspace.
         workspace = c_void_p(self.workspace.data.ptr), c_size_t(_BLAS_WORKSPACE_BYTES)
         self._call("cublasSetWorkspace_v2", handle, *workspace)
         self._call(
-            "cublasSetMathMode", handle, _BLAS_TF32_MATH if gemm.tf32 else _BLAS_DEFAULT_MATH
-        )
-        self._call(
-            f"cublas{letter}gemmStridedBatched",
+            "cublasGemmStridedBatchedEx",
             *(handle, int(gemm.a.transposed), int(gemm.b.transposed), gemm.m, gemm.n, gemm.k),
-            *(byref(number(1)), a, gemm.a.pitch, c_int64(gemm.a.batch_stride)),
-            *(b, gemm.b.pitch, c_int64(gemm.b.batch_stride)),
-            *(byref(number(0)), c, gemm.m, c_int64(gemm.m * gemm.n), gemm.batch),
+            *(byref(number(1)), a, operands, gemm.a.pitch, c_int64(gemm.a.batch_stride)),
+            *(b, operands, gemm.b.pitch, c_int64(gemm.b.batch_stride)),
+            *(byref(number(0)), c, result, gemm.m, c_int64(gemm.m * gemm.n)),
+            *(gemm.batch, arithmetic, _BLAS_DEFAULT_ALGORITHM),
         )
+
+
+def _pinned(size: int, undo: list[Callable[[], Any]]) -> int:
+    """Return the address of new host memory. Under unified addressing it is the device's too."""
+    memory = _made_by("cuMemHostAlloc", c_size_t(size), _PORTABLE_AND_MAPPED)
+    undo.append(functools.partial(_cuda.cuMemFreeHost, memory))
+    return memory.value or 0
+
+
+class _Uploads:
+    """Sends a block that the host goes on changing.
+
+    The driver may read a copy's source at any time until the copy is done, even pageable memory.
+    So each is sent from a ring, either half of which is reused once an event has passed.
+    """
+
+    def __init__(self, block: np.ndarray, target: int, undo: list[Callable[[], Any]]) -> None:
+        self._block, self._source, self._size = block, block.ctypes.data, c_size_t(block.size)
+        self._target, self._turn = c_uint64(target), 0
+        self._copies = min(_MOST_COPIES, max(1, _STAGED_BYTES // block.size))
+        start = _pinned(2 * self._copies * block.size, undo)
+        self._ring = [c_void_p(start + i * block.size) for i in range(2 * self._copies)]
+        self._events = [_made_by("cuEventCreate", _NO_TIMING) for _ in range(2)]
+        undo += [functools.partial(_cuda.cuEventDestroy_v2, event) for event in self._events]
+
+    def send(self, stream: c_void_p) -> None:
+        half, place = divmod(self._turn, self._copies)
+        if place == 0:
+            _call("cuEventSynchronize", self._events[half])
+        ctypes.memmove(copy := self._ring[self._turn], self._source, self._block.size)
+        _call("cuMemcpyHtoDAsync_v2", self._target, copy, self._size, stream)
+        if place == self._copies - 1:
+            _call("cuEventRecord", self._events[half], stream)
+        self._turn = (self._turn + 1) % len(self._ring)
 
 
 class _Queue:
     def __init__(
         self, device: Driver, arena_bytes: int, call_block: np.ndarray, checks: int
     ) -> None:
-        self._device, self._call_block = device, call_block
+        self._device = device
         self._undo: list[Callable[[], Any]] = []
         # Launches may outlive this object, so the device lets go of things when it is next idle.
         weakref.finalize(self, device.abandoned.extend, self._undo).atexit = False
@@ -129,15 +172,13 @@ class _Queue:
             device.release_abandoned()
             self.arena = cupy.empty(arena_bytes + call_block.size, np.uint8)
             self._stream = device.stream()
-            words = _made_by("cuMemHostAlloc", c_size_t(8 * checks + 8), _PORTABLE_AND_MAPPED)
-            self._undo.append(functools.partial(_cuda.cuMemFreeHost, words))
-        self.call_address = self.arena.data.ptr + arena_bytes
-        self.verdict_address = words.value or 0  # Under unified addressing, the device's too.
+            self.call_address = self.arena.data.ptr + arena_bytes
+            self._uploads = _Uploads(call_block, self.call_address, self._undo)
+            self.verdict_address = _pinned(8 * checks + 8, self._undo)
         mapped = (c_int64 * (checks + 1)).from_address(self.verdict_address)
         self.verdicts = np.frombuffer(memoryview(mapped), np.int64)[:checks]
         self.verdicts[:] = self.code_bytes = 0
-        self._upload = c_uint64(self.call_address), c_void_p(call_block.ctypes.data)
-        self._upload_size, self._handle = c_size_t(call_block.size), c_void_p(self._stream[0])
+        self._handle = c_void_p(self._stream[0])
         self._blas: _Blas | None = None
         self._holds_memory = False
         self._spare: list[Any] = []
@@ -149,6 +190,21 @@ class _Queue:
             self.code_bytes += len(ptx)
             return _made_by("cuModuleGetFunction", module, ENTRY.encode())
 
+    def _own_blas(self) -> _Blas:
+        if self._blas is None:
+            with self._device.current():
+                self._blas = _Blas()
+            self._undo.append(self._blas.destroyer())
+        return self._blas
+
+    def multiplier(self) -> Callable[[GemmCall], None]:
+        self._own_blas()  # Its workspace is taken on the same stream as the arena.
+        return self._multiply
+
+    def _multiply(self, call: GemmCall) -> None:
+        with self._device.current():
+            self._own_blas().multiply(call, self._handle)
+
     def record(self, commands: Sequence[Command]) -> Callable[[c_void_p], int]:
         gpu, cache = self._device.gpu, DiskCache()
         distinct = dict.fromkeys(c.parts for c in commands if isinstance(c, Launch))
@@ -156,10 +212,8 @@ class _Queue:
             loaded = pool.map(self._load, (ptx_of(parts, gpu, cache) for parts in distinct))
             functions = dict(zip(distinct, loaded, strict=True))
         with self._device.current():
-            if self._blas is None and any(isinstance(c, GemmCall) for c in commands):
-                self._blas = _Blas()
-                self._undo.append(self._blas.destroyer())
-            issue = functools.partial(_issue, commands, functions, self._blas, self._device)
+            blas = self._own_blas() if any(isinstance(c, GemmCall) for c in commands) else None
+            issue = functools.partial(_issue, commands, functions, blas, self._device)
             try:
                 graph = _captured(issue)
             except CudaError as error:
@@ -174,9 +228,8 @@ class _Queue:
         try:
             if (stream := device.stream()) != self._stream:
                 self._move_to(stream)
-            if upload:  # From pageable memory, the driver takes its copy before it returns.
-                status = _cuda.cuMemcpyHtoDAsync_v2(*self._upload, self._upload_size, self._handle)
-                _check(status, "cuMemcpyHtoDAsync")
+            if upload:
+                self._uploads.send(self._handle)
             _check(recording(self._handle), "cuGraphLaunch")
         finally:
             _cuda.cuCtxPopCurrent_v2(None)

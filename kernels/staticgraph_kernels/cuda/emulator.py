@@ -24,7 +24,6 @@ from staticgraph_kernels.cuda.blas import GemmCall, Matrix
 from staticgraph_kernels.cuda.device import Command
 from staticgraph_kernels.cuda.launch import Launch, Part, emit_launch, grid_size
 from staticgraph_kernels.cuda.thread import THREADS, WARP, Gpu, Thread
-from staticgraph_kernels.description import itemsize
 from staticgraph_kernels.llvm import Function, Vector, module_text
 
 _POISON = 0xFF
@@ -34,9 +33,9 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 class _HostThread(Thread):
     index, launch_block, shared_start = "%index", "%block", "%shared"
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: Gpu) -> None:
         parameters = "ptr %words, i64 %block, i64 %index, ptr %shared, ptr %board, ptr %faults"
-        super().__init__(f"internal ptr @thread({parameters}) presplitcoroutine nounwind")
+        super().__init__(f"internal ptr @thread({parameters}) presplitcoroutine nounwind", gpu)
         token = self.call("token", "llvm.coro.id", "i32 64", *["ptr null"] * 3)
         # Windows has no `aligned_alloc`. The address to free lies just before the frame.
         size = self.affine([(self.call("i64", "llvm.coro.size.i64"), 1)], 64)
@@ -155,7 +154,7 @@ def _compile(parts: tuple[Part, ...], gpu: Gpu, cache: DiskCache) -> Compiled:
     key = key_for("emulated", parts, gpu, llvm.get_process_triple(), cpu_model())
     symbol, code = f"launch_{key}", cache.read(key)
     if code is None:
-        thread, machine = _HostThread(), _machine()
+        thread, machine = _HostThread(gpu), _machine()
         emit_launch(thread, parts, gpu)
         thread.end()
         module = llvm.parse_assembly(module_text(thread, _grid(symbol, thread.shared_bytes)))
@@ -171,17 +170,24 @@ def _compile(parts: tuple[Part, ...], gpu: Gpu, cache: DiskCache) -> Compiled:
 
 def _multiply(call: GemmCall) -> None:
     """Do what cuBLAS's manual says that it does with these arguments."""
-    gemm, size = call.gemm, itemsize(call.gemm.dtype)
+    gemm = call.gemm
+    dtype = np.dtype("f8" if gemm.precision == "float64" else "f4")
 
-    def matrices(address: int, matrix: Matrix, rows: int, columns: int) -> np.ndarray:
-        steps = (matrix.pitch, 1) if matrix.transposed else (1, matrix.pitch)
-        first = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), gemm.dtype)
+    def matrices(address: int, kind: Any, matrix: Matrix, rows: int, columns: int) -> np.ndarray:
+        steps, size = (matrix.pitch, 1) if matrix.transposed else (1, matrix.pitch), kind.itemsize
+        first = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), kind)
         strides = [size * step for step in (matrix.batch_stride, *steps)]
         return np.lib.stride_tricks.as_strided(first, (gemm.batch, rows, columns), strides)
 
+    def factor(address: int, *layout: Any) -> np.ndarray:
+        if gemm.precision != "bfloat16":
+            return matrices(address, dtype, *layout)
+        return (matrices(address, np.dtype("u2"), *layout).astype("u4") << 16).view(dtype)
+
     c, a, b = call.addresses
-    product = matrices(a, gemm.a, gemm.m, gemm.k) @ matrices(b, gemm.b, gemm.k, gemm.n)
-    matrices(c, Matrix(False, gemm.m, gemm.m * gemm.n), gemm.m, gemm.n)[...] = product
+    with np.errstate(all="ignore"):
+        product = factor(a, gemm.a, gemm.m, gemm.k) @ factor(b, gemm.b, gemm.k, gemm.n)
+    matrices(c, dtype, Matrix(False, gemm.m, gemm.m * gemm.n), gemm.m, gemm.n)[...] = product
 
 
 def _run(entry: Any, words: np.ndarray, blocks: int) -> None:
@@ -225,6 +231,9 @@ class _Queue:
             for action in recording:
                 action()
 
+    def multiplier(self) -> Callable[[GemmCall], None]:
+        return _multiply
+
     def replace_spare(self, size: int) -> np.ndarray:
         spare = aligned_bytes(size)
         spare[:] = _POISON
@@ -242,7 +251,7 @@ class Emulator:
     to_host = staticmethod(np.asarray)
 
     def __init__(self, gpu: Gpu | None = None) -> None:
-        self.gpu = gpu or Gpu()
+        self.gpu = gpu or Gpu(follows_cupy=False)
 
     def holds(self, array: Any) -> bool:
         return isinstance(array, np.ndarray)

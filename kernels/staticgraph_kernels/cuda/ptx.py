@@ -21,14 +21,19 @@ ENTRY = "staticgraph_launch"
 _TRIPLE = "nvptx64-nvidia-cuda"
 _KNOWN_CAPABILITIES = (60, 70, 75, 80, 90)  # A driver compiles PTX for any later GPU too.
 _MATHS = "__nv_"
+# CuPy builds all its kernels with -ftz=true. The flag says the same to libdevice.
+_FLUSHING = '"denormal-fp-math-f32"="preserve-sign,preserve-sign"'
+_FLAGS = '!llvm.module.flags = !{!0}\n!0 = !{i32 4, !"nvvm-reflect-ftz", i32 1}'
+_WHOLE_TYPES = {"i4": "i", "u4": "ui", "i8": "ll", "u8": "ull"}
 
 
 class _GpuThread(Thread):
     def __init__(self, words: int, gpu: Gpu) -> None:
         parameters = ", ".join(f"i64 %word{number}" for number in range(words))
-        limits = f'"nvvm.maxntid"="{THREADS}" "nvvm.minctasm"="2"'
-        super().__init__(f"ptx_kernel void @{ENTRY}({parameters}) convergent nounwind {limits}")
-        self.gpu = gpu
+        options = f'"nvvm.maxntid"="{THREADS}" "nvvm.minctasm"="2" {_FLUSHING}'
+        super().__init__(
+            f"ptx_kernel void @{ENTRY}({parameters}) convergent nounwind {options}", gpu
+        )
         index, block = (
             self.call("i32", f"llvm.nvvm.read.ptx.sreg.{x}.x") for x in ("tid", "ctaid")
         )
@@ -57,6 +62,13 @@ class _GpuThread(Thread):
 
     def ballot(self, condition: str) -> str:
         return self.call("i32", "llvm.nvvm.vote.ballot.sync", "i32 -1", f"i1 {condition}")
+
+    def saturate(self, x: Vector, dtype: str) -> Vector:
+        """With the instruction that NVRTC uses, so that NaN too gives what it does in CuPy."""
+        name = f"llvm.nvvm.{'f' if x.dtype == 'f4' else 'd'}2{_WHOLE_TYPES[dtype]}.rz"
+        lanes = [f"{element_type(x.dtype)} {self.lane(x, lane)}" for lane in range(x.lanes)]
+        wholes = [self.call(element_type(dtype), name, lane) for lane in lanes]
+        return self.join([self.from_scalar(whole, dtype) for whole in wholes])
 
     def library_call(self, name: str, *operands: Vector) -> Vector:
         dtype, lanes = operands[0].dtype, operands[0].lanes
@@ -117,7 +129,7 @@ def _emit(parts: tuple[Part, ...], gpu: Gpu) -> str:
     thread.do("ret void")
     shared = f"[{max(thread.shared_bytes, 1)} x i8] undef, align {ALIGNMENT}"
     module = llvm.parse_assembly(
-        f"@shared = internal addrspace(3) global {shared}\n{module_text(thread)}"
+        f"@shared = internal addrspace(3) global {shared}\n{module_text(thread)}\n{_FLAGS}"
     )
     module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
     if any(name.startswith(_MATHS) for name in thread.declarations):

@@ -29,6 +29,12 @@ class Gpu(NamedTuple):
 
     capability: int = 90
     processors: int = 132
+    follows_cupy: bool = True
+    """Whether eager mode is CuPy, with CUDA's rules at the edges. If emulated, it is NumPy."""
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return self.capability >= 80
 
     @property
     def overlaps_launches(self) -> bool:
@@ -49,8 +55,9 @@ class Thread(Function):
     launch_block: Index
     shared_start: str
 
-    def __init__(self, header: str) -> None:
+    def __init__(self, header: str, gpu: Gpu) -> None:
         super().__init__(header)
+        self.gpu, self.follows_cupy = gpu, gpu.follows_cupy
         self.block: Index = 0
         """Among the blocks of the kernel that is being written."""
         self.launched = 1

@@ -19,7 +19,11 @@ from staticgraph.capture.tracing.tracer import Tracer, dispatch
 from staticgraph.support.arrays import loaded_cupy
 
 _CONVERSIONS = ("array", "asarray", "asanyarray", "ascontiguousarray", "asfortranarray", "matmul")
-_METHODS = ("__setitem__", "__matmul__", "dot", "take")
+_COMPARISONS = "__lt__", "__le__", "__gt__", "__ge__", "__eq__", "__ne__"
+_METHODS = """
+    __matmul__ __setitem__ all any argmax argmin choose clip compress cumprod cumsum dot fill max
+    mean min prod ptp put repeat round searchsorted std sum take trace var
+"""
 _NEED_NO_VALUES = (*numpy_rules.NEED_NO_VALUES, np.result_type, np.can_cast)
 
 _lock = threading.Lock()
@@ -46,7 +50,10 @@ def _shadow(function: Callable[..., Any], rule: Any) -> Callable[..., Any]:
 @functools.cache
 def _places(cupy: Any) -> list[tuple[Any, str, Any]]:
     """Return the owner, the name and the rule of each function that may refuse a tracer."""
-    places: list[tuple[Any, str, Any]] = [(cupy.ndarray, name, None) for name in _METHODS]
+    places: list[tuple[Any, str, Any]] = [(cupy, "size", np.size)]
+    places += [(cupy.ndarray, name, None) for name in _METHODS.split()]
+    for name, ufunc in zip(_COMPARISONS, numpy_rules.COMPARISONS, strict=True):
+        places.append((cupy.ndarray, name, numpy_rules.OPERATORS[ufunc]))
     for ours, theirs in ((cupy, np), (cupy.linalg, np.linalg), (cupy.fft, np.fft)):
         for name, twin in vars(theirs).items():
             takes_arrays = type(twin) is type(np.stack) or name in _CONVERSIONS

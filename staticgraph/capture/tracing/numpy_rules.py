@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from staticgraph.capture.origins import called_by_user
+from staticgraph.capture.tracing import cupy_rules
 from staticgraph.capture.tracing.aliasing import reshaping_copies
 from staticgraph.capture.tracing.trace import is_traced_dtype
 from staticgraph.errors import InvalidType
@@ -113,7 +114,8 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
         converted = [_converted(x, dtype) for x in operands]
         if ufunc is unpatched.power:
             converted[0] = _base_of_power(converted, args, is_operator)
-        result = function(*converted)
+        by_cupy = dtype.kind == "f" and ufunc in cupy_rules.UFUNCS and any(map(is_gpu_array, args))
+        result = (cupy_rules.UFUNCS[ufunc] if by_cupy else function)(*converted)
         if out is not None:
             return _store(result, *out)
         if result.shape or is_gpu_array(result):
@@ -139,6 +141,8 @@ def _base_of_power(converted: list[Any], given: Any, is_operator: bool) -> Any:
     on_gpu, is_single = any(map(is_gpu_array, given)), getattr(exponent, "size", 1) == 1
     if is_single and not on_gpu and _takes_root(is_operator, *map(_kind_of, given)):
         return base
+    if on_gpu and is_operator and is_gpu_array(given[0]) and _is_number(given[1]):
+        return base  # CuPy's operator takes the root too.
     base = ops.full((), base, exponent) if type(base) in SCALAR_TYPES else base
     differs = ops.bitwise_or(ops.equal(base, 0), ops.equal(base, -math.inf))
     if type(exponent) not in SCALAR_TYPES:
@@ -372,6 +376,11 @@ def _clip_keeps_zeros(dtype: np.dtype[Any], bounds_are_scalars: bool) -> bool:
 
 def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
     _require(not _is_number(a) and (a_min is not None or a_max is not None))
+    given = [x for x in (a, a_min, a_max) if x is not None]
+    if is_gpu_array(a) and _promoted(*given)[0].dtype.kind == "f":
+        low, high = -math.inf if a_min is None else a_min, math.inf if a_max is None else a_max
+        clipped = cupy_rules.clip(*_promoted(a, low, high))
+        return clipped if out is None else _store(clipped, out)
     clipped = a if a_min is None else UFUNCS[np.maximum](a, a_min)
     clipped = clipped if a_max is None else UFUNCS[np.minimum](clipped, a_max)
     if a_min is not None and a_max is not None and clipped.dtype.kind == "f":

@@ -79,9 +79,18 @@ def fold_constants(node: Node) -> Node | None:
         return None
     try:
         with np.errstate(all="ignore"):
-            return filled(node, node.op.reference(*values))
+            result = node.op.reference(*values)
     except ValueError:  # It is raised when the graph runs, as in eager mode.
         return None
+    return None if _varies_by_device(node, values, np.asarray(result)) else filled(node, result)
+
+
+def _varies_by_device(node: Node, values: list[Any], result: Any) -> bool:
+    """A GPU takes float32 subnormals for 0, and casts a negative float to an unsigned 0."""
+    if isinstance(node.op, Cast) and values[0].dtype.kind + result.dtype.kind == "fu":
+        return -(2**31) < values[0].item() < 0
+    singles = [x.item() for x in (*values, result) if x.dtype == np.float32]
+    return any(0 < abs(x) < 2.0**-126 for x in singles)
 
 
 def drop_identities(node: Node) -> Node | None:

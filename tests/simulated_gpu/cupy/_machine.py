@@ -1,10 +1,11 @@
-"""Two devices, their streams and their memory.
+"""Two devices and their streams.
 
-What the driver queues runs as late as CUDA allows, and freed memory is spoilt as early as CuPy's
-pool allows. So a missing wait, or an array dropped too soon, gives a wrong result.
+What staticgraph queues runs as late as CUDA allows, and CuPy's own work as soon as its stream has
+caught up. So a missing wait, or an array that goes back to the pool too soon, gives a wrong result.
 """
 
 import collections
+import ctypes
 import itertools
 import sys
 import threading
@@ -13,21 +14,17 @@ import numpy as np
 
 DEVICES = 2
 LEGACY_STREAM, PER_THREAD_STREAM = 0, 2
-ALIGNMENT = 512
-_POISON = 0xFF
 
 lock = threading.RLock()
 queues = {}
 faults = []
 """Misuse that a real GPU would not have survived, or would not have reported."""
 _handles = itertools.count(1 << 40)  # Too large for a C int, as real handles are.
-_freed = collections.deque()
-_still_reachable = []
 
 
 class _Current(threading.local):
     def __init__(self):
-        self.device, self.streams, self.contexts = 0, [LEGACY_STREAM] * DEVICES, []
+        self.device, self.contexts = 0, []
 
 
 current = _Current()
@@ -47,21 +44,26 @@ class Queue:
             if self.captured is not None:
                 self.captured.append(action)
                 return
-            _spoil_freed()
             for other in list(queues.values()):
                 if other is not self and self._waits_for(other):
                     other.run()
             self.waiting.append(action)
 
-    def run(self):
+    def run(self, until=()):
         with lock:
             watcher = sys.gettrace()  # A GPU's work is not Python that the caller ran.
             try:
                 sys.settrace(None)
-                while self.waiting:
+                while self.waiting and not until:
                     self.waiting.popleft()()
             finally:
                 sys.settrace(watcher)
+
+    def mark(self):
+        """Return a function that waits for what has been queued so far, and for no more."""
+        reached = []
+        self.add(lambda: reached.append(True))
+        return lambda: self.run(until=reached)
 
     def finish(self):
         with lock:
@@ -69,8 +71,7 @@ class Queue:
             self.run()
 
 
-def queue_of(device, handle=None):
-    handle = current.streams[device] if handle is None else handle
+def queue_of(device, handle):
     with lock:
         if handle not in (LEGACY_STREAM, PER_THREAD_STREAM):
             return queues[handle]
@@ -92,31 +93,15 @@ def finish_device(device):
                 queue.run()
 
 
-class Memory:
-    """One block of a device's memory. It is given back to the stream that it was taken on."""
-
-    sizes = {}
-
-    def __init__(self, size):
-        self.device_id, self.queue = current.device, queue_of(current.device)
-        padded = np.full(size + ALIGNMENT, _POISON, np.uint8)
-        self.bytes = padded[-padded.ctypes.data % ALIGNMENT :][:size]
-        self.sizes[id(self)] = size
-
-    def __del__(self, freed=_freed):
-        del self.sizes[id(self)]
-        freed.append((self.queue, self.bytes))
+def array_at(address, dtype, shape):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
 
 
-def _spoil_freed():
-    if not any(queue.waiting for queue in queues.values()):
-        if any((block != _POISON).any() for block in _still_reachable):
-            faults.append("a kernel wrote to memory that had been freed")
-        _still_reachable.clear()
-    while _freed:
-        queue, block = _freed.popleft()
-        _still_reachable.append(block)
-        if queue.waiting:
-            queue.waiting.append(lambda block=block: block.fill(_POISON))
-        else:
-            block.fill(_POISON)
+def matrices_at(dtype, address, pitch, stride, batch, rows, columns, transposed=False):
+    """Return column-major matrices, as cuBLAS takes them."""
+    assert pitch >= (columns if transposed else rows)
+    first = array_at(address, dtype, 1)
+    steps = (stride, pitch, 1) if transposed else (stride, 1, pitch)
+    strides = [step * first.itemsize for step in steps]
+    return np.lib.stride_tricks.as_strided(first, (batch, rows, columns), strides)

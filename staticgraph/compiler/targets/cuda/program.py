@@ -7,7 +7,7 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +45,14 @@ from staticgraph_kernels.cuda.blas import Gemm, GemmCall
 from staticgraph_kernels.cuda.device import Command, Device
 from staticgraph_kernels.cuda.ptx import ptx_of
 from staticgraph_kernels.cuda.thread import ALIGNMENT
-from staticgraph_kernels.description import Check, Kernel, ceil_div, open_numbers, tabulated
+from staticgraph_kernels.description import (
+    Check,
+    Kernel,
+    ceil_div,
+    open_numbers,
+    tabulated,
+    with_numbers,
+)
 
 _SPINS = 2000
 _BLOCK_ALIGNMENT = 256
@@ -59,6 +66,13 @@ Stretch = tuple[Any, range]
 class _DrivenLoop(NamedTuple):
     step: Step
     stretches: list[Stretch]
+
+
+class _LooseProduct(NamedTuple):
+    """A call of cuBLAS whose sizes or addresses change, so that no recording can hold it."""
+
+    step: Step
+    multiply: Callable[[GemmCall], None]
 
 
 class CudaProgram:
@@ -94,6 +108,10 @@ class CudaProgram:
             if step.work not in self._tables:
                 self._tables[step.work] = len(numbers)
                 numbers += open_numbers(step.work)
+        for step in steps:
+            if type(gemm := step.work) is Gemm:  # cuBLAS refuses a pitch of 0.
+                bounds.require([n - 1 for n in (gemm.batch, gemm.m, gemm.n, gemm.k)], (), step)
+                numbers += [n for n in open_numbers(gemm) if n not in numbers]  # type: ignore[arg-type]
         self.binder = Binder(symbols, numbers, bounds, arena)
 
         nodes = (*graph.inputs, *graph.outputs)
@@ -128,6 +146,7 @@ class CudaProgram:
         self._verdicts, self._serial = queue.verdicts.data, 0
         self._memory = queue.arena
         self._checks_placed = 0
+        self._hosted = (ReferenceCall, *[Repeat] * self._drives_loops, *[Gemm] * bool(symbols))
         self._stretches = self._record(self.waves)
         # A reference may read the call block, which only a submission sends.
         if self.has_references and isinstance(self._stretches[0][0], ReferenceCall):
@@ -147,10 +166,11 @@ class CudaProgram:
         self._per_size[count:] = binding.values[: len(self._per_size) - count]
 
     def _record(self, all_waves: Sequence[Wave]) -> list[Stretch]:
-        """Return references, loops that the host drives, and recordings with their checks."""
+        """Return what the host runs, and recordings with their checks."""
         stretches: list[Stretch] = []
-        hosted = (ReferenceCall, Repeat) if self._drives_loops else ReferenceCall
-        runs = itertools.groupby(all_waves, lambda wave: isinstance(wave[0].step.work, hosted))
+        runs = itertools.groupby(
+            all_waves, lambda wave: isinstance(wave[0].step.work, self._hosted)
+        )
         for are_hosted, waves in runs:
             first = self._checks_placed
             if not are_hosted:
@@ -158,8 +178,11 @@ class CudaProgram:
                 stretches.append((recording, range(first, self._checks_placed)))
                 continue
             for ((step, _, inner),) in waves:
-                is_loop = isinstance(step.work, Repeat)
-                work = _DrivenLoop(step, self._record(inner)) if is_loop else step.work
+                work = step.work
+                if isinstance(work, Repeat):
+                    work = _DrivenLoop(step, self._record(inner))
+                elif isinstance(work, Gemm):
+                    work = _LooseProduct(step, self._queue.multiplier())
                 stretches.append((work, range(0)))
         return stretches
 
@@ -177,7 +200,7 @@ class CudaProgram:
 
     def _address(self, buffer: Buffer, offset: int) -> int:
         """Return where an operand lies in the present run."""
-        slot = self._slot(buffer)
+        slot, offset = self._slot(buffer), self.binding.value(offset)
         if slot is None:
             return self._word(buffer, offset)[1]
         return self._words[launch.ADDRESSES + slot] + offset
@@ -243,6 +266,10 @@ class CudaProgram:
             if type(work) is _DrivenLoop:
                 self._drive(*work, bound)
                 upload = True
+                continue
+            if type(work) is _LooseProduct:
+                addresses = tuple([self._address(*operand) for operand in work.step.operands])
+                work.multiply(GemmCall(with_numbers(work.step.work, self.binding.value), addresses))
                 continue
             if type(work) is ReferenceCall:
                 with self.device.current():

@@ -20,7 +20,7 @@ from staticgraph.compiler.schedule.steps import (
 from staticgraph.ir.reductions import Cumprod, Cumsum
 from staticgraph.ir.spec import Spec
 from staticgraph_kernels import normalize
-from staticgraph_kernels.cuda.blas import Gemm, Matrix, as_matrix, suits_blas
+from staticgraph_kernels.cuda.blas import Gemm, Matrix, as_matrix, precision_for
 from staticgraph_kernels.cuda.launch import assumed
 from staticgraph_kernels.cuda.library import scatters_in_order
 from staticgraph_kernels.cuda.thread import Gpu
@@ -33,12 +33,14 @@ from staticgraph_kernels.description import (
     ScatterAdd,
     Store,
     Term,
+    ceil_div,
     itemsize,
     open_numbers,
     typical,
 )
 
 _LONGEST_LINE = 512
+_NARROW_RUN = 8  # Tensor cores are fastest on lines that start at multiples of 16 bytes.
 
 
 class Task(NamedTuple):
@@ -67,8 +69,8 @@ def tasks_for(step: Step, gpu: Gpu, tf32: bool, is_in_loop: bool = False) -> Ite
         yield Task(_by_reference(step))
     elif not isinstance(kernel, Contract):
         yield Task(step)
-    elif not (is_in_loop or open_numbers(kernel)) and suits_blas(kernel, as_matrices(kernel), tf32):
-        yield from map(Task, _through_blas(step, as_matrices(kernel), tf32))
+    elif not is_in_loop and (precision := precision_for(assumed(kernel), gpu, tf32)):
+        yield from map(Task, _through_blas(step, precision))
     else:
         yield from tiled(step, choose_tile(assumed(kernel), gpu))
 
@@ -125,29 +127,32 @@ def tiled(step: Step, tile: Tile) -> Iterator[Task]:
     yield Task(Step(total, operands, step.results, summarize(total), step.site))
 
 
-def _through_blas(step: Step, matrices: Matrices, tf32: bool) -> Iterator[Step]:
+def _through_blas(step: Step, precision: str) -> Iterator[Step]:
     """cuBLAS is recorded with fixed addresses, so it works in the arena alone."""
-    kernel, rows, columns = step.work, matrices.rows, matrices.columns
-    sizes, dtype = (matrices.batch, rows.extent, columns.extent), matrices.dtype
-    product = _scratch(sizes, dtype, "product")
+    kernel, matrices = step.work, as_matrices(assumed(step.work))
+    rows, columns, dtype = matrices.rows, matrices.columns, matrices.dtype
+    groups = matrices.batch_axes, rows.axes, columns.axes
+    batch, n, m = (math.prod([kernel.shape[axis] for axis in axes]) for axes in groups)
+    product = _scratch((batch, n, m), dtype, "product")
     operands, layouts = [(product, 0)], []
-    for side in (columns, rows):  # A result in C order is its own transpose in column-major.
-        buffer, offset = step.operands[side.access.operand]
-        offset += side.access.offset * itemsize(dtype)
-        layout = as_matrix(matrices, side, side is columns)
-        if layout is None or buffer.argument is not None:
-            copy, layout = _packed(step, matrices, side)
-            buffer, offset = copy.operands[1]
+    # A result in C order is its own transpose in column-major.
+    for side, access in (columns, kernel.b), (rows, kernel.a):
+        buffer, offset = step.operands[access.operand]
+        must_copy = precision == "bfloat16" or buffer.argument is not None or open_numbers(kernel)
+        layout = None if must_copy else as_matrix(matrices, side, side is columns)
+        if layout is None:
+            copy, layout = _packed(step, matrices, side, access, precision == "bfloat16")
+            operands.append(copy.operands[1])
             yield copy
-        operands.append((buffer, offset))
+        else:
+            operands.append((buffer, offset + access.offset * itemsize(dtype)))
         layouts.append(layout)
-    a, b = layouts
-    gemm = Gemm(matrices.batch, columns.extent, rows.extent, matrices.depth, a, b, dtype, tf32)
+    gemm = Gemm(batch, m, n, math.prod(kernel.depth), layouts[0], layouts[1], precision)
     head = summarize(kernel._replace(body=Body((), ())))
-    yield Step(gemm, tuple(operands), (product,), f"{head} by cuBLAS", step.site)
+    yield Step(gemm, tuple(operands), (product,), f"{head} by cuBLAS in {precision}", step.site)
 
-    axes = (*matrices.batch_axes, *rows.axes, *columns.axes)
-    on_axis = dict(zip(axes[::-1], contiguous_strides(sizes)[::-1], strict=False))
+    axes = [axis for group in groups for axis in group]
+    on_axis = dict(zip(axes, contiguous_strides(tuple(kernel.shape[i] for i in axes)), strict=True))
     access = Access(len(step.operands), dtype, tuple(on_axis[axis] for axis in sorted(axes)))
     body = _with_product(kernel.body, [Term("load", dtype, access=access)])
     epilogue = normalize.loops(kernel.shape, (), body)
@@ -156,16 +161,30 @@ def _through_blas(step: Step, matrices: Matrices, tf32: bool) -> Iterator[Step]:
     )
 
 
-def _packed(step: Step, matrices: Matrices, side: Side) -> tuple[Step, Matrix]:
-    kernel, access = step.work, side.access
-    grid, pair = kernel.shape + kernel.depth, [side.axes[0], len(kernel.shape)]
-    axes = [*matrices.batch_axes, *(pair if side.along_depth else pair[::-1])]
-    shape = tuple(grid[axis] for axis in axes)
+def _packed(
+    step: Step, matrices: Matrices, side: Side, access: Access, narrows: bool
+) -> tuple[Step, Matrix]:
+    """Copy an operand into dense matrices. Of rounded values, bfloat16 is the upper half."""
+    kernel = step.work
+    grid = kernel.shape + kernel.depth
+    pair = side.axes, range(len(kernel.shape), len(grid))
+    outer, inner = pair if side.along_depth else pair[::-1]
+    batch, lines, line = (
+        tuple(grid[axis] for axis in axes) for axes in (matrices.batch_axes, outer, inner)
+    )
+    run, dtype = (_NARROW_RUN, "u2") if narrows else (1, access.dtype)
+    pitch = ceil_div(math.prod(line), run) * run if narrows else math.prod(line)
+    strides = contiguous_strides((*batch, *lines, pitch))[:-1] + contiguous_strides(line)
+    axes = (*matrices.batch_axes, *outer, *inner)
     source = access._replace(operand=0, strides=tuple(access.strides[axis] for axis in axes))
-    target = Access(1, access.dtype, contiguous_strides(shape))
-    body = Body((Term("load", access.dtype, access=source),), (Store(target, 0),))
-    packed = _scratch(shape, access.dtype, "packed")
+    terms = [
+        Term("load", access.dtype, access=source),
+        *[Term("upper_half", dtype, (0,))] * narrows,
+    ]
+    body = Body(tuple(terms), (Store(Access(1, dtype, strides), len(terms) - 1),))
+    packed = _scratch((*batch, *lines, pitch), dtype, "packed")
     operands = (step.operands[access.operand], (packed, 0))
-    copy = Step(normalize.loops(shape, (), body), operands, (packed,), "copy", step.site)
+    work = normalize.loops((*batch, *lines, *line), (), body)
     transposed = side.along_depth == (side is matrices.columns)
-    return copy, Matrix(transposed, shape[-1], math.prod(shape[-2:]))
+    layout = Matrix(transposed, pitch, math.prod(lines) * pitch)
+    return Step(work, operands, (packed,), "copy", step.site), layout
