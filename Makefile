@@ -9,23 +9,29 @@ QUICK = core optimizers training data serializers release_0_1 export/caffe compi
 PER_PLATFORM = functions/test_table.py::test_compiled_is_eager platforms support \
 	compiler/test_numbers.py $(patsubst %,compiler/targets/cpu/test_%.py,maths runtime team)
 CPU_EXTRAS = hdf5,safetensors,plot,images,special,onnx,caffe,pretrained,mpi
+SIMULATED = STATICGRAPH_TEST_GPU=1 PYTHONPATH=$(CURDIR)/tests/simulated_gpu:$(abspath $(VENV)/cupy)
 PER_PYTHON = cpython fallbacks hazards transaction wrappers
 
 .PHONY: demo test test-quick test-gpu test-simulated-gpu test-numba test-newest-python lint docs
-.PHONY: test-imports test-aarch64 test-wine test-lowest
+.PHONY: test-imports test-simulated-gpu-sample gpu-visit test-aarch64 test-wine test-lowest
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto
-	$(MAKE) test-simulated-gpu
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(MAKE) test-simulated-gpu-sample
+endif
 
 test-quick: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto $(addprefix tests/,$(QUICK))
 
-test-simulated-gpu: $(VENV)/installed-test
-	STATICGRAPH_TEST_GPU=1 PYTHONPATH=$(CURDIR)/tests/simulated_gpu $(BIN)/python -m pytest -q -n auto -m gpu
+test-simulated-gpu: $(VENV)/installed-test $(VENV)/cupy/installed
+	$(SIMULATED) $(BIN)/python -m pytest -q -n auto -m gpu
+
+test-simulated-gpu-sample: $(VENV)/installed-test $(VENV)/cupy/installed
+	$(SIMULATED) $(BIN)/python -m pytest -q -n auto -m gpu @tests/cuda/sample.txt
 
 test-numba: $(VENV)/installed-test
 	STATICGRAPH_BACKEND=numba STATICGRAPH_TEST_NUMBA_PROGRAMS=120 $(BIN)/python -m pytest -q -n auto \
@@ -38,6 +44,9 @@ test-imports: $(VENV)/installed-test
 
 test-gpu: $(VENV)/installed-test $(VENV)/installed-$(CUDA)
 	STATICGRAPH_TEST_GPU=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 12 -m gpu
+
+gpu-visit: $(VENV)/installed-test $(VENV)/installed-$(CUDA)
+	$(BIN)/python -m benchmarks.gpu_visit
 
 test-newest-python: $(filter build/%,$(NEWEST_PYTHON))
 	$(NEWEST_PYTHON) -m venv --clear build/newest
@@ -67,6 +76,11 @@ $(VENV)/installed: pyproject.toml
 
 $(VENV)/installed-%: $(VENV)/installed
 	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@
+
+# It stays off the path of the other tests. The simulation replaces private parts of this version.
+$(VENV)/cupy/installed: | $(VENV)/installed
+	$(BIN)/python -m pip install -q --no-deps --no-compile -t $(@D) "cupy-cuda13x~=14.2.0" cuda-pathfinder
 	touch $@
 
 build/aarch64/python build/wine/python: build/%/python: tests/platforms/%.sh pyproject.toml

@@ -165,11 +165,10 @@ def main():
                 row["error"] = f"WRONG: losses differ by {gap:.1e}"
         for _, contestant in itertools.product(range(args.rounds), field):
             contestant.time(args.seconds)
-    results = [contestant.result for contestant in field]
-    if args.json:
-        with open(args.json, "w") as file:
-            json.dump(results, file, indent=1)
-    report(results)
+            if args.json:  # After each timing, since a borrowed machine may be taken away.
+                with open(args.json, "w") as file:
+                    json.dump([each.result for each in field], file, indent=1)
+    report([contestant.result for contestant in field])
 
 
 if __name__ == "__main__":
