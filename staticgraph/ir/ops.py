@@ -65,7 +65,7 @@ from staticgraph.ir.sizes import Size, is_symbolic, larger, smaller
 from staticgraph.ir.sources import Constant, Iota
 from staticgraph.ir.spec import INDEX, Spec, Value, describe
 from staticgraph.ir.traced_sizes import as_index
-from staticgraph.support.arrays import Array, Shape
+from staticgraph.support.arrays import Array, Shape, array_module
 
 __all__ = [
     "absolute", "argmax", "argmin", "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_to",
@@ -346,7 +346,11 @@ class ArgExtremum(Composite):
         return min(where(hit, iota(x, self.axis), x.shape[self.axis]), self.axis)
 
     def reference(self, x: Any) -> Array:
-        return (x.argmax(self.axis) if self.largest else x.argmin(self.axis)).astype(INDEX)
+        found = x.argmax(self.axis) if self.largest else x.argmin(self.axis)
+        if x.dtype.kind == "f" and (xp := array_module(x)) is not np:  # CuPy takes any NaN.
+            is_nan = xp.isnan(x)
+            found = xp.where(is_nan.any(self.axis), is_nan.argmax(self.axis), found)
+        return found.astype(INDEX)
 
 
 def _arg_extremum(x: Value, axis: int | None, largest: bool) -> Value:
