@@ -42,7 +42,7 @@ def compile_graph(graph: Graph, inputs: Sequence[Array] = ()) -> Executable:
     try:
         return _compile(graph, (), inputs).bind(())
     except Unsupported as refusal:
-        interpreted = Interpreted(graph, inputs)
+        interpreted = Interpreted(graph, inputs=inputs)
         interpreted.reason = str(refusal)
         return interpreted
 

@@ -116,9 +116,11 @@ class Interpreted(Executable):
 
     reason: str | None = None  # Why the graph could not be compiled.
 
-    def __init__(self, graph: Graph, inputs: Sequence[Array] = ()) -> None:
+    def __init__(
+        self, graph: Graph, sizes: Mapping[Size, int] | None = None, inputs: Sequence[Array] = ()
+    ) -> None:
         """An output lies on the GPU of `inputs`, unless it comes from those on the host alone."""
-        super().__init__(graph)
+        super().__init__(graph, sizes)
         on_gpu = {node: x for node, x in zip(graph.inputs, inputs, strict=False) if is_gpu_array(x)}
         self._gpu = next((x.device for x in on_gpu.values()), None)
         self._on_host = [

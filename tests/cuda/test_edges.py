@@ -44,6 +44,10 @@ def assert_same(found, wanted, name):
     np.testing.assert_array_equal(np.signbit(found[zeros]), np.signbit(wanted[zeros]), name)
 
 
+def interpreted(graph, inputs):
+    return compiler.Interpreted(graph, inputs=inputs)
+
+
 def is_replayed(decorated):
     return sg.stats(decorated).replays > sg.stats(decorated).followed
 
@@ -51,7 +55,7 @@ def is_replayed(decorated):
 def check(functions, *arrays, unrecorded=0):
     """Each is first tried alone and interpreted. Those that replay are then compiled together."""
     wanted, left_to_cupy = {}, []
-    with mock.patch.object(compiler, "compile_graph", compiler.Interpreted):
+    with mock.patch.object(compiler, "compile_graph", interpreted):
         for name, function in functions.items():
             alone = sg.static_graph(function)
             try:
