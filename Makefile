@@ -55,7 +55,7 @@ test-newest-python: $(filter build/%,$(NEWEST_PYTHON))
 
 test-aarch64 test-wine: test-%: build/%/python
 	$< -m pytest -q -n auto $(addprefix tests/,$(PER_PLATFORM))
-	$< examples/mnist.py --epochs 1
+	$< examples/mnist.py --epochs 1 --width 32
 
 test-lowest: build/lowest/installed
 	build/lowest/bin/python -m pytest -q -n auto

@@ -6,7 +6,7 @@ import staticgraph.functions as F
 import staticgraph.links as L
 from staticgraph.training import Session, TrainingConfig, TrainingListener
 
-X, T = np.random.RandomState(0).randn(10, 3).astype("f"), np.arange(10, dtype="i4") % 2
+X, T = np.random.RandomState(0).randn(10, 3).astype("f"), np.int32(np.arange(10) % 2)
 DATA = sg.datasets.TupleDataset(X, T)
 
 
