@@ -42,11 +42,11 @@ def timed(function):
     return run
 
 
-def take_turns(args, ours, theirs):
-    """Return the median seconds of two functions, each of which times itself."""
-    times = [], []
+def take_turns(args, *engines):
+    """Return the median seconds of functions, each of which times itself."""
+    times = [[] for _ in engines]
     for _ in range(args.rounds):
-        for run, own in zip((ours, theirs), times, strict=True):
+        for run, own in zip(engines, times, strict=True):
             time.sleep(PAUSE)
             end = time.perf_counter() + args.seconds / args.rounds
             own.append(run())
@@ -54,34 +54,36 @@ def take_turns(args, ours, theirs):
                 own.append(run())
     if args.profile:
         with sg.profile() as profile:
-            ours()
+            engines[1]()
         print(profile.table(25))
     return [statistics.median(own) for own in times]
 
 
-def beside_onnx_runtime(args, path, batches, warm_up):
-    """Return each engine's mean seconds for a batch, and our counts."""
+def beside_onnx_runtime(args, path, batches, warm_up, **axes):
+    """Return the rival's, the decorated and the frozen model's seconds a batch, and our counts."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = args.threads
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     model = sg.static_graph(sg.onnx.load(path))
+    frozen = sg.freeze_model(model, batches[0], **axes)
     feeds = [dict(zip([x.name for x in model.input_ports], b, strict=True)) for b in batches]
     with sg.no_backprop_mode():
         for batch in warm_up:
             model(*batch)
         for batch, feed in zip(batches[:3], feeds, strict=False):
             wanted = session.run(None, feed)[0]
-            np.testing.assert_allclose(model(*batch).array, wanted, 0, 1e-3 * np.abs(wanted).max())
+            for y in (model(*batch), frozen(*batch)):
+                np.testing.assert_allclose(y.array, wanted, 0, 1e-3 * np.abs(wanted).max())
 
-        def ours():
+        def ours(function):
             for batch in batches:
-                model(*batch)
+                function(*batch)
 
         def theirs():
             for feed in feeds:
                 session.run(None, feed)
 
-        medians = take_turns(args, timed(ours), timed(theirs))
+        medians = take_turns(args, *map(timed, [theirs, lambda: ours(model), lambda: ours(frozen)]))
     return [median / len(batches) for median in medians], sg.stats(model)
 
 
@@ -100,8 +102,9 @@ def stream_of(size):
         pairs = [minilm.encode(tokenizer, texts[i : i + size]) for i in range(0, len(texts), size)]
         batches = [(ids, mask, np.zeros_like(ids)) for ids, mask in pairs]
         start = args.warm_up // size
+        axes = {"input_shapes": [(size, "length")] * 3, "size_ranges": {"length": (1, 512)}}
         return beside_onnx_runtime(
-            args, minilm.find(minilm.MODEL), batches[start:], batches[:start]
+            args, minilm.find(minilm.MODEL), batches[start:], batches[:start], **axes
         )
 
     return case
@@ -148,7 +151,7 @@ def fine_tuning(args):
 
         for _ in range(4):
             np.testing.assert_allclose(float(step(ids, mask, labels)), theirs()[1], 1e-3)
-        medians = take_turns(args, timed(lambda: step(ids, mask, labels)), lambda: theirs()[0])
+        medians = take_turns(args, lambda: theirs()[0], timed(lambda: step(ids, mask, labels)))
     return medians, sg.stats(step)
 
 
@@ -178,13 +181,13 @@ def main():
     os.environ["STATICGRAPH_NUM_THREADS"] = str(args.threads)
     onnxruntime.disable_telemetry_events()
     print(f"{args.threads} thread(s), onnxruntime {onnxruntime.__version__}")
-    print(f"{'case':14}{'ours, ms':>10}{'rival, ms':>11}{'speed-up':>10}")
+    print(f"{'case':14}{'rival':>12}{'decorated':>20}{'frozen':>20}")
     with tempfile.TemporaryDirectory() as folder:
         args.folder = args.folder or Path(folder)
         for name in args.cases:
-            (ours, theirs), counts = CASES[name](args)
-            times = f"{ours * 1e3:10.2f}{theirs * 1e3:11.2f}{theirs / ours:9.2f}x"
-            print(f"{name:14}{times}  {counts}", flush=True)
+            (theirs, *ours), counts = CASES[name](args)
+            times = "".join(f"{own * 1e3:10.2f} ms {theirs / own:5.2f}x" for own in ours)
+            print(f"{name:14}{theirs * 1e3:9.2f} ms{times:40}  {counts}", flush=True)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,13 @@ class Port(NamedTuple):
         if self.shape is None or len(self.shape) != len(shape):
             return self.shape is None
         pairs = zip(self.shape, shape, strict=True)
-        return all([m in n if type(n) is range else type(n) is not int or m == n for n, m in pairs])
+        return all([_allows(declared, size) for declared, size in pairs])
+
+
+def _allows(declared: int | str | range | None, size: int) -> bool:
+    if type(declared) is range:
+        return declared.start <= size < declared.stop
+    return type(declared) is not int or size == declared
 
 
 def _shown(size: int | str | range | None) -> str:

@@ -1,6 +1,7 @@
 """Runs a graph, one operator at a time.
 
-A value is a Variable, or else *known*: a NumPy array that follows from constants and shapes alone.
+A value is a Variable, or else *known*: it follows from constants and shapes alone, and is `Sizes`
+or a NumPy array.
 Arithmetic on known values runs at once and is not recorded, so a trace has only its results.
 
 Like the operators, this is part of the runtime, which no proof watches. So it reads nothing that
@@ -22,12 +23,10 @@ from staticgraph.importing.graph import OF_SHAPE_ALONE, Graph, Node, Port
 from staticgraph.importing.operators import OPERATORS
 from staticgraph.importing.operators.control import Subgraph
 from staticgraph.importing.operators.table import Operator, beside, read
+from staticgraph.importing.sizes import SMALL, Sizes, on_sizes
 from staticgraph.ir import Array, Value, describe, ops
 from staticgraph.ir.op import suspended
 from staticgraph.support.arrays import is_array
-
-SMALL = 16
-"""A known array up to this size is taken for a shape or a number. Larger ones are data."""
 
 _NOWHERE = np.empty(0, np.float32)
 
@@ -37,7 +36,9 @@ def _call(entry: Operator, given: Sequence[Value], attributes: Any, like: Value)
     for place, x in enumerate(given):
         if place in entry.settings:
             operands[place] = None if x is None else read(x)
-        elif type(x) is np.ndarray and place not in entry.as_given:
+        elif type(x) is Sizes and place in entry.as_given:
+            operands[place] = x.array()
+        elif place not in entry.as_given:
             operands[place] = beside(like, x)
     if "like" in entry.signature.parameters:
         attributes = attributes | {"like": like}
@@ -135,7 +136,7 @@ class Program(Immutable):
         like = as_variable(_NOWHERE) if like is None else like
         results: list[Variable] = []
         for y in self._run(self._main, self._constants | stored, like, inputs):
-            y = beside(like, y.copy()) if type(y) is np.ndarray else y
+            y = beside(like, y.copy() if type(y) is np.ndarray else y)
             is_taken = any([y is x for x in (*inputs, *results, *stored.values())])
             results.append(distinct(y, y) if is_taken else y)
         return results[0] if len(results) == 1 else tuple(results)
@@ -149,8 +150,11 @@ class Program(Immutable):
                 run = functools.partial(self._run, inner, values, like)
                 attributes = attributes | {key: Subgraph(inner.graph, run)}
             try:
-                if limit > 0 and _are_known(given, limit):
-                    results: Sequence[Value] = evaluate_known(node, given)
+                if (sizes := on_sizes(node, given)) is not None:
+                    results: Sequence[Value] = [sizes]
+                elif limit > 0 and _are_known(given, limit):
+                    arrays = [x.array() if type(x) is Sizes else x for x in given]
+                    results = evaluate_known(node, arrays)
                 else:
                     results = _call(OPERATORS[node.kind], given, attributes, like)
             except Exception as error:
@@ -175,7 +179,7 @@ class Program(Immutable):
 
 def _are_known(given: list[Any], limit: float) -> bool:
     for x in given:  # noqa: SIM110  (A generator takes three times as long.)
-        if x is not None and (type(x) is not np.ndarray or x.size > limit):
+        if x is not None and (type(x) not in (np.ndarray, Sizes) or x.size > limit):
             return False
     return True
 

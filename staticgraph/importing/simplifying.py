@@ -12,7 +12,8 @@ from staticgraph.importing.graph import Graph, Node, Port
 from staticgraph.importing.operators import OPERATORS
 from staticgraph.importing.operators.table import DTYPES
 from staticgraph.importing.patterns import Patterns
-from staticgraph.importing.program import SMALL, evaluate_known
+from staticgraph.importing.program import evaluate_known
+from staticgraph.importing.sizes import SMALL
 from staticgraph.ir import Array
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}

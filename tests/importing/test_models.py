@@ -87,6 +87,7 @@ def test_it_replays_and_takes_new_sizes_without_compiling():
             inputs = tokens(2 + size % 5, size)
             assert_same(arrays_of(model(*inputs)), run(session, *inputs))
     assert sg.stats(model).traces <= 3 and not sg.stats(model).fallbacks
+    assert sg.stats(model).followed < 12  # Sizes that are new replay too.
 
 
 def test_a_new_head_trains_and_is_saved_and_exported(tmp_path):

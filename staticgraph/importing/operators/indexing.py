@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph import functions as F
 from staticgraph.importing.operators.table import beside, operator, read, single
 from staticgraph.ir import Value, ops
-from staticgraph.ir.boxes import whole_box
+from staticgraph.ir.boxes import cut, whole_box
 from staticgraph.ir.movement import Slice
 from staticgraph.ir.puts import Put
 from staticgraph.ir.sources import Iota
@@ -23,7 +23,8 @@ def slice_of(x: Value, starts: Any, ends: Any, axes: Any = None, steps: Any = No
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         # Going backwards from before the first element, Python takes none, and ONNX the first.
-        box[axis] = box[axis][max(start, -x.shape[axis]) : end : step]
+        start = max(start, -x.shape[axis]) if step < 0 else start
+        box[axis] = cut(box[axis], slice(start, end, step))
     return Slice(tuple(box))(x)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from staticgraph import functions as F
 from staticgraph.functions.arguments import widened
 from staticgraph.importing.operators.reductions import softmax
-from staticgraph.importing.operators.table import operator
+from staticgraph.importing.operators.table import broadcast_shapes, operator
 from staticgraph.ir import Value, ops
 
 
@@ -173,8 +173,8 @@ def _is_attention(
 ) -> bool:
     if min(query.ndim, columns.ndim, value.ndim) < 2 or not (query.size and columns.size):
         return False
-    leading = np.broadcast_shapes(query.shape[:-2], columns.shape[:-2])
+    leading = broadcast_shapes(query.shape[:-2], columns.shape[:-2])
     scores = (*leading, query.shape[-2], columns.shape[-1])
     axis = (1 if opset < 13 else -1) if axis is None else axis
-    fits = mask is None or (mask.ndim and np.broadcast_shapes(mask.shape, scores) == scores)
+    fits = mask is None or (mask.ndim and broadcast_shapes(mask.shape, scores) == scores)
     return bool(fits) and axis in (-1, len(scores) - 1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph import functions as F
-from staticgraph.importing.operators.table import DTYPES, beside, operator, single
+from staticgraph.importing.operators.table import DTYPES, beside, broadcast_shapes, operator, single
 from staticgraph.ir import Value, ops
 from staticgraph.ir.sources import Iota
 
@@ -89,7 +89,7 @@ def split_into(
 
 @operator("Expand", settings="shape")
 def expand(x: Value, shape: list[int]) -> Value:
-    return ops.broadcast_to(x, np.broadcast_shapes(x.shape, shape))
+    return ops.broadcast_to(x, broadcast_shapes(x.shape, shape))
 
 
 @operator("Tile", settings="repeats")

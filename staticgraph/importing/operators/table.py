@@ -16,7 +16,10 @@ import numpy as np
 
 from staticgraph.core.variable import Variable
 from staticgraph.functions.arguments import on_device_of
-from staticgraph.ir import Value, concrete, ops
+from staticgraph.importing.sizes import Sizes
+from staticgraph.ir import Spec, Value, concrete, ops
+from staticgraph.ir.elementwise import broadcast_shape
+from staticgraph.ir.spec import INDEX
 
 NEWEST_OPSET = 29
 """A later version of an operator may mean something else, so the table does not stand for it."""
@@ -67,6 +70,10 @@ def operator(
 
 def beside(like: Value, x: Value) -> Value:
     """Return a known array as an operand for `like`. Anything else is one already."""
+    if type(x) is Sizes:
+        if x.size == 1:
+            return ops.full(x.shape, x.items[0], like, x.dtype)
+        x = x.array()
     if type(x) is not np.ndarray or not isinstance(like, Variable):
         return x
     return ops.full(x.shape, x.item(), like, x.dtype) if x.size == 1 else on_device_of(like, x)
@@ -79,7 +86,14 @@ def read(x: Value) -> Any:
 
 def single(setting: Any) -> Any:
     """Exporters write a number with no axes, or with one."""
-    return np.asarray(setting).item() if type(setting) is list else setting
+    while type(setting) is list:
+        (setting,) = setting
+    return setting
+
+
+def broadcast_shapes(*shapes: Any) -> tuple[int, ...]:
+    """Unlike NumPy's, it takes traced sizes."""
+    return broadcast_shape("broadcasting", [Spec(tuple(shape), INDEX) for shape in shapes])
 
 
 def along(x: Value, axis: int, rank: int) -> Value:
