@@ -31,7 +31,7 @@ def _compared(function: Callable[[Value, Value], Value]) -> Callable[[Any, Any],
         if isinstance(other, np.generic | Operand) or is_array(other):
             dtype = other.dtype
         elif isinstance(other, int | float):
-            dtype = np.dtype(type(other) if type(other) in (bool, int) else float)
+            dtype = np.dtype(other.__class__ if other.__class__ in (bool, int) else float)
         else:
             return NotImplemented
         is_weak = isinstance(other, int | float) and not isinstance(other, np.generic)

@@ -395,7 +395,7 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
                 return slot.recorder.copy(other) if slot.recorder else np.asarray(other)
             return other
         if type(other) in SCALAR_TYPES or isinstance(other, np.generic):
-            return computed(float, other) if dtype.kind == "f" else dtype.type(other).item()
+            return computed(float, other) if dtype.kind == "f" else computed(_item, other, dtype)
         if is_array(other):
             return ops.cast(other, dtype)
         raise TypeError(f"arithmetic cannot combine a Variable with a {type(other).__name__}")
@@ -517,6 +517,10 @@ def _with_booleans_as_numbers(op: Op, operands: Sequence[Value]) -> list[Value] 
     if len(dtypes) != 2 or len(numbers) != 1:
         return None
     return [ops.cast(as_variable(x), numbers[0]) for x in operands]
+
+
+def _item(number: Any, dtype: np.dtype[Any]) -> Any:
+    return dtype.type(number).item()
 
 
 def _refuse_fractions(integers: Variable, other: Any) -> None:

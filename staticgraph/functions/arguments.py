@@ -66,8 +66,9 @@ def as_alike(function: str, **operands: VariableLike) -> list[Variable]:
     if len({x.dtype for x in variables.values()}) > 1 and not config.type_check:
         variables = dict(zip(variables, promoted(*variables.values()), strict=True))
     common_dtype(function, list(variables.values()), "f")
+    first, *others = variables.values()
     require(
-        len({x.shape for x in variables.values()}) == 1,
+        all([x.shape == first.shape for x in others]),
         f"{function} takes arrays of one shape.",
         "reshape one, or use F.broadcast_to; this function does not broadcast.",
         **variables,

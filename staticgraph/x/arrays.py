@@ -21,6 +21,7 @@ from staticgraph.ir.movement import Assemble, Reshape
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Op, assign, concrete, keep_python, strides_of
 from staticgraph.ir.spec import BOOL, INDEX, SCALAR_TYPES, Value
+from staticgraph.ir.traced_sizes import as_index
 from staticgraph.support.arrays import (
     Array,
     duplicate,
@@ -479,7 +480,7 @@ class ndarray(Variable):
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
-    sizes = tuple(map(operator.index, one_sequence((shape,))))
+    sizes = tuple(map(as_index, one_sequence((shape,))))
     if min(sizes, default=0) < 0:
         raise ValueError(f"the shape {sizes} has a negative size")
     return sizes

@@ -30,6 +30,7 @@ def reshaping_copies(tracer: Any, shape: Shape, needs_contiguous: bool = False) 
             with working_on(real):
                 return _copies(real, views, shape, needs_contiguous)
     sizes = [*tracer.shape, *shape, *[size for view in views for size in view.shape]]
+    sizes += [number for view in views for number in view.numbers]
     if views and any([type(size) is TracedSize for size in sizes]):
         return _copies_at_traced_sizes(tracer.shape, views, shape, needs_contiguous)
     return bool(views) and _copies_in_c_order(tracer.shape, tuple(views), shape, needs_contiguous)

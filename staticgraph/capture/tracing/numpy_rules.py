@@ -23,7 +23,7 @@ from staticgraph.ir import elementwise, indexing, movement, ops
 from staticgraph.ir.indexed import CheckRange
 from staticgraph.ir.op import lift, slot
 from staticgraph.ir.spec import BOOL, SCALAR_TYPES
-from staticgraph.ir.traced_sizes import computed
+from staticgraph.ir.traced_sizes import as_index, computed
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, is_array, is_gpu_array, is_same_dtype, one_sequence
 
@@ -257,7 +257,7 @@ def _mean(a: Array, axis: Any, keepdims: bool) -> Array:
     mean = ops.mean(a, axis, keepdims)
     if a.dtype.char == "e" or current().is_export:
         return mean
-    total = mean * float(math.prod([a.shape[i] for i in ops.normalize_axes(axis, a)]))
+    total = mean * computed(float, math.prod([a.shape[i] for i in ops.normalize_axes(axis, a)]))
     return ops.where(ops.equal(elementwise.absolute(total), math.inf), total, mean)
 
 
@@ -331,7 +331,7 @@ def _expand_dims(a: Any, axis: int) -> Array:
 
 def _broadcast_to(array: Any, shape: Any) -> Array:
     # Even to the same shape it is a new view, since NumPy's is read-only.
-    return movement.Broadcast(tuple(map(operator.index, _ints(tuple(shape)))))(_viewable(array))
+    return movement.Broadcast(tuple(map(as_index, _ints(tuple(shape)))))(_viewable(array))
 
 
 def _squeeze(a: Any, axis: Any = None) -> Array:

@@ -186,7 +186,8 @@ def broadcast(*args: VariableLike) -> Any:
 def tile(x: VariableLike, reps: int | Sequence[int]) -> Variable:
     """Repeat the whole array `reps` times along each of the last axes."""
     x, counts = as_variable(x), as_tuple(reps)
-    require(min(counts, default=0) >= 0, f"cannot tile {reps} times.", "give counts from 0.", x=x)
+    if min(counts, default=0) < 0:
+        require(False, f"cannot tile {reps} times.", "give counts from 0.", x=x)
     sizes = (1,) * (len(counts) - x.ndim) + x.shape
     pairs = list(zip((1,) * (x.ndim - len(counts)) + counts, sizes, strict=True))
     spaced = ops.reshape(x, [n for size in sizes for n in (1, size)])
