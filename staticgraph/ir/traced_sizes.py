@@ -37,7 +37,10 @@ class SizeProgram:
     """
 
     def __init__(self) -> None:
-        self.escape: Escaped | None = None  # Kept, since C code may swallow it.
+        # Why a size first escaped, since C code may swallow the exception. That itself is not
+        # kept: its traceback holds the model, and caches hold the program.
+        self.escape: str | None = None
+        self.adds_floats = False
         self.sizes: list[TracedSize] = []
         self._parameters: list[str] = []
         self._lines: list[str] = []
@@ -46,7 +49,7 @@ class SizeProgram:
         self._by_values: dict[tuple[Any, ...], TracedSize] = {}
 
     def refuse(self, reason: str) -> NoReturn:
-        self.escape = self.escape or Escaped(reason)
+        self.escape = self.escape or reason
         raise Escaped(reason)
 
     def take_shape(self, examples: Sequence[tuple[int, ...]]) -> tuple[Any, ...]:
@@ -62,6 +65,7 @@ class SizeProgram:
             columns = [x._values if type(x) is TracedSize else [x] * count for x in operands]
             first, *others = zip(*columns, strict=True)
             values = function(*first), *[_attempted(function, row) for row in others]
+            self.adds_floats |= function is operator.add and type(values[0]) is float
             self._results[key] = self._size(self._text(function, operands), values)
         return self._results[key]
 
@@ -74,7 +78,7 @@ class SizeProgram:
     def function(self) -> Callable[..., list[Any] | None]:
         """Return what gives the value of each of `sizes` for some shapes, or None."""
         if self.escape is not None:
-            raise self.escape
+            raise Escaped(self.escape)
         results = ", ".join([size._name for size in self.sizes])
         lines = [f"def sizes({', '.join(self._parameters)}):", *self._lines, f"return [{results}]"]
         exec(compile("\n    ".join(lines), "<staticgraph sizes>", "exec"), self._namespace)

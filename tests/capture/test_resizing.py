@@ -1,11 +1,14 @@
 """Replays for sizes that were never seen: they give what Python would, or Python runs."""
 
 import contextlib
+import gc
 import io
 import math
 import os
 import random
 import threading
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -61,12 +64,17 @@ RESIZED = {
     "slices": lambda x: F.sin(x)[:20][len(x) // 4 :][::-1],
     "the last row": lambda x: F.sin(x)[-1] + F.sin(x)[len(x) - 2],
     "a table that runs out": lambda x: F.sin(x) + TABLE[: len(x)],
+    "a table's row": lambda x: F.sin(x) * TABLE[len(x) // 2],
     "views": lambda x: F.reshape(F.sin(x).T, (2, -1))[:, 1:],
     "sizes as results": lambda x: (F.sin(x), x.shape, {"half": len(x) / 2}, round(len(x) / 3)),
     "a division by zero": lambda x: F.sin(x) * (1 / (len(x) - 13)),
     "an unused division by zero": lambda x: (1 // (len(x) - 13), F.sin(x))[1],
     "a reshape that may not fit": lambda x: F.reshape(F.sin(x), (-1, 4 + 3 * (len(x) == 19))),
     "an error": raising,
+    "len as a value": lambda x, count=len: (F.sin(x), count == len, repr(len), len.__name__),
+    "a loss": lambda x: F.mean_squared_error(F.sin(x)[:99], F.tile(F.cos(x)[0], (len(x), 1))),
+    "NumPy's mean": lambda x: F.sin(np.broadcast_to(x.mean(axis=0), x.shape)),
+    "a comparison": lambda x: F.cast(F.sin(x) * 99, np.int8) < len(x),
     "arrays": lambda x: F.sin(np.zeros_like(x) + x * max(len(x), 20)),
     "an integer that overflows": lambda x: (F.sin(x), (x > 0).astype(np.int8) * len(x)),
 }
@@ -80,12 +88,16 @@ FOLLOWED = {
     "a method of int": lambda x: F.sin(x) * len(x).bit_length(),
     "a NumPy scalar": lambda x: F.sin(x) * (np.float32(len(x)) > 60),
     "a complex number": lambda x: F.sin(x) * (1 + (len(x) == 64 + 0j)),
+    "an operator's method": lambda x: (F.sin(x), [(20).__eq__(len(x))].count(True)),
+    "a sum of floats": lambda x: (F.sin(x), math.floor(sum([len(x) / 10] * 10))),
+    "a sum by another name": lambda x, add=sum: (F.sin(x), int(add([len(x) / 10] * 10) >= len(x))),
+    "the step of a view": lambda x: (F.sin(x), x[:: len(x) // 4 + 1]),
     "strides": lambda x: F.sin(x) * (1 + (x.T.copy().strides[0] > 200)),
     "a type": lambda x, n=0: (n := len(x)) and F.sin(x) * (1 + (n.__class__ is int and n > 60)),
 }
 
 
-@pytest.mark.filterwarnings("ignore::staticgraph.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::staticgraph.FallbackWarning", "ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", [*RESIZED, *FOLLOWED])
 def test_what_python_does_with_a_size_stays_right(name):
     assert (skipped(compared((RESIZED | FOLLOWED)[name])) > 5) == (name in RESIZED)
@@ -166,6 +178,119 @@ def test_a_dry_run_that_stops_half_way_leaves_nothing_behind():
     assert "for each new shape: it gives a size to code that needs a plain" in text.getvalue()
 
 
+def assign_mode(holder, is_busy):
+    holder.mode = is_busy
+
+
+def assign_name(variable, is_busy):
+    variable.name = "busy" if is_busy else None
+
+
+def assign_shape(array, is_busy):
+    array.shape = (2, 2) if is_busy else (4,)
+
+
+def assign_train(settings, is_busy):
+    settings.train = not is_busy
+
+
+def module():
+    (found := types.ModuleType("settings")).mode = False
+    return found
+
+
+CHANGES = {
+    "a class": (lambda: type("Mode", (), {"mode": False}), assign_mode, lambda x: x.mode),
+    "a module": (module, assign_mode, lambda x: x.mode),
+    "a name": (lambda: sg.Variable(rows(2)), assign_name, lambda x: x.name),
+    "a shape": (lambda: np.zeros(4), assign_shape, np.shape),
+    "a global setting": (lambda: sg.global_config, assign_train, lambda x: x.train),
+    "children": (
+        lambda: (sg.ChainList(), L.Linear(2, 2)),
+        lambda x, is_busy: x[0].append(x[1]) if is_busy else x[0].pop(),
+        lambda x: len(x[0]),
+    ),
+    "hooks": (
+        lambda: (sg.optimizers.SGD().setup(L.Linear(2, 2)), sg.optimizer_hooks.WeightDecay(1)),
+        lambda x, is_busy: x[0].add_hook(x[1], "decay") if is_busy else x[0].remove_hook("decay"),
+        lambda x: len(x[0]._hooks),
+    ),
+    "a context": (
+        list,
+        lambda x, is_busy: (
+            x.append(np.errstate(all="ignore")) or x[0].__enter__()
+            if is_busy
+            else x.pop().__exit__(None, None, None)
+        ),
+        lambda x: np.geterr(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_a_call_changes_for_a_time_does_not_stay_changed(name):
+    if name == "a shape" and np.lib.NumpyVersion(np.__version__) >= "2.5.0":
+        pytest.skip("NumPy warns of it, and a call that warns is never replayed")
+    make, change, look = CHANGES[name]
+    before = look(holder := make())
+
+    @sg.static_graph
+    def f(x):
+        change(holder, True)
+        y = F.sin(x) + np.ones(x.shape, np.float32)
+        change(holder, False)
+        return y
+
+    for size in WARM_UP:
+        f(rows(size))
+        assert look(holder) == before
+    assert f.decoration.resizing.obstacle
+
+
+def cutting(state):
+    state.h.unchain_backward()
+
+
+def differentiating(state):
+    F.sum(state.h * state.h).backward()
+
+
+@pytest.mark.parametrize("walk", [cutting, differentiating])
+def test_a_dry_run_keeps_off_the_tape_that_the_real_call_left(walk):
+    link, state = L.Linear(4, 4), types.SimpleNamespace()
+
+    @sg.static_graph
+    def f(x, following):
+        walk(state)
+        state.h = following
+        return F.sin(x)
+
+    for size in WARM_UP:
+        link.cleargrads()
+        state.h = sg.Variable(rows(3))
+        f(rows(size), following := link(rows(3)) * 2)
+        assert link.b.grad is None
+        F.sum(following).backward()
+        assert link.b.grad.tolist() == [6] * 4
+    assert "history" in f.decoration.resizing.obstacle
+
+
+def test_a_dry_run_that_stops_keeps_no_model_alive():
+    @sg.static_graph
+    def f(link, x):
+        y = link(x)
+        link.h = y if link.h is None else y * float(link.h.array[0, 0])
+
+    reference = weakref.ref(link := L.Linear(4, 4))
+    for size in WARM_UP:
+        link.h = None
+        f(link, rows(size))
+    del link
+    gc.collect()
+    assert f.decoration.resizing.obstacle
+    assert reference() is None
+
+
 @pytest.mark.parametrize("guard", ["try", "suppress"])
 def test_no_handler_ever_sees_a_dry_run_stop(guard):
     log = []
@@ -185,12 +310,12 @@ def test_no_handler_ever_sees_a_dry_run_stop(guard):
     assert not log
 
 
-def test_a_container_that_another_thread_may_use_is_not_rolled_back():
-    shared, done = [1.0], threading.Event()
+def test_there_is_no_dry_run_that_another_thread_could_see():
+    done = threading.Event()
     thread = threading.Thread(target=lambda: done.wait())
     thread.start()
     try:
-        f = compared(lambda x: [].append(x) or F.sin(x) * shared[0])
+        f = compared(F.sin, lambda size: sg.Variable(rows(size)))
     finally:
         done.set()
         thread.join()

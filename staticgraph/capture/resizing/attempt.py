@@ -15,6 +15,7 @@ from staticgraph.capture.guards.bytecode import Coverage
 from staticgraph.capture.guards.prover import only_watcher, unaliased
 from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.guards.replay import Replay, Run
+from staticgraph.capture.guards.signals import has_onlookers
 from staticgraph.capture.origins import differs
 from staticgraph.capture.resizing.binding import Binder, tape_at
 from staticgraph.capture.resizing.dry_run import DryRun, DryWatcher, array_in, holders_of_arrays
@@ -29,6 +30,7 @@ from staticgraph.ir.traced_sizes import example_of
 from staticgraph.support.arrays import Shape
 
 _DIFFERS = "it records another graph on traced sizes"
+_OPERATORS = {x for x in dir(int) if x.startswith("__")} - {"__init__", "__new__"}
 
 
 class Proved(NamedTuple):
@@ -56,8 +58,8 @@ class Attempt:
     def run(self, arguments: dict[str, Any], kwargs: Any, examples: list[list[Shape]]) -> Replay:
         """`examples` are the shapes of the arguments' arrays in recent calls."""
         dry = self._dry
-        if not only_watcher(self._undo):
-            raise Impure("another thread is being watched")
+        if has_onlookers() or not only_watcher(self._undo):
+            raise Impure("another thread could see traced sizes, or lose what it writes")
         arrays = [*map(array_in, holders_of_arrays((*arguments.values(), *kwargs.values())))]
         ranks = [array.ndim for array in arrays]
         examples = [shapes for shapes in examples if list(map(len, shapes)) == ranks]
@@ -71,12 +73,18 @@ class Attempt:
         walk.start(self._owner.function, arguments, kwargs)
         if walk.mentions.tests_identity or walk.mentions.takes_classes:
             raise Impure("it tests identities or types")
+        if not _OPERATORS.isdisjoint(walk.mentions.users_attributes):
+            raise Impure("it calls an operator's method, which would decline a traced size")
         self._lift_state(walk, len(examples))
-        return self._replay(walk, self._call(arguments, kwargs))
+        result = self._call(arguments, kwargs)
+        if dry.program.adds_floats and _may_sum(walk):
+            raise Impure("it may give sizes to `sum`, which rounds plain floats in its own way")
+        return self._replay(walk, result)
 
     def _lift_state(self, walk: Walk, examples: int) -> None:
         dry, stored = self._dry, self._proved.replay.stored
         self._undo.append(rollback := Rollback(walk, dry, stored))
+        dry.restorable = walk.variables
         dry.trusted, dry.meets_real_arrays = unaliased(walk), walk.meets_real_arrays
         variables = [walk.reached[key] for key in walk.variables]
         for variable, source in variables:
@@ -138,6 +146,11 @@ class Attempt:
         if tape is not self._proved.tape:
             raise Impure(_DIFFERS)
         return Segment(tape, parts.inputs, parts.outputs, parts.saved, scalars, varying), make
+
+
+def _may_sum(walk: Walk) -> bool:
+    names = [use.names for use in walk.mentions.references if use.ran.is_users]
+    return ("sum",) in names or id(sum) in walk.reached
 
 
 def _give_traced_sizes(variable: Variable, dry: DryRun) -> None:

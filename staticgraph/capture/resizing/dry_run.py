@@ -6,8 +6,7 @@ user's program never gets to see anything but plain ints.
 
 from __future__ import annotations
 
-import builtins
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -25,6 +24,7 @@ from staticgraph.ir.traced_sizes import Escaped, SizeProgram, TracedSize
 from staticgraph.support.arrays import Array, Shape, is_array
 
 _DEPTH = 4  # Arrays are lifted from so many containers within each other.
+_EARLIER_HISTORY = "it goes back through the history of an earlier call"
 
 
 def holders_of_arrays(values: Any, depth: int = _DEPTH) -> Iterator[Any]:
@@ -55,6 +55,7 @@ class DryRun(CallRecording):
         self.resized: dict[int, Shape] = {}  # By the id of the real array.
         self.operands: dict[Signature, list[Any]] = {}  # Their types, to make it for other sizes.
         self.given: list[tuple[Any, Any]] = []  # Containers among the arguments, and their copies.
+        self.restorable: Container[int] = ()  # The ids of the Variables that are rolled back.
         self.checks_now = False
         self.is_proving = self.locating = True
 
@@ -72,6 +73,26 @@ class DryRun(CallRecording):
 
     def note_container(self, container: Any) -> None:
         self.given.append((container, container.copy()))
+
+    def note_use(self, variable: Variable) -> None:
+        """The real call may have left other Variables than it found, and with other histories."""
+        super().note_use(variable)
+        if variable.made_in != self.serial:
+            if id(variable) not in self.restorable:
+                self.program.refuse("it uses a Variable whose origin cannot be checked")
+            if self.walked_tape and not self.uses[id(variable)].was_leaf:
+                self.program.refuse(_EARLIER_HISTORY)
+
+    def note_tape_walk(self) -> None:
+        super().note_tape_walk()
+        if not all([use.was_leaf for use in self.uses.values()]):
+            self.program.refuse(_EARLIER_HISTORY)
+
+    def note_new_array(self, variable: Variable) -> None:
+        """A segment would be taken apart for it."""
+        super().note_new_array(variable)
+        if variable.made_in != self.serial and not self.uses[id(variable)].was_leaf:
+            self.program.refuse(_EARLIER_HISTORY)
 
     def lift(self, array: Array, shared: bool = True) -> Tracer:
         """Comparing a tracer's shape with its array's would fix the sizes."""
@@ -94,9 +115,9 @@ class DryRun(CallRecording):
         return result
 
     def keep_python(self, obstacle: Obstacle, detail: str = "") -> None:
-        self.program.escape = self.program.escape or Escaped(Finding(obstacle, detail, None))
+        self.program.escape = self.program.escape or str(Finding(obstacle, detail, None))
         if slot.recorder is self:  # Otherwise the call is over, and this is its clean-up.
-            raise self.program.escape
+            raise Escaped(self.program.escape)
 
     def strides_of(self, array: Array) -> tuple[int, ...]:
         self.program.refuse("it depends on an array's strides")
@@ -124,12 +145,32 @@ class DryWatcher(CoverageWatcher):
     def _hook_for(self, frame: FrameType) -> Hook:
         if "len" in frame.f_code.co_names and "len" not in frame.f_globals:
             self._spied.append((frame.f_globals, "len"))
-            frame.f_globals["len"] = _length
+            frame.f_globals["len"] = _LEN
         return super()._hook_for(frame)
 
 
-def _length(value: Any, /) -> Any:
-    """`len` itself would insist on an int."""
-    is_ours = type(value) is Tracer or getattr(type(value), "__len__", None) is Variable.__len__
-    array = array_in(value) if is_ours else None
-    return array.shape[0] if type(array) is Tracer and array.shape else builtins.len(value)
+class _Len:
+    """Passes for `len`, which itself would insist on an int."""
+
+    __slots__ = ()
+    __class__ = property(lambda self: type(len))  # type: ignore[assignment]
+
+    def __call__(self, value: Any, /) -> Any:
+        is_ours = type(value) is Tracer or getattr(type(value), "__len__", None) is Variable.__len__
+        array = array_in(value) if is_ours else None
+        return array.shape[0] if type(array) is Tracer and array.shape else len(value)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is len
+
+    def __hash__(self) -> int:
+        return hash(len)
+
+    def __repr__(self) -> str:
+        return repr(len)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(len, name)
+
+
+_LEN = _Len()

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterable
+from types import GetSetDescriptorType
 from typing import Any
+
+import numpy as np
 
 from staticgraph.capture import cpython
 from staticgraph.capture.guards.builder import Walk
 from staticgraph.capture.guards.purity import Impure
-from staticgraph.capture.guards.signals import has_onlookers
 from staticgraph.capture.tracing.call_recorder import CallRecording
 from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.core import fields
@@ -19,6 +21,14 @@ from staticgraph.support.configuration import config
 
 _NODE_FIELDS = ("creator_node", "data", "dtype", "rank", "shape")
 _of_node = operator.attrgetter(*_NODE_FIELDS)
+_ABSENT = object()
+# Assigning these changes what no dictionary shows, and tells no recorder.
+_UNSEEN_SETTERS = {
+    name
+    for cls in (np.ndarray, *Variable.__mro__)
+    for name, member in vars(cls).items()
+    if type(member) is GetSetDescriptorType or (type(member) is property and member.fset)
+} - {"array", "data", "grad", "grad_var"}
 
 
 class Rollback:
@@ -30,6 +40,11 @@ class Rollback:
         self._recording = recording
         self._stored = {*stored, *walk.mentions.stored} - fields.RECORDED
         self._tables = [(holder, vars(holder).copy()) for holder, _ in walk.tables]
+        self._members = [
+            (holder, name, vars(holder).get(name, _ABSENT))
+            for holder in _definitions(walk)
+            for name in (self._stored if walk.mentions.assigned else ())
+        ]
         variables = [holder for holder, _ in walk.tables if issubclass(type(holder), Variable)]
         nodes = [(x, vars(x)[fields.NODE]) for x in variables]
         self._nodes = {id(x): (node, _of_node(node)) for x, node in nodes if node is not None}
@@ -39,8 +54,6 @@ class Rollback:
         self._arrays = [(array, array.copy()) for array in written]
         self._config = vars(config).copy()
         self.variables: set[int] = set()  # The ids of those that change with no recorder told.
-        if (self._containers or self._arrays) and has_onlookers():
-            raise Impure("it may change what another thread is using")
 
     def __call__(self) -> None:
         """It may be repeated."""
@@ -49,9 +62,13 @@ class Rollback:
         for holder, before in self._tables:
             table = vars(holder)
             names = self._stored | {key for key, x in list(table.items()) if type(x) is Tracer}
-            if id(holder) in used:
-                names |= {*fields.RECORDED, fields.LOSS_SCALE}
+            if (use := recording.uses.get(id(holder))) is not None:
+                names |= {fields.NODE, fields.LOSS_SCALE}
+                names |= {fields.ARRAY} if use.data_set else set()
+                names |= {fields.GRAD, fields.GRAD_VAR} if use.grad_set else set()
             _restore(table, before, names)
+        for holder, name, member in self._members:
+            _restore_member(holder, name, member)
         for node, values in [self._nodes[key] for key in used & self._nodes.keys()]:
             for name, value in zip(_NODE_FIELDS, values, strict=True):
                 setattr(node, name, value)
@@ -71,11 +88,33 @@ def _restore(table: dict[str, Any], before: dict[str, Any], names: set[str]) -> 
             del table[name]
 
 
+def _restore_member(holder: Any, name: str, member: Any) -> None:
+    """It runs no `__setattr__` of the user's."""
+    if vars(holder).get(name, _ABSENT) is member:
+        return
+    if not issubclass(type(holder), type):
+        _restore(vars(holder), {} if member is _ABSENT else {name: member}, {name})
+    elif member is _ABSENT:
+        type.__delattr__(holder, name)
+    else:
+        type.__setattr__(holder, name, member)
+
+
+def _definitions(walk: Walk) -> list[Any]:
+    """Return what takes attributes and is not among the tables, such as classes and modules."""
+    tables = {id(holder) for holder, _ in walk.tables}
+    others = [x for key, (x, _) in walk.reached.items() if key not in tables]
+    classes = [base for cls in walk.classes for base in cls.__mro__]
+    return [*{id(x): x for x in [*others, *classes] if type(x).__dictoffset__}.values()]
+
+
 def refill_all(copies: list[tuple[Any, Any]]) -> None:
-    """Give lists and dictionaries the contents of the first copy that was made of each."""
+    """Give containers the contents of the first copy that was made of each."""
     for container, before in reversed(copies):
         if type(container) is list:
             container[:] = before
+        elif type(container) is set:
+            container ^= container ^ before
         else:
             if len(container) != len(before) or any(map(operator.is_not, container, before)):
                 container.clear()
@@ -89,7 +128,13 @@ def _changeable_containers(walk: Walk) -> list[Any]:
         has_slots = any(vars(base).get("__slots__") for base in type(value).__mro__)
         if has_slots or (isinstance(value, list | dict | set) and type(value) not in (list, dict)):
             raise Impure(f"it may change a {type(value).__name__}")
-    return [value for value in found if type(value) in (list, dict)]
+    # The framework's methods change these, as `add_hook` does.
+    found += [
+        value
+        for value, source in walk.reached.values()
+        if source.field.startswith("_") and source.field not in walk.mentions.users_attributes
+    ]
+    return [value for value in found if type(value) in (list, dict, set)]
 
 
 def _refuse_unless_stoppable(walk: Walk) -> None:
@@ -100,5 +145,9 @@ def _refuse_unless_stoppable(walk: Walk) -> None:
     has_hooks |= any(id(x) in walk.reached for x in (contextlib.suppress, contextlib.ExitStack))
     if has_hooks or any(map(cpython.has_handlers, codes)):
         raise Impure("it has code that runs after an exception")
+    if "__enter__" in mentions.users_attributes:
+        raise Impure("it enters a context that an exception would not leave")
+    if names := mentions.assigned & _UNSEEN_SETTERS:
+        raise Impure(f"it assigns to {min(names)}")
     if any(mentions.assigned_cells.intersection(code.co_freevars) for code in codes):
         raise Impure("it assigns to a variable of an enclosing function")
