@@ -14,7 +14,7 @@ from staticgraph.ir.op import Kind, Op, Saves, operation
 from staticgraph.ir.sizes import example, fixed
 from staticgraph.ir.spec import Spec, Value, describe
 from staticgraph.support import unpatched
-from staticgraph.support.arrays import Array, Shape, array_module
+from staticgraph.support.arrays import Array, Shape, array_module, is_gpu_array
 
 
 def inverse_axes(axes: tuple[int, ...]) -> tuple[int, ...]:
@@ -214,7 +214,10 @@ class Assemble(Op):
     def reference(self, *parts: Any) -> Array:
         result = array_module(*parts).empty(self.shape, parts[0].dtype)
         if self.has_gaps:
-            result.fill(unpatched.array(self.fill).astype(result.dtype).item())
+            fill = unpatched.array(self.fill).astype(result.dtype).item()
+            result.fill(fill)
+            if fill == 0 and is_gpu_array(result) and math.copysign(1, fill) < 0:
+                result *= -1  # CuPy fills with either zero by clearing the memory.
         for part, box in zip(parts, self.boxes, strict=True):
             result[box_slices(box)] = part
         return result

@@ -11,6 +11,7 @@ import pytest
 
 import staticgraph as sg
 from staticgraph.core.link import decorations_of
+from tests.capture import kit
 from tests.capture.kit import MAY_FALL_BACK, MUST_REPLAY, assert_same
 
 MODULES = [
@@ -24,6 +25,7 @@ def observe(module, name, jit):
     case = getattr(importlib.reload(module), name)  # Some cases change the module's globals.
     random.seed(0)
     np.random.seed(0)
+    kit.device.xp.random.seed(0)
     sg.seed(0)
     interval = sys.getswitchinterval()
     with warnings.catch_warnings(record=True) as caught:

@@ -76,6 +76,10 @@ def _nothing(*_):
     pass
 
 
+def _seed(generator, seed):
+    generator.bit_generator.state = np.random.PCG64(int(seed)).state
+
+
 @_queued
 def _draw(dtype, generator, address, count):
     array_at(address, dtype, count)[...] = generator.random(count, dtype)
@@ -139,7 +143,7 @@ def install():
     )  # fmt: skip
     _bind(
         "curand", createGenerator=lambda kind: np.random.default_rng(), destroyGenerator=_nothing,
-        setPseudoRandomGeneratorSeed=_nothing, setGeneratorOffset=_nothing,
+        setPseudoRandomGeneratorSeed=_seed, setGeneratorOffset=_nothing,
         generateUniform=partial(_draw, "f4"), generateUniformDouble=partial(_draw, "f8"),
     )  # fmt: skip
     cupy.cuda.nccl = sys.modules["cupy.cuda.nccl"] = types.SimpleNamespace(
