@@ -34,7 +34,7 @@ MOST_ROW_POINTERS = 8
 _CYCLES_TO_PLACE_A_ROW = 16
 _CYCLES_TO_MOVE_A_LINE = 50
 # `a` is packed in runs of this many bytes, if its steps lie apart and enough vectors use them.
-_PACKED_RUN_BYTES, _WIDE_STEP_BYTES, _FEWEST_VECTORS = 192, 512, 8
+_PACKED_RUN_BYTES, _WIDE_STEP_BYTES, _FEWEST_VECTORS = 192, 256, 8
 _OPEN_SLAB = 256
 _ASSUMED = 168  # For an open number: large, and a whole number of tiles of 6, 7 or 8 rows.
 
