@@ -104,3 +104,23 @@ def test_an_unknown_precision_is_refused():
 def test_a_file_does_not_drop_the_precision_in_silence(tmp_path):
     with in_bfloat16(), pytest.raises(sg.ExportError, match="bfloat16"):
         sg.serializers.save_schedule(tmp_path / "model", L.Linear(3, 2), normal((1, 3)))
+
+
+def normalized_convolution(x, W):
+    ones = np.ones(32, np.float32)
+    return F.batch_normalization(F.convolution_2d(x, W, pad=1), ones, ones)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shapes"),
+    [
+        (F.scaled_dot_product_attention, [(2, 4, 128, 16)] * 3),
+        (normalized_convolution, [(2, 32, 16, 16), (32, 32, 3, 3)]),
+    ],
+)
+def test_fused_attention_and_winograd_do_not_lose_the_rounding(layer, shapes):
+    arrays = normal(*shapes)
+    exact = layer(*arrays).array
+    with in_bfloat16():
+        eager, compiled = layer(*arrays).array, sg.static_graph(lambda *x: layer(*x))(*arrays).array
+    assert np.median(abs(compiled - eager)) < np.median(abs(exact - eager)) / 100
