@@ -92,9 +92,10 @@ def install():
                 _numbers[name] = len(_entries) - 1
                 return cupy.cuda.function.Function(self, name)
 
-    def compile_module(source, *_, **__):
+    def compile_module(source, *_, name_expressions=None, **__):
         module = Module()
         module.source = source
+        module._set_mapping({name: name for name in name_expressions or ()})
         return module
 
     cupy.cuda.compiler._compile_module_with_cache = compile_module
