@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from staticgraph.capture.loops import rolling
 from staticgraph.capture.tracing import cupy_calls
-from staticgraph.capture.tracing.call_recorder import CallRecording
+from staticgraph.capture.tracing.call_recorder import CallRecording, is_shared
 from staticgraph.capture.tracing.trace import Signature
 from staticgraph.capture.tracing.tracer import Tracer, final_value, real_of, root_of
 from staticgraph.capture.tracing.untrace import Sweep
@@ -75,7 +76,7 @@ class Foreign(Op):
         return self.call.results[self.index]
 
 
-class DryRun(CallRecording):
+class ExportRun(CallRecording):
     """Runs nothing, and can undo what the call did to links and Variables."""
 
     is_export = True
@@ -85,6 +86,8 @@ class DryRun(CallRecording):
         self.locating = self.is_proving = True  # Either way, all of it has to be in the graph.
         self.in_foreign_call = False
         self.earlier: list[tuple[Any, dict[str, Any]]] = []
+        self._kept: Counter[int] = Counter()  # How often each value is in `earlier`, by its id.
+        self._private: set[int] = set()  # The ids of the tracers that are shared only with that.
 
     def record(self, op: Op, arrays: Sequence[Array]) -> Array:
         result = super().record(op, arrays)
@@ -135,7 +138,8 @@ class DryRun(CallRecording):
 
     def flush(self, graph_break: Obstacle | None) -> list[Tracer]:
         # Only a write to a shared array gets here, and no write is carried out.
-        if self.keeps_state and graph_break is not None:
+        is_private = self._private.issuperset([k for k, x in self.written.items() if x._shared])
+        if graph_break is not None and (self.keeps_state or not is_private):
             self._refuse(graph_break)  # NumPy could go on to read the old contents unseen.
         return []
 
@@ -160,19 +164,27 @@ class DryRun(CallRecording):
             )
         )
 
+    def _keep(self, holder: Any) -> None:
+        self.earlier.append((holder, vars(holder).copy()))
+        self._kept.update(map(id, vars(holder).values()))
+
     def enter_link(self, link: Link) -> None:
         if id(link) not in self.links:
-            self.earlier.append((link, vars(link).copy()))
+            self._keep(link)
         super().enter_link(link)
 
     def _lift_item(self, holder: dict[str, Any], key: str, benign: int = 1) -> Tracer:
         """What is kept for `restore` is one more holder of a link's state, and no reader."""
         is_kept = self.keeps_state and bool(self.earlier) and vars(self.earlier[-1][0]) is holder
-        return super()._lift_item(holder, key, benign + is_kept)
+        is_new = type(holder[key]) is not Tracer and id(holder[key]) not in self.lifted
+        is_private = is_new and not is_shared(holder, key, benign + self._kept[id(holder[key])])
+        tracer = super()._lift_item(holder, key, benign + is_kept)
+        self._private.update([id(tracer)] * is_private)
+        return tracer
 
     def note_use(self, variable: Variable) -> None:
         if variable.made_in != self.serial and id(variable) not in self.uses:
-            self.earlier.append((variable, vars(variable).copy()))
+            self._keep(variable)
         super().note_use(variable)
 
     def restore(self) -> None:
@@ -192,7 +204,7 @@ class DryRun(CallRecording):
         sweep.through_containers()
 
 
-class HollowRun(DryRun):
+class HollowRun(ExportRun):
     """Gives the arguments other shapes and no contents, so that its cost is the same for any."""
 
     is_hollow = True
@@ -224,20 +236,22 @@ def capture_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ca
     input. Updates of state are left out unless the results depend on that state, and composites
     stay whole.
     """
-    return _capture(DryRun(), function, args, kwargs)
+    return _capture(ExportRun(), function, args, kwargs)
 
 
 def capture_call(
     function: Callable[..., Any], args: Any, shapes: Sequence[Shape] | None, keeps_state: bool
 ) -> Captured:
     """Do as `capture_graph` does, as if the arguments' arrays had `shapes`, if there are any."""
-    recording = DryRun() if shapes is None else HollowRun(shapes)
+    recording = ExportRun() if shapes is None else HollowRun(shapes)
     recording.keeps_state = keeps_state
     with np.errstate(all=None if shapes is None else "ignore"):
         return _capture(recording, function, args, {})
 
 
-def _capture(recording: DryRun, function: Callable[..., Any], args: Any, kwargs: Any) -> Captured:
+def _capture(
+    recording: ExportRun, function: Callable[..., Any], args: Any, kwargs: Any
+) -> Captured:
     owner = getattr(function, "__self__", function)
     given: list[Tracer] = []
 
@@ -269,7 +283,7 @@ def _capture(recording: DryRun, function: Callable[..., Any], args: Any, kwargs:
             each()
 
 
-def _captured(recording: DryRun, count: int, outputs: list[int], structure: Any) -> Captured:
+def _captured(recording: ExportRun, count: int, outputs: list[int], structure: Any) -> Captured:
     labels = recording.labels()
     trace = recording.trace(())._replace(outputs=tuple(outputs))
     whole = untied(trace.graph(recording.scalars, (), labels, recording.sites))

@@ -43,3 +43,19 @@ def test_nothing_changes_but_lazy_parameters():
 def test_a_real_read_is_refused_at_its_line():
     with pytest.raises(CaptureError, match=r"x\.sum\(\) > 0"):
         capture_graph(lambda x: x if x.sum() > 0 else -x, X)
+
+
+@pytest.mark.parametrize("is_of_a_link", [False, True])
+def test_a_write_that_numpy_could_miss_is_refused(is_of_a_link):
+    link, total = sg.Link(), np.zeros(3, np.float32)
+    link.add_persistent("total", total)
+
+    def accumulate(x):
+        target = link.total if is_of_a_link else total[...]
+        target += F.relu(x).array
+        return F.identity(total * 1)
+
+    link.forward = accumulate
+    with pytest.raises(CaptureError, match="cannot be captured"):
+        capture_graph(link, np.ones(3, np.float32))
+    assert not total.any()

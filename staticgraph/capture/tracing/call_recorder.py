@@ -183,9 +183,9 @@ class CallRecording(ArrayRecording):
             return self.lift(holder[key])
         tracer = self.lifted.get(id(holder[key]))
         if tracer is None:
-            is_shared = _is_shared(holder, key, benign)
-            return self.lift(holder[key], is_shared)
-        if tracer._shared and not _is_shared(holder, key, benign + 1):
+            shared = is_shared(holder, key, benign)
+            return self.lift(holder[key], shared)
+        if tracer._shared and not is_shared(holder, key, benign + 1):
             self.unshare(tracer)
         return self.lift(holder[key])
 
@@ -369,7 +369,7 @@ def _final_array(value: Any) -> Array:
     return None if is_lost(value) else array_of(value)
 
 
-def _is_shared(holder: dict[str, Any], key: str, benign: int) -> bool:
+def is_shared(holder: dict[str, Any], key: str, benign: int) -> bool:
     """Tell whether more than `benign` references lead to the memory of `holder[key]`."""
     if type(holder[key]) is not np.ndarray:
         benign += sum([type(x) is Sighting for x in weakref.getweakrefs(holder[key])])

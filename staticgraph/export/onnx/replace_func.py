@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
-from staticgraph.capture.export import DryRun, is_tensor
+from staticgraph.capture.export import ExportRun, is_tensor
 from staticgraph.ir import slot
 from staticgraph.support.tree import leaves, map_leaves
 
@@ -33,7 +33,7 @@ def fake_as_funcnode(
 
     @functools.wraps(alt_func)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not isinstance(slot.recorder, DryRun):
+        if not isinstance(slot.recorder, ExportRun):
             return alt_func(*args, **kwargs)
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         settings = {
