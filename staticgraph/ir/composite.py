@@ -54,13 +54,17 @@ class Mixing(Composite):
     """Whether it is the gradient of a mixed operand, and so NaN if that is not finite either."""
 
 
-class Blending(Composite):
-    """Each result is a weighted sum of nearby pixels of its first operand, as in a convolution."""
+class Windowed(Composite):
+    """It pairs the pixels of an image with the positions of a window that slides over them."""
 
     @property
     def covers(self) -> bool:
-        """Whether every pixel is in some sum, and every sum has a pixel in it."""
+        """Whether every pixel is in some window, and every window has a pixel in it."""
         raise NotImplementedError
+
+
+class Blending(Windowed):
+    """Each result is a weighted sum of nearby pixels of its first operand, as in a convolution."""
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from staticgraph.compiler.passes.internal_ops import MixedContract
 from staticgraph.ir import ops
-from staticgraph.ir.composite import Blending, Composite, Mixing, expansion
+from staticgraph.ir.composite import Blending, Mixing, Windowed, expansion
 from staticgraph.ir.elementwise import Add, Multiply, Subtract
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.movement import Assemble, Slice, Window
@@ -80,8 +80,8 @@ def _only_seen_mixed(graph: Graph, gradients: set[Node]) -> set[Node]:
 
 def _marked(node: Node) -> Node | None:
     """Return a convolution's expansion, with its contractions marked."""
-    if not isinstance(node.op, Composite):
-        return None
+    if not (isinstance(node.op, Windowed) and node.op.covers):
+        return None  # A pixel that is left out must have no effect, and a gradient of exactly 0.
     body = expansion(node.op, *(source.spec for source in node.inputs))
     copies, is_convolution = dict(zip(body.inputs, node.inputs, strict=True)), False
     for inner in body.nodes:

@@ -12,7 +12,8 @@ from typing import Any, Self, TypeAlias, TypeVar
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.errors import ShapeError
 from staticgraph.functions.arguments import without_negative_zero
-from staticgraph.ir import Array, Composite, Saves, Shape, Spec, Value, describe, ops
+from staticgraph.ir import Array, Saves, Shape, Spec, Value, describe, ops
+from staticgraph.ir.composite import Windowed
 from staticgraph.ir.movement import Window
 from staticgraph.ir.op import operation
 from staticgraph.ir.sizes import is_symbolic, larger
@@ -92,7 +93,7 @@ def smallest_size(
 
 
 @operation
-class Sliding(Composite):
+class Sliding(Windowed):
     """An operation on the windows of an image, whose spatial axes come last."""
 
     size: Shape  # Of the image, before padding.
@@ -197,7 +198,6 @@ class Sliding(Composite):
 
     @property
     def covers(self) -> bool:
-        """Tell whether every pixel is in some window, and every window has a pixel in it."""
         axes = zip(self.size, self.positions, self.window, self.strides, self.pads, strict=True)
         margins = [
             (k - s, k - 1 - pad, (count - 1) * s + k - pads[0] - size)

@@ -138,3 +138,24 @@ def test_a_way_that_loses_pixels_hides_nothing(between, transformed):
     x[:, 11] = -np.inf
     assert_alike(layer(lambda y, *s: grouped(between(y, s[0]), *s)[:, :, 0, 0]), x, abs(W), gy)
     assert not transformed
+
+
+@pytest.mark.parametrize(
+    ("function", "window", "options", "unread"),
+    [
+        (F.convolution_2d, 6, {"stride": 2}, -1),
+        (F.deconvolution_2d, 3, {"pad": 3}, 0),
+    ],
+)
+def test_a_row_that_no_window_reads_stays_out_of_the_gradients(function, window, options, unread):
+    def step(x, W, ones):
+        x, W = sg.Variable(x), sg.Variable(W)
+        y = grouped(function(F.transpose(x * 1.0, (0, 3, 1, 2)), W, **options), ones * 0, None)
+        return [g.array for g in sg.grad([F.sum(F.sin(y))], [x, W])]
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(4, 23, 24, 40)).astype("f")
+    W = rng.normal(size=(40, 40, window, window)).astype("f")
+    x[:, unread] = 1e9
+    assert_alike(step, x, W)
+    assert not sg.static_graph(step)(x, W, np.ones(40, "f"))[0][:, unread].any()
