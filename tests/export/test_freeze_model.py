@@ -147,3 +147,12 @@ def test_bad_arguments_are_explained():
     W = np.full((70, 70), np.nan, "f")
     with pytest.raises(sg.ExportError, match="NaN"):
         sg.freeze_model(lambda x: F.linear(x, W), normal(1, 70), weights="int8")
+
+
+@pytest.mark.parametrize(("data", "size"), [(1e-20, 1e20), (1e30, 1e-25)])
+def test_a_factor_that_would_take_a_weight_out_of_range_stays_apart(data, size):
+    def model(x):
+        return F.linear(x, W) * size
+
+    x, W = abs(normal(3, 6)) * data, abs(normal(5, 6)) * size
+    assert_agree(sg.freeze_model(model, x), model, x, atol=0)

@@ -167,8 +167,23 @@ def fold_scales(graph: Graph, weights: Weights) -> dict[Node, Node]:
     return {
         node: _folded(chain, constants)
         for node, chain in chains.items()
-        if chain.factors or len(chain.terms) > 1
+        if (chain.factors or len(chain.terms) > 1) and _stays_in_range(chain, weights, constants)
     }
+
+
+def _stays_in_range(chain: _Affine, weights: Weights, constants: set[Node]) -> bool:
+    """Tell whether folding neither overflows nor underflows, where the given order may not."""
+    op, side = contraction_of(chain.product)[0], int(chain.product.inputs[1] in constants)
+    factors = [
+        weights.value(_along(k, op.result, (op.left, op.right)[side])) for k in chain.factors
+    ]
+    terms, weight = list(map(weights.value, chain.terms)), weights.value(chain.product.inputs[side])
+    try:
+        with np.errstate(all="raise"):
+            functools.reduce(operator.mul, [*factors, weight])
+            return bool(np.isfinite(sum(terms)).all())
+    except FloatingPointError:
+        return False
 
 
 def _followed(
