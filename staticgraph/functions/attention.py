@@ -21,6 +21,8 @@ from staticgraph.support.configuration import config, matmul_precision_for
 
 __all__ = ["rotary_embedding", "scaled_dot_product_attention"]
 
+_MOST_SAVED_WEIGHTS = 1 << 19
+
 
 @operation
 class AttentionProducts(Composite):
@@ -59,6 +61,10 @@ class AttentionWeights(Composite):
     def vjp(self, wrt: int, gy: Any, y: Any, products: Any, scale: Any, *mask: Any) -> Value:
         slopes = self._where_allowed(y * (gy - ops.sum(y * gy, -1, keepdims=True)), 0, *mask)
         return slopes if wrt == 2 else slopes * (products if wrt else scale)
+
+    def is_worth_saving(self, size: int, operands: int) -> bool:
+        # Under a mask it is quicker to compute them again, since the kernel skips hidden keys.
+        return not self.is_causal and operands == 2 and size <= _MOST_SAVED_WEIGHTS
 
     def _scores(self, products: Value, scale: Value, *mask: Value) -> Value:
         scores = ops.multiply(products, scale)

@@ -84,6 +84,10 @@ class Op:
         """Compute the result now, with NumPy or CuPy."""
         raise NotImplementedError
 
+    def is_worth_saving(self, size: int, operands: int) -> bool:
+        """Tell whether a decorated call saves a result of this size despite `is_recomputed`."""
+        return False
+
     def vjp(self, wrt: int, gy: Any, y: Any, *operands: Any) -> Value | None:
         """Return the gradient of operand `wrt`, written with `bind` so that it has one too.
 

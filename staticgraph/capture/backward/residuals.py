@@ -240,7 +240,12 @@ class _Values:
         """Return the array, if other code may still change it. None sees one that is recomputed."""
         if type(held.root) is Tracer:
             return held.root
-        return None if self.recording.entries[held.entry][0].op.is_recomputed else held.root()
+        return None if self._is_recomputed(held.entry) else held.root()
+
+    def _is_recomputed(self, index: int) -> bool:
+        signature, *operands = self.recording.entries[index]
+        op = signature.op
+        return op.is_recomputed and not op.is_worth_saving(signature.size, len(operands))
 
     def _private(self, index: int, is_operand: bool = False) -> int:
         """An operand of what is computed again shares the root of its views with other readers."""
@@ -250,7 +255,7 @@ class _Values:
         signature, *operands = recording.entries[index]
         cheap = signature.op.kind is Kind.ELEMENTWISE and not signature.op.costly
         cheap = cheap and all(operand < 0 or operand in self._of_entry for operand in operands)
-        if cheap or signature.op.is_recomputed or (is_operand and signature.is_view):
+        if cheap or self._is_recomputed(index) or (is_operand and signature.is_view):
             scalars = recording.scalars
             parts = [
                 self._private(i, True) if i >= 0 else self.scalar(scalars[~i]) for i in operands

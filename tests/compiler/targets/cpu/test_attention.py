@@ -310,3 +310,15 @@ def test_random_shapes_masks_and_machines(monkeypatch, seed):
     mask = [[], [noise > -0.5], [np.where(noise > -0.5, noise, -np.inf)]][dice.integers(3)]
     options = {"causal": dice.random() < 0.5, "dropout_ratio": dice.choice([0, 0.2])}
     Both(with_gradients(functools.partial(attention, **options)), 2, 1e-4).check(*arrays, *mask)
+
+
+@pytest.mark.parametrize(("length", "kernels"), [(40, 0), (730, 2)])
+def test_few_unmasked_weights_are_saved_for_a_backward_pass_outside_the_call(length, kernels):
+    def gradients(function):
+        xs = [sg.Variable(x) for x in arrays[:3]]
+        return sg.grad([function(*xs)], xs, [sg.Variable(arrays[3])])
+
+    arrays, decorated = operands((), length, length), sg.static_graph(lambda *xs: attention(*xs))
+    for ours, theirs in zip(gradients(decorated), gradients(attention), strict=True):
+        np.testing.assert_allclose(ours.array, theirs.array, atol=2e-5)
+    assert attention_kernels(decorated) == kernels
