@@ -22,6 +22,7 @@ _SYMBOLIC_CODE = (
     "staticgraph.capture.resizing.",
 )
 _PLAIN = (int, float, bool)
+_OF_SUMS = (operator.add, operator.mul)
 _serials = itertools.count()  # Names go into cache keys, so no two programs share one.
 
 
@@ -40,7 +41,9 @@ class SizeProgram:
         # Why a size first escaped, since C code may swallow the exception. That itself is not
         # kept: its traceback holds the model, and caches hold the program.
         self.escape: str | None = None
-        self.adds_floats = False
+        # `sum` and `math.sumprod` stop compensating for rounding at the first traced size. That may
+        # show if a sum is a traced float, or if a result is plain again and they go on with it.
+        self.may_round_otherwise = False
         self.sizes: list[TracedSize] = []
         self._parameters: list[str] = []
         self._lines: list[str] = []
@@ -65,8 +68,9 @@ class SizeProgram:
             columns = [x._values if type(x) is TracedSize else [x] * count for x in operands]
             first, *others = zip(*columns, strict=True)
             values = function(*first), *[_attempted(function, row) for row in others]
-            self.adds_floats |= function is operator.add and type(values[0]) is float
-            self._results[key] = self._size(self._text(function, operands), values)
+            result = self._results[key] = self._size(self._text(function, operands), values)
+            self.may_round_otherwise |= function is operator.add and type(values[0]) is float
+            self.may_round_otherwise |= function in _OF_SUMS and type(result) is int
         return self._results[key]
 
     def decide(self, function: Callable[..., bool], *operands: Any) -> bool:
@@ -90,6 +94,8 @@ class SizeProgram:
             same = values[0] if len(set(values)) == 1 else self._by_values.get(values)
         elif type(values[0]) is not float:
             self.refuse(f"it makes a {type(values[0]).__name__} of a size")
+        elif math.isnan(values[0]):
+            self.refuse("it makes a NaN of a size")
         if same is not None:
             self._add(f"if ({text}) != {self._operand(same)}: return None")
             return same
@@ -98,6 +104,8 @@ class SizeProgram:
         self.sizes.append(size)
         if type(values[0]) is int:
             self._by_values[values] = size
+        else:  # Equal expressions are one object here, and a list takes that for equality.
+            self._add(f"if {size._name} != {size._name}: return None")
         return size
 
     def _add(self, line: str) -> None:

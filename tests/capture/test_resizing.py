@@ -56,6 +56,11 @@ def raising(x):
     return F.sin(x)
 
 
+def infinite(sign):
+    return sign * math.inf
+
+
+TENTHS = [0.1] * 10
 TABLE = sg.Variable(rows(25))
 RESIZED = {
     "scalars": lambda x: F.sin(x) * len(x) / (x.size + 1) + len(x) ** 0.5,
@@ -71,6 +76,8 @@ RESIZED = {
     "an unused division by zero": lambda x: (1 // (len(x) - 13), F.sin(x))[1],
     "a reshape that may not fit": lambda x: F.reshape(F.sin(x), (-1, 4 + 3 * (len(x) == 19))),
     "an error": raising,
+    "a sum of sizes": lambda x: F.sin(x) / sum(x.shape),
+    "a NaN at one size": lambda x: (F.sin(x), infinite(len(x) - 20) in [infinite(len(x) - 20)]),
     "len as a value": lambda x, count=len: (F.sin(x), count == len, repr(len), len.__name__),
     "a loss": lambda x: F.mean_squared_error(F.sin(x)[:99], F.tile(F.cos(x)[0], (len(x), 1))),
     "NumPy's mean": lambda x: F.sin(np.broadcast_to(x.mean(axis=0), x.shape)),
@@ -91,6 +98,9 @@ FOLLOWED = {
     "an operator's method": lambda x: (F.sin(x), [(20).__eq__(len(x))].count(True)),
     "a sum of floats": lambda x: (F.sin(x), math.floor(sum([len(x) / 10] * 10))),
     "a sum by another name": lambda x, add=sum: (F.sin(x), int(add([len(x) / 10] * 10) >= len(x))),
+    "a sum's method": lambda x: (F.sin(x), math.floor(sum.__call__([len(x) / 10] * 10))),
+    "sizes that cancel in a sum": lambda x: (F.sin(x), sum([len(x), -len(x), *TENTHS]) < 1),
+    "a NaN": lambda x: (F.sin(x), infinite(len(x)) * 0 in [infinite(len(x)) * 0]),
     "the step of a view": lambda x: (F.sin(x), x[:: len(x) // 4 + 1]),
     "strides": lambda x: F.sin(x) * (1 + (x.T.copy().strides[0] > 200)),
     "a type": lambda x, n=0: (n := len(x)) and F.sin(x) * (1 + (n.__class__ is int and n > 60)),
@@ -101,6 +111,12 @@ FOLLOWED = {
 @pytest.mark.parametrize("name", [*RESIZED, *FOLLOWED])
 def test_what_python_does_with_a_size_stays_right(name):
     assert (skipped(compared((RESIZED | FOLLOWED)[name])) > 5) == (name in RESIZED)
+
+
+@pytest.mark.skipif(not hasattr(math, "sumprod"), reason="it came with Python 3.12")
+@pytest.mark.parametrize("factors", [lambda n: [n / 10] * 11, lambda n: [n, *TENTHS]])
+def test_a_sum_of_products_is_rounded_as_for_plain_numbers(factors):
+    compared(lambda x: (F.sin(x), math.floor(math.sumprod(factors(len(x)), [0] + [1.0] * 10))))
 
 
 def test_variables_that_share_an_array_share_its_sizes():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ from staticgraph.support.arrays import Shape
 
 _DIFFERS = "it records another graph on traced sizes"
 _OPERATORS = {x for x in dir(int) if x.startswith("__")} - {"__init__", "__new__"}
+
+_SUMS = {id(sum), id(getattr(math, "sumprod", sum))}  # The second came with Python 3.12.
 
 
 class Proved(NamedTuple):
@@ -77,8 +80,8 @@ class Attempt:
             raise Impure("it calls an operator's method, which would decline a traced size")
         self._lift_state(walk, len(examples))
         result = self._call(arguments, kwargs)
-        if dry.program.adds_floats and _may_sum(walk):
-            raise Impure("it may give sizes to `sum`, which rounds plain floats in its own way")
+        if dry.program.may_round_otherwise and _may_sum(walk):
+            raise Impure("it may give sizes to a sum, which rounds plain floats in its own way")
         return self._replay(walk, result)
 
     def _lift_state(self, walk: Walk, examples: int) -> None:
@@ -149,8 +152,8 @@ class Attempt:
 
 
 def _may_sum(walk: Walk) -> bool:
-    names = [use.names for use in walk.mentions.references if use.ran.is_users]
-    return ("sum",) in names or id(sum) in walk.reached
+    names = [use.names[0] for use in walk.mentions.references if use.ran.is_users]
+    return "sum" in names or not _SUMS.isdisjoint(walk.reached)
 
 
 def _give_traced_sizes(variable: Variable, dry: DryRun) -> None:
