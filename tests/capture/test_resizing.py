@@ -21,7 +21,7 @@ from staticgraph.capture.tracing import aliasing
 from staticgraph.ir import ops
 from staticgraph.ir.movement import Reshape, Slice, Transpose
 from staticgraph.ir.spec import Spec
-from staticgraph.ir.traced_sizes import Escaped, SizeProgram, value_among
+from staticgraph.ir.traced_sizes import Escaped, SizeProgram, TracedSize, value_among
 from tests.capture.kit import assert_same, attempt, grads, params, snap
 from tests.functions import table
 
@@ -440,3 +440,10 @@ def test_a_function_is_right_at_sizes_that_python_did_not_see(case):
         for expected, seen in zip(*outcomes, strict=True) if type(outcomes[0]) is list else ():
             scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
             np.testing.assert_allclose(seen, expected, 0, 30 * case.tolerance * scale, strict=True)
+
+
+def test_a_dry_run_that_gives_another_plain_result_is_dropped(monkeypatch):
+    monkeypatch.setattr(TracedSize, "__neg__", TracedSize.__pos__)
+    f = sg.static_graph(lambda x: (F.sin(x), -len(x)))
+    assert [f(rows(size))[1] for size in WARM_UP] == [-size for size in WARM_UP]
+    assert f.decoration.resizing.obstacle == "it gives other values on traced sizes"

@@ -39,6 +39,7 @@ from staticgraph.errors import Site
 from staticgraph.ir.op import Op, slot
 from staticgraph.support.arrays import Array, duplicate, is_array, is_gpu_array, loaded_cupy
 from staticgraph.support.configuration import LocalConfig, config
+from staticgraph.support.tree import leaves
 
 FIRST_PATIENCE = 256
 _FEW_ARRAYS = 4  # For so many, comparing each pair in line is quicker than a call.
@@ -71,6 +72,8 @@ class Replay(NamedTuple):
     """At so many hits it misses, so that a family's runner may give way to a better one."""
     stored: dict[str, bool]
     """The names of the attributes that it sets, and whether it computes with what they held."""
+    constants: tuple[Any, ...]
+    """The plain values that it returns, stores and reports."""
 
 
 def _same(before: Any, after: Any) -> bool:
@@ -97,6 +100,7 @@ class Writer:
         self.copied: list[Array] = []  # Constants of which each replay hands out a copy.
         self.views: set[int] = set()  # Saved views of captured arrays, which are kept as they are.
         self.made_on_gpu = False
+        self.constants: list[Any] = []
         self._fetches: list[str] = []  # Lines that have to run before any effect.
         self.outputs = {id(tracer): f"o{index}" for index, tracer in enumerate(run.outputs)}
 
@@ -145,7 +149,9 @@ class Writer:
         call = code.define("replay", lines + work)
         before = {id(x.instance): x.before for x in self.walk.snapshots}
         stored = {key: id(before[id(x)].get(key)) in self.recording.uses for x, key, _ in stores}
-        return Replay(call, hits, self.run.schedule, self.walk.facts, patience, stored)
+        return Replay(
+            call, hits, self.run.schedule, self.walk.facts, patience, stored, tuple(self.constants)
+        )
 
     def _patience(self) -> list[float]:
         if self.run.schedule is None or self.run.schedule.code.family is None:
@@ -488,6 +494,7 @@ class Writer:
     def value(self, value: Any, is_private: bool = False) -> str:
         """Return an expression for something that the call left behind."""
         if is_constant(value):
+            self.constants += leaves(value)
             return self._constant(value)
         if id(value) in self.walk.reached:
             return self._name_of(value)

@@ -134,6 +134,8 @@ class Attempt:
         run = Run(real.schedule, dry.sources, (), written, outputs)
         writer = ResizingWriter(walk, dry, run, segment, binder, make_tape)
         replay = writer.write(coverage, result, owner.options.force_test_define_by_run)
+        if differs(replay.constants, real.constants):
+            raise Impure("it gives other values on traced sizes")
         binder.sizes = dry.program.function()
         return replay
 

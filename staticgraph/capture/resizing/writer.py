@@ -17,7 +17,7 @@ from staticgraph.capture.resizing.dry_run import DryRun
 from staticgraph.capture.tracing.tracer import view_of
 from staticgraph.ir.numbering import map_op
 from staticgraph.ir.op import Op
-from staticgraph.ir.traced_sizes import TracedSize
+from staticgraph.ir.traced_sizes import TracedSize, example_of
 
 
 class ResizingWriter(Writer):
@@ -74,7 +74,8 @@ class ResizingWriter(Writer):
     def _view(self, op: Op, is_on_gpu: bool) -> str:
         return self._for_each_size(lambda resolve: functools.partial(view_of, map_op(op, resolve)))
 
-    def _build(self, value: Any, is_private: bool) -> str:
-        if type(value) is TracedSize:
-            return self._for_each_size(lambda resolve: resolve(value))
-        return super()._build(value, is_private)
+    def value(self, value: Any, is_private: bool = False) -> str:
+        if type(value) is not TracedSize:
+            return super().value(value, is_private)
+        self.constants.append(example_of(value))
+        return self._for_each_size(lambda resolve: resolve(value))
