@@ -6,19 +6,23 @@ import re
 import statistics
 from pathlib import Path
 
-from benchmarks.race.engines import SUITES, TAIL
+from benchmarks.race.engines import NAMES, OURS, SUITES, TAIL, load
 from benchmarks.race.report import duration, fastest_peer
-from benchmarks.race.tuned import workloads as wl
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"
 STEP = "staticgraph-step"
+SIZES = ("public", "odd")
 
 
-def ratio(row):
+def ratio(row, figure="step_s"):
     if "error" in row[STEP]:
         raise SystemExit(f"a run of ours does not count: {row[STEP]['error']}")
-    return fastest_peer(row)[1] / row[STEP]["step_s"]
+    return fastest_peer(row, figure)[1] / row[STEP][figure]
+
+
+def shown(value):
+    return f"{value:.2f}x" if value >= 1 else f"**{value:.2f}x**"
 
 
 def table(head, rows):
@@ -26,81 +30,65 @@ def table(head, rows):
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def results_of(record, suite, size):
-    results = record["results"].get(size, {})
-    return {name: results[name] for name in SUITES[suite] if name in results}
-
-
-def wide_table(results):
+def race_table(results):
     rows = []
-    for name, row in results.items():
+    for name in NAMES:
+        row = results["public"][name]
         for label, figure in (name, "step_s"), (f"its last {TAIL} batches", "tail_s"):
             if ours := row[STEP].get(figure):
                 peer, seconds = fastest_peer(row, figure)
-                first = duration(row[STEP]["first_step_s"]) if label == name else ""
-                cells = [duration(ours), peer, duration(seconds), f"**{seconds / ours:.2f}x**"]
-                rows.append([label, *cells, first])
-    mean = statistics.geometric_mean(map(ratio, results.values()))
-    rows.append(["geometric mean", "", "", "", f"**{mean:.2f}x**", ""])
-    return table(["Workload", "Ours", "Fastest peer", "Its step", "Ratio", "Our first step"], rows)
+                form = "" if (variant := row[STEP]["variant"]) == "plain" else f" ({variant})"
+                ratios = [shown(ratio(results[size][name], figure)) for size in SIZES]
+                rows.append([label + form, duration(ours), peer, duration(seconds), *ratios])
+    for group, names in (SUITES | {"all": NAMES}).items():
+        ratios = [[ratio(results[size][name]) for name in names] for size in SIZES]
+        means = [shown(statistics.geometric_mean(each)) for each in ratios]
+        rows.append([f"*geometric mean, {group} {len(names)}*", "", "", "", *means])
+    return table(["Workload", "Ours", "Fastest peer", "Its step", "Ratio", "At odd sizes"], rows)
 
 
-def step_table(record, size):
-    peak, results, rows = max(record["gemm_gflops"].values()), results_of(record, "tuned", size), []
-    for name, row in results.items():
-        peer, seconds = fastest_peer(row)
-        ours, floor = row[STEP]["step_s"], wl.Workload(name, size).flops() / peak / 1e9
-        cells = [duration(ours), peer, duration(seconds), f"**{ratio(row):.2f}x**"]
-        rows.append([name, *cells, f"{floor / ours:.0%}"])
-    mean = statistics.geometric_mean(map(ratio, results.values()))
-    rows.append(["geometric mean", "", "", "", f"**{mean:.2f}x**", ""])
-    return table(["Workload", "Ours", "Fastest peer", "Its step", "Ratio", "Of BLAS peak"], rows)
-
-
-def figure_table(results, columns, show):
-    rows = [
-        [name, *(show(row.get(engine, {}).get(key)) for engine, key in columns.values())]
-        for name, row in results.items()
-    ]
-    return table(["Workload", *columns], rows)
-
-
-def tables(record):
-    """Return the tables that the record has results for, by their names in the page."""
-    wide = {f"wide {size}": results_of(record, "wide", size) for size in ("public", "odd")}
-    made = {
-        name: f"The wide suite, at the {name.split()[1]} sizes:\n\n{wide_table(results)}"
-        for name, results in wide.items()
-        if results
+def start_table(results):
+    columns = {
+        "Ours": (STEP, "first_step_s"),
+        "Ours, second process": (STEP, "cached_first_step_s"),
+        "jax-jit": ("jax-jit", "first_step_s"),
+        "torch-compile": ("torch-compile", "first_step_s"),
     }
-    if not (public := results_of(record, "tuned", "public")):
-        return made
-    modes = ["staticgraph-chain", "torch-eager", "staticgraph-eager", "chainer-eager"]
-    compilers = [STEP, "jax-jit", "torch-compile"]
-    first = {engine: (engine, "first_step_s") for engine in compilers}
-    first = {"ours, second process": (STEP, "cached_first_step_s"), **first}
-    return made | {
-        "public": step_table(record, "public"),
-        "odd": step_table(record, "odd"),
-        "modes": figure_table(public, {e: (e, "step_s") for e in modes}, duration),
-        "first": figure_table(public, first, duration),
-        "memory": figure_table(public, {e: (e, "peak_rss_mb") for e in compilers}, "{} MB".format),
-    }
+    rows = []
+    for name in NAMES:
+        row = results[name]
+        times = [duration(row.get(engine, {}).get(key)) for engine, key in columns.values()]
+        peaks = {engine: run["peak_rss_mb"] for engine, run in row.items() if "error" not in run}
+        peers = [x for x in peaks if x not in OURS and not x.startswith("chainer")]
+        leanest = min(peers, key=peaks.get)
+        rows.append([name, *times, f"{peaks[STEP]} MB", f"{peaks[leanest]} MB, {leanest}"])
+    for suite, names in SUITES.items():
+        sums = [sum(results[x][e]["first_step_s"] for x in names) for e in (STEP, "jax-jit")]
+        rows.append([f"*sum, {suite}*", duration(sums[0]), "", duration(sums[1]), "", "", ""])
+    return table(["Workload", *columns, "Our memory", "The leanest peer's"], rows)
 
 
-def draw(record, path):
+def mode_table(results, peak_gflops):
+    modes, rows = [STEP, "staticgraph-chain", "staticgraph-eager", "chainer-eager"], []
+    for name in SUITES["tuned"]:
+        floor = load(name, "public").flops() / peak_gflops / 1e9
+        times = [duration(results[name].get(engine, {}).get("step_s")) for engine in modes]
+        rows.append([name, f"{floor / results[name][STEP]['step_s']:.0%}", *times])
+    return table(["Workload", "Of BLAS peak", *modes], rows)
+
+
+def draw(results, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "race"})
-    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    for shift, size in ((-0.2, "public"), (0.2, "odd")):
-        ratios = [ratio(record["results"][size][name]) for name in wl.NAMES]
-        bars = axes.barh(
-            [i + shift for i in range(len(ratios))], ratios, 0.38, label=f"{size} sizes"
-        )
+    figure, axes = plt.subplots(figsize=(7, 7.5), layout="constrained")
+    for shift, size in zip((-0.2, 0.2), SIZES, strict=True):
+        ratios = [ratio(results[size][name]) for name in NAMES]
+        places = [place + shift for place in range(len(NAMES))]
+        bars = axes.barh(places, ratios, 0.38, label=f"{size} sizes")
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(wl.NAMES)), wl.NAMES)
+    axes.set_yticks(range(len(NAMES)), NAMES)
     axes.invert_yaxis()
     axes.set_xlabel("fastest peer's time / ours (above 1, ours is faster)")
     axes.legend(frameon=False)
@@ -112,11 +100,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="?", type=Path, default=HERE / "results.json")
     record = json.loads(parser.parse_args().results.read_text())
+    results = record["results"]
+    if missing := [f"{x} ({s})" for s in SIZES for x in NAMES if x not in results.get(s, ())]:
+        parser.error(f"the means need every workload; race {', '.join(missing)} into that file")
+    tables = {
+        "race": race_table(results),
+        "start": start_table(results["public"]),
+        "modes": mode_table(results["public"], max(record["gemm_gflops"].values())),
+    }
     page = (DOCS / "benchmarks.md").read_text()
-    for name, text in tables(record).items():
+    for name, text in tables.items():
         page = re.sub(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>\n{text}\n\n\2", page)
-    if results_of(record, "tuned", "public"):
-        draw(record, DOCS / "race.svg")
+    draw(results, DOCS / "race.svg")
     (DOCS / "benchmarks.md").write_text(page)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -28,7 +29,7 @@ from staticgraph.support.tree import leaves, map_leaves
 
 _STORAGES = ("float32", "float16", "int8")
 _BOUND_SIZES = 64
-_BYTES_KEPT_FOR_ERRORS = 1 << 20
+_BYTES_KEPT_FOR_ERRORS = _BYTES_WORTH_COLLECTING = 1 << 20
 
 
 def freeze_model(
@@ -55,8 +56,12 @@ def freeze_model(
         summary, fix = "freeze_model cannot store weights so.", 'give "float16" or "int8", or none.'
         raise ValueError(explained(summary, f"weights is {weights!r}.", fix))
     example = Example(model, args, keeps_state=True)
-    frozen = with_dynamic_axes(example, example.checked_record(), input_shapes, size_ranges)
-    return FrozenModel(frozen, weights)
+    frozen = FrozenModel(
+        with_dynamic_axes(example, example.checked_record(), input_shapes, size_ranges), weights
+    )
+    if frozen.nbytes > _BYTES_WORTH_COLLECTING:
+        gc.collect()  # The compile leaves cycles that hold the model's own weights.
+    return frozen
 
 
 class FrozenModel:

@@ -1,5 +1,7 @@
 """`freeze_model`: the model's results, from weights that are folded and packed once."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -156,3 +158,11 @@ def test_a_factor_that_would_take_a_weight_out_of_range_stays_apart(data, size):
 
     x, W = abs(normal(3, 6)) * data, abs(normal(5, 6)) * size
     assert_agree(sg.freeze_model(model, x), model, x, atol=0)
+
+
+def test_no_garbage_is_left_that_holds_large_weights():
+    link = L.Linear(600, 600)
+    weights = weakref.ref(link.W.array)
+    frozen = sg.freeze_model(link, normal(2, 600), [("n", 600)])
+    link.W.array = None
+    assert weights() is None and frozen(normal(3, 600)).shape == (3, 600)
