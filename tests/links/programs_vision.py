@@ -18,6 +18,7 @@ PROGRAMS = {
     "GoogLeNet": lambda _: features(
         L.GoogLeNet(None), (224, 224), "loss3_fc", "loss1_fc2", "loss2_fc2"
     ),
-    "ResNet50Layers": lambda _: features(L.ResNet50Layers(None), (48, 32), "pool5", "fc6"),
+    # Pillow's versions shrink a picture differently, so this one keeps its size.
+    "ResNet50Layers": lambda _: features(L.ResNet50Layers(None), None, "pool5", "fc6"),
     "VGG16Layers": lambda _: {"pool5": features(L.VGG16Layers(None), None, "pool5")["pool5"] * 1e5},
 }

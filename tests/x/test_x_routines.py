@@ -55,6 +55,7 @@ def normalized(xp, x, gamma):
 NUMPY = SimpleNamespace(**vars(np) | {
     "average_pool": average_pool, "batch_norm": batch_norm, "erf": scipy.special.erf,
     "conv": conv,
+    "clip": lambda x, *bounds: x.astype("d").clip(*bounds),  # NumPy 2.0 refuses -1 for a uint8.
     "linear": lambda x, w, b, axes: x @ w.T + b, "sigmoid": scipy.special.expit,
     "log_softmax": lambda x, axis=1: scipy.special.log_softmax(x, axis),
     "softmax": lambda x, axis=1: scipy.special.softmax(x, axis),

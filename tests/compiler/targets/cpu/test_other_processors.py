@@ -57,4 +57,6 @@ def test_kernels_assemble_and_call_only_the_c_library(
         defined = {function.name for function in module.functions if not function.is_declaration}
         called |= set(CALL.findall(machine.emit_assembly(module))) - defined
     assert {native.YIELD, "PyThread_acquire_lock"} <= called
-    assert called <= C_LIBRARY | {*native.PYTHON_SYMBOLS, *subroutines}
+    # Apple's names have an underscore in front, which `CALL` cannot tell from a name's own.
+    known = C_LIBRARY | {*native.PYTHON_SYMBOLS, *subroutines}
+    assert {name.lstrip("_") for name in called} <= {name.lstrip("_") for name in known}
