@@ -84,6 +84,7 @@ class _Rolling:
         self, stepper: Stepper, stretches: list[Stretch], walk: StepWalk, is_lean: bool
     ) -> None:
         self.stretch = stretch = stretches[-1]
+        self.returned_before = [y for earlier in stretches[:-1] for y in earlier.taken.outputs]
         self.recording = recording = stretch.recording
         self.loop = loop = Loop(stepper.length, stepper.reverse, is_lean)
         self.walk, self.count = walk, len(stepper.init)
@@ -168,8 +169,9 @@ class _Rolling:
                 self.closed_over[node] = self.loop.add_whole(variable)
             return
         is_returned = any(variable is y for y in self.stretch.taken.outputs)
+        is_new = is_returned and not any(variable is y for y in self.returned_before)
         # A leaf that the step has made takes its gradient with it.
-        if node.creator_node is not None or (variable is not None and not is_returned):
+        if node.creator_node is not None or (variable is not None and not is_new):
             raise Impure(_TANGLED)
 
     def _operand(self, node: Any, index: int) -> Node:
