@@ -7,8 +7,10 @@ import fnmatch
 import os
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from staticgraph.core.link import Link
 from staticgraph.core.sequential import Sequential
@@ -56,7 +58,7 @@ class WeightReport(NamedTuple):
 
 
 def load_pretrained(
-    filename: PathLike | Sequence[PathLike],
+    filename: PathLike | Iterable[PathLike],
     link: Link,
     *,
     rename: Mapping[str, str] | Callable[[str], str] | None = None,
@@ -79,7 +81,8 @@ def load_pretrained(
         ignore: Patterns for names in the file that are to be left out.
         strict: Whether anything missing, misfit or unused is an error. Otherwise the rest loads.
     """
-    files = [filename] if isinstance(filename, str | os.PathLike) else filename
+    files = [filename] if isinstance(filename, str | os.PathLike) else list(filename)
+    transpose, ignore = ([x] if isinstance(x, str) else list(x) for x in (transpose, ignore))
     source = ", ".join(map(str, files))
     with contextlib.ExitStack() as stack:
         shards: list[Any] = [stack.enter_context(opened_entries(file)) for file in files]
@@ -131,14 +134,21 @@ def _match(
 ) -> tuple[dict[str, Any], WeightReport]:
     table, report, prefixes = {}, WeightReport({}, {}, {}, []), _prefixes(link)
     unused, parameters = dict.fromkeys(names.values()), dict(link.namedparams())
-    for key, value in collect(link).items():
+    values, first = collect(link), dict[int, str]()
+    for key, value in values.items():
         path = f"/{key}"
         above, _, own = path.rpartition("/")
         if own == _OUR_COUNTER and path not in parameters:
             continue
         prefix = prefixes.get(above, above[1:].replace("/", ".") + ".")
-        wanted = prefix + _THEIRS.get(own, own)
-        if (name := names.get(wanted) or names.get(prefix + own)) is None:
+        theirs, folder = _THEIRS.get(own, own), key.removesuffix(own)
+        # A link may have both `W` and `gamma`, or a `weight` of its own. Only one can take it.
+        rivals = [
+            x for x in _THEIRS if x != own and _THEIRS[x] == theirs and prefix + x not in names
+        ]
+        is_contested = any(folder + x in values for x in (theirs, *rivals))
+        wanted = prefix + (own if is_contested else theirs)
+        if (name := names.get(prefix + own) or names.get(wanted)) is None:
             report.missing[path] = wanted
             continue
         unused.pop(name, None)
@@ -147,11 +157,16 @@ def _match(
             report.misfits[path] = tensor.reason
             continue
         tensor = tensor.T if tensor.ndim == 2 and _matches(name, transpose) else tensor
-        if (reason := misfit(tensor, value)) is None:
-            table[key], report.loaded[path] = tensor, name
-        else:
+        tied = first.get(id(parameters.get(path)))
+        if (reason := misfit(tensor, value)) is not None:
             fits_turned = tensor.ndim == 2 and misfit(tensor.T, value) is None
             report.misfits[path] = reason + " Its transpose would fit." * fits_turned
+        elif tied and not np.array_equal(tensor, table[tied], equal_nan=True):
+            report.misfits[path] = f"it is tied to /{tied}, for which the file has other values."
+        else:
+            table[key], report.loaded[path] = tensor, name
+            if path in parameters:
+                first.setdefault(id(parameters[path]), key)
     # A file holds a tied weight once.
     filled = {
         id(parameters[path]): name for path, name in report.loaded.items() if path in parameters

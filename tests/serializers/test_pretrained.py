@@ -73,3 +73,36 @@ def test_a_tied_weight_is_stored_once(tmp_path):
     save_file({"embed.weight": np.ones((3, 2), np.float16)}, tmp_path / "w")
     assert load_pretrained(tmp_path / "w", model).loaded["/out/W"] == "embed.weight"
     assert (model.out.W.array == 1).all() and model.out.W.dtype == np.float32
+
+
+def test_shards_and_patterns_may_come_from_generators(tmp_path):
+    W = np.float32([[1, 2], [3, 4]])
+    save_file({"bias": np.ones(2, np.float32), "weight": W}, tmp_path / "a")
+    save_file({"extra": W, "more": W}, tmp_path / "b")
+    patterns = {"transpose": iter(["bias", "weight"]), "ignore": iter(["extra", "more"])}
+    load_pretrained(tmp_path.iterdir(), link := L.Linear(2, 2), **patterns)
+    np.testing.assert_array_equal(link.W.array, W.T)
+
+
+@pytest.mark.parametrize("other", ["W", "weight"])
+def test_one_tensor_does_not_fill_two_parameters_of_a_link(other, tmp_path):
+    link, ones = sg.Link(), np.ones(2, np.float32)
+    with link.init_scope():
+        link.gamma = sg.Parameter(0, 2)
+        setattr(link, other, sg.Parameter(0, 2))
+    save_file({"weight": ones}, tmp_path / "a")
+    with pytest.raises(ValueError, match=r"missing /gamma \(as gamma\)"):
+        load_pretrained(tmp_path / "a", link)
+    save_file({"weight": ones, "gamma": ones * 2}, tmp_path / "b")
+    load_pretrained(tmp_path / "b", link)
+    assert (getattr(link, other).array[0], link.gamma.array[0]) == (1, 2)
+
+
+def test_a_tied_weight_cannot_take_two_values(tmp_path):
+    model = sg.Chain(a=L.Linear(2, 2, nobias=True), b=L.Linear(2, 2, nobias=True))
+    model.b.W, ones = model.a.W, np.ones((2, 2), np.float32)
+    save_file({"a.weight": ones, "b.weight": ones * 2}, tmp_path / "untied")
+    with pytest.raises(ValueError, match="tied to /a/W"):
+        load_pretrained(tmp_path / "untied", model)
+    save_file({"a.weight": ones, "b.weight": ones.copy()}, tmp_path / "tied")
+    assert len(load_pretrained(tmp_path / "tied", model).loaded) == 2
