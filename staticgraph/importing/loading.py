@@ -14,12 +14,13 @@ import onnx
 from staticgraph.errors import UnsupportedModel, explained
 from staticgraph.importing import preparing
 from staticgraph.importing.graph import Port
+from staticgraph.importing.growth import require_bounded
 from staticgraph.importing.model import ImportedModel, is_reserved
 from staticgraph.importing.program import Program
 from staticgraph.importing.reading import TensorReader, read_model
 from staticgraph.importing.simplifying import Simplifier
 from staticgraph.importing.translating import Translation, shown
-from staticgraph.importing.weights import find_weights, untie_vectors
+from staticgraph.importing.weights import find_weights, untie_merged
 from staticgraph.ir import Array
 from staticgraph.serializers.entries import reading
 
@@ -54,7 +55,7 @@ def import_model(
     `ranges` has the sizes that an axis of an input may have, where the graph holds only for those.
     """
     with reading(name, _KIND):
-        preparing.require_bounded(model)
+        require_bounded(model)
         preparing.check(model)
         model = preparing.flattened(model)
     wanted = _chosen_outputs(model.graph, outputs, name)
@@ -64,7 +65,7 @@ def import_model(
         raise UnsupportedModel(_refusal(name, lacks))
     with reading(name, _KIND):
         graph, tensors = found.graph.pruned(), found.tensors
-        graph = untie_vectors(graph, tensors, found.initializers)
+        graph = untie_merged(graph, tensors, found.initializers)
         weights = find_weights(graph, tensors, found.initializers, is_reserved, parameters)
         paths = {weight.name: weight.path for weight in weights}
         constants = {key: array for key, array in tensors.items() if key not in paths}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 from collections import ChainMap
@@ -14,14 +13,13 @@ import onnx
 import onnx.inliner
 import onnx.version_converter
 
+from staticgraph.importing.growth import MAX_CALL_DEPTH, require_bounded
 from staticgraph.importing.operators import OPERATORS
 from staticgraph.importing.operators.table import DTYPES, NEWEST_OPSET
 from staticgraph.importing.reading import TensorReader, graphs_in, tensors_in
 from staticgraph.ir import Array
 
 OLDEST_OPSET = 11
-MAX_NODES = 200_000
-MAX_CALL_DEPTH = 32
 _INLINE_ELEMENTS = 64  # Shape inference reads tensors up to this size.
 _MISCONVERTED = ("Scan", "Resize", "Upsample")
 """The converter drops a scan's batch axis, and not all its versions keep where pixels lie."""
@@ -89,23 +87,6 @@ def take_tensors(model: onnx.ModelProto, reader: TensorReader) -> dict[str, Arra
         elif tensor.data_location == onnx.TensorProto.EXTERNAL:
             tensor.CopyFrom(onnx.numpy_helper.from_array(reader.read(tensor), tensor.name))
     return taken
-
-
-def require_bounded(model: onnx.ModelProto) -> None:
-    """Count the nodes before inlining makes them, since each call may double them."""
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-
-    @functools.cache
-    def count(key: Any, depth: int) -> int:
-        if depth > MAX_CALL_DEPTH:
-            raise ValueError(f"its functions call themselves, or nest over {MAX_CALL_DEPTH} deep")
-        calls = [
-            (n.domain, n.op_type, n.overload) for n in nodes_in(functions.get(key, model.graph))
-        ]
-        return sum(1 + (count(call, depth + 1) if call in functions else 0) for call in calls)
-
-    if count(None, 0) > MAX_NODES:
-        raise ValueError(f"it has more than {MAX_NODES:,} nodes, with its functions inlined")
 
 
 def check(given: onnx.ModelProto) -> None:

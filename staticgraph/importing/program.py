@@ -65,6 +65,8 @@ class _Step(NamedTuple):
 class _Block(NamedTuple):
     graph: Graph
     steps: list[_Step]
+    outer: list[str]
+    """The names that it uses and no node of its own defines."""
 
 
 def _deciding_shapes(graph: Graph) -> set[str]:
@@ -92,10 +94,18 @@ class Program(Immutable):
         self.graph, self.ports, self.weights = graph, tuple(ports), dict(weights)
         used = set(graph.outputs).union(*[node.reads for node in graph.nodes])
         self._constants = {name: array for name, array in constants.items() if name in used}
-        for array in self._constants.values():
-            array.flags.writeable = False
+        self._lock_constants()
         self._deciding = _deciding_shapes(graph)
         self._main = self._plan(graph)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._lock_constants()
+
+    def _lock_constants(self) -> None:
+        """A result may be a view of one."""
+        for array in self._constants.values():
+            array.flags.writeable = False
 
     def value_names(self) -> list[str]:
         fixed = self.graph.free_of_data([*self._constants, *self.weights])
@@ -117,7 +127,7 @@ class Program(Immutable):
             named = node.reads.union(node.outputs)
             steps.append(_Step(node, limit, blocks, list((named & own) - live)))
             live |= named
-        return _Block(graph, steps[::-1])
+        return _Block(graph, steps[::-1], sorted(live - own))
 
     def _counts(self, loop: Node) -> bool:
         """Tell whether every step of a loop does the same, until it has taken them all."""
@@ -148,7 +158,8 @@ class Program(Immutable):
             attributes = node.attributes
             for key, inner in blocks.items():
                 run = functools.partial(self._run, inner, values, like)
-                attributes = attributes | {key: Subgraph(inner.graph, run)}
+                seen = [x for x in map(values.get, inner.outer) if isinstance(x, Variable)]
+                attributes = attributes | {key: Subgraph(inner.graph, run, seen)}
             try:
                 if (sizes := on_sizes(node, given)) is not None:
                     results: Sequence[Value] = [sizes]

@@ -12,6 +12,7 @@ import numpy as np
 from staticgraph.importing.graph import Node
 from staticgraph.ir import Array
 from staticgraph.ir.spec import BOOL, INDEX
+from staticgraph.ir.traced_sizes import computed
 
 SMALL = 16
 """A known array up to this size is taken for a shape or a number. Larger ones are data."""
@@ -57,6 +58,15 @@ def _each(function: Callable[..., Any], dtype: Any = None) -> Callable[..., Size
     return rule
 
 
+def _as_int64(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def _wrapping(function: Callable[..., Any]) -> Callable[..., Sizes | None]:
+    """Python's integers do not overflow, and those of an array do."""
+    return _each(lambda *items: computed(_as_int64, function(*items)))
+
+
 def _divide(a: Sizes, b: Sizes) -> Sizes | None:
     are_natural = all([n >= 0 for n in a.items]) and all([n > 0 for n in b.items])
     return _each(operator.floordiv)(a, b) if are_natural else None
@@ -82,6 +92,11 @@ def _reshape(x: Sizes, shape: Sizes, allowzero: int = 0) -> Sizes | None:
     return x._replace(ndim=shape.size) if fits else None
 
 
+def _squeeze(x: Sizes, axes: Any = None) -> Sizes | None:
+    listed = axes.items if type(axes) is Sizes else axes
+    return x._replace(ndim=0) if x.shape == (1,) and listed in (None, [0], [-1]) else None
+
+
 def _unsqueeze(x: Sizes, axes: Any) -> Sizes | None:
     count = axes.size if type(axes) is Sizes else len(axes)
     return x._replace(ndim=1) if (x.ndim, count) == (0, 1) else None
@@ -94,14 +109,15 @@ def _ones(shape: Sizes, value: Any = None) -> Sizes | None:
 
 
 def _product(x: Sizes, keepdims: int = 1, **others: Any) -> Sizes | None:
-    return None if others else Sizes([math.prod(x.items)], x.ndim if keepdims else 0)
+    product = computed(_as_int64, math.prod(x.items))
+    return None if others else Sizes([product], x.ndim if keepdims else 0)
 
 
 _RULES: dict[str, Callable[..., Sizes | None]] = {
-    "Add": _each(operator.add),
-    "Sub": _each(operator.sub),
-    "Mul": _each(operator.mul),
-    "Neg": _each(operator.neg),
+    "Add": _wrapping(operator.add),
+    "Sub": _wrapping(operator.sub),
+    "Mul": _wrapping(operator.mul),
+    "Neg": _wrapping(operator.neg),
     "Div": _divide,
     "Max": _each(lambda *items: max(items)),
     "Min": _each(lambda *items: min(items)),
@@ -116,7 +132,7 @@ _RULES: dict[str, Callable[..., Sizes | None]] = {
     "Concat": _concat,
     "Reshape": _reshape,
     "Unsqueeze": _unsqueeze,
-    "Squeeze": lambda x, axes=None: x._replace(ndim=0) if x.size == 1 else None,
+    "Squeeze": _squeeze,
     "ConstantOfShape": _ones,
     "ReduceProd": lambda x, axes=None, **how: None if axes else _product(x, **how),
     "Cast": lambda x, to, **how: x if to == 7 and x.dtype == INDEX else None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import ChainMap, Counter
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,9 @@ from staticgraph.ir import Array
 
 Scope = ChainMap[str, str]
 """The unique name for each name in the file that a graph can see."""
+
+_DETACH = re.compile(r"node_detach_*\d*")
+"""How PyTorch names the `Identity` that it writes for `detach()`."""
 
 _LISTED_CONSTANTS = {
     "value_float": "f4",
@@ -66,6 +70,7 @@ class Translation:
         self._opsets, self._reader = opsets_of(model), TensorReader(None)
         self._lacks: dict[str, list[str]] = {}  # By the value that cannot be had.
         self._sequences: set[str] = set()
+        self._main_names = {name for node in model.graph.node for name in node.output}
         graph = self._graph(model.graph, ChainMap({"": ""}), outputs)
         inputs = [name for name in graph.inputs if name not in self.initializers]
         self.graph = graph._replace(inputs=tuple(inputs))
@@ -85,10 +90,12 @@ class Translation:
 
     def _graph(self, proto: onnx.GraphProto, outer: Scope, outputs: list[str]) -> Graph:
         names, types = outer.new_child(), types_in(proto)
+        reserved = self._main_names if outer.parents else set()
 
         def define(name: str) -> str:
             unique = name
-            while name and unique in self.ports:  # Sibling subgraphs may use the same names.
+            # A subgraph may use a name that its sibling has, or that the main graph will have.
+            while name and (unique in self.ports or unique in reserved):
                 unique = f"{unique}#{len(self.ports)}"
             names[name] = unique
             if name:
@@ -112,13 +119,20 @@ class Translation:
             if _name_of(given) == "Constant":
                 self._note_constant(node)
             elif results:
-                self._supply(node)
+                self._supply(node, given)
                 for lack in self._lacks_of(node, given):
                     self._lack(results[-1], lack)
-                nodes.append(node)
+                nodes.append(self._detached(node))
         results = tuple([names[name] for name in outputs])
         ports = tuple([self.ports[name] for name in results])
         return Graph(tuple(inputs.values()), tuple(nodes), results, ports)
+
+    def _detached(self, node: Node) -> Node:
+        if node.kind == "Identity" and _DETACH.fullmatch(node.name):
+            dtype = self.ports[node.outputs[0]].dtype
+            if dtype is None or dtype.kind == "f":
+                return node._replace(kind="staticgraph.Detach")
+        return node
 
     def _lack(self, name: str, lack: str) -> None:
         self._lacks.setdefault(name, []).append(lack)
@@ -151,10 +165,11 @@ class Translation:
         elif name not in self._lacks:
             self._lack(name, f"a Constant with this {key}")
 
-    def _supply(self, node: Node) -> None:
+    def _supply(self, node: Node, given: onnx.NodeProto) -> None:
         """Add to the attributes what an operator's function asks to know of its node."""
         wanted = OPERATORS[node.kind].signature.parameters if node.kind in OPERATORS else ()
-        facts = {"opset": self._opsets.get(""), "outputs": len(node.outputs)}
+        count = len(given.output if node.kind == "Split" else node.outputs)  # Unnamed pieces too.
+        facts = {"opset": self._opsets.get(""), "outputs": count}
         node.attributes.update({key: value for key, value in facts.items() if key in wanted})
         if node.kind == "Range":
             node.attributes["dtype"] = self.ports[node.outputs[0]].dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from staticgraph.importing.graph import OF_SHAPE_ALONE, Graph, Node
 from staticgraph.importing.operators import OPERATORS
+from staticgraph.importing.reading import MAX_FILE_BYTES
 from staticgraph.ir import Array
 
 _LAYER = {1: "weight", 2: "bias"}
@@ -23,6 +25,7 @@ _ROLES: dict[str, dict[int, str]] = {
 _STATISTICS = ("running_mean", "running_var")
 _WEIGHT_NAME = re.compile(r"(weight|bias|gamma|beta|[._/][Wb])$")
 _NO_NAME = re.compile(r"onnx::.*|(val|const|constant|initializer|_v)?_?\d+|.*_output_\d+", re.I)
+_MERGED = re.compile(r"Identity_\d+")
 _LARGEST_WEIGHT = 1e30  # Masks hold the lowest float, or an infinity.
 _DEEPEST = 16  # Guards follow no deeper path.
 
@@ -36,24 +39,42 @@ class Weight(NamedTuple):
 
 
 def _uses(graph: Graph) -> dict[str, list[Use]]:
-    uses = defaultdict(list)
+    """A use of an `Identity` counts as one of its operand."""
+    uses, sources = defaultdict(list), dict[str, str]()
+    copies = [node for node in graph.all_nodes() if node.kind == "Identity"]
+    for node in copies:
+        sources[node.outputs[0]] = sources.get(node.inputs[0], node.inputs[0])
     for node in graph.all_nodes():
-        for place, name in enumerate(node.inputs):
-            uses[name].append((node, place))
+        for place, name in enumerate(node.inputs) if node.kind != "Identity" else ():
+            uses[sources.get(name, name)].append((node, place))
+    for node in copies:  # It may only be returned.
+        uses[node.inputs[0]] = uses[node.inputs[0]] or [(node, 0)]
     return uses
 
 
-def untie_vectors(graph: Graph, tensors: dict[str, Array], initializers: set[str]) -> Graph:
-    """PyTorch writes equal biases and gains as `Identity` of one. Equal matrices are tied ones."""
-    nodes = []
-    for node in graph.nodes:
-        is_copy = node.kind == "Identity" and node.inputs[0] in initializers
-        if is_copy and tensors[node.inputs[0]].ndim == 1:
-            tensors[node.outputs[0]] = tensors[node.inputs[0]].copy()
-            initializers.add(node.outputs[0])
-        else:
-            nodes.append(node)
-    return graph._replace(nodes=tuple(nodes))
+def untie_merged(graph: Graph, tensors: dict[str, Array], initializers: set[str]) -> Graph:
+    """Part the weights that PyTorch's older exporter merged, for having equal values.
+
+    It writes all but one as an `Identity`, in a node that has no module's scope in its name.
+    Matrices that are equal without being of one value are tied ones.
+    """
+
+    @functools.cache
+    def is_untied(name: str) -> bool:
+        array = tensors[name]
+        return array.ndim == 1 or (array.size > 0 and bool((array == array.flat[0]).all()))
+
+    sources = {
+        node.outputs[0]: node.inputs[0]
+        for node in graph.nodes
+        if node.kind == "Identity" and _MERGED.fullmatch(node.name)
+        if node.inputs[0] in initializers and is_untied(node.inputs[0])
+    }
+    if sum(tensors[name].nbytes for name in sources.values()) >= MAX_FILE_BYTES:
+        raise ValueError("the copies of its merged weights would take 2 GiB or more")
+    tensors.update({name: tensors[source].copy() for name, source in sources.items()})
+    initializers.update(sources)
+    return graph._replace(nodes=tuple([x for x in graph.nodes if x.outputs[0] not in sources]))
 
 
 def find_weights(

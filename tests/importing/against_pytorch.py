@@ -216,17 +216,23 @@ def check(name, way, folder):
 class Branching(nn.Linear):
     def forward(self, x, *, scale):
         y = super().forward(x) * scale
+        y = y * y.detach() + self.shift.clone()
         return y.relu() if x.shape[1] < 8 else y
 
 
 def check_from_torch():
     """It keeps the module's mode and frozen weights, and refuses sizes that take another branch."""
     module, (x,) = Branching(16, 4), vectors(0)
-    module.bias.requires_grad = False
+    module.bias.requires_grad, module.shift = False, nn.Parameter(torch.randn(4))
     model = sg.from_torch(module, x, scale=np.ones(4, np.float32))
     assert module.training and model.weight.requires_grad and not model.bias.requires_grad
     wanted = module(torch.tensor(x[:1, :1]), scale=2)
-    assert error_of(model(x[:1, :1], scale=np.full(4, 2, np.float32)).array, wanted) < TOLERANCE
+    y = model(x[:1, :1], scale=np.full(4, 2, np.float32))
+    model.cleargrads()
+    F.sum(y).backward()
+    wanted.sum().backward()
+    pairs = [(model.weight.grad, module.weight.grad), (model.shift.grad, module.shift.grad)]
+    assert max(error_of(*pair) for pair in [(y.array, wanted), *pairs]) < TOLERANCE
     with np.testing.assert_raises_regex(sg.ShapeError, "0 to 7"):
         model(*vectors(2), np.ones(4, np.float32))
 

@@ -112,6 +112,43 @@ def test_functions_cannot_grow_without_bound(count, last, message):
         sg.onnx.load(parse(text))
 
 
+def doubling(count, last, call="own.F{}"):
+    text = "(float[1] x) => (float[1] y) { y = own.F0(x) }"
+    for i in range(count + 1):
+        inner = call.format(i + 1)
+        body = f"b = {inner}(a) c = {inner}(b)" if i < count else last
+        text += f'<domain: "own", opset_import: ["": 18, "own": 1]> F{i}(a) => (c) {{ {body} }}'
+    return parse(text)
+
+
+def test_functions_cannot_multiply_a_tensor_until_it_fills_the_memory():
+    proto = doubling(12, "c = Constant<value = float {0}>()")
+    tensor = onnx.numpy_helper.from_array(np.zeros(2**17 + 1, np.float32))
+    proto.functions[-1].node[0].attribute[0].t.CopyFrom(tensor)
+    with pytest.raises(ValueError, match="2 GiB or more, with its functions inlined"):
+        sg.onnx.load(proto)
+
+
+def test_functions_cannot_multiply_a_graph_that_they_pass_on():
+    last = "c = If<then_branch: graph = @g, else_branch: graph = @g>(a)"
+    proto = doubling(10, last, "own.F{}<g: graph = @g>")
+    graph = onnx.GraphProto(node=[onnx.NodeProto(op_type="Relu")] * 100)
+    proto.graph.node[0].attribute.append(onnx.helper.make_attribute("g", graph))
+    with pytest.raises(ValueError, match="200,000 nodes"):
+        sg.onnx.load(proto)
+
+
+def test_merged_weights_cannot_fill_the_memory():
+    names = [f"w{i}" for i in range(1024)]
+    copies = " ".join(f"{name} = Identity(w)" for name in names)
+    text = f"() => (float[n] y) {{ {copies} y = Sum({', '.join(names)}) }}"
+    proto = parse(text, w=np.zeros(2**19, np.float32))
+    for i, node in enumerate(proto.graph.node):
+        node.name = f"Identity_{i}"
+    with pytest.raises(ValueError, match="merged weights would take 2 GiB"):
+        sg.onnx.load(proto)
+
+
 def test_deep_nesting_is_refused(tmp_path):
     def field(number, payload):
         size = len(payload)

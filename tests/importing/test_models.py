@@ -37,7 +37,9 @@ def batch_norm():
         y = Mul(kept, scale)
     }"""
     ones, mask = np.ones(2, np.float32), np.float32([0, 0, -np.inf])
-    return parse(text, gain=ones, mean=normal(2), var=ones * 3, mask=mask)
+    proto = parse(text, gain=ones, mean=normal(2), var=ones * 3, mask=mask)
+    proto.graph.node[0].name = "Identity_0"  # As PyTorch's older exporter merges equal weights.
+    return proto
 
 
 def test_statistics_are_saved_and_constants_are_not(tmp_path):
@@ -47,6 +49,15 @@ def test_statistics_are_saved_and_constants_are_not(tmp_path):
     sg.serializers.save_npz(tmp_path / "m.npz", model)
     with np.load(tmp_path / "m.npz") as saved:
         assert {"gain", "shift", "mean", "var"} <= set(saved) and "mask" not in saved
+
+
+def test_statistics_behind_an_identity_are_no_parameters():
+    text = """(float[n, 2] x) => (float[n, 2] y) {
+        read = Identity(mean)
+        y = BatchNormalization(x, gain, gain, read, var)
+    }"""
+    proto = parse(text, gain=normal(2), mean=normal(2), var=np.float32([1, 2]))
+    assert list(dict(assert_agrees(proto, normal(3, 2)).namedparams())) == ["/gain"]
 
 
 def test_what_a_setting_is_computed_from_is_no_parameter():
@@ -164,7 +175,8 @@ def test_writing_to_a_result_changes_no_constant():
         b = Identity(table)
     }"""
     model = sg.onnx.load(parse(text, table=np.arange(40)))
-    for call in [model] * 2 + [sg.static_graph(model)] * 5:
+    restored = pickle.loads(pickle.dumps(model, protocol=4))
+    for call in [model, restored] * 2 + [sg.static_graph(model)] * 5:
         for y in call(normal(2)):
             assert y.array.sum() == 780
             if y.array.flags.writeable:
@@ -175,3 +187,34 @@ def test_from_torch_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match="pip install torch"):
         sg.from_torch(object(), normal(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "w", "gradients"),
+    [
+        ("node_clone", normal(2), [2]),
+        ("node_detach_3", normal(2), [1]),
+        ("/norm/Identity_1", normal(2), [2]),
+        ("Identity_1", normal(2, 2), [2]),
+        ("Identity_1", normal(2), [1, 1]),
+        ("Identity_1", np.zeros((2, 2), np.float32), [1, 1]),
+    ],
+)
+def test_a_weight_that_is_used_twice_is_one_unless_the_exporter_merged_two(name, w, gradients):
+    proto = parse("() => (float[] y) { v = Identity(w) y = Add(v, w) }", w=w)
+    proto.graph.node[0].name = name
+    model = sg.onnx.load(proto)
+    model.cleargrads()
+    F.sum(model()).backward()
+    assert [parameter.grad.mean() for parameter in model.params()] == gradients
+
+
+def test_a_subgraph_takes_no_name_from_the_main_graph():
+    text = """(float[2] x, bool c) => (float[2] y) {
+        g = If(c) <then_branch = a () => (float[2] h) { h = Neg(x) },
+                   else_branch = b () => (float[2] y) { y = Abs(x) }>
+        h = Exp(g)
+        y = Sin(h)
+    }"""
+    model = assert_agrees(parse(text), normal(2), np.array(True))
+    assert model.value_names == ["g", "h", "y"] and model.output_ports[0].name == "y"

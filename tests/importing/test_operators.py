@@ -5,6 +5,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
+from staticgraph.importing.operators import control
 from tests.export.running import assert_same, normal, run, session_of
 from tests.importing.models import arrays_of, assert_agrees, kinds, parse
 
@@ -234,3 +235,102 @@ def test_dropout_that_was_exported_for_training_follows_the_mode():
     assert set(draws[-1]) == {0, 2} and (draws[-1] != draws[-2]).any()
     with sg.using_config("train", False):
         assert_same(arrays_of(model(x)), [x])
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "k", "wanted"),
+    [
+        ("y = Softsign(x)", np.float32([-3, 1]), 0, np.float32([-0.75, 0.5])),
+        ("y = ThresholdedRelu(x)", np.float32([1, 2]), 0, np.float32([0, 2])),
+        ("y = Celu<alpha = 2.0>(x)", np.float32(-2), 0, np.float32(2 * np.expm1(-1))),
+        ("y = Mean(x, x)", np.float16([6e4]), 0, np.float16([6e4])),
+        ("y = Pow(x, k)", np.float32([-1]), 2**24 + 1, np.float32([-1])),
+        ("y = Pow(x, k)", np.float16([-1]), np.float32([2049]), np.float16([-1])),
+        ("y = NonZero(x)", np.float32(2), 0, np.empty((0, 1), np.int64)),
+        ("y = Resize(x, , , k)", normal(0, 2), [0, 3], normal(0, 3)),
+        ("s = Shape(x) y = Mul(s, k)", normal(3, 5), 2**62, np.int64([-(2**62), 2**62])),
+        ("s = Shape(x) h = Add(s, k) y = Less(h, s)", normal(3), 2**63 - 1, np.array([True])),
+        ("s = Shape(x) y = Squeeze(s, k)", normal(3), np.int64([]), np.int64([3])),
+    ],
+)
+def test_extreme_values_and_shapes(body, x, k, wanted):
+    x, types = np.asarray(x), {"e": "float16", "f": "float", "?": "bool"}
+    given, made = (f"{types.get(v.dtype.char, 'int64')}[]" for v in (x, wanted))
+    model = sg.onnx.load(parse(f"({given} x) => ({made} y) {{ {body} }}", 17, k=k))
+    for call in [model] + [sg.static_graph(model)] * 3:
+        assert_same(arrays_of(call(x)), [np.asarray(wanted)])
+
+
+def test_an_unnamed_piece_of_a_split_counts():
+    proto = parse("(float[6] x) => (float[n] y) { a, y, b = Split(x) }", 13)
+    proto.graph.node[0].output[2] = ""
+    assert sg.onnx.load(proto)(np.arange(6, dtype=np.float32)).array.tolist() == [2, 3]
+
+
+def test_only_an_axis_of_one_is_squeezed_even_if_the_array_is_empty():
+    proto = parse("(float[n, m] x) => (float[n] y) { y = Squeeze<axes = [1]>(x) }", 11)
+    with pytest.raises(ValueError, match="size 1"):
+        sg.onnx.load(proto)(normal(0, 3))
+
+
+def test_a_near_miss_of_attention_does_not_overflow_in_float16():
+    text = """(float16[2, 2] x) => (float16[2, 2] y) {
+        q = Mul(x, s)
+        scores = MatMul(q, x)
+        p = Softmax<axis = 0>(scores)
+        y = MatMul(p, x)
+    }"""
+    model = sg.onnx.load(parse(text, s=np.float16(1 / 256)))
+    assert model(x := np.float16([[300, 0], [0, 300]])).array.tolist() == x.tolist()
+
+
+SCAN = """(float[t, 1, 2] x) => (float[t, 1, 2] y, float[] z) {
+    y, z = Scan(x) <num_scan_inputs = 1, body = step (float[1, 2] row) => (float[] a, float[] b) {
+        a = Mul(row, w)
+        b = Identity(w)
+    }>
+}"""
+WEIGHTED_LOOP = """(float[t, 1, 2] x) => (float[2] y, float[] z) <int64 zero = {0}> {
+    shape = Shape(x)
+    trips = Gather(shape, zero)
+    y, z = Loop(trips, , w) <body = step (int64 i, bool go, float[2] h)
+        => (bool on, float[2] new, float[] b) {
+        new = Mul(h, w)
+        b = Gather(x, i)
+        on = Identity(go)
+    }>
+}"""
+PEEPHOLES = """(float[t, 1, 2] x) => (float[] y, float[] z) {
+    y, z = LSTM<hidden_size = 2>(x, W, R, B, , , , P)
+}"""
+
+
+@pytest.mark.parametrize("text", [SCAN, WEIGHTED_LOOP, PEEPHOLES], ids=["Scan", "Loop", "LSTM"])
+def test_weights_in_a_loop_train_at_any_length_without_compiling_again(text):
+    W, B, P = normal(1, 8, 2), normal(1, 16), normal(1, 6)
+    model = sg.onnx.load(parse(text, w=np.float32([0.5, -0.9]), W=W, R=W / 2, B=B, P=P))
+
+    def gradients(x):
+        model.cleargrads()
+        sum(F.sum(F.sin(y)) for y in model(x)).backward()
+        return [parameter.grad for parameter in model.params()]
+
+    decorated = sg.static_graph(gradients)
+    for length in range(6, 14):
+        x = normal(length, 1, 2)
+        assert_same([g.copy() for g in decorated(x)], gradients(x))
+    assert sg.stats(decorated).traces <= 3 and not sg.stats(decorated).fallbacks
+
+
+def test_a_variable_that_a_scan_cannot_see_keeps_its_gradient(monkeypatch):
+    monkeypatch.setattr(control, "closing_over", lambda step, variables: step)
+    model = sg.onnx.load(parse(SCAN, w=normal(2)))
+
+    @sg.static_graph
+    def gradient(x):
+        model.cleargrads()
+        sum(F.sum(y) for y in model(x)).backward()
+        return model.w.grad
+
+    for _ in range(3):
+        assert gradient(np.ones((5, 1, 2), np.float32)).tolist() == [10, 10]

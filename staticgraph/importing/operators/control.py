@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,12 +23,22 @@ class Subgraph(NamedTuple):
     graph: Graph
     run: Callable[[list[Value]], list[Value]]
     """It gives the outputs for these inputs. Those that are known stay NumPy arrays."""
+    outer: list[Value]
+    """The Variables that it reads from the graphs around it."""
 
     def no_steps(self, first: int, like: Value) -> list[Value]:
         """Return the stacks of a loop that takes no step. A size that is not declared is 0."""
         ports = self.graph.output_ports[first:]
         shapes = [(0, *[n if type(n) is int else 0 for n in port.shape or ()]) for port in ports]
         return [ops.full(s, 0, like, port.dtype) for s, port in zip(shapes, ports, strict=True)]
+
+
+def closing_over(step: Callable[[Any, Any], Any], variables: list[Value]) -> Callable[..., Any]:
+    """Show a scan the Variables that its step reads, or else their gradients would unroll it.
+
+    It finds those of a user's closure by itself, but does not look into the runtime's.
+    """
+    return functools.partial(lambda _, carry, row: step(carry, row), variables)
 
 
 @operator("If", settings="condition", most_outputs=None)
@@ -53,8 +64,9 @@ def loop(
             results = [beside(like, y) for y in body.run([number, goes_on, *state])[1:]]
             return results[:count], results[count:]
 
+        numbers = Iota(trips, INDEX)(like)
         with contextlib.suppress(ShapeError):  # A carry may grow, unlike that of a scan.
-            last, stacks = F.scan(step, list(carry), Iota(trips, INDEX)(like))
+            last, stacks = F.scan(closing_over(step, body.outer), list(carry), numbers)
             return *last, *stacks
     rows = []
     for number in itertools.count() if trips is None else range(trips):
@@ -94,7 +106,7 @@ def scan(
             operands[count:], scan_input_axes, scan_input_directions
         )
     ]
-    last, stacks = F.scan(step, list(operands[:count]), xs)
+    last, stacks = F.scan(closing_over(step, body.outer), list(operands[:count]), xs)
     stacks = stacks if len(xs[0]) else body.no_steps(count, like)
     return *last, *[
         F.moveaxis(y[:: -1 if is_reversed else 1], 0, axis)

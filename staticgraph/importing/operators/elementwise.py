@@ -40,7 +40,9 @@ _OTHERS: dict[str, Callable[..., Value]] = {
     "Sigmoid": F.sigmoid, "Softplus": F.softplus, "BitwiseNot": ops.invert,
     "BitwiseAnd": ops.bitwise_and, "BitwiseOr": ops.bitwise_or, "BitwiseXor": ops.bitwise_xor,
     "Sum": _variadic(elementwise.add),
-    "Mean": lambda first, *others: sum(others, first) / (1 + len(others)),
+    "Softsign": lambda x: x / (1 + ops.absolute(x)),
+    "ThresholdedRelu": lambda x, *, alpha=1.0: ops.where(ops.greater(x, alpha), x, 0),
+    "Celu": lambda x, *, alpha=1.0: F.elu(x / alpha) * alpha,
     "IsNaN": lambda x: ops.not_equal(x, x),
     "Erf": lambda x: ops.erf(x) if x.dtype.kind == "f" else ops.cast(ops.erf(_wide(x)), x.dtype),
     "Relu": lambda x: F.relu(x) if x.dtype.kind == "f" else ops.maximum(x, 0),
@@ -57,6 +59,12 @@ for _name, _function in (_ON_SIZES | _OTHERS).items():
 
 def _wide(x: Value) -> Value:
     return ops.cast(x, np.float64)
+
+
+@operator("Mean")
+def mean(*terms: Value) -> Value:
+    total = functools.reduce(elementwise.add, map(widened, terms))
+    return ops.cast(total / len(terms), terms[0].dtype)
 
 
 @operator("Div", on_sizes=True)
@@ -82,9 +90,11 @@ def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
 @operator("Pow", as_given="exponent", on_sizes=True)
 def power(x: Value, exponent: Value) -> Value:
     if x.dtype.kind == "f":
-        if type(exponent) is np.ndarray and not exponent.shape:
+        is_number = type(exponent) is np.ndarray and not exponent.shape
+        if is_number and exponent.astype(x.dtype).item() == exponent.item():
             return ops.power(x, float(exponent))
-        return ops.power(x, ops.cast(beside(x, exponent), x.dtype))
+        wide = np.promote_types(x.dtype, exponent.dtype)  # Rounding may make an odd power even.
+        return ops.cast(ops.power(ops.cast(x, wide), ops.cast(beside(x, exponent), wide)), x.dtype)
     exponent = beside(x, exponent)
     if exponent.dtype.kind == "f":
         return ops.cast(ops.power(_wide(x), _wide(exponent)), x.dtype)

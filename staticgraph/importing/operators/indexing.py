@@ -133,7 +133,7 @@ def top_k(x: Value, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1
 
 @operator("NonZero", as_given="x")
 def nonzero(x: Value) -> Value:
-    return np.argwhere(read(x)).T.reshape(x.ndim, -1) if x.size else np.empty((x.ndim, 0), INDEX)
+    return np.argwhere(read(x)).T if x.size else np.empty((x.ndim, 0), INDEX)
 
 
 @operator("Compress", settings="condition")

@@ -161,7 +161,8 @@ def attention(
         key = F.swapaxes(columns, -1, -2)
         y = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
         return y if is_hidden is None else ops.where(is_hidden, 0, y)
-    scores = ops.matmul(query, columns) * scale
+    # The file may have scaled the operands first, to keep their product within float16.
+    scores = ops.cast(ops.matmul(widened(query), widened(columns)) * scale, query.dtype)
     weights = softmax(scores if mask is None else scores + mask, **normalizing)
     if zeroes_hidden_rows:
         weights = ops.where(ops.equal(weights, weights), weights, 0)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from staticgraph import functions as F
+from staticgraph.importing.operators.control import closing_over
 from staticgraph.importing.operators.elementwise import hard_sigmoid
 from staticgraph.importing.operators.layers import matmul
 from staticgraph.importing.operators.table import operator
@@ -51,6 +52,7 @@ def _recur(
     direction: str = "forward",
     hidden_size: int = 0,
     layout: int = 0,
+    peepholes: Value = None,
 ) -> tuple[Value, ...]:
     x, W, R, B, lengths = operands
     if layout:
@@ -76,7 +78,8 @@ def _recur(
 
         rows = matmul(x, W[d].T) + B[d, :gates], is_live
         is_reversed = d == 1 or direction == "reverse"
-        last, ys = F.scan(step, [s[d] for s in states], rows, reverse=is_reversed)
+        body = closing_over(step, [own.R, own.bias, peepholes])
+        last, ys = F.scan(body, [s[d] for s in states], rows, reverse=is_reversed)
         results.append([ops.full((0, batch, units), 0, x) if ys is None else ys, *last])
     ys, *lasts = zip(*results, strict=True)
     y = F.stack(ys, 1)
@@ -150,4 +153,6 @@ def lstm(
         c = (1 - i if input_forget else gate(f, 2, c)) * c + i * own.activate(1, candidate)
         return [gate(o, 1, c) * own.activate(2, c, clips=False), c]
 
-    return _recur(cell, ["Sigmoid", "Tanh", "Tanh"], [x, W, R, B, lengths], [h, c], **how)
+    return _recur(
+        cell, ["Sigmoid", "Tanh", "Tanh"], [x, W, R, B, lengths], [h, c], peepholes=P, **how
+    )

@@ -70,7 +70,7 @@ def _scales_and_sizes(old: list[int], scales: Any, sizes: Any, policy: str) -> t
         return scales, [
             int(np.float32(s) * np.float32(n)) for s, n in zip(scales, old, strict=True)
         ]
-    scales = [new / n for new, n in zip(sizes, old, strict=True)]
+    scales = [1 if new == n else new / n for new, n in zip(sizes, old, strict=True)]
     if policy == "stretch":
         return scales, sizes
     scale = (min if policy == "not_larger" else max)(scales)

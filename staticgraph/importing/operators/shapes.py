@@ -19,6 +19,11 @@ def identity(x: Value) -> Value:
     return x
 
 
+@operator("staticgraph.Detach", as_given="x", on_sizes=True)
+def detach(x: Value) -> Value:
+    return x if type(x) in (np.ndarray, list) else ops.stop_gradient(x)
+
+
 @operator("Shape", as_given="x", on_sizes=True)
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return np.array(x.shape[start:end], np.int64)
@@ -46,6 +51,8 @@ def squeeze(x: Value, axes: Any = None) -> Value:
     if axes is None:
         return ops.reshape(x, [size for size in x.shape if size != 1])
     dropped = ops.normalize_axes(axes, x)
+    if any([x.shape[axis] != 1 for axis in dropped]):
+        raise ValueError(f"the axes {axes} of the shape {x.shape} do not all have the size 1")
     return ops.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 
