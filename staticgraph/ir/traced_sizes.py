@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 MAX_LINES = 20_000
+NEEDS_A_NUMBER = "it gives a size to code that needs a plain number"
 # These are written for symbols, which equal only themselves, and keep no text but their own keys.
 _SYMBOLIC_CODE = (
     "staticgraph.ir.",
@@ -178,7 +179,7 @@ class TracedSize:
         return self._program.compute(round, self) if digits is None else self._escape()
 
     def _escape(self, *arguments: Any, **options: Any) -> NoReturn:
-        self._program.refuse("it gives a size to code that needs a plain number")
+        self._program.refuse(NEEDS_A_NUMBER)
 
     __index__ = __int__ = __float__ = __complex__ = __array__ = __format__ = _escape
     __reduce_ex__ = __rpow__ = __rlshift__ = _escape  # A power of a size may be vast.

@@ -10,7 +10,7 @@ from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.guards.replay import Replay
 from staticgraph.capture.resizing.attempt import Attempt, Proved
 from staticgraph.capture.resizing.dry_run import array_in, holders_of_arrays
-from staticgraph.ir.traced_sizes import Escaped
+from staticgraph.ir.traced_sizes import NEEDS_A_NUMBER, Escaped
 from staticgraph.support.arrays import Shape
 from staticgraph.support.settings import debugging
 
@@ -61,7 +61,8 @@ class Resizing:
                 traceback.print_exc()
             is_explained = isinstance(error, Escaped | Impure)
             self.obstacle = str(error) if is_explained else "it needs its sizes as plain numbers"
-            self._wait *= _BACK_OFF
+            # What code does with a size is in its lines, and so will hardly change.
+            self._wait *= _BACK_OFF ** (3 if self.obstacle == NEEDS_A_NUMBER else 1)
         else:
             self.replays, self.obstacle = [replay, *self.replays][:MAX_REPLAYS], None
             self._wait *= _BACK_OFF // 2
