@@ -132,7 +132,8 @@ def _prefixes(link: Link) -> dict[str, str]:
 def _match(
     link: Link, stored: Mapping[str, Any], names: dict[str, str], transpose: Any
 ) -> tuple[dict[str, Any], WeightReport]:
-    table, report, prefixes = {}, WeightReport({}, {}, {}, []), _prefixes(link)
+    table: dict[str, Any] = {}
+    report, prefixes = WeightReport({}, {}, {}, []), _prefixes(link)
     unused, parameters = dict.fromkeys(names.values()), dict(link.namedparams())
     values, first = collect(link), dict[int, str]()
     for key, value in values.items():
