@@ -57,6 +57,8 @@ class Mixing(Composite):
 class Windowed(Composite):
     """It pairs the pixels of an image with the positions of a window that slides over them."""
 
+    window: tuple[int, ...]
+
     @property
     def covers(self) -> bool:
         """Whether every pixel is in some window, and every window has a pixel in it."""

@@ -33,7 +33,9 @@ def _mixes_positions(node: Node) -> bool:
 
 
 def _blends(node: Node) -> bool:
-    return isinstance(node.op, Blending) and node.op.covers
+    """Tell whether no pixel is lost, whatever the weights: taps of zero could hide some."""
+    op = node.op
+    return isinstance(op, Blending) and op.covers and (len(node.inputs) == 1 or max(op.window) == 1)
 
 
 def _mixed_gradients(graph: Graph) -> set[Node]:

@@ -5,11 +5,13 @@ ordinary elementwise work, and the six products one batched contraction.
 
 A result carries the rounding of its neighbours in the tile: what would be exactly zero may not be,
 and a NaN reaches a few more rows. So the pass takes only convolutions whose positions are
-mixed anyway.
+mixed anyway. A row at an edge meets only some of the taps: if those were zero, its rounding would
+be all that is seen of it. Such rows are multiplied directly.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -101,6 +103,54 @@ def _in_memory_order(x: Node, letters: str) -> tuple[Node, str]:
     return x, letters
 
 
+def _edges(positions: int) -> list[int]:
+    """Return the rows that meet only some taps, and that the transform would pair with all."""
+    # The first and the last row of a tile enter one product each, with one tap.
+    return [1, positions] + [positions + 1] * bool(positions % _TILE)
+
+
+def _in_tile(rows: Node, axis: int, tile: int) -> Node:
+    return ops.equal(ops.iota(rows, axis), tile)
+
+
+def _windows_of_points(x: Node, window: Window, tiles: int, without: Sequence[int] = ()) -> Node:
+    rows = _rows(x, 1, _POINTS, tiles)
+    for edge, tile in itertools.product(without, range(tiles)):
+        if 0 <= (row := edge - tile * _TILE) < _POINTS:
+            rows[row] = ops.where(_in_tile(rows[row], 1, tile), 0.0, rows[row])
+    return _column_windows(ops.transpose(_by_point(_data(rows), 1), (0, 4, 1, 2, 3)), window)
+
+
+def _column_windows(x: Node, window: Window) -> Node:
+    return ops.windows(x, window.window[1:], window.strides[1:], window.dilations[1:])
+
+
+def _convolved(x: Node, weights: Node, op: Contract, window: Window, order: str) -> Node:
+    *lead, position, column, tap, column_tap = list(op.left)
+    axis, positions = op.result.index(position), x.shape[1] - _TAPS + 1
+    tiles, edges = math.ceil(positions / _TILE), _edges(positions)
+    # The tap's letter now counts the points, and the position's letter the tiles.
+    result = op.result.replace(position, position + tap)
+    products = Contract("".join([*lead, position, tap, column, column_tap]), order, result)(
+        _windows_of_points(x, window, tiles, edges),
+        ops.concat(_taps(_rows(weights, 0, _TAPS, 1)), 0),
+    )
+    rows = _outputs(_points(products, axis + 1))
+    direct = Contract("".join([*lead, column, column_tap]), order, op.result.replace(position, tap))
+    for edge in edges:
+        taps = range(max(0, edge - positions + 1), min(_TAPS, edge + 1))
+        pixels = ops.reshape(ops.slice_axis(x, 1, edge, edge + 1), (x.shape[0], *x.shape[2:]))
+        products = direct(
+            _column_windows(ops.transpose(pixels, (0, 2, 1)), window),
+            ops.slice_axis(weights, 0, taps.start, taps.stop),
+        )
+        for number, each in enumerate(taps):
+            tile, row = divmod(edge - each, _TILE)
+            share = ops.slice_axis(products, axis, number, number + 1)
+            rows[row] = rows[row] + ops.where(_in_tile(rows[row], axis, tile), share, 0.0)
+    return ops.slice_axis(_woven(rows, axis), axis, 0, positions)
+
+
 def _transformed(node: Node, op: Contract, window: Window) -> Node | None:
     """Rewrite `contract(windows(x), other)` along the first of two window axes."""
     windows, other = node.inputs
@@ -121,27 +171,20 @@ def _transformed(node: Node, op: Contract, window: Window) -> Node | None:
     if examples * sizes[position] < max(_FEWEST_POSITIONS, 4 * sizes[own[0]]):
         return None
 
-    # The tap's letter now counts the points, and the position's letter the tiles.
-    data = ops.transpose(_by_point(_data(_rows(x, 1, _POINTS, tiles)), 1), (0, 4, 1, 2, 3))
-    data = ops.windows(data, window.window[1:], window.strides[1:], window.dilations[1:])
-    left = "".join(lead) + position + tap + column + column_tap
     if position in op.result and tap in op.right and tap not in op.result:
-        axis = op.result.index(position)
         order = tap + column_tap + lead[1] + own[0]
         if sorted(order) != sorted(op.right) or position in op.right:
             return None
         weights = Contiguous()(ops.transpose(other, map(op.right.index, order)))
-        weights = ops.concat(_taps(_rows(weights, 0, _TAPS, 1)), 0)
-        result = op.result.replace(position, position + tap)
-        products = Contract(left, order, result)(data, weights)
-        return ops.slice_axis(
-            _woven(_outputs(_points(products, axis + 1)), axis), axis, 0, sizes[position]
-        )
+        return _convolved(x, weights, op, window, order)
     if position not in op.result and tap not in op.right:
         other, right = _in_memory_order(other, op.right)
         axis = right.index(position)
         spread = _by_point(_outputs_transposed(_rows(other, axis, _TILE, tiles)), axis)
-        products = Contract(left, right.replace(position, position + tap), op.result)(data, spread)
+        left = "".join([*lead, position, tap, column, column_tap])
+        products = Contract(left, right.replace(position, position + tap), op.result)(
+            _windows_of_points(x, window, tiles), spread
+        )
         axis = op.result.index(tap)
         return ops.concat(_taps_transposed(_rows(products, axis, _POINTS, 1)), axis)
     return None

@@ -75,6 +75,19 @@ def test_an_extreme_value_is_mixed_as_in_eager_mode(operand, value, transformed)
     assert len(transformed) == 3
 
 
+@pytest.mark.parametrize(("pad", "height"), [(1, 12), (1, 15), (0, 14), (0, 16)])
+def test_an_outlier_at_an_edge_that_meets_only_zeros_has_no_effect(pad, height, transformed):
+    def step(x, W, ones):
+        y = F.convolution_2d(F.transpose(x * 1.0, (0, 3, 1, 2)), W, pad=(pad, 1))
+        return [normalized(y, ones * 0, ones * 0).array]
+
+    for rows, hiding in [(slice(2 - pad), slice(2)), (slice(pad - 2, None), slice(1, 3))]:
+        x, W, _ = arrays((height, 9))
+        x[:, rows], W[:, :, hiding] = 1e9, 0
+        assert_alike(step, x, W)
+    assert len(transformed) == 2
+
+
 @pytest.mark.parametrize(
     "finish",
     [
@@ -108,8 +121,8 @@ def convolved(y, zeros, window, stride):
 
 def along_a_stream(y, zeros, _):
     """Every pixel reaches the normalization, by two ways."""
-    smaller = convolved(y + zeros[:, None, None].reshape(1, 40, 1, 1), zeros, 5, 2)
-    joined = F.concat([y, F.unpooling_2d(smaller, 2, cover_all=False)])
+    shifted = y + zeros[:, None, None].reshape(1, 40, 1, 1)
+    joined = F.concat([y, convolved(shifted, zeros, 1, 1)])
     return F.split_axis(grouped(joined, zeros, _), 2, 1)[1]
 
 
@@ -129,6 +142,7 @@ def test_group_normalization_mixes_each_example(finish, operand, value, transfor
     "between",
     [
         lambda y, zeros: convolved(y, zeros, 1, 2),
+        lambda y, zeros: convolved(y, zeros, 5, 2),
         lambda y, zeros: F.average_pooling_2d(y, 5),
         lambda y, zeros: F.max_pooling_2d(y, 2),
     ],
