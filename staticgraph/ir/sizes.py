@@ -246,7 +246,7 @@ def _product(a: Any, b: Any) -> Any:
 
 def exact_quotient(a: Any, b: Any) -> Any:
     """Return the size that gives `a` when multiplied by `b`, or None if there is none."""
-    if not _terms(b):
+    if type(b) is not Size and b == 0:
         return None
     if type(a) is Size or type(b) is Size:
         return _long_division(a, b)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from staticgraph.ir.movement import Broadcast, Slice, Transpose, Window
 from staticgraph.ir.spec import BOOL
+from staticgraph.ir.strides import contiguous_strides, reshaped_strides, strides_of_view
 from staticgraph.ir.traced_sizes import TracedSize
 from staticgraph.support.arrays import Array, Shape, working_on
 
@@ -38,48 +36,14 @@ def reshaping_copies(tracer: Any, shape: Shape, needs_contiguous: bool = False) 
 
 def _copies_at_traced_sizes(start: Shape, views: Any, shape: Shape, needs_contiguous: bool) -> bool:
     """NumPy's rule in Python, so that each comparison on which it rests becomes a guard."""
-    sizes, strides = start, _dense_strides(start)
+    sizes, strides = start, contiguous_strides(start)
     for view in reversed(views):
-        match view.op:
-            case Transpose(axes):
-                strides = tuple([strides[axis] for axis in axes])
-            case Slice(box):
-                strides = tuple(map(operator.mul, strides, [indices.step for indices in box]))
-            case Window() as window:
-                strides = window.strides_over(strides)
-            case Broadcast():
-                kept = [step * (size != 1) for size, step in zip(sizes, strides, strict=True)]
-                strides = (0,) * (len(view.shape) - len(sizes)) + tuple(kept)
-            case _:
-                strides = _reshaped_strides(sizes, strides, view.shape) or _dense_strides(
-                    view.shape
-                )
-        sizes = view.shape
+        kept = strides_of_view(view.op, sizes, strides, view.shape)
+        sizes, strides = view.shape, kept or contiguous_strides(view.shape)
     if needs_contiguous:
-        triples = zip(sizes, strides, _dense_strides(sizes), strict=True)
+        triples = zip(sizes, strides, contiguous_strides(sizes), strict=True)
         return any([size != 1 and stride != dense for size, stride, dense in triples])
-    return _reshaped_strides(sizes, strides, shape) is None
-
-
-def _dense_strides(shape: Shape) -> Shape:
-    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
-
-
-def _reshaped_strides(sizes: Shape, strides: Shape, shape: Shape) -> Shape | None:
-    """Return the strides of the same elements under another shape, or None if there are none."""
-    old = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size != 1]
-    found, left, stride = [], 1, 1  # `left` is what remains of a run of evenly spaced elements.
-    for size in reversed(shape):
-        while left % size:
-            old_size, old_stride = old.pop()
-            if left == 1:
-                stride = old_stride
-            elif old_stride != stride * left:
-                return None
-            left *= old_size
-        found.append(stride)
-        left, stride = left // size, stride * size
-    return tuple(found[::-1])
+    return reshaped_strides(sizes, strides, shape) is None
 
 
 @functools.lru_cache(maxsize=1024)

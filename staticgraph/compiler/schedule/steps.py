@@ -13,6 +13,7 @@ from staticgraph.errors import Site
 from staticgraph.ir.op import Kind, Op, suspended
 from staticgraph.ir.sizes import is_symbolic
 from staticgraph.ir.spec import Spec
+from staticgraph.ir.strides import contiguous_strides
 from staticgraph.support.arrays import Array, Shape
 from staticgraph_kernels.description import Allreduce, Check, Contract, Map, Reduce, ScatterMap
 
@@ -45,14 +46,6 @@ class Layout(NamedTuple):
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.buffer.spec.dtype
-
-
-def contiguous_strides(shape: Shape) -> Shape:
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= size
-    return tuple(strides[::-1])
 
 
 class ReferenceCall(NamedTuple):

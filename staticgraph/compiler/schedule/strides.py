@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from staticgraph.compiler.schedule.steps import Layout, contiguous_strides
+from staticgraph.compiler.schedule.steps import Layout
 from staticgraph.ir.boxes import Box, box_shape
 from staticgraph.ir.graph import Node
-from staticgraph.ir.movement import Broadcast, Reshape, Slice, Transpose, Window, inverse_axes
-from staticgraph.ir.sizes import exact_quotient, is_symbolic
+from staticgraph.ir.movement import Reshape, Slice, Transpose, inverse_axes
+from staticgraph.ir.sizes import is_symbolic
+from staticgraph.ir.strides import contiguous_strides, reshaped_strides, strides_of_view
 from staticgraph.support.arrays import Shape
 
 
@@ -31,43 +32,16 @@ def _transposed(layout: Layout, axes: tuple[int, ...]) -> Layout:
 
 def reshaped(layout: Layout, shape: Shape) -> Layout | None:
     """Return the same elements under another shape, or None if strides cannot express that."""
-    old = [
-        (size, step) for size, step in zip(layout.shape, layout.strides, strict=True) if size != 1
-    ]
-    strides = []
-    left, stride = 1, 1  # Of the evenly spaced run that new axes are being cut from.
-    for size in reversed(shape):
-        # Once only one run is left, the new axes divide it, whether or not their symbols show that.
-        while old and size != 0 and exact_quotient(left, size) is None:
-            old_size, old_stride = old.pop()
-            if left == 1:
-                stride = old_stride
-            elif old_stride != stride * left:
-                return None
-            left *= old_size
-        strides.append(stride)
-        rest = exact_quotient(left, size)
-        left, stride = left if rest is None else rest, stride * size
-    return layout._replace(shape=shape, strides=tuple(strides[::-1]))
+    strides = reshaped_strides(layout.shape, layout.strides, shape)
+    return None if strides is None else layout._replace(shape=shape, strides=strides)
 
 
 def viewed(view: Node, source: Layout) -> Layout | None:
     """Return the layout of a view of `source`, or None if it takes a copy."""
-    match view.op:
-        case Transpose(axes):
-            return _transposed(source, axes)
-        case Slice(box):
-            return boxed(source, box)
-        case Window() as window:
-            return source._replace(shape=view.shape, strides=window.strides_over(source.strides))
-        case Broadcast(shape):
-            kept = [
-                step * (size != 1) for size, step in zip(source.shape, source.strides, strict=True)
-            ]
-            return source._replace(
-                shape=shape, strides=(0,) * (len(shape) - len(kept)) + tuple(kept)
-            )
-    return reshaped(source, view.shape)
+    if isinstance(view.op, Slice):
+        return boxed(source, view.op.box)
+    strides = strides_of_view(view.op, source.shape, source.strides, view.shape)
+    return None if strides is None else source._replace(shape=view.shape, strides=strides)
 
 
 def unviewed(view: Node, layout: Layout) -> Layout | None:

@@ -11,13 +11,14 @@ from staticgraph.compiler.passes.legalize import contraction_of
 from staticgraph.compiler.passes.simplify import squeezed
 from staticgraph.compiler.passes.weights import Weights
 from staticgraph.compiler.schedule.materialize import code
-from staticgraph.compiler.schedule.steps import Buffer, Layout, contiguous_strides
+from staticgraph.compiler.schedule.steps import Buffer, Layout
 from staticgraph.compiler.schedule.strides import viewed
 from staticgraph.ir.elementwise import Cast
 from staticgraph.ir.graph import Graph, Node
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import Contract
 from staticgraph.ir.sizes import is_symbolic, typical
+from staticgraph.ir.strides import contiguous_strides
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.tiling import panel_width
 
