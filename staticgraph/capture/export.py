@@ -287,6 +287,14 @@ def _captured(recording: ExportRun, count: int, outputs: list[int], structure: A
     labels = recording.labels()
     trace = recording.trace(())._replace(outputs=tuple(outputs))
     whole = untied(trace.graph(recording.scalars, (), labels, recording.sites))
+    if recording.keeps_state and any([old in whole.inputs[:count] for old, _ in whole.writes]):
+        raise CaptureError(
+            explained(
+                "a frozen model cannot write to its arguments.",
+                cause="the model changes one in place, and its caller would not see that.",
+                fix="compute a new array, as in `x = x / 255`, and keep state in persistent arrays.",
+            )
+        )
     used, state = set(ancestry(whole.outputs)), set(whole.inputs[count:])
     writes: dict[Node, Node] = {}
     while more := {old: new for old, new in whole.writes if old in state and old in used}:

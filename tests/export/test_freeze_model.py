@@ -87,6 +87,16 @@ def test_it_keeps_a_cache_of_its_own_and_nests_results(shapes):
         np.testing.assert_allclose(ours["total"].array, model(*args)["total"].array, atol=1e-5)
 
 
+@pytest.mark.parametrize("key", [..., 0, np.int32([1])])
+def test_a_write_to_an_argument_is_refused(key):
+    def remember(cache, x):
+        cache[key] += x
+        return F.sum(cache, 0)
+
+    with pytest.raises(sg.ExportError, match="write to its arguments"):
+        sg.freeze_model(remember, [normal(3, 4), normal(4)])
+
+
 def test_state_that_numpy_could_read_unseen_is_refused():
     total = np.zeros(2, np.float32)
 
