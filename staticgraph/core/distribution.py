@@ -11,6 +11,7 @@ import numpy as np
 
 from staticgraph.core.variable import Variable, VariableLike
 from staticgraph.ir import Shape, ops
+from staticgraph.support import patches
 
 
 class Distribution:
@@ -117,6 +118,7 @@ def register_kl(Dist1: type, Dist2: type) -> Callable[[Divergence], Divergence]:
 
     def register(divergence: Divergence) -> Divergence:
         _DIVERGENCES[Dist1, Dist2] = divergence
+        patches.expire()
         return divergence
 
     return register

@@ -33,7 +33,7 @@ class WatchedModule(ModuleType):
             return
         if "__path__" not in vars(self) and inner.setdefault(path, old) is value:
             del inner[path]
-        _expire()
+        expire()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle knows a module only by its exact type."""
@@ -44,7 +44,8 @@ MODULE_TYPES = (ModuleType, WatchedModule)
 """The types of modules that have no behaviour of their own."""
 
 
-def _expire() -> None:
+def expire() -> None:
+    """End all replays, as something has changed that no guard checks."""
     for dependent in list(dependents):
         dependent.expire()
 
@@ -65,7 +66,7 @@ def compare(some: Iterable[type]) -> None:
             inner.pop(path, None)
         _replaced.clear()
         _replaced.update(found)
-        _expire()
+        expire()
 
 
 def watch() -> None:

@@ -415,6 +415,8 @@ class Walk(DefinitionWalk):
                     and self._is_internal(value, source)
                 ):
                     code.miss_if(f"len({source}) != {len(keys)}")
+                elif keys and self._may_show_keys(source):
+                    self._guard_keys(keys, source)
                 else:
                     code.miss_if(f"[*{source}] != {code.constant(keys)}" if keys else source.code)
                 names = [Source(f"{source}[{code.constant(key)}]") for key in keys]
@@ -430,6 +432,19 @@ class Walk(DefinitionWalk):
             # Tracers take the place of a rule's own arrays, and not of those in a list of its.
             is_lifted = is_state and is_liftable(item)
             self.visit(item, expression.called(f"{source.label}[{key!r}]"), is_lifted)
+
+    def _may_show_keys(self, source: Source) -> bool:
+        if source.code == "kwargs":
+            return self.mentions.makes_dicts  # As a function that takes `**kwargs` does.
+        return not self._is_frameworks(source)
+
+    def _guard_keys(self, keys: list[str], source: Source) -> None:
+        """An equal key of a subclass, such as an enum's member, prints and acts otherwise."""
+        code = self.code
+        for key, found in zip(keys, code.unpack(source, len(keys)), strict=True):
+            name = code.constant(key)
+            is_other = f" and (type({found}) is not str or {found} != {name})"
+            code.miss_if(f"{found} is not {name}{is_other * (not self.mentions.tests_identity)}")
 
     def _visit_attributes(self, value: Any, source: Source) -> None:
         code, kind = self.code, type(value)

@@ -34,6 +34,7 @@ NOT_RECORDABLE = (InvalidType, TypeError, ValueError, OverflowError, IndexError)
 """An option with no rule shows as a TypeError. Real mistakes are then raised again by NumPy."""
 
 Rule = Callable[..., Any]
+_EXACT_INTEGERS = 2**53  # Up to here, a Python int acts as an int64 does, also beside a float.
 
 
 def current() -> ArrayRecording:
@@ -81,6 +82,9 @@ def _array(x: Any) -> Array:
 
 def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
     if type(x) not in SCALAR_TYPES:
+        if x.__class__ is int and dtype.kind in "iu" and dtype != x.dtype:
+            limits = np.iinfo(dtype)  # NumPy does not wrap a Python int that is out of range.
+            CheckRange(limits.min, min(limits.max, _EXACT_INTEGERS) + 1)(x)
         return ops.cast(x, dtype)
     return computed(float, x) if dtype.kind == "f" else computed(_integer, x, dtype)
 
@@ -122,6 +126,7 @@ def _elementwise(ufunc: np.ufunc, function: Rule, is_operator: bool) -> Rule:
             return result
         if is_operator and result.dtype.kind != "b" and all(map(_is_number, operands)):
             _require_python_agrees(ufunc, converted[-1], result)
+            _require_exact(ufunc, converted, result)
             result._acts_as = float if result.dtype.kind == "f" else int
         else:
             result._acts_as = result.dtype.type
@@ -190,6 +195,19 @@ def _require_python_agrees(ufunc: np.ufunc, right: Any, result: Array) -> None:
         _require(type(right) not in SCALAR_TYPES)
         agrees = elementwise.not_equal(right, 0)
     CheckRange(1, 2)(ops.cast(agrees, np.dtype(np.int32)))
+
+
+def _require_exact(ufunc: np.ufunc, operands: list[Any], result: Array) -> None:
+    """Python's ints have no limit, so it does the arithmetic on those that grow large."""
+    if result.dtype.kind == "f" or current().is_export or not called_by_user(sys._getframe()):
+        return
+    wide = np.dtype(np.float64)
+    if ufunc in (np.add, np.subtract, np.multiply):  # The result itself may have wrapped.
+        estimate = _ELEMENTWISE[ufunc](*[_converted(x, wide) for x in operands])
+    else:
+        estimate = ops.cast(result, wide)
+    is_exact = elementwise.less(elementwise.absolute(estimate), float(_EXACT_INTEGERS))
+    CheckRange(1, 2)(ops.cast(is_exact, np.dtype(np.int32)))
 
 
 def _store(value: Array, target: Any, casting: Any = "same_kind") -> Array:
@@ -455,6 +473,8 @@ def set_item(a: Any, key: Any, value: Any) -> None:
         return
     if isinstance(value, np.generic) and a.dtype.kind in "iu":  # NumPy checks that it fits.
         _require(np.can_cast(value.dtype, a.dtype))
+    if _is_number(value) and type(value) not in SCALAR_TYPES:
+        value = stored_as(a, value)
     value = _full_like(a, value) if type(value) in SCALAR_TYPES else _operand(value)
     _store(value, a, "unsafe")
 

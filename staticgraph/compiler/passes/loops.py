@@ -166,14 +166,21 @@ def _without_sums(loop: Loop, varying: set[Node]) -> tuple[Loop, dict[int, list[
                 stack += term.inputs[::-1]
             else:
                 terms.append(term)
-        if carry in terms and is_private(carry) and carry.dtype.kind == "f":
+        # Step by step, a float16 total soon stops growing, which one sum would not.
+        if carry in terms and is_private(carry) and carry.dtype.char in "fd":
             trees[index] = terms
 
     def is_at_hand(node: Node) -> bool:
         return node in at_hand or (node.op.kind is Kind.VIEW and is_at_hand(node.inputs[0]))
 
+    def comes_of_a_sum(term: Node) -> bool:
+        work = [term, *late.intersection(ancestry([term]))]
+        return any([isinstance(node.op, Contract | ScatterAdd | Sum) for node in work])
+
     def is_taken(term: Node, total: Node) -> bool:
         if not is_private(term) or term.shape != total.shape or term not in varying:
+            return False
+        if not comes_of_a_sum(term):  # Then the loop's additions are exact, and keep their order.
             return False
         if term in late or isinstance(term.op, ScatterAdd) or all(map(is_at_hand, _factors(term))):
             return term not in loop.carried

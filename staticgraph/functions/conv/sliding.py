@@ -249,6 +249,9 @@ class Unfold(Sliding):
     def expand(self, x: Any) -> Value:
         return self.windows(x)
 
+    def reference(self, x: Any) -> Array:
+        return self.windows(x).copy()  # Without padding they are a view, and a kernel's are not.
+
     def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
         return self.sibling(Fold)(gy)
 

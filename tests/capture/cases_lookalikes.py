@@ -1,0 +1,103 @@
+"""Programs with values that pass for others: equal keys, counts, totals and views."""
+
+import enum
+
+import numpy as np
+
+from tests.capture.kit import MUST_REPLAY, attempt, batches, calls, case, snap, zeros
+
+
+@case(MUST_REPLAY)
+def keys_become_equal_members_of_an_enum(fw, jit):
+    class Key(str, enum.Enum):  # noqa: UP042  (A StrEnum would print as its value.)
+        SCALE = "scale"
+
+    table = {"scale": 2.0}
+    by_table = jit(lambda x: [x * len(str(key)) for key in table])
+    by_keyword = jit(lambda x, **options: [x * len(str(key)) for key in options])
+
+    def both(x):
+        return by_table(x), by_keyword(x, **table)
+
+    before = calls(both, 10)
+    table[Key.SCALE] = table.pop("scale")
+    return before + calls(both, 2)
+
+
+@case(MUST_REPLAY)
+def a_divergence_is_registered_later(fw, jit):
+    class Narrow(fw.distributions.Normal):
+        pass
+
+    prior = fw.distributions.Normal(zeros(4), zeros(4) + 1)
+    divergence = jit(lambda x: fw.kl_divergence(Narrow(x[0], x[1] * x[1] + 1), prior))
+    before = calls(divergence, 12)
+    fw.register_kl(Narrow, fw.distributions.Normal)(lambda first, second: first.loc * 9)
+    return before + calls(divergence, 2)
+
+
+def by_count(fw, jit, compute):
+    """Return what `compute(t, x)` gives as the count goes on from 1 to 8."""
+
+    class Rule(fw.UpdateRule):
+        def update_core(self, param):
+            pass
+
+    rule, param = Rule(), fw.Parameter(zeros(2))
+
+    @jit
+    def step(x):
+        rule.update(param)
+        return compute(rule.t_operand(), x)
+
+    return [attempt(step, x) for x in batches(8)]
+
+
+@case(MUST_REPLAY, max_traces=4)
+def a_count_outgrows_int64(fw, jit):
+    def compute(t, x):
+        large = t // 8 * 2**30 + t
+        return x * (large * large * large / 1e27)
+
+    return by_count(fw, jit, compute)
+
+
+@case(MUST_REPLAY, max_traces=4)
+def a_count_outgrows_the_dtype_beside_it(fw, jit):
+    def compare(t, x):
+        return (x > 0).astype(np.uint8) * 100 < t * 32
+
+    def store(t, x):
+        narrow = (x > 0).astype(np.int8)
+        narrow[...] = t * 16
+        return narrow
+
+    return [by_count(fw, jit, compute) for compute in (compare, store)]
+
+
+@case(MUST_REPLAY)
+def columns_of_single_pixels_are_no_view(fw, jit):
+    columns, seen = jit(lambda x: fw.functions.im2col(x, 1)), []
+    for x in batches(4, (1, 1, 4, 4)):
+        y = columns(x)
+        x += 1
+        seen.append(snap(y))
+    return seen
+
+
+@case(MUST_REPLAY)
+def running_totals_round_at_each_step(fw, jit):
+    def gain(add, start, dtype):
+        @jit
+        def total(xs):
+            first = np.full_like(xs[0], start)
+            return fw.functions.scan(lambda total, x: (add(total, x), None), first, xs)[0] - start
+
+        return [snap(total(abs(xs).astype(dtype) / 8)) for xs in batches(4, (50, 2))]
+
+    return [
+        gain(lambda total, x: total + x, 2.0**24, np.float32),
+        gain(lambda total, x: total + x + 2.0**24 + -(2.0**24), 0.0, np.float32),
+        gain(lambda total, x: total + fw.functions.sum(x[None] * x[:, None], 0), 2048.0, np.float16),
+        gain(lambda total, x: total + x, 2048.0, np.float16),
+    ]
