@@ -33,7 +33,7 @@ _RUNTIME = tuple(
         "ir/", "capture/", "compiler/", "errors.py", "support/aligned.py", "support/arrays.py",
         "support/collector.py", "support/configuration.py", "support/settings.py",
         "devices/device.py", "core/backprop.py", "core/fields.py", "core/forgetting.py",
-        "core/random.py",
+        "core/random.py", "core/coercion.py", "core/shallow_copies.py",
         "core/reporter.py", "core/scalars.py", "core/tape.py", "core/variable.py",
         "core/changes.py", "core/followed.py", "core/row_gradients.py", "core/stored_values.py",
         "core/kernel.py", "core/kernel_gradient.py", "core/routine.py",

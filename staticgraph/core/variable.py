@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -12,9 +11,11 @@ import numpy as np
 
 from staticgraph.core import debugging
 from staticgraph.core.array_like import ArrayLike
+from staticgraph.core.coercion import coerced, dtype_beside_mask, dtype_for_mask, promoted
 from staticgraph.core.hooks import evaluate_observed
 from staticgraph.core.recording import slot
 from staticgraph.core.row_gradients import RowGradient, held_gradient
+from staticgraph.core.shallow_copies import SHARING_FIELDS, Sharer
 from staticgraph.core.tape import Application, Creator, VariableNode, unchain_behind, walking_tape
 from staticgraph.devices.device import (
     CPU,
@@ -26,14 +27,13 @@ from staticgraph.devices.device import (
     require_one_device,
 )
 from staticgraph.errors import ShapeError, explained
-from staticgraph.ir import elementwise, indexing, ops
+from staticgraph.ir import indexing, ops
 from staticgraph.ir.composite import Composite
 from staticgraph.ir.movement import Reshape
 from staticgraph.ir.obstacles import Obstacle
 from staticgraph.ir.op import Op, Operand, Saves, concrete, evaluate, in_c_order, keep_python
 from staticgraph.ir.operators import Arithmetic
 from staticgraph.ir.spec import SCALAR_TYPES, Value, describe
-from staticgraph.ir.traced_sizes import computed
 from staticgraph.support.arrays import (
     Array,
     Shape,
@@ -43,13 +43,13 @@ from staticgraph.support.arrays import (
     one_sequence,
     working_on,
 )
-from staticgraph.support.configuration import config, get_dtype, matmul_precision_for
+from staticgraph.support.configuration import config, matmul_precision_for
 
 VariableLike: TypeAlias = Any
 """A Variable, or an array, which counts as a Variable that needs no gradient."""
 
 
-class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
+class Variable(Operand, Arithmetic, ArrayLike, DeviceResident, Sharer):
     """An array with a gradient, and a link to the function that produced it."""
 
     # Every instance has these. A class default would keep Python from specializing their uses.
@@ -60,8 +60,6 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
     _grad_var: Variable | None
     _loss_scale: float | None = None
     _name: str | None = None
-    _is_shared = False  # Whether it has `_sharers`, which guards could not follow.
-    _sharers: list[weakref.ref[Variable]]
     _made_in = 0  # The recorded call that made this Variable, if one did.
     __array_ufunc__ = None  # Makes `array + variable` reach `__radd__`.
     __array_priority__ = 200
@@ -128,15 +126,6 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
 
     def _is_traced_by(self, array: Array) -> bool:
         return slot.recorder is not None and slot.recorder.data_of(self) is array
-
-    def _other_sharers(self) -> list[Variable]:
-        """Return the shallow copies that are given each array that this Variable is given."""
-        keep_python(Obstacle.CHANGES, "the array of a Variable that has shallow copies")
-        alive = [x for reference in self._sharers if (x := reference()) is not None]
-        alive = [x for x in alive if x._sharers is self._sharers]
-        self._sharers[:] = map(weakref.ref, alive)
-        self._is_shared = len(alive) > 1
-        return [x for x in alive if x is not self]
 
     @property
     def is_initialized(self) -> bool:
@@ -278,8 +267,7 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
         target = get_device(device)
         if self._data is not None and not target.is_array_supported(self._data):
             gradient = self.grad
-            if self._is_shared:  # Its shallow copies stay where they are.
-                self._is_shared, self._sharers = False, []
+            self._stop_sharing()  # Its shallow copies stay where they are.
             self.array = target.send(self._data)
             self._set_grad(target.send(gradient))
 
@@ -385,20 +373,11 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
         if isinstance(other, Variable):
             return other
         dtype = self._data.dtype
-        if dtype.kind != "f":
-            if dtype.kind == "b" and (number := _beside_booleans(other, self)) is not None:
-                return number
-            _refuse_fractions(self, other)
-        if isinstance(other, Operand):  # A tracer, which may pass for a scalar.
-            other = ops.cast(other, dtype)
-            if isinstance(other, np.generic | int | float):  # The tape needs an array.
-                return slot.recorder.copy(other) if slot.recorder else np.asarray(other)
-            return other
-        if type(other) in SCALAR_TYPES or isinstance(other, np.generic):
-            return computed(float, other) if dtype.kind == "f" else computed(_item, other, dtype)
-        if is_array(other):
-            return ops.cast(other, dtype)
-        raise TypeError(f"arithmetic cannot combine a Variable with a {type(other).__name__}")
+        if dtype.kind == "b" and (kept := dtype_beside_mask(other)) is not None:
+            return as_variable_like(
+                other, ops.full((), 0, self, kept)
+            )  # `apply` converts the mask.
+        return coerced(other, dtype, self)
 
     def _bind(self, op: Op, operands: Sequence[Value]) -> Variable:
         return apply(op, operands)
@@ -407,7 +386,7 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
         """A copy or a pickle has the array and the gradient, and no history."""
         keep_python(Obstacle.COPIES_VARIABLE)
         state = vars(self) | {"_node": None, "_grad_var": None}
-        for name in ("_made_in", "_is_shared", "_sharers"):
+        for name in ("_made_in", *SHARING_FIELDS):
             state.pop(name, None)
         if slot.recorder is not None:
             state["_data"], state["_grad"] = concrete(self.array), concrete(self.grad)
@@ -417,11 +396,7 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident):
         """Return a Variable that has this one's array, even after either is given another."""
         clone = object.__new__(type(self))
         clone.__dict__ = self.__getstate__()
-        if not (self._is_shared and self._other_sharers()):
-            self._sharers = [weakref.ref(self)]
-        self._sharers.append(weakref.ref(clone))
-        clone._sharers = self._sharers
-        clone._is_shared = self._is_shared = True
+        self._share_with(clone)
         return clone
 
     def debug_print(self) -> str:
@@ -478,62 +453,12 @@ def distinct(y: Variable, x: Variable) -> Variable:
     return Reshape(x.shape)(x) if y is x else y
 
 
-def promoted(*values: Value) -> Sequence[Value]:
-    """Return the values with their floats converted to the widest dtype among those."""
-    dtypes = [getattr(x, "dtype", None) for x in values]
-    floats = {dtype for dtype in dtypes if dtype is not None and dtype.kind == "f"}
-    if len(floats) < 2:
-        return values
-    widest = np.result_type(*floats)
-    pairs = zip(values, dtypes, strict=True)
-    return [ops.cast(x, widest) if dtype in floats else x for x, dtype in pairs]
-
-
 def as_variable_like(value: Any, like: Variable) -> Variable:
     """Return a number as a Variable of no axes, with the dtype and the device of `like`."""
     if not isinstance(value, int | float | np.generic):
         return as_variable(value)
     value = like._coerce(value)
     return ops.full((), value, like) if type(value) in SCALAR_TYPES else as_variable(value)
-
-
-def _beside_booleans(other: Any, mask: Variable) -> Value | None:
-    """Keep the other operand a number, so that `apply` converts the mask: `1 - mask` is no mask."""
-    if isinstance(other, np.generic) or is_array(other):
-        if other.dtype.kind == "b":
-            return None
-        return as_variable_like(other, ops.full((), 0, mask, other.dtype))
-    if isinstance(other, bool) or not isinstance(other, int | float):
-        return None
-    return as_variable_like(other, ops.full((), 0, mask, get_dtype()))
-
-
-def _with_booleans_as_numbers(op: Op, operands: Sequence[Value]) -> list[Value] | None:
-    """In arithmetic with numbers, a mask counts as ones and zeros."""
-    if op not in (elementwise.add, elementwise.subtract, elementwise.multiply, elementwise.divide):
-        return None
-    dtypes = [x.dtype for x in operands if type(x) not in SCALAR_TYPES]
-    numbers = [dtype for dtype in dtypes if dtype.kind != "b"]
-    if len(dtypes) != 2 or len(numbers) != 1:
-        return None
-    return [ops.cast(as_variable(x), numbers[0]) for x in operands]
-
-
-def _item(number: Any, dtype: np.dtype[Any]) -> Any:
-    return dtype.type(number).item()
-
-
-def _refuse_fractions(integers: Variable, other: Any) -> None:
-    if isinstance(other, float) and not isinstance(other, np.generic):
-        is_lost = not float(other).is_integer()
-    else:
-        is_lost = hasattr(other, "dtype") and other.dtype.kind == "f"
-    if is_lost:
-        raise ShapeError(
-            "arithmetic on a Variable of integers cannot take floats.",
-            cause=f"the Variable is {describe(integers)}, so their fractions would be lost.",
-            fix="convert the Variable first, as in F.cast(x, numpy.float32).",
-        )
 
 
 def apply(op: Op, operands: Sequence[Value]) -> Variable:
@@ -557,8 +482,8 @@ def apply(op: Op, operands: Sequence[Value]) -> Variable:
         _reject_non_arrays(op, arrays)
         raise
     except ShapeError:
-        if (counted := _with_booleans_as_numbers(op, operands)) is not None:
-            return apply(op, counted)
+        if (dtype := dtype_for_mask(op, operands)) is not None:
+            return apply(op, [ops.cast(as_variable(x), dtype) for x in operands])
         if config.type_check or all(map(operator.is_, widened := promoted(*operands), operands)):
             raise
         keep_python(Obstacle.UNGUARDED, "it mixes dtypes, with config.type_check off")

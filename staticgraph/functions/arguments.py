@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.coercion import promoted
 from staticgraph.core.variable import (
     Variable,
     VariableLike,
     as_variable,
     as_variable_like,
-    promoted,
 )
 from staticgraph.errors import ShapeError, explained
 from staticgraph.ir import Value, describe, ops

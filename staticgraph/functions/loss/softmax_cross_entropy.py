@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, Never
 
-from staticgraph.core.variable import Variable, VariableLike, as_variable, promoted
+from staticgraph.core.coercion import promoted
+from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.activation import Softmax, log_softmax, softmax_terms
 from staticgraph.functions.arguments import (
     as_alike,

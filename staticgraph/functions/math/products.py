@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from staticgraph.core.variable import Variable, VariableLike, as_variable, promoted
+from staticgraph.core.coercion import promoted
+from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_variables, require
 from staticgraph.functions.array.selection import diagonal
 from staticgraph.functions.array.shapes import as_tuple, expand_dims, swapaxes

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.core.coercion import promoted
 from staticgraph.core.debugging import warn
 from staticgraph.core.recording import slot
-from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable, promoted
+from staticgraph.core.variable import Variable, VariableLike, as_array, as_variable
 from staticgraph.errors import ShapeError, explained
 from staticgraph.functions.arguments import as_float, require, widened
 from staticgraph.functions.math.elementwise import clipped
