@@ -19,8 +19,8 @@ _SAVED_WITH_OPTIMIZERS = frozenset({
 
 
 def attributes_of(link: Link, unused: Iterable[str]) -> Holder:
-    """Return what a link holds besides its persistent values."""
-    return _without(link, _OF_THE_FRAMEWORK.union(link._persistent, unused))
+    """Return what a link holds besides its parameters and persistent values."""
+    return _without(link, _OF_THE_FRAMEWORK.union(link._params, link._persistent, unused))
 
 
 def _without(target: Any, names: frozenset[str]) -> Holder:

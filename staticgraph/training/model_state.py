@@ -10,22 +10,25 @@ from staticgraph.core.followed import attributes_of
 from staticgraph.core.link import Link
 from staticgraph.core.stored_values import serialize_values
 from staticgraph.links.classifier import Classifier
+from staticgraph.training.ties import Ties
 
 _RESULTS_OF_A_CLASSIFIER = "y", "loss", "accuracy"
 
 
 class LinkAttributes:
-    """Follows the attributes of every link: recurrent state, counts, ratios and generators."""
+    """Follows every link's attributes: recurrent state, counts, ratios, generators and ties."""
 
     def __init__(self) -> None:
-        self._changes = Changes()
+        self._changes, self._ties = Changes(), Ties()
 
     def note(self, models: Mapping[str, Link]) -> None:
+        self._ties.note(models)
         self._changes.note(self._holders(models))
 
     def serialize(
         self, serializer: Any, models: Mapping[str, Link], loads_arrays: bool = True
     ) -> None:
+        self._ties.serialize(serializer["ties"], models)
         self._changes.serialize(serializer, self._holders(models), loads_arrays)
 
     def _holders(self, models: Mapping[str, Link]) -> dict[str, Holder]:

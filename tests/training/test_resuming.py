@@ -405,3 +405,64 @@ def test_a_group_that_the_run_added_is_resumed(tmp_path):
     with pytest.raises(KeyError):
         serializers.load_npz(tmp_path / "state", Both())
     assert rates(optimizer) == [0.1, 0.1]
+
+
+def tie_parameters(model):
+    model.a.W, model.a.is_tied = model.b.W, True
+
+
+def tie_arrays(model):
+    model.b.W.array = model.a.W.array
+
+
+def tie_links(model):
+    model.b = model.a
+
+
+def untie_biases(model):
+    model.b.b = sg.Parameter(model.a.b.array + 1)
+
+
+def changing_trainer(change, out):
+    """It makes the change after the second iteration."""
+    np.random.seed(0)
+    model = sg.Chain(a=L.Linear(2, 2), b=L.Linear(2, 2))
+    model.b.b, model.forward = model.a.b, lambda x: F.sum(F.sin(model.b(F.tanh(model.a(x)))))
+    optimizer = sg.optimizers.MomentumSGD(0.1).setup(model)
+    optimizer.add_group([model.b.W], lr_scale=3)  # So it matters whose parameter stays.
+    batches = sg.iterators.SerialIterator(np.float32([[1, 2], [3, -1]]), 2, shuffle=False)
+    trainer = training.Trainer(training.StandardUpdater(batches, optimizer), (6, "iteration"), out)
+    trainer.extend(lambda _: optimizer.t == 2 and change(model), name="change")
+    trainer.extend(E.snapshot(filename="{.updater.iteration}"), trigger=(1, "iteration"))
+    return trainer, model
+
+
+@pytest.mark.parametrize("change", [tie_parameters, tie_arrays])
+def test_weights_that_the_run_tied_resume_tied(change, tmp_path):
+    trainer, whole = changing_trainer(change, tmp_path / "2")
+    trainer.run()
+    for stop in 3, 4:  # The second snapshot is of a run that was itself resumed.
+        trainer, model = changing_trainer(change, tmp_path / str(stop))
+        serializers.load_npz(tmp_path / str(stop - 1) / str(stop), trainer)
+        trainer.run()
+        assert model.a.W.array is model.b.W.array
+        assert hasattr(model.a, "is_tied") == hasattr(whole.a, "is_tied")
+        np.testing.assert_equal(saved(model), saved(whole))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [(tie_links, "put the link main/a at main/b"), (untie_biases, "untied main/b/b from main/a/b")],
+)
+def test_other_changes_to_ties_are_refused_until_the_script_makes_them(change, cause, tmp_path):
+    trainer, whole = changing_trainer(change, tmp_path)
+    trainer.run()
+    trainer, model = changing_trainer(change, tmp_path / "resumed")
+    before = saved(model)
+    with pytest.raises(ValueError, match=cause):
+        serializers.load_npz(tmp_path / "3", trainer)
+    np.testing.assert_equal(saved(model), before)
+    change(model)
+    serializers.load_npz(tmp_path / "3", trainer)
+    trainer.run()
+    np.testing.assert_equal(saved(model), saved(whole))
