@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import fnmatch
 import os
 import re
@@ -78,6 +79,7 @@ def load_pretrained(
         rename: Regular expressions and their replacements, which are applied in turn to each name
             in the file. Or a function from that name to the new one.
         transpose: Patterns such as "*.c_fc.weight", for matrices that the file holds the other way.
+            Each must match one.
         ignore: Patterns for names in the file that are to be left out.
         strict: Whether anything missing, misfit or unused is an error. Otherwise the rest loads.
     """
@@ -87,7 +89,8 @@ def load_pretrained(
     with contextlib.ExitStack() as stack:
         shards: list[Any] = [stack.enter_context(opened_entries(file)) for file in files]
         names = _renamed([key for shard in shards for key in shard], rename, ignore)
-        table, report = _match(link, ChainMap(*shards), names, transpose)
+        _require_matrices(transpose, stored := ChainMap(*shards), source)
+        table, report = _match(link, stored, names, transpose)
     if not table or (strict and (report.missing or report.misfits or report.unused)):
         fix = "use rename, transpose or ignore"
         fix += ", or load only what matches with strict=False." if table else "."
@@ -100,6 +103,22 @@ def load_pretrained(
 def _matches(name: str, patterns: str | Iterable[str]) -> bool:
     listed = [patterns] if isinstance(patterns, str) else patterns
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in listed)
+
+
+def _require_matrices(patterns: Iterable[str], stored: Mapping[str, Any], source: str) -> None:
+    """A square matrix fits either way, so nothing else would show a wrong pattern."""
+    for pattern in patterns:
+        names = [name for name in stored if _matches(name, pattern)]
+        if not any(isinstance(stored[name], Unread) or stored[name].ndim == 2 for name in names):
+            nearest = difflib.get_close_matches(pattern, list(stored), cutoff=0)
+            cause = f"the file's nearest names are {', '.join(nearest)}."
+            raise ValueError(
+                explained(
+                    f"transpose={pattern!r} matches no matrix in {source}.",
+                    f"{names[0]} has {stored[names[0]].ndim} axes." if names else cause,
+                    "match whole names with `*` and `?`, as the file has them before `rename`.",
+                )
+            )
 
 
 def _renamed(keys: list[str], rename: Any, ignore: Any) -> dict[str, str]:

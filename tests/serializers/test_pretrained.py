@@ -79,7 +79,7 @@ def test_shards_and_patterns_may_come_from_generators(tmp_path):
     W = np.float32([[1, 2], [3, 4]])
     save_file({"bias": np.ones(2, np.float32), "weight": W}, tmp_path / "a")
     save_file({"extra": W, "more": W}, tmp_path / "b")
-    patterns = {"transpose": iter(["bias", "weight"]), "ignore": iter(["extra", "more"])}
+    patterns = {"transpose": iter(["extra", "weight"]), "ignore": iter(["extra", "more"])}
     load_pretrained(tmp_path.iterdir(), link := L.Linear(2, 2), **patterns)
     np.testing.assert_array_equal(link.W.array, W.T)
 
@@ -106,3 +106,14 @@ def test_a_tied_weight_cannot_take_two_values(tmp_path):
         load_pretrained(tmp_path / "untied", model)
     save_file({"a.weight": ones, "b.weight": ones.copy()}, tmp_path / "tied")
     assert len(load_pretrained(tmp_path / "tied", model).loaded) == 2
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(
+    ("pattern", "cause"), [("2.weight", "nearest names are body.2.weight"), ("*.bias", "1 axes")]
+)
+def test_a_pattern_that_turns_no_matrix_is_refused(pattern, cause, strict, tensors, tmp_path):
+    save_file(tensors, path := tmp_path / "w")
+    with pytest.raises(ValueError, match=f"(?s)matches no matrix.*{cause}"):
+        load_pretrained(path, model := build(), transpose=["*.2.weight", pattern], strict=strict)
+    assert model.body[0].W.array is None
