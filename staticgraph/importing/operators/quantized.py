@@ -13,18 +13,20 @@ from staticgraph.importing.operators.windows import AUTO_PADS, convolution
 from staticgraph.ir import Value, ops
 
 
-def _spread(p: Value, x: Value, axis: int, block_size: int = 0) -> Value:
-    """Make a scale or a zero point broadcast against `x`."""
+def _spread(p: Value, x: Value, dtype: Any, axis: int, block_size: int = 0) -> Value:
+    """Convert a scale or a zero point, and make it broadcast against `x`."""
     if block_size:
-        return ops.slice_axis(F.repeat(p, block_size, axis), axis, 0, x.shape[axis])
-    if p.size == 1:
-        return ops.reshape(p, ())
-    return along(p, axis, x.ndim) if p.ndim == 1 else p
+        p = ops.slice_axis(F.repeat(p, block_size, axis), axis, 0, x.shape[axis])
+    elif p.size == 1:
+        p = ops.reshape(p, ())
+    elif p.ndim == 1:
+        p = along(p, axis, x.ndim)
+    return ops.cast(p, dtype)
 
 
 def _centered(x: Value, zero: Value, axis: int, block_size: int = 0, dtype: Any = "d") -> Value:
     x = ops.cast(x, dtype)
-    return x if zero is None else x - ops.cast(_spread(zero, x, axis, block_size), dtype)
+    return x if zero is None else x - _spread(zero, x, dtype, axis, block_size)
 
 
 @operator("QuantizeLinear", output_dtype=(0, 2, 3, 4, 5), precision=(0, 1, 10, 11))
@@ -41,9 +43,9 @@ def quantize(
 ) -> Value:
     dtype = DTYPES[output_dtype or 2] if zero is None else zero.dtype
     working = DTYPES[precision] if precision else np.promote_types(scale.dtype, np.float16)
-    steps = ops.cast(x, working) / ops.cast(_spread(scale, x, axis, block_size), working)
+    steps = ops.cast(x, working) / _spread(scale, x, working, axis, block_size)
     y = ops.cast(ops.rint(steps), np.float32)
-    y = y if zero is None else y + ops.cast(_spread(zero, x, axis, block_size), np.float32)
+    y = y if zero is None else y + _spread(zero, x, np.float32, axis, block_size)
     return ops.cast(ops.minimum(ops.maximum(y, np.iinfo(dtype).min), np.iinfo(dtype).max), dtype)
 
 
@@ -58,7 +60,7 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     steps = _centered(x, zero, axis, block_size, np.float32)
-    y = steps * ops.cast(_spread(scale, x, axis, block_size), np.float32)
+    y = steps * _spread(scale, x, np.float32, axis, block_size)
     return ops.cast(y, DTYPES[output_dtype] if output_dtype else scale.dtype)
 
 
@@ -78,7 +80,7 @@ def integer_convolution(
 def _requantized(total: Value, scales: list[tuple[Value, int]], scale: Value, zero: Value) -> Value:
     y = ops.cast(total, np.float64)
     for factor, axis in scales:
-        y = y * ops.cast(_spread(factor, y, axis), np.float64)
+        y = y * _spread(factor, y, np.float64, axis)
     return quantize(y, ops.cast(scale, np.float64), zero, axis=-2)
 
 
