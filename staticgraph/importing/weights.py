@@ -22,6 +22,14 @@ _ROLES: dict[str, dict[int, str]] = {
     "BatchNormalization": _LAYER | {3: "running_mean", 4: "running_var"},
     "MatMul": {0: "weight", 1: "kernel"},  # A kernel is (inputs, outputs), as in Keras and Flax.
 }
+_MATRICES = {
+    **dict.fromkeys(("MatMul", "Gemm", "Einsum"), (0, 1)),
+    **dict.fromkeys(("Conv", "ConvTranspose"), (1,)),
+    **dict.fromkeys(("RNN", "GRU", "LSTM"), tuple(_RECURRENT)),
+    "Gather": (0,),
+}
+"""The places at which a layer takes a weight that has several axes."""
+_REARRANGING = ("Cast", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _STATISTICS = ("running_mean", "running_var")
 _WEIGHT_NAME = re.compile(r"(weight|bias|gamma|beta|[._/][Wb])$")
 _NO_NAME = re.compile(r"onnx::.*|(val|const|constant|initializer|_v)?_?\d+|.*_output_\d+", re.I)
@@ -94,9 +102,10 @@ def find_weights(
         if parameters is not None:
             is_trained = name in parameters
         else:
-            is_stored = name in initializers
-            is_trained = name not in settings and _looks_trained(name, array, role, is_stored)
-            is_trained = is_trained and not _is_filler(name, array, uses[name])
+            is_trained = name not in settings and _may_be_trained(array, role)
+            is_trained = is_trained and _looks_trained(
+                name, array, role, uses, name in initializers
+            )
         if is_trained or role in _STATISTICS:
             text = _told_by_use(name, role, uses, tensors) if _NO_NAME.fullmatch(name) else name
             found.append((text != name, text, name, is_trained))
@@ -117,24 +126,40 @@ def _settings(graph: Graph, tensors: Collection[str]) -> set[str]:
     return found
 
 
-def _looks_trained(name: str, array: Array, role: str, is_stored: bool) -> bool:
+def _may_be_trained(array: Array, role: str) -> bool:
     if role in _STATISTICS or not array.size:
         return False
-    low, high = float(array.min()), float(array.max())
-    if not -_LARGEST_WEIGHT < low <= high < _LARGEST_WEIGHT:
+    return -_LARGEST_WEIGHT < float(array.min()) <= float(array.max()) < _LARGEST_WEIGHT
+
+
+def _looks_trained(
+    name: str, array: Array, role: str, uses: dict[str, list[Use]], is_stored: bool
+) -> bool:
+    is_named, is_uniform = bool(_WEIGHT_NAME.search(name)), array.min() == array.max()
+    is_matrix = is_uniform and array.ndim > 1 and _feeds_a_layer(name, uses)
+    if not is_stored:  # Some exporters write weights as `Constant` nodes. Ones there take a sum.
+        return (bool(role) and (is_named or not is_uniform)) or (is_matrix and not array.any())
+    if is_uniform and not is_matrix and _is_filler(name, array, uses[name]):
         return False
-    if is_stored and (role or _WEIGHT_NAME.search(name)):
-        return True
-    if not is_stored:  # Some exporters write weights as `Constant` nodes.
-        return bool(role) and low < high
-    return array.size > 1
+    return bool(role) or is_named or array.size > 1
+
+
+def _feeds_a_layer(name: str, uses: dict[str, list[Use]]) -> bool:
+    reached = [name]
+    for value in reached:
+        for node, at in uses[value]:
+            if at in _MATRICES.get(node.kind, ()):
+                return True
+            if node.kind in _REARRANGING and at == 0:
+                reached.append(node.outputs[0])
+    return False
 
 
 def _is_filler(name: str, array: Array, uses: list[Use]) -> bool:
-    """Exporters make up arrays of one value: first states, and gains for a layer that has none."""
+    """Exporters make up arrays of one value: first states, masks, and a plain norm's gains."""
     kinds = {node.kind for node, _ in uses}
     is_bias = array.ndim == 1 and not kinds <= {"InstanceNormalization", "LayerNormalization"}
-    return bool(_NO_NAME.fullmatch(name)) and not is_bias and array.min() == array.max()
+    return bool(_NO_NAME.fullmatch(name)) and not is_bias
 
 
 def _told_by_use(name: str, role: str, uses: dict[str, list[Use]], tensors: Collection[str]) -> str:

@@ -3,6 +3,7 @@ import pickle
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import staticgraph as sg
@@ -67,6 +68,31 @@ def test_what_a_setting_is_computed_from_is_no_parameter():
     }"""
     proto = parse(text, leading=np.float32([1, 1]), last=np.float32([2]))
     assert not list(assert_agrees(proto, normal(1, 2, 3)).params())
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+@pytest.mark.parametrize(
+    ("nodes", "shape", "is_weight"),
+    [
+        ("y = MatMul(x, val_1)", (3, 3), True),
+        ("w = Transpose(val_1) y = MatMul(x, w)", (3, 3), True),
+        ("y = Conv(x, val_1)", (2, 2, 1), True),
+        ("y = Add(x, val_1)", (2, 3), False),
+        ("y = RNN<hidden_size = 3>(x, W, W, , , val_1)", (1, 2, 3), False),
+    ],
+)
+def test_a_nameless_weight_of_zeros_trains_unlike_a_mask_or_a_first_state(
+    nodes, shape, is_weight, is_stored
+):
+    text = f"(float[1, 2, 3] x) => (float[] y) {{ {nodes} }}"
+    proto = parse(text, W=normal(1, 3, 3), val_1=np.zeros(shape, np.float32))
+    if not is_stored:
+        zeros = proto.graph.initializer.pop()
+        proto.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["val_1"], value=zeros))
+    model = sg.onnx.load(proto)
+    model.cleargrads()
+    F.sum(model(normal(1, 2, 3))).backward()
+    assert [p.grad.any() for p in model.params() if not p.array.any()] == [True] * is_weight
 
 
 def test_a_replay_sees_every_change_to_the_model():
