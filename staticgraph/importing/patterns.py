@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from staticgraph.importing.graph import Node, Port
+from staticgraph.importing.operators.attention import Zeroed
 from staticgraph.ir import Array
 
 _MOST_FACTORS = 8
@@ -139,21 +140,22 @@ class Patterns:
         for (total,) in self._operands(weights, "Softmax"):
             for scores, *mask in [(total,), *self._operands(total, "Add")]:
                 scale, product = self._scaled(scores)
-                if guard and not self._finds_hidden_rows(guard, weights, mask):
+                if (zeroed := self._zeroed(guard, weights, mask) if guard else "nothing") is None:
                     continue
                 for pair in self._operands(product, "MatMul"):
                     (a, query), (b, columns) = map(self._scaled, pair)
                     settings = {
                         "scale": scale * a * b,
                         "normalizing": self._makers[weights].attributes,
-                        "zeroes_hidden_rows": bool(guard),
+                        "zeroed": zeroed,
                     }
                     yield "staticgraph.Attention", (query, columns, value, *mask), settings
 
-    def _finds_hidden_rows(self, guard: str, weights: str, mask: list[str]) -> bool:
+    def _zeroed(self, guard: str, weights: str, mask: list[str]) -> Zeroed | None:
         """PyTorch looks for NaN in the weights, and ONNX's `Attention` for -inf in the mask."""
         is_by_rows = self._makers[weights].attributes.get("axis", -1) == -1
         for largest, lowest in self._operands(guard, "Equal") if mask and is_by_rows else ():
             is_infinite = self._number(lowest) == -math.inf
-            return is_infinite and self._reduced(largest, "ReduceMax") == (mask[0], [-1])
-        return (weights,) in self._operands(guard, "IsNaN")
+            if is_infinite and self._reduced(largest, "ReduceMax") == (mask[0], [-1]):
+                return "hidden rows"
+        return "NaN" if (weights,) in self._operands(guard, "IsNaN") else None

@@ -104,7 +104,7 @@ def check(given: onnx.ModelProto) -> None:
         importer.opset_import.append(onnx.helper.make_opsetid(_FOREIGN, 1))
         for node in nodes_in(holder):
             schema = None if (node.domain, node.op_type) in local else schema_of(node, opsets)
-            if schema is not None:
+            if schema is not None and not schema.deprecated:
                 known = [x for x in node.attribute if x.name in schema.attributes]
                 node.ClearField("attribute")
                 node.attribute.extend(known)

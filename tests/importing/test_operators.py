@@ -201,6 +201,55 @@ def test_attention_with_hidden_rows_and_its_near_misses(axis, mask_shape):
     assert "staticgraph.Attention" in kinds(model)
 
 
+GUARDS = {
+    "none": "weights = Identity(p)",
+    "PyTorch's": "bad = IsNaN(p) weights = Where(bad, zero, p)",
+    "ONNX's": """top = ReduceMax(mask, last) bad = Equal(top, lowest)
+        weights = Where(bad, zero, p)""",
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_attention_gives_nan_where_its_pieces_do(guard):
+    text = f"""(float[4, 3] q, float[3, 4] k, float[4, 3] v, float[4, 4] mask) => (float[4, 3] y)
+        <float zero = {{0}}, int64[1] last = {{-1}}> {{
+        scores = MatMul(q, k)
+        masked = Add(scores, mask)
+        p = Softmax<axis = -1>(masked)
+        {GUARDS[guard]}
+        y = MatMul(weights, v)
+    }}"""
+    proto = parse(text, lowest=np.float32(-np.inf))
+    q, k, v, mask = ROWS.copy(), abs(normal(3, 4)), ROWS.copy(), np.zeros((4, 4), np.float32)
+    mask[0], q[1, 0], q[2, 0] = -np.inf, -np.inf, np.nan
+    model = sg.onnx.load(proto)
+    compiled = sg.static_graph(model, strict=True)
+    assert "Softmax" not in kinds(model)
+    with np.errstate(invalid="ignore"), sg.no_backprop_mode():
+        for v[0, 0] in 1, np.nan:
+            assert_agrees(proto, q, k, v, mask, model=model)
+            assert_agrees(proto, q, k, v, mask, model=compiled)
+
+
+def test_group_normalization_of_opset_18_has_one_gain_for_each_group():
+    text = """(float[2, 6, 3] x) => (float[2, 6, 3] y) {
+        y = GroupNormalization<num_groups = 2>(x, gain, shift)
+    }"""
+    gain, shift, x = np.float32([2, -3]), np.float32([1, 5]), normal(2, 6, 3)
+    model = sg.onnx.load(parse(text, 18, gain=gain, shift=shift))
+    later = parse(text, 21, gain=gain.repeat(3), shift=shift.repeat(3))
+    assert_agrees(later, x, model=model)
+    model.cleargrads()
+    F.sum(model(x)).backward()
+    assert model.shift.grad.tolist() == [18, 18]
+
+
+def test_a_deprecated_operator_is_lacking_and_no_damage():
+    proto = parse("(float[2] x, int64[2] at) => (float[2] y) { y = Scatter(x, at, x) }", 11)
+    with pytest.raises(sg.onnx.UnsupportedModel, match="the operator Scatter"):
+        sg.onnx.load(proto)
+
+
 def test_the_standards_attention_comes_back_whole():
     text = """(float[1, 2, 4, 3] x, bool[4, 4] mask) => (float[1, 2, 4, 3] y) {
         y = Attention(x, x, x, mask)

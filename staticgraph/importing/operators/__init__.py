@@ -1,6 +1,7 @@
 """ONNX's operators in terms of our functions. Importing the modules fills the table."""
 
 from staticgraph.importing.operators import (
+    attention,
     control,
     elementwise,
     indexing,

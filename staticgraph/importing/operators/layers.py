@@ -1,4 +1,4 @@
-"""Products, normalization and attention."""
+"""Products and normalization."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from staticgraph import functions as F
 from staticgraph.functions.arguments import widened
-from staticgraph.importing.operators.reductions import softmax
-from staticgraph.importing.operators.table import broadcast_shapes, operator
+from staticgraph.importing.operators.table import operator
 from staticgraph.ir import Value, ops
 
 
@@ -97,7 +96,10 @@ def group_normalization(
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
+    opset: int,
 ) -> Value:
+    if opset < 21 and gamma.shape == beta.shape == (num_groups,):  # Later, one for each channel.
+        gamma, beta = (F.repeat(p, x.shape[1] // num_groups) for p in (gamma, beta))
     return F.group_normalization(x, num_groups, gamma, beta, epsilon)
 
 
@@ -139,43 +141,3 @@ def local_response_normalization(
     squares = ops.pad(x * x, [(size // 2 - 1, size // 2)] + [(0, 0)] * (x.ndim - 2))
     first, *others = (ops.slice_axis(squares, 1, i, i + x.shape[1]) for i in range(size))
     return x * (sum(others, first) * (alpha / size) + bias) ** -beta
-
-
-@operator("staticgraph.Attention")
-def attention(
-    query: Value,
-    columns: Value,
-    value: Value,
-    mask: Value = None,
-    *,
-    scale: float,
-    normalizing: dict[str, int],
-    zeroes_hidden_rows: bool,
-) -> Value:
-    """`softmax(scale * query @ columns + mask) @ value`, as an exporter wrote it in pieces."""
-    if _is_attention(query, columns, value, mask, **normalizing):
-        is_hidden = None
-        if mask is not None and zeroes_hidden_rows:
-            is_hidden = ops.equal(ops.max(ops.stop_gradient(mask), -1, keepdims=True), -math.inf)
-            mask = ops.where(is_hidden, 0, mask)
-        key = F.swapaxes(columns, -1, -2)
-        y = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-        return y if is_hidden is None else ops.where(is_hidden, 0, y)
-    # The file may have scaled the operands first, to keep their product within float16.
-    scores = ops.cast(ops.matmul(widened(query), widened(columns)) * scale, query.dtype)
-    weights = softmax(scores if mask is None else scores + mask, **normalizing)
-    if zeroes_hidden_rows:
-        weights = ops.where(ops.equal(weights, weights), weights, 0)
-    return ops.matmul(weights, value)
-
-
-def _is_attention(
-    query: Value, columns: Value, value: Value, mask: Value, opset: int, axis: int | None = None
-) -> bool:
-    if min(query.ndim, columns.ndim, value.ndim) < 2 or not (query.size and columns.size):
-        return False
-    leading = broadcast_shapes(query.shape[:-2], columns.shape[:-2])
-    scores = (*leading, query.shape[-2], columns.shape[-1])
-    axis = (1 if opset < 13 else -1) if axis is None else axis
-    fits = mask is None or (mask.ndim and broadcast_shapes(mask.shape, scores) == scores)
-    return bool(fits) and axis in (-1, len(scores) - 1)
