@@ -113,7 +113,7 @@ class Example:
             raise refusal("there is nothing to export.", cause, "return the model's results.")
         weights = zip(graph.inputs[len(calls) * len(self.arrays) :], captured.arrays, strict=True)
         # To the next recording, a model that held the state itself would seem able to read it.
-        state = {target for target, _ in graph.writes if self.keeps_state}
+        state = {target for target, _ in graph.writes}
         return graph, {node: CPU.send(x.copy() if node in state else x) for node, x in weights}
 
     def gradients(self, seeds: Sequence[Array] | None) -> dict[str, Array]:
