@@ -13,7 +13,7 @@ SIMULATED = STATICGRAPH_TEST_GPU=1 PYTHONPATH=$(CURDIR)/tests/simulated_gpu:$(ab
 PER_PYTHON = cpython fallbacks hazards transaction wrappers
 
 .PHONY: demo test test-quick test-gpu test-simulated-gpu test-numba test-newest-python lint docs
-.PHONY: test-imports test-simulated-gpu-sample gpu-visit test-aarch64 test-wine test-lowest
+.PHONY: test-imports test-simulated-gpu-sample gpu-visit test-aarch64 test-wine test-lowest test-ptx
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/mnist.py
@@ -32,6 +32,9 @@ test-simulated-gpu: $(VENV)/installed-test $(VENV)/cupy/installed
 
 test-simulated-gpu-sample: $(VENV)/installed-test $(VENV)/cupy/installed
 	$(SIMULATED) $(BIN)/python -m pytest -q -n auto -m gpu @tests/cuda/sample.txt
+
+test-ptx: $(VENV)/installed-test
+	STATICGRAPH_TEST_ALL_PTX=1 $(BIN)/python -m pytest -q -n auto tests/cuda
 
 test-numba: $(VENV)/installed-test
 	STATICGRAPH_BACKEND=numba STATICGRAPH_TEST_NUMBA_PROGRAMS=120 $(BIN)/python -m pytest -q -n auto \

@@ -292,7 +292,7 @@ def _captured(recording: ExportRun, count: int, outputs: list[int], structure: A
             explained(
                 "a frozen model cannot write to its arguments.",
                 cause="the model changes one in place, and its caller would not see that.",
-                fix="compute a new array, as in `x = x / 255`, and keep state in persistent arrays.",
+                fix="compute a new array, as in `x = x / 255`, and keep state in a persistent.",
             )
         )
     used, state = set(ancestry(whole.outputs)), set(whole.inputs[count:])

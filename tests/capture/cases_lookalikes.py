@@ -98,6 +98,8 @@ def running_totals_round_at_each_step(fw, jit):
     return [
         gain(lambda total, x: total + x, 2.0**24, np.float32),
         gain(lambda total, x: total + x + 2.0**24 + -(2.0**24), 0.0, np.float32),
-        gain(lambda total, x: total + fw.functions.sum(x[None] * x[:, None], 0), 2048.0, np.float16),
+        gain(
+            lambda total, x: total + fw.functions.sum(x[None] * x[:, None], 0), 2048.0, np.float16
+        ),
         gain(lambda total, x: total + x, 2048.0, np.float16),
     ]

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import zlib
 
 from staticgraph_kernels.cuda import ptx
 from staticgraph_kernels.cuda.thread import Gpu
@@ -15,6 +16,11 @@ CAPABILITIES = (80, 90)
 @functools.cache
 def is_installed():
     return bool(shutil.which("ptxas") and ptx.find_libdevice())
+
+
+def is_sampled(test):
+    """Assembling costs more than all the rest of these tests, so by default one in five does it."""
+    return bool(os.environ.get("STATICGRAPH_TEST_ALL_PTX")) or zlib.crc32(test.encode()) % 5 == 0
 
 
 def assemble(text, capability):

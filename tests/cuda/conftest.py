@@ -37,7 +37,7 @@ def _on_gpu(monkeypatch):
 
 
 @pytest.fixture
-def host(monkeypatch):
+def host(request, monkeypatch):
     """Emulates a test's launches, and afterwards has NVIDIA's assembler check their PTX."""
     launches, compile_ = {}, emulator._compile
 
@@ -48,6 +48,6 @@ def host(monkeypatch):
     monkeypatch.setenv("STATICGRAPH_BACKEND", "cuda-host")
     monkeypatch.setattr(emulator, "_compile", note)
     yield Backend(np)
-    if assembler.is_installed():
+    if assembler.is_installed() and assembler.is_sampled(request.node.nodeid):
         for parts in launches:
             assembler.assemble_launch(parts)

@@ -1,4 +1,4 @@
-"""The `host` fixture assembles every launch. These tests skip, visibly, where it cannot."""
+"""The `host` fixture assembles launches. These tests skip, visibly, where it cannot."""
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(
 def texts(monkeypatch):
     """It outlives `host`, so it sees what that fixture assembles on its way out."""
     seen = []
+    monkeypatch.setenv("STATICGRAPH_TEST_ALL_PTX", "1")
     assembler.assemble_launch.cache_clear()
     monkeypatch.setattr(assembler, "assemble", lambda text, _: seen.append(text))
     yield
