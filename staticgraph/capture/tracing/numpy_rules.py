@@ -82,7 +82,7 @@ def _array(x: Any) -> Array:
 
 def _converted(x: Any, dtype: np.dtype[Any]) -> Any:
     if type(x) not in SCALAR_TYPES:
-        if x.__class__ is int and dtype.kind in "iu" and dtype != x.dtype:
+        if dtype.kind in "iu" and dtype != x.dtype and x.__class__ is int:
             limits = np.iinfo(dtype)  # NumPy does not wrap a Python int that is out of range.
             CheckRange(limits.min, min(limits.max, _EXACT_INTEGERS) + 1)(x)
         return ops.cast(x, dtype)
