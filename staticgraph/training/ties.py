@@ -20,18 +20,19 @@ class Ties:
     """Remembers which paths the script gave one object, to tell that from what the run does."""
 
     def __init__(self) -> None:
-        self._given: dict[str, dict[str, tuple[str, weakref.ref[Any]]]] = {}
-        """For each kind and path: the first path that had the same object, and that object."""
+        self._given: dict[str, dict[str, str]] = {}
+        """For each kind and path, the first path that had the same object."""
+        # Not the arrays: a decorated call has to break its graph for one that others can reach.
+        self._parameters: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def note(self, models: Mapping[str, Link]) -> None:
         """Only the first call counts, since a later one would find what a load has tied."""
         if not self._given:
-            for kind, members in _members(models).items():
+            found = _members(models)
+            self._parameters.update(found["parameters"])
+            for kind, members in found.items():
                 first = _first_paths(members)
-                self._given[kind] = {
-                    path: (first[id(member)], weakref.ref(member))
-                    for path, member in members.items()
-                }
+                self._given[kind] = {path: first[id(member)] for path, member in members.items()}
 
     def serialize(self, serializer: Any, models: Mapping[str, Link]) -> None:
         """Save or load the changes. To load, load the weights first."""
@@ -43,10 +44,9 @@ class Ties:
             found = _members(models)  # Tying one kind ties the next too.
             members = found[kind]
             for path, other in untied.items():
+                # If so, one's values have replaced the other's.
                 if path in members and members[path] is members.get(other):
-                    _refuse(
-                        f"untied {path} from {other}"
-                    )  # One's values have replaced the other's.
+                    _refuse(f"untied {path} from {other}")
             for path, other in tied.items():
                 if {path, other} <= members.keys() and members[path] is not members[other]:
                     holder, name = _place_of(kind, path, other, found)
@@ -61,12 +61,12 @@ class Ties:
         for kind, given in self._given.items():
             now = {path: member for path, member in found[kind].items() if path in given}
             # A tie goes to the path that has kept its parameter, whose rule both now follow.
-            kept = {path: member for path, member in now.items() if given[path][1]() is member}
+            kept = {path: x for path, x in now.items() if self._parameters.get(path) is x}
             owners = _first_paths(now) | _first_paths(kept)
             tied, untied = {}, {}
             for path, member in now.items():
-                first, owner = given[path][0], owners[id(member)]
-                if given[owner][0] != first:
+                first, owner = given[path], owners[id(member)]
+                if given[owner] != first:
                     tied[path] = owner
                 if now.get(first, member) is not member:
                     untied[path] = first
