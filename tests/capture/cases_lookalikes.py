@@ -103,3 +103,16 @@ def running_totals_round_at_each_step(fw, jit):
         ),
         gain(lambda total, x: total + x, 2048.0, np.float16),
     ]
+
+
+@case(MUST_REPLAY)
+def clipping_promotes_its_operands_together(fw, jit):
+    @jit
+    def clipped(pixels, high):
+        return (
+            np.clip(pixels, 0.5, high),
+            pixels.clip(np.int8(1), high.astype(np.float16)),
+            np.clip(pixels > 9, 0, high.astype(np.int8)),
+        )
+
+    return calls(lambda x: clipped((abs(x) * 40).astype(np.uint8), abs(x) * 20 + 1))

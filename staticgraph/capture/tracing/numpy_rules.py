@@ -394,8 +394,9 @@ def _clip_keeps_zeros(dtype: np.dtype[Any], bounds_are_scalars: bool) -> bool:
 
 def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
     _require(not _is_number(a) and (a_min is not None or a_max is not None))
-    given = [x for x in (a, a_min, a_max) if x is not None]
-    if is_gpu_array(a) and _promoted(*given)[0].dtype.kind == "f":
+    # All three are promoted together: two at a time, they may come to a wider dtype.
+    a = _promoted(*[x for x in (a, a_min, a_max) if x is not None])[0]
+    if is_gpu_array(a) and a.dtype.kind == "f":
         low, high = -math.inf if a_min is None else a_min, math.inf if a_max is None else a_max
         clipped = cupy_rules.clip(*_promoted(a, low, high))
         return clipped if out is None else _store(clipped, out)
