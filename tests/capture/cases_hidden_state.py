@@ -276,3 +276,21 @@ def node_cannot_be_frozen_alone(fw, jit):
     with pytest.raises(AttributeError):
         weight.node.requires_grad = False
     return calls(jit(lambda x: fw.grad([fw.functions.sum(weight * x)], [weight])))
+
+
+@case(MUST_COMPILE)
+def the_framework_draws_from_a_module_that_it_holds(fw, jit):
+    layer, sampler = fw.links.Linear(4, 3), fw.iterators.ShuffleOrderSampler()
+    normal = fw.initializers.Normal(rng=np.random)
+
+    def reinitialized(x):
+        layer.W.initialize((3, 4))
+        return layer(x)
+
+    functions = [
+        reinitialized,
+        lambda x: x + fw.initializers.generate_array(fw.initializers.Uniform(), (4,), np),
+        lambda x: x + fw.initializers.generate_array(normal, (4,), np),
+        lambda x: x[sampler(np.arange(6), 0)],
+    ]
+    return [calls(jit(function), 5) for function in functions]

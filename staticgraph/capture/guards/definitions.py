@@ -52,6 +52,7 @@ from staticgraph.core.recording import Immutable
 from staticgraph.devices.device import Device
 from staticgraph.errors import Site
 from staticgraph.ir.op import Op
+from staticgraph.support.arrays import loaded_cupy
 from staticgraph.support.configuration import GlobalConfig, LocalConfig, config
 
 ABSENT = object()
@@ -254,7 +255,11 @@ class DefinitionWalk:
             self.refuse(source, "is a special kind of module")
         if origin_of_module(module.__name__) is Origin.USER or self.mentions.assigned:
             self.remember(source, members.copy)
-        for member in self._names_on(module, self.mentions.users_attributes):
+        # Our own lines may draw from a module such as `np.random`. With `xp` they only compute.
+        is_for_arrays = module is np or module is loaded_cupy()
+        is_foreign = origin_of_module(module.__name__) is Origin.LIBRARY and not is_for_arrays
+        names = self.mentions.attributes if is_foreign else self.mentions.users_attributes
+        for member in self._names_on(module, names):
             if member in members:
                 self.visit(members[member], self.code.attribute(source, member))
             elif member in self._probes[type(module)]:
