@@ -85,8 +85,25 @@ class Stepwise(Elementwise):
         return where(less(gy, gy), gy, 0)
 
 
+def _is_beyond(number: Any, x: Any) -> bool:
+    """Tell whether this is a Python int that the integers in `x` cannot hold."""
+    if type(number) is not int or type(x) in SCALAR_TYPES or x.dtype.kind not in "iu":
+        return False
+    count = 1 << 8 * x.dtype.itemsize
+    return not 0 <= number + (count // 2 if x.dtype.kind == "i" else 0) < count
+
+
 class Comparison(Elementwise):
     differentiable = False
+
+    def __call__(self, *operands: Any) -> Value:
+        """NumPy compares with an int of any size. In a graph, an infinity stands for it."""
+        a, b = operands
+        if _is_beyond(b, a):
+            a, b = Cast(np.dtype(np.float32))(a), math.inf if b > 0 else -math.inf
+        elif _is_beyond(a, b):
+            a, b = math.inf if a > 0 else -math.inf, Cast(np.dtype(np.float32))(b)
+        return super().__call__(a, b)
 
     def infer(self, *operands: Any) -> Spec:
         return Spec(super().infer(*operands).shape, BOOL)
