@@ -4,7 +4,7 @@ import enum
 
 import numpy as np
 
-from tests.capture.kit import MUST_REPLAY, attempt, batches, calls, case, snap, zeros
+from tests.capture.kit import MUST_COMPILE, MUST_REPLAY, attempt, batches, calls, case, snap, zeros
 
 
 @case(MUST_REPLAY)
@@ -116,3 +116,28 @@ def clipping_promotes_its_operands_together(fw, jit):
         )
 
     return calls(lambda x: clipped((abs(x) * 40).astype(np.uint8), abs(x) * 20 + 1))
+
+
+@case(MUST_REPLAY)
+def an_ignored_label_is_beyond_the_dtype(fw, jit):
+    @jit
+    def scores(x, t):
+        return [
+            fw.functions.softmax_cross_entropy(x, t, ignore_label=2**31),
+            fw.functions.accuracy(x, t, ignore_label=-(2**70)),
+            fw.functions.embed_id(t, x, ignore_label=2**32),
+        ]
+
+    return calls(lambda x: scores(x, x.argmax(1).astype(np.int32)))
+
+
+@case(MUST_COMPILE, max_traces=4)
+def numpy_tells_scalars_from_arrays(fw, jit):
+    functions = [
+        lambda x: isinstance(np.clip(x.sum(), 0, 1, out=np.zeros_like(x.sum())), np.ndarray),
+        lambda x: np.full_like(x > 0, 2**63),
+        lambda x: x + np.ones(4, x.sum()),
+    ]
+    if np.lib.NumpyVersion(np.__version__) >= "2.4.0":  # Older ones ask a tracer only for `dtype`.
+        functions.append(lambda x: x + np.ones(4, x))
+    return [[attempt(function, x) for x in batches(4)] for function in map(jit, functions)]

@@ -394,6 +394,7 @@ def _clip_keeps_zeros(dtype: np.dtype[Any], bounds_are_scalars: bool) -> bool:
 
 def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
     _require(not _is_number(a) and (a_min is not None or a_max is not None))
+    _require(out is None or is_array(a))  # A scalar's method returns a scalar, and not `out`.
     # All three are promoted together: two at a time, they may come to a wider dtype.
     a = _promoted(*[x for x in (a, a_min, a_max) if x is not None])[0]
     if is_gpu_array(a) and a.dtype.kind == "f":
@@ -426,6 +427,7 @@ def _dot(a: Any, b: Any, /) -> Array:
 def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Array:
     _require(type(fill_value) in SCALAR_TYPES)
     dtype = _real_valued(np.empty(0, a.dtype if dtype is None else dtype)).dtype
+    _require(dtype != BOOL or fill_value in (0, 1))  # NumPy refuses the truth of a large int.
     return ops.full(a.shape, fill_value, _array(a), dtype)
 
 

@@ -111,6 +111,13 @@ class Tracer(Operand):
         return (self._recorder.gpu if root._real is None else root._real).device
 
     @property
+    def __numpy_dtype__(self) -> np.dtype[Any]:
+        """NumPy would take any tracer for its `dtype`, as it does not take one of its arrays."""
+        if self._acts_as in (np.ndarray, float, int):
+            raise TypeError(f"Cannot construct a dtype from a {self._acts_as.__name__}")
+        return self.dtype
+
+    @property
     def __cupy_get_ndarray__(self) -> Callable[[], Array]:
         """How CuPy's functions get at the array."""
         if not is_gpu_array(self):
