@@ -37,6 +37,7 @@ _RUNTIME = tuple(
         "core/reporter.py", "core/scalars.py", "core/tape.py", "core/variable.py",
         "core/changes.py", "core/followed.py", "core/row_gradients.py", "core/stored_values.py",
         "core/kernel.py", "core/kernel_gradient.py", "core/routine.py",
+        "importing/conditions.py",
         "importing/graph.py", "importing/operators/", "importing/program.py", "importing/sizes.py",
     )
 )  # fmt: skip

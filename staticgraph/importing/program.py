@@ -10,8 +10,9 @@ can change but its arguments, and leaves `config` to the functions that it calls
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ import numpy as np
 from staticgraph.core.recording import Immutable
 from staticgraph.core.variable import Variable, as_variable, distinct
 from staticgraph.errors import ShapeError, explained
+from staticgraph.importing.conditions import Condition, value_of
 from staticgraph.importing.graph import OF_SHAPE_ALONE, Graph, Node, Port
 from staticgraph.importing.operators import OPERATORS
 from staticgraph.importing.operators.control import Subgraph
@@ -91,6 +93,7 @@ class Program(Immutable):
         weights: Mapping[str, tuple[str, ...]],
         constants: Mapping[str, Array],
     ) -> None:
+        self._conditions: tuple[Condition, ...] = ()
         self.graph, self.ports, self.weights = graph, tuple(ports), dict(weights)
         used = set(graph.outputs).union(*[node.reads for node in graph.nodes])
         self._constants = {name: array for name, array in constants.items() if name in used}
@@ -106,6 +109,12 @@ class Program(Immutable):
         """A result may be a view of one."""
         for array in self._constants.values():
             array.flags.writeable = False
+
+    def under(self, conditions: Iterable[Condition]) -> Program:
+        """Return a program that refuses sizes which fail any of these."""
+        confined = copy.copy(self)
+        confined._conditions = tuple(conditions)
+        return confined
 
     def value_names(self) -> list[str]:
         fixed = self.graph.free_of_data([*self._constants, *self.weights])
@@ -185,7 +194,16 @@ class Program(Immutable):
             cause = f"it received {len(args)} by position, and {list(kwargs)} by name."
             raise TypeError(explained(summary, cause, "give each input once."))
         given = [*args, *[kwargs[name] for name in names[len(args) :]]]
-        return [_checked(port, x) for port, x in zip(self.ports, given, strict=True)]
+        inputs = [_checked(port, x) for port, x in zip(self.ports, given, strict=True)]
+        shapes = {name: x.shape for name, x in zip(names, inputs, strict=True)}
+        for term, text in self._conditions:
+            if not value_of(term, shapes):
+                raise ShapeError(
+                    f"the model was imported for sizes with {text}.",
+                    cause=f"it received {shapes}, for which the module takes another branch.",
+                    fix="import the module again, with examples of such sizes.",
+                )
+        return inputs
 
 
 def _are_known(given: list[Any], limit: float) -> bool:

@@ -8,6 +8,7 @@ gradients must agree at two sizes, under `strict=True`, and further sizes must n
 """
 
 import argparse
+import itertools
 import tempfile
 import warnings
 from pathlib import Path
@@ -130,7 +131,9 @@ def bilstm():
 
 def bert():
     def call(model, x, mask):
-        return model(inputs_embeds=x, attention_mask=mask).last_hidden_state
+        # Left to the model, these keep the example's length in the older exporter's file.
+        ids = {"token_type_ids": mask * 0, "position_ids": torch.arange(x.shape[1])[None]}
+        return model(inputs_embeds=x, attention_mask=mask, **ids).last_hidden_state
 
     config = hf.BertConfig(**ENCODER, intermediate_size=24, vocab_size=50)
     return Calling(hf.BertModel(config, add_pooling_layer=False), call), vectors_and_mask
@@ -237,6 +240,65 @@ def check_from_torch():
         model(*vectors(2), np.ones(4, np.float32))
 
 
+def check_no_grad():
+    """Gradients stop where PyTorch's do, also if the import itself runs without gradients."""
+
+    def call(layer, x):
+        with torch.no_grad():
+            target = layer(x).mul_(2)
+            largest, _ = x.max(-1, keepdim=True)
+            with torch.enable_grad():
+                live = layer(x).sin()
+        return layer(x) * target * largest + live
+
+    def overwrite(layer, x):
+        y = layer(x)
+        with torch.no_grad():
+            y.mul_(2)
+        return y
+
+    module, (x,) = Calling(nn.Linear(16, 4), call), vectors(0)
+    with torch.no_grad():
+        model = sg.from_torch(module, x)
+    ours, theirs = sg.Variable(x), torch.tensor(x, requires_grad=True)
+    model.cleargrads()
+    F.sum(model(ours)).backward()
+    module(theirs).sum().backward()
+    pairs = (ours.grad, theirs.grad), (model.inner.weight.grad, module.inner.weight.grad)
+    assert max(error_of(*pair) for pair in pairs) < TOLERANCE
+    with np.testing.assert_raises_regex(sg.onnx.UnsupportedModel, "under no_grad"):
+        sg.from_torch(Calling(module.inner, overwrite), x)
+
+
+def check_branches():
+    """Each size gives PyTorch's result, or is refused because the module takes another branch."""
+    tests = [
+        lambda rows, length: length % 2,
+        lambda rows, length: rows == 1,
+        lambda rows, length: rows * length < 20 and rows != length,
+        lambda rows, length: not (length // rows > 1 or max(rows, length) > 6),
+    ]
+    for test in tests:
+
+        def call(layer, x, test=test):
+            return layer(x) + (1 if test(*x.shape[:2]) else 0)
+
+        module = Calling(nn.Linear(2, 2), call)
+        model = sg.from_torch(module, np.ones((3, 5, 2), np.float32))
+        for decorated in model, sg.static_graph(model):
+            for sizes in itertools.product(range(1, 8), repeat=2):
+                x = np.ones((*sizes, 2), np.float32)
+                if bool(test(*sizes)) == bool(test(3, 5)):
+                    assert error_of(decorated(x).array, module(torch.tensor(x))) < TOLERANCE
+                else:
+                    np.testing.assert_raises(sg.ShapeError, decorated, x)
+    shortcut = Calling(
+        nn.Linear(2, 2), lambda layer, x: layer(x.sum(0) if x.shape[0] > 1 else x[0])
+    )
+    model, x = sg.from_torch(shortcut, np.ones((3, 2), np.float32)), np.float32([[1, 2]])
+    assert error_of(model(x).array, shortcut(torch.tensor(x))) < TOLERANCE
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
@@ -246,6 +308,8 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     check_from_torch()
+    check_no_grad()
+    check_branches()
     with tempfile.TemporaryDirectory() as folder:
         for name in args.models:
             for way in args.ways:

@@ -9,6 +9,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
+from staticgraph.importing.conditions import Applied, Axis, Condition
 from tests.export.running import assert_same, normal, run, session_of
 from tests.importing.models import arrays_of, assert_agrees, encoder, kinds, parse, tokens
 
@@ -244,3 +245,18 @@ def test_a_subgraph_takes_no_name_from_the_main_graph():
     }"""
     model = assert_agrees(parse(text), normal(2), np.array(True))
     assert model.value_names == ["g", "h", "y"] and model.output_ports[0].name == "y"
+
+
+def test_a_condition_on_sizes_is_checked_in_replays_and_copies():
+    model = sg.onnx.load(parse("(float[n, m] x) => (float[n, m] y) { y = Tanh(x) }"))
+    area = Applied("Mul", (Axis("x", 0), Axis("x", 1)))
+    is_rest = Applied("Unequality", (Applied("Mod", (area, 41)), 0))
+    model._program = model._program.under([Condition(is_rest, "n * m % 41 != 0")])
+    decorated = sg.static_graph(model)
+    for rows in range(2, 41):
+        x = normal(rows, 3)
+        np.testing.assert_allclose(decorated(x).array, np.tanh(x), atol=1e-6)
+    assert sg.stats(decorated).followed < 20
+    for each in decorated, pickle.loads(pickle.dumps(model)):
+        with pytest.raises(sg.ShapeError, match=r"% 41 != 0\.\n(.*\n)?.*\(41, 3\)"):
+            each(normal(41, 3))
