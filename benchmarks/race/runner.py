@@ -1,6 +1,7 @@
 """Race staticgraph against its peers, one subprocess per measurement. See docs/benchmarks.md."""
 
 import argparse
+import compileall
 import contextlib
 import datetime
 import itertools
@@ -15,6 +16,8 @@ import tempfile
 
 import numpy as np
 
+import staticgraph
+import staticgraph_kernels
 from benchmarks.race.engines import ENGINES, NAMES, OURS, REFERENCES, SUITES, load
 from benchmarks.race.report import duration, report
 from benchmarks.race.workload import SIZES
@@ -205,6 +208,9 @@ def main():
     args = parser.parse_args([word for arg in sys.argv[1:] for word in arg.split(",")])
     names = [name for word in args.workloads for name in SUITES.get(word, [word])]
 
+    # pip has compiled the peers' sources. Ours would otherwise be compiled in a first step.
+    for package in staticgraph, staticgraph_kernels:
+        compileall.compile_dir(package.__path__[0], quiet=1)
     winners, record = read(os.path.join(HERE, "winners.json")), read(args.json)
     if record.get("machine", machine()) != machine():
         parser.error(f"{args.json} holds timings from another kind of CPU")
