@@ -1,6 +1,8 @@
 """Programs with values that pass for others: equal keys, counts, totals and views."""
 
 import enum
+from collections import deque
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -140,4 +142,30 @@ def numpy_tells_scalars_from_arrays(fw, jit):
     ]
     if np.lib.NumpyVersion(np.__version__) >= "2.4.0":  # Older ones ask a tracer only for `dtype`.
         functions.append(lambda x: x + np.ones(4, x))
+    return [[attempt(function, x) for x in batches(4)] for function in map(jit, functions)]
+
+
+@case(MUST_COMPILE)
+def numpy_finds_arrays_in_any_sequence(fw, jit):
+    class Pair(NamedTuple):
+        first: Any
+        second: Any
+
+    class Frames:
+        def __init__(self, *frames):
+            self.frames = frames
+
+        def __len__(self):
+            return len(self.frames)
+
+        def __getitem__(self, index):
+            return self.frames[index]
+
+    functions = [
+        lambda x: np.vstack(Pair(x, x * 2)),
+        lambda x: np.hstack(deque([x, x * 2])),
+        lambda x: np.dstack(Frames(x, x * 2)),
+        lambda x: np.concatenate(Pair(x, x * 2), axis=None),
+        lambda x: np.concatenate({"plain": x, "doubled": x * 2}.values()),
+    ]
     return [[attempt(function, x) for x in batches(4)] for function in map(jit, functions)]

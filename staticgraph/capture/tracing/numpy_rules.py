@@ -411,7 +411,7 @@ def _clip(a: Any, a_min: Any, a_max: Any, out: Any = None) -> Array:
 
 
 def _concatenate(arrays: Any, /, axis: int = 0) -> Array:
-    _require(len(arrays) > 0)
+    _require(hasattr(arrays, "__getitem__") and len(arrays) > 0)
     return ops.concat(_promoted(*map(_array, arrays)), _ints(axis, ()))
 
 

@@ -178,6 +178,11 @@ class Tracer(Operand):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Array:
         if function in numpy_rules.NEED_NO_VALUES:
             return function._implementation(*args, **kwargs)
+        if sys._getframe(1).f_code is dispatch.__code__:
+            # NumPy found this where `read` does not look, as in a deque, and would do so for ever.
+            real = np.asarray(read(self)) if _is_scalar(self) else read(self)
+            kinds = tuple([type(real) if kind is Tracer else kind for kind in types])
+            return real.__array_function__(function, kinds, args, kwargs)
         return dispatch(numpy_rules.FUNCTIONS.get(function), function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
