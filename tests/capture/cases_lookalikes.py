@@ -169,3 +169,35 @@ def numpy_finds_arrays_in_any_sequence(fw, jit):
         lambda x: np.concatenate({"plain": x, "doubled": x * 2}.values()),
     ]
     return [[attempt(function, x) for x in batches(4)] for function in map(jit, functions)]
+
+
+@case(MUST_COMPILE)
+def a_view_keeps_the_layout_that_its_base_had(fw, jit):
+    def of_an_argument(x):
+        row = fw.functions.get_item(x, 1)
+        x.shape = 4, 6
+        return row, row * 2
+
+    def of_a_result(x):
+        y = fw.functions.sin(x)
+        row = y[1]
+        y.array.shape = 4, 6
+        return row
+
+    def taken_before_locking(x):
+        y = x * 2
+        row, turned = y[0], y.T
+        y.flags.writeable = False
+        row += 1
+        turned *= 3
+        return y
+
+    def locked_itself(x):
+        y = x * 2
+        turned = y.T
+        turned.flags.writeable = False
+        turned *= 3
+        return y
+
+    functions = of_an_argument, of_a_result, taken_before_locking, locked_itself
+    return [[attempt(function, x) for x in batches(4)] for function in map(jit, functions)]

@@ -13,6 +13,7 @@ NUMPY_ONLY = (
     "libraries_get_real_arrays", "extension_in_a_backward", "array_changes_its_shape_in_place",
     "lookup_by_a_0d_array_copies", "memory_order_shows", "results_held_in_any_way",
     "subclasses_of_arrays", "argument_has_an_equal_dtype", "cast_to_an_equal_dtype",
+    "numpy_finds_arrays_in_any_sequence", "a_view_keeps_the_layout_that_its_base_had",
 )  # fmt: skip
 CASES = [
     (module, name)

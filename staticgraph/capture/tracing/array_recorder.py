@@ -81,6 +81,8 @@ class ArrayRecording:
         self.lifted: dict[int, Tracer] = {}  # By the id of the real array.
         self.trusted: set[int] = set()  # Arrays that the call is known to reach only as tracers.
         self.reshaped: set[int] = set()  # Arrays whose strides decided between a view and a copy.
+        # Views that have no array yet, by the id of their base's tracer.
+        self._unmade_views: dict[int, list[weakref.ref[Tracer]]] = {}
         self.initializing = False  # Whether the call has given an empty parameter its array.
         self.finding: Finding | None = None  # Why it cannot be replayed.
         self.locating = False  # Whether to note the user's line for each operation.
@@ -369,7 +371,17 @@ class ArrayRecording:
             real = id(root._real)
             if real in self.arguments or (root._shared and real not in self.trusted):
                 self.make_copies(id(root))  # It may be written to without our seeing it.
+        elif base._real is not None and root_of(base)._shared and not self.is_proving:
+            array_of(view)  # Whoever holds the base may change its shape or its flags.
+        else:
+            self._unmade_views.setdefault(id(base), []).append(weakref.ref(view))
         return view
+
+    def _make_views(self, base: Tracer) -> None:
+        """Take the views of an array before other code can change its shape or its flags."""
+        for reference in self._unmade_views.pop(id(base), ()):
+            if (view := reference()) is not None and view._base is base:
+                array_of(view)
 
     def make_copies(self, source: int) -> None:
         """Give the reshapes of the tracer with this id the value that they had when made."""
@@ -428,10 +440,12 @@ class ArrayRecording:
             return
         if self.copies_to_make:
             self.make_copies(id(root_of(tracer)))
-        if tracer._base is not None and type(view := tracer._signature.op) is Transpose:
-            self.assign(tracer._base, Transpose(inverse_axes(view.axes))(self.lift(value)))
+        real, base = tracer._real, tracer._base
+        # A view and its base are locked apart from each other.
+        is_open = base is not None and _is_writable(real) and _is_writable(base._real)
+        if is_open and type(view := tracer._signature.op) is Transpose:
+            self.assign(base, Transpose(inverse_axes(view.axes))(self.lift(value)))
             return
-        real = tracer._real
         if (value.shape, value.dtype) != (tracer.shape, tracer.dtype):
             raise ValueError(f"cannot overwrite {tracer.dtype}{tracer.shape} with another type")
         if tracer._base is not None and partial_writes.write_to_view(self, tracer, value):
@@ -478,6 +492,7 @@ class ArrayRecording:
             return
         if self.plain:
             self.catch_up()
+            self._make_views(tracer)
             return
         self.keep_python(obstacle)
         self.breaks += 1
@@ -491,6 +506,7 @@ class ArrayRecording:
         if keeps:
             root._shared = True
             self.lifted[id(root._real)] = root
+            self._make_views(tracer)
 
     def for_other_thread(self, tracer: Tracer) -> Tracer | None:
         """Compute a value on the side, if a thread other than the call's own has met its tracer."""
