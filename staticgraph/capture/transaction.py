@@ -134,6 +134,7 @@ class Call(CallRecording):
     def distrust(self) -> None:
         if self.proof is not None:
             self.proof.walk = None  # It holds every array, which would all look shared.
+        self.stop_proving()
         super().distrust()
 
     def _restart(self) -> None:

@@ -201,3 +201,24 @@ def a_view_keeps_the_layout_that_its_base_had(fw, jit):
 
     functions = of_an_argument, of_a_result, taken_before_locking, locked_itself
     return [[attempt(function, x) for x in batches(4)] for function in map(jit, functions)]
+
+
+@case(MUST_COMPILE)
+def a_view_outlasts_a_new_line_that_changes_its_base(fw, jit):
+    def outcome(usual_calls):
+        table, locked = batches(2, seed=3)
+
+        @jit
+        def rows(x, is_last):
+            row, open_row = fw.functions.get_item(table, 1), fw.functions.get_item(locked, 1)
+            if is_last:
+                later_row = fw.functions.get_item(table, 2)
+                table.shape = 4, 6
+                locked.flags.writeable = False
+                return row, later_row, row * x, open_row.array.flags.writeable
+            return row * x
+
+        x = batches(1)[0]
+        return [snap(rows(x, call == usual_calls)) for call in range(usual_calls + 1)]
+
+    return [outcome(usual_calls) for usual_calls in range(1, 4)]

@@ -129,7 +129,7 @@ class CoverageWatcher(Watcher):
 
     def _surprise(self, frame: FrameType) -> None:
         self.surprised = True
-        if self.recording.trusted and not interrupts_recording():
+        if self.recording.is_proving and not interrupts_recording():
             self.recording.distrust()
         if self.tests_identity and _is_users(frame):  # New lines may reach an array that is lifted.
             self.vetter.expose(frame, Obstacle.SEES_TRACERS)

@@ -66,7 +66,7 @@ def _is_same(before: Any, after: Any) -> bool:
 class _Notes:
     """Stands for the recording and its vetter. What is found here is no obstacle to the call."""
 
-    trusted = ()
+    is_proving = False
     finding: Finding | None = None
 
     def __init__(self, recording: CallRecording) -> None:

@@ -383,6 +383,14 @@ class ArrayRecording:
             if (view := reference()) is not None and view._base is base:
                 array_of(view)
 
+    def stop_proving(self) -> None:
+        """Take the views of shared arrays, which could wait while all lines were foreseen."""
+        was_proving, self.is_proving = self.is_proving, False
+        for references in self._unmade_views.values() if was_proving else ():
+            for view in [x for reference in references if (x := reference()) is not None]:
+                if view._base._real is not None and root_of(view)._shared:
+                    array_of(view)
+
     def make_copies(self, source: int) -> None:
         """Give the reshapes of the tracer with this id the value that they had when made."""
         for reference in self.copies_to_make.pop(source, ()):
