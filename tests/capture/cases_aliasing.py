@@ -368,3 +368,32 @@ def array_that_a_generator_kept_is_reshaped_by_a_later_call(fw, jit):
         return x.ravel() + whole.reshape(-1) + np.ravel(reversed_rows)
 
     return calls(f)
+
+
+@case(MUST_REPLAY)
+def reshape_that_copies_is_saved_apart_from_its_source(fw, jit):
+    F, link = fw.functions, fw.links.Linear(4, 6)
+
+    @jit
+    def of_a_parameter(x):
+        return None, link.W.T.reshape(-1)[::-1] * x.reshape(-1)
+
+    @jit
+    def of_a_result(x):
+        hidden = x * 2
+        return hidden, F.sin(hidden.T.reshape(-1))
+
+    @jit
+    def returned_itself(x):
+        flat = (x * 2).T.reshape(-1)
+        return flat, F.sin(flat[1:])
+
+    def gradient(function, array):
+        x = fw.Variable(array)
+        edited, y = function(x)
+        (link.W if edited is None else edited).array[...] *= -0.5
+        F.sum(y).backward()
+        return snap(x.grad)
+
+    functions = of_a_parameter, of_a_result, returned_itself
+    return [[gradient(function, x) for x in batches(5)] for function in functions]

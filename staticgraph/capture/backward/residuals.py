@@ -43,6 +43,7 @@ class _Held(NamedTuple):
     views: tuple[Signature, ...]
     root: Any  # A weak reference while the value is pending, otherwise the tracer.
     entry: int
+    copy: _Held | None = None  # The same, from the last of those views that copies in eager mode.
 
 
 def bundle(recording: CallRecording, keep_graph: bool) -> Bundle | None:
@@ -70,6 +71,7 @@ def bundle(recording: CallRecording, keep_graph: bool) -> Bundle | None:
         saves = signature.op.saves
         reads.update([i for i in operands if i >= 0] if saves.inputs else ())
         reads.update([result] if saves.output else ())
+    piece.make_copies(sorted(reads - inputs.keys()))
     found = values.of_places(sorted(reads))
     places = [
         Place(Spec(shape, dtype), requires_grad, found.get(place))
@@ -94,6 +96,7 @@ class _Piece:
         self.held: dict[int, _Held] = {}
         self.steps: list[tuple[Signature, int, list[int], bool]] = []
         self.scalars: list[Any] = []
+        self._copies = {id(x()) for copies in recording.copies_to_make.values() for x in copies}
         steps = _separable(recording)
         places: dict[VariableNode, int] = {}
         self._keeps_values = keep_graph or not all([step.spent for step, _ in steps])
@@ -124,13 +127,26 @@ class _Piece:
         place = len(self.kinds)
         self.kinds.append((node.shape, node.dtype, node.requires_grad))
         if data is not None and self._keeps_values:
-            tracer, views = self.recording.lift(data), []
+            tracer, copy, views = self.recording.lift(data), None, list[Signature]()
             while tracer._base is not None:
+                if copy is None and id(tracer) in self._copies:
+                    copy = _Held(tuple(views[::-1]), weakref.ref(tracer), tracer._last_index)
                 views.append(tracer._signature)
                 tracer = tracer._base
             root = weakref.ref(tracer) if tracer._real is None else tracer
-            self.held[place] = _Held(tuple(views[::-1]), root, tracer._index)
+            self.held[place] = _Held(tuple(views[::-1]), root, tracer._index, copy)
         return place
+
+    def make_copies(self, places: list[int]) -> None:
+        """A reshape that copies cannot pass for a view if other code may change it or its source."""
+        sources = []
+        for place in places:
+            _, root, _, copy = self.held[place]
+            if copy and (source := root if type(root) is Tracer else root()) is not None:
+                self.held[place] = copy
+                sources.append(source)
+        for source in sources:
+            self.recording.make_copies(id(source))
 
     def survivors(self) -> dict[int, VariableNode]:
         nodes = ((place, reference()) for place, reference in self.results.items())

@@ -388,7 +388,11 @@ class ArrayRecording:
         was_proving, self.is_proving = self.is_proving, False
         for references in self._unmade_views.values() if was_proving else ():
             for view in [x for reference in references if (x := reference()) is not None]:
-                if view._base._real is not None and root_of(view)._shared:
+                if (
+                    view._base is not None
+                    and view._base._real is not None
+                    and root_of(view)._shared
+                ):
                     array_of(view)
 
     def make_copies(self, source: int) -> None:
