@@ -138,7 +138,7 @@ class _Piece:
         return place
 
     def make_copies(self, places: list[int]) -> None:
-        """A reshape that copies cannot pass for a view if other code may change it or its source."""
+        """A reshape that copies cannot pass for a view if other code holds it or its source."""
         sources = []
         for place in places:
             _, root, _, copy = self.held[place]
