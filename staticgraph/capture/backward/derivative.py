@@ -18,9 +18,17 @@ from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.core.row_gradients import Lookups
 from staticgraph.core.tape import VariableNode, backpropagate, nodes_between
 from staticgraph.core.variable import wrap
-from staticgraph.ir.op import recording_with
+from staticgraph.ir.op import Op, recording_with
 from staticgraph.ir.spec import Spec
 from staticgraph.support.arrays import Array
+
+
+class Made(NamedTuple):
+    """A gradient that a pass makes. It may be a view, as in eager mode."""
+
+    base: int  # Among the given gradients, and then the pass's outputs.
+    views: list[Op]
+    requires_grad: bool
 
 
 class Derivative(NamedTuple):
@@ -30,7 +38,7 @@ class Derivative(NamedTuple):
     scalars: list[Any]
     inherited: int  # How many of the steps are the parent's.
     joined: list[int]  # The parent's outputs that are inputs, after its own and the gradients.
-    results: list[tuple[int, bool]]  # For each gradient that is made: its array, `requires_grad`.
+    results: list[Made]
     outputs: list[int]  # The results that have a creator.
     saved: list[int]  # The arrays to save, after the parent's.
     gradients: list[int | None]  # For each wanted input: among the given ones and then the results.
@@ -119,6 +127,8 @@ class Extension:
         self.positions = {id(x.stored_array): len(parent.inputs) + i for i, x in enumerate(seeds)}
         self.first_saved = len(parent.stored(Store.SAVED))
         self.saved: list[Tracer] = []
+        for source in list(self.recording.copies_to_make):  # These follow no later write.
+            self.recording.make_copies(source)
 
     def _place(self, node: VariableNode) -> int:
         if node not in self.place_of:
@@ -183,9 +193,15 @@ class Extension:
         joined = [i for i, place in enumerate(parent.outputs) if place in held & reached]
         inputs = (*self.inputs, *[parent.outputs[position] for position in joined])
         steps = (*inherited[::-1], *added)
-        tracers = {id(x): x for x in [*[recording.lift(x.stored_array) for x in made], *self.saved]}
+        viewed = [_base_and_views(recording.lift(x.stored_array)) for x in made]
+        bases = [base for base, _ in viewed if id(base) not in self.positions]
+        tracers = {id(x): x for x in [*bases, *self.saved]}
         slots = {key: index for index, key in enumerate(tracers)}
-        results = [(slots[id(recording.lift(x.stored_array))], x.requires_grad) for x in made]
+        arrays = {key: index for index, key in enumerate([*self.positions, *tracers])}
+        results = [
+            Made(arrays[id(base)], views, x.requires_grad)
+            for x, (base, views) in zip(made, viewed, strict=True)
+        ]
         derivative = Derivative(
             TapeTemplate(tuple(self.places), inputs, tuple(ends), steps, tuple(self.values)),
             self.scalars,
@@ -197,3 +213,11 @@ class Extension:
             [None if x is None else numbers[id(x)] for x in found],
         )
         return derivative, list(tracers.values())
+
+
+def _base_and_views(tracer: Tracer) -> tuple[Tracer, list[Op]]:
+    views = []
+    while tracer._base is not None:
+        views.append(tracer._signature.op)
+        tracer = tracer._base
+    return tracer, views[::-1]

@@ -13,6 +13,7 @@ from staticgraph.capture.cache import Cache, Request, whereabouts
 from staticgraph.capture.cpython import numpy_may_raise
 from staticgraph.capture.runners import Runner
 from staticgraph.capture.tracing.trace import Entry, Scalars, scalar_array
+from staticgraph.capture.tracing.tracer import view_of
 from staticgraph.core.row_gradients import FEWEST_ROWS, RowGradient
 from staticgraph.core.tape import Creator, VariableNode
 from staticgraph.core.variable import Variable, wrap
@@ -214,7 +215,12 @@ class Segment(Creator):
         )
         schedule, tables, (derivative, tape) = self.tape.backward(arrays, (), case)
         computed = schedule(arrays + tables)
-        made = [wrap(computed[index], requires_grad) for index, requires_grad in derivative.results]
+        bases, made = [*[gy.stored_array for gy in seeds], *computed], []
+        for base, views, requires_grad in derivative.results:
+            array = bases[base]
+            for view in views:
+                array = view_of(view, array)
+            made.append(wrap(array, requires_grad))
         if derivative.outputs:
             joined = [live[places[position]] for position in derivative.joined]
             inputs = (*self.inputs, *[gy.node for gy in seeds], *joined)

@@ -138,3 +138,27 @@ def test_a_changing_number_reaches_second_gradients():
         return seen
 
     assert_same(observe(lambda f: f), observe(sg.static_graph))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(lambda x: x.T, id="view_of_the_seed"),
+        pytest.param(lambda x: F.sin(x).reshape(2, 12).T, id="copy_of_the_seed"),
+        pytest.param(F.sum, id="read_only_broadcast"),
+    ],
+)
+def test_gradients_share_memory_with_their_seed_as_in_eager_mode(body):
+    def observe(function):
+        seen = []
+        for x in points(3):
+            y = function(x)
+            seed = sg.Variable(np.full(y.shape, 0.5))
+            (first,) = sg.grad([y], [x], [seed], enable_double_backprop=True)
+            loss = total([first])
+            seed.array *= 3
+            loss.backward()
+            seen.append(snap([first, first.array.flags.writeable, x.grad, seed.grad]))
+        return seen
+
+    assert_same(observe(body), observe(sg.static_graph(lambda x: body(x))))
