@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tests.capture.kit import MUST_COMPILE, MUST_REPLAY, attempt, batches, calls, case, snap, zeros
+from tests.capture.kit import (
+    MAY_FALL_BACK,
+    MUST_COMPILE,
+    MUST_REPLAY,
+    attempt,
+    batches,
+    calls,
+    case,
+    snap,
+    zeros,
+)
 
 
 @case(MUST_REPLAY)
@@ -222,3 +232,13 @@ def a_view_outlasts_a_new_line_that_changes_its_base(fw, jit):
         return [snap(rows(x, call == usual_calls)) for call in range(usual_calls + 1)]
 
     return [outcome(usual_calls) for usual_calls in range(1, 4)]
+
+
+@case(MAY_FALL_BACK)
+def determinant_of_a_matrix_with_an_infinity(fw, jit):
+    determinant = jit(lambda matrix: fw.functions.det(matrix))
+    matrices = batches(19, (4, 4))
+    for place, matrix in enumerate(matrices[3:]):
+        matrix[divmod(place, 4)] = np.inf
+        matrix[place % 3, place % 4 - 1] = 0
+    return [snap(determinant(matrix)) for matrix in matrices]

@@ -51,6 +51,8 @@ def determinant(a: ndarray, result: ndarray, work: ndarray) -> None:
         for k in range(a.shape[1]):
             pivot = work[n, 0, k, k]
             sign, logarithm = -sign if pivot < 0 else sign, logarithm + math.log(abs(pivot))
+        if not logarithm < math.inf:  # Where infinities give NaN hangs on the order of the steps.
+            raise ArithmeticError("a matrix is not finite")
         result[n] = sign * math.exp(logarithm) + 0.0
 
 

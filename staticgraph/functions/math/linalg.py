@@ -44,7 +44,7 @@ class MatrixFunction(Irregular):
         result = (count, *spec.shape[a.ndim - 2 :]), stack.dtype
         work = (count, *self.work(size)), np.float64
         routine = library(f"linalg.{self.routine}", "r", 4)
-        y, _ = call(routine, [stack], result, work, may_fail=not isinstance(self, Det))
+        y, _ = call(routine, [stack], result, work, may_fail=True)
         return ops.cast(y, a.dtype)
 
     def infer(self, a: Any) -> Spec:
