@@ -56,6 +56,11 @@ def _needs_gradient(x: Value) -> bool:
     return x.dtype.kind == "f" and (type(x) is Node or getattr(x, "requires_grad", False))
 
 
+def _by_value(gy: Value) -> Value:
+    """Copy a gradient that is on the tape, so that no step sees a later write to it."""
+    return Cast(gy.dtype)(gy) if hasattr(gy, "requires_grad") else gy
+
+
 class Cotangents:
     """The gradient of a `Tie`: those of the results that have one, by index."""
 
@@ -88,7 +93,7 @@ class Attach(Composite):
         return result
 
     def vjp(self, wrt: int, gy: Any, y: Any, *operands: Any) -> Value | None:
-        return None if wrt else Cotangents({self.index: gy})
+        return None if wrt else Cotangents({self.index: _by_value(gy)})
 
 
 class Knot(Composite):
@@ -118,7 +123,7 @@ class AttachAll(Composite):
         return Cast(x.dtype)(x)
 
     def vjp(self, wrt: int, gy: Any, y: Any, *operands: Any) -> Value | None:
-        return None if wrt else gy
+        return None if wrt else _by_value(gy)
 
 
 @operation

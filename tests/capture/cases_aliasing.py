@@ -397,3 +397,26 @@ def reshape_that_copies_is_saved_apart_from_its_source(fw, jit):
 
     functions = of_a_parameter, of_a_result, returned_itself
     return [[gradient(function, x) for x in batches(5)] for function in functions]
+
+
+@case(MUST_REPLAY)
+def reshape_in_a_scan_copies_what_is_later_written(fw, jit):
+    F, link = fw.functions, fw.links.Linear(2, 2)
+
+    def body(h, x):
+        return F.tanh(h * link.W.T.reshape(-1) + 1) * x.reshape(2, 2).T.reshape(-1), None
+
+    @jit
+    def last(xs):
+        return F.scan(body, xs[0] * 1, xs)[0]
+
+    def gradients(array):
+        xs = fw.Variable(array)
+        link.cleargrads()
+        loss = F.sum(last(xs))
+        link.W.array *= -1.25
+        xs.array *= 2
+        loss.backward()
+        return snap([xs.grad, link.W.grad])
+
+    return [gradients(x) for x in batches(5)]

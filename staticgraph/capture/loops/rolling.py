@@ -17,6 +17,7 @@ from staticgraph.core.tape import Application, VariableNode
 from staticgraph.core.variable import Variable, wrap
 from staticgraph.errors import Site, user_site
 from staticgraph.ir import scan_gradient
+from staticgraph.ir.elementwise import Cast
 from staticgraph.ir.graph import Node
 from staticgraph.ir.loops import Loop
 from staticgraph.ir.movement import Reshape, stop_gradient
@@ -225,4 +226,13 @@ class _Rolling:
                     sources.append(self._operand(step.operands[position], operand))
             site = recording.sites[index] if recording.locating else None
             spec = Spec(signature.shape, signature.dtype)
-            self.nodes[index] = Node(signature.op, sources, site, spec)
+            node = Node(signature.op, sources, site, spec)
+            if index in recording.copying_entries and self._is_view_of_an_operand(index):
+                node = Node(Cast(spec.dtype), [node], site, spec)  # A view would see later writes.
+            self.nodes[index] = node
+
+    def _is_view_of_an_operand(self, index: int) -> bool:
+        entries = self.recording.entries
+        while entries[index][0].is_view and not self.stretch.is_outside(index):
+            index = entries[index][1]
+        return self.stretch.is_outside(index)

@@ -122,6 +122,7 @@ class ArrayRecording:
         # Reshapes that copy in eager mode, by their source's id. They pass for views until it may
         # change, so that a backward pass need not save them.
         self.copies_to_make: dict[int, list[weakref.ref[Tracer]]] = {}
+        self.copying_entries: set[int] = set()  # Those of such reshapes, whether made or not.
         self.on_gpu: dict[int, Array] = {}  # For entries whose values are: an array on that GPU.
         self.gpu: GpuWork | None = None
 
@@ -366,7 +367,7 @@ class ArrayRecording:
             view._acts_as = base._acts_as
         if type(signature.op) is Reshape and reshaping_copies(base, view.shape):
             root = root_of(view)
-            self.index_of(view)
+            self.copying_entries.add(self.index_of(view))
             self.copies_to_make.setdefault(id(root), []).append(weakref.ref(view))
             real = id(root._real)
             if real in self.arguments or (root._shared and real not in self.trusted):

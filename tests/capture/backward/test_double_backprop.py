@@ -146,6 +146,8 @@ def test_a_changing_number_reaches_second_gradients():
         pytest.param(lambda x: x.T, id="view_of_the_seed"),
         pytest.param(lambda x: F.sin(x).reshape(2, 12).T, id="copy_of_the_seed"),
         pytest.param(F.sum, id="read_only_broadcast"),
+        pytest.param(lambda x: F.scan(lambda h, row: (h * row, h), x[0], x)[0], id="last_carry"),
+        pytest.param(lambda x: F.scan(lambda h, row: (h, h * row), x[0], x)[1], id="stack"),
     ],
 )
 def test_gradients_share_memory_with_their_seed_as_in_eager_mode(body):
