@@ -84,6 +84,7 @@ class ExportRun(CallRecording):
     def __init__(self) -> None:
         super().__init__()
         self.locating = self.is_proving = True  # Either way, all of it has to be in the graph.
+        self.keeps_layouts = True
         self.in_foreign_call = False
         self.earlier: list[tuple[Any, dict[str, Any]]] = []
         self._kept: Counter[int] = Counter()  # How often each value is in `earlier`, by its id.

@@ -242,3 +242,16 @@ def determinant_of_a_matrix_with_an_infinity(fw, jit):
         matrix[divmod(place, 4)] = np.inf
         matrix[place % 3, place % 4 - 1] = 0
     return [snap(determinant(matrix)) for matrix in matrices]
+
+
+@case(MUST_COMPILE)
+def a_view_outlasts_a_known_line_that_may_change_its_base(fw, jit):
+    (table,) = batches(1, seed=3)
+
+    @jit
+    def rows(x):
+        row = fw.functions.get_item(table, 1)
+        table.shape = table.shape[::-1]
+        return row, row * x.sum()
+
+    return calls(rows, 5)

@@ -159,6 +159,10 @@ class Mentions:
         return self._mutates or self.calls_numpy or not _WRITERS.isdisjoint(self.users_attributes)
 
     @property
+    def may_assign_layout(self) -> bool:
+        return not self.assigned.isdisjoint(_LAYOUT)
+
+    @property
     def formats(self) -> bool:
         return self.keeps_text or self._formats_keys
 

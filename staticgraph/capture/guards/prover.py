@@ -164,6 +164,7 @@ class Prover:
             return watcher if watches else None, None, arguments, kwargs
         if walk is not None:
             recording.trusted, recording.is_proving = unaliased(walk), True
+            recording.keeps_layouts = not walk.mentions.may_assign_layout
             recording.meets_real_arrays = walk.meets_real_arrays
             for link, name in walk.named_state:
                 recording.lift_entries(vars(link), [name])

@@ -57,7 +57,7 @@ class DryRun(CallRecording):
         self.given: list[tuple[Any, Any]] = []  # Containers among the arguments, and their copies.
         self.restorable: Container[int] = ()  # The ids of the Variables that are rolled back.
         self.checks_now = False
-        self.is_proving = self.locating = True
+        self.is_proving = self.keeps_layouts = self.locating = True
 
     def resize(self, array: Array, other_shapes: Sequence[Shape]) -> None:
         """Trace those of an array's sizes that differ in other calls."""

@@ -93,6 +93,7 @@ class ArrayRecording:
         self.plain: Finding | None = None  # Why operations have come to run at once, untraced.
         self.has_large = False
         self.is_proving = False  # Whether a replay may be made of it.
+        self.keeps_layouts = False  # Whether its lines are known to assign no array's shape.
         self.partly_used: set[int] = set()  # Large arrays of which it takes a small part.
         self.began_exposed = False
         self.exposed = False  # Whether the user's code gets real arrays, and never tracers.
@@ -372,7 +373,7 @@ class ArrayRecording:
             real = id(root._real)
             if real in self.arguments or (root._shared and real not in self.trusted):
                 self.make_copies(id(root))  # It may be written to without our seeing it.
-        elif base._real is not None and root_of(base)._shared and not self.is_proving:
+        elif base._real is not None and root_of(base)._shared and not self.keeps_layouts:
             array_of(view)  # Whoever holds the base may change its shape or its flags.
         else:
             self._unmade_views.setdefault(id(base), []).append(weakref.ref(view))
@@ -386,8 +387,8 @@ class ArrayRecording:
 
     def stop_proving(self) -> None:
         """Take the views of shared arrays, which could wait while all lines were foreseen."""
-        was_proving, self.is_proving = self.is_proving, False
-        for references in self._unmade_views.values() if was_proving else ():
+        have_waited, self.keeps_layouts, self.is_proving = self.keeps_layouts, False, False
+        for references in self._unmade_views.values() if have_waited else ():
             for view in [x for reference in references if (x := reference()) is not None]:
                 if (
                     view._base is not None
