@@ -255,3 +255,15 @@ def a_view_outlasts_a_known_line_that_may_change_its_base(fw, jit):
         return row, row * x.sum()
 
     return calls(rows, 5)
+
+
+@case(MUST_REPLAY)
+def a_saved_view_outlasts_its_bases_shape(fw, jit):
+    w, seen = fw.Parameter(batches(1, (4, 4))[0]), []
+    scaled = jit(lambda x: x * w[1])
+    for x in map(fw.Variable, batches(6, (4,))):
+        y = fw.functions.sum(scaled(x))
+        w.array.shape = 2, 8
+        seen.append(snap(fw.grad([y], [x], retain_grad=len(seen) == 5)))
+        w.array.shape = 4, 4
+    return seen

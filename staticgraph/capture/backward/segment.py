@@ -135,7 +135,7 @@ class Segment(Creator):
 
     __slots__ = (
         "__weakref__", "children", "inputs", "opaque", "outputs", "parent", "rank", "saved",
-        "scalars", "tape", "varying",
+        "scalars", "shapes", "tape", "varying",
     )  # fmt: skip
     bundled = True
 
@@ -149,6 +149,7 @@ class Segment(Creator):
         varying: tuple[int, ...],
     ) -> None:
         self.tape, self.inputs, self.saved = tape, inputs, saved
+        self.shapes = [array.shape for array in saved]
         self.scalars, self.varying, self.opaque = scalars, varying, False
         # Double backprop makes segments that share steps with this one.
         self.parent: Segment | None = None
@@ -183,7 +184,7 @@ class Segment(Creator):
         self, wanted: list[int], gys: list[Value], taped: bool, as_rows: tuple[int, ...] = ()
     ) -> list[Value | None]:
         tape = self.tape
-        arrays = [*self.saved, *[_dense(self.inputs[i].data) for i in tape.read_inputs]]
+        arrays = [*self._as_saved(), *[_dense(self.inputs[i].data) for i in tape.read_inputs]]
         if taped:
             return self._taped_gradients(wanted, gys, arrays)
         arrays += [_dense(gy) for gy in gys if gy is not None]
@@ -227,12 +228,17 @@ class Segment(Creator):
             for position in tape.read_inputs[len(self.tape.read_inputs) :]:
                 inputs[position].data = seeds[position - len(self.inputs)].stored_array
             outputs = [made[number].node for number in derivative.outputs]
-            saved = [*self.saved, *[computed[index] for index in derivative.saved]]
+            saved = [*self._as_saved(), *[computed[index] for index in derivative.saved]]
             child = Segment(tape, inputs, outputs, saved, derivative.scalars, ())
             child.parent = self
             self.children = (*[x for x in self.children if x() is not None], weakref.ref(child))
         variables = seeds + made
         return [None if number is None else variables[number] for number in derivative.gradients]
+
+    def _as_saved(self) -> list[Array]:
+        """Eager mode holds views, which keep their elements if the base is assigned a `shape`."""
+        pairs = zip(self.saved, self.shapes, strict=True)
+        return [x if x.shape == shape else x.reshape(shape) for x, shape in pairs]
 
     def _live_outputs(self) -> dict[int, VariableNode]:
         nodes = zip(
@@ -251,9 +257,11 @@ class Segment(Creator):
         root._expand({})
 
     def _expand(self, shared: dict[int, VariableNode]) -> None:
+        saved = self._as_saved()
+
         def find(value: Stored) -> Array:
             store, position = value
-            return self.saved[position] if store is Store.SAVED else self.inputs[position].data
+            return saved[position] if store is Store.SAVED else self.inputs[position].data
 
         template, children = self.tape.template, [child() for child in self.children]
         known = shared | dict(zip(template.inputs, self.inputs, strict=True)) | self._live_outputs()
