@@ -83,7 +83,7 @@ def _divmod(a: Lanes, b: Lanes) -> tuple[Lanes, Lanes]:
     """Python's division, which rounds down. Integers divided by zero give zero."""
     by_zero = b.equals(0)
     if a.dtype[0] == "f":
-        rest = a % b
+        rest = by_zero.choose(math.nan, a % b)  # On a GPU, a subnormal divisor is 0 too.
         wraps = rest.differs(0) & ((b < 0) ^ (rest < 0))
         quotient = (a - rest) / b
         quotient = wraps.choose(quotient - 1, quotient).intrinsic("rint")

@@ -153,7 +153,8 @@ def _divmod_on_a_gpu(a: Any, b: Any) -> tuple[Array, Array]:
     """CuPy rounds a / b before it takes the floor. NumPy and kernels go by the exact remainder."""
     xp, dtype = array_module(a, b), common_dtype("divmod", (a, b))
     a, b = (xp.asarray(x, dtype).astype(np.promote_types(dtype, "f"), copy=False) for x in (a, b))
-    rest, ratio = xp.fmod(a, b), a / b
+    # A subnormal divisor equals 0 there, but `fmod` may go by its bits.
+    rest, ratio = xp.where(b == 0, b / b, xp.fmod(a, b)), a / b
     wraps = (rest != 0) & ((b < 0) != (rest < 0))
     quotient = xp.where(b == 0, ratio, xp.copysign(xp.rint((a - rest) / b - wraps), ratio))
     rest = xp.copysign(xp.where(wraps, rest + b, rest), b)
