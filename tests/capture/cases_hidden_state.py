@@ -281,7 +281,7 @@ def node_cannot_be_frozen_alone(fw, jit):
 @case(MUST_COMPILE)
 def the_framework_draws_from_a_module_that_it_holds(fw, jit):
     layer, sampler = fw.links.Linear(4, 3), fw.iterators.ShuffleOrderSampler()
-    normal = fw.initializers.Normal(rng=np.random)
+    normal, xp = fw.initializers.Normal(rng=np.random), layer.xp
 
     def reinitialized(x):
         layer.W.initialize((3, 4))
@@ -289,8 +289,8 @@ def the_framework_draws_from_a_module_that_it_holds(fw, jit):
 
     functions = [
         reinitialized,
-        lambda x: x + fw.initializers.generate_array(fw.initializers.Uniform(), (4,), np),
-        lambda x: x + fw.initializers.generate_array(normal, (4,), np),
+        lambda x: x + fw.initializers.generate_array(fw.initializers.Uniform(), (4,), xp),
+        lambda x: x + fw.initializers.generate_array(normal, (4,), xp),
         lambda x: x[sampler(np.arange(6), 0)],
     ]
     return [calls(jit(function), 5) for function in functions]

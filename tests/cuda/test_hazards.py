@@ -14,6 +14,8 @@ NUMPY_ONLY = (
     "lookup_by_a_0d_array_copies", "memory_order_shows", "results_held_in_any_way",
     "subclasses_of_arrays", "argument_has_an_equal_dtype", "cast_to_an_equal_dtype",
     "numpy_finds_arrays_in_any_sequence", "a_view_keeps_the_layout_that_its_base_had",
+    "a_saved_view_outlasts_its_bases_shape", "a_view_outlasts_a_new_line_that_changes_its_base",
+    "a_count_outgrows_the_dtype_beside_it",
 )  # fmt: skip
 CASES = [
     (module, name)

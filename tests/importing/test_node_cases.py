@@ -3,10 +3,12 @@
 import importlib
 import pkgutil
 import random
+import re
 import warnings
 from collections import Counter
 
 import numpy as np
+import onnx
 from onnx.backend.test.case import node
 
 import staticgraph as sg
@@ -15,6 +17,9 @@ from tests.importing.models import arrays_of
 
 # These expect NumPy's rounding error of 2e-7 where the transform is exactly 0, and allow 1e-7.
 NOISY = ("test_dft_inverse", "test_dft_inverse_opset19")
+# Version 1.20 of onnx expects other values than 1.24 does: int8 that wraps, and unrounded sizes.
+REVISED = re.compile(r"test_(qlinearmatmul_.D_int8|resize_downsample_scales_.*_align_corners)")
+IS_OLD = tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24)
 
 
 def is_plain(case):
@@ -29,7 +34,9 @@ def cases():
     np.random.seed(0)
     for name in names if ALL_IMPORTS else random.Random(0).sample(names, len(names) // 5):
         importlib.import_module(name)
-    return list(filter(is_plain, node._NodeTestCases))
+    return [
+        x for x in node._NodeTestCases if is_plain(x) and not (IS_OLD and REVISED.match(x.name))
+    ]
 
 
 def outcome(case, compiles):
