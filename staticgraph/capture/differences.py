@@ -12,13 +12,10 @@ from staticgraph.ir.spec import describe
 
 
 def difference(earlier: Sequence[Graph], graph: Graph) -> str:
-    return min((_differences(old, graph, len(earlier) > 1) for old in reversed(earlier)), key=len)[
-        0
-    ]
+    return min((_differences(old, graph) for old in reversed(earlier)), key=len)[0]
 
 
-def _differences(old: Graph, new: Graph, is_counted: bool) -> list[str]:
-    """Return them with the most telling first. The others are sought only if they are counted."""
+def _differences(old: Graph, new: Graph) -> list[str]:
     names = node_names(new)
     found = [
         f"{names[b]}: {describe(a)} -> {describe(b)}"
@@ -26,10 +23,6 @@ def _differences(old: Graph, new: Graph, is_counted: bool) -> list[str]:
         if a.spec != b.spec
     ]
     before, after = _operations(old), _operations(new)
-    # With other operations, inputs at the same position need not correspond.
-    alike = [type(node.op) for node in before] == [type(node.op) for node in after]
-    if alike and found and not is_counted:
-        return found
     steps = [
         f"{_text(a)} -> {_text(b)}" + (f" at {b.site or a.site}" if b.site or a.site else "")
         for a, b in zip(before, after, strict=False)
@@ -39,6 +32,8 @@ def _differences(old: Graph, new: Graph, is_counted: bool) -> list[str]:
     for node in longer[min(len(before), len(after)) :]:
         verb = "adds" if longer is after else "drops"
         steps.append(f"it {verb} {_text(node)}" + (f" at {node.site}" if node.site else ""))
+    # With other operations, inputs at the same position need not correspond.
+    alike = [type(node.op) for node in before] == [type(node.op) for node in after]
     return (found + steps if alike else steps + found) or ["other values are kept or updated"]
 
 
