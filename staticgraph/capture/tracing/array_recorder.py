@@ -40,6 +40,7 @@ from staticgraph.capture.tracing.tracer import (
     state_of,
     view_of,
 )
+from staticgraph.capture.tracing.unmade_views import UnmadeViews, has_shared_base
 from staticgraph.errors import Site, user_site
 from staticgraph.ir.interpreter import interpret
 from staticgraph.ir.movement import Reshape, Transpose, inverse_axes
@@ -81,8 +82,7 @@ class ArrayRecording:
         self.lifted: dict[int, Tracer] = {}  # By the id of the real array.
         self.trusted: set[int] = set()  # Arrays that the call is known to reach only as tracers.
         self.reshaped: set[int] = set()  # Arrays whose strides decided between a view and a copy.
-        # Views that have no array yet, by the id of their base's tracer.
-        self._unmade_views: dict[int, list[weakref.ref[Tracer]]] = {}
+        self._unmade_views = UnmadeViews()
         self.initializing = False  # Whether the call has given an empty parameter its array.
         self.finding: Finding | None = None  # Why it cannot be replayed.
         self.locating = False  # Whether to note the user's line for each operation.
@@ -373,29 +373,17 @@ class ArrayRecording:
             real = id(root._real)
             if real in self.arguments or (root._shared and real not in self.trusted):
                 self.make_copies(id(root))  # It may be written to without our seeing it.
-        elif base._real is not None and root_of(base)._shared and not self.keeps_layouts:
-            array_of(view)  # Whoever holds the base may change its shape or its flags.
+        elif has_shared_base(view) and not self.keeps_layouts:
+            array_of(view)
         else:
-            self._unmade_views.setdefault(id(base), []).append(weakref.ref(view))
+            self._unmade_views.add(view)
         return view
-
-    def _make_views(self, base: Tracer) -> None:
-        """Take the views of an array before other code can change its shape or its flags."""
-        for reference in self._unmade_views.pop(id(base), ()):
-            if (view := reference()) is not None and view._base is base:
-                array_of(view)
 
     def stop_proving(self) -> None:
         """Take the views of shared arrays, which could wait while all lines were foreseen."""
         have_waited, self.keeps_layouts, self.is_proving = self.keeps_layouts, False, False
-        for references in self._unmade_views.values() if have_waited else ():
-            for view in [x for reference in references if (x := reference()) is not None]:
-                if (
-                    view._base is not None
-                    and view._base._real is not None
-                    and root_of(view)._shared
-                ):
-                    array_of(view)
+        if have_waited:
+            self._unmade_views.make_shared()
 
     def make_copies(self, source: int) -> None:
         """Give the reshapes of the tracer with this id the value that they had when made."""
@@ -506,7 +494,7 @@ class ArrayRecording:
             return
         if self.plain:
             self.catch_up()
-            self._make_views(tracer)
+            self._unmade_views.make_those_of(tracer)
             return
         self.keep_python(obstacle)
         self.breaks += 1
@@ -520,7 +508,7 @@ class ArrayRecording:
         if keeps:
             root._shared = True
             self.lifted[id(root._real)] = root
-            self._make_views(tracer)
+            self._unmade_views.make_those_of(tracer)
 
     def for_other_thread(self, tracer: Tracer) -> Tracer | None:
         """Compute a value on the side, if a thread other than the call's own has met its tracer."""
