@@ -374,9 +374,8 @@ class Variable(Operand, Arithmetic, ArrayLike, DeviceResident, Sharer):
             return other
         dtype = self._data.dtype
         if dtype.kind == "b" and (kept := dtype_beside_mask(other)) is not None:
-            return as_variable_like(
-                other, ops.full((), 0, self, kept)
-            )  # `apply` converts the mask.
+            # `apply` converts the mask.
+            return as_variable_like(other, ops.full((), 0, self, kept))
         return coerced(other, dtype, self)
 
     def _bind(self, op: Op, operands: Sequence[Value]) -> Variable:

@@ -90,6 +90,7 @@ def conditions_of(
         if isinstance(size, torch.SymInt)
     }
     axes = {size.expr: axis for axis, size in reversed(sizes.items()) if size.expr.is_Symbol}
+    names = {each: sympy.Symbol("{}.shape[{}]".format(*axis)) for each, axis in axes.items()}
     known = next(iter(sizes.values())).shape_env if sizes else None
     for fact in dict.fromkeys(map(known.replace, facts)) if known else ():
         if not fact.free_symbols:
@@ -98,7 +99,6 @@ def conditions_of(
         alike = frozenset(axis for axis, size in sizes.items() if size.expr == symbol)
         if not others and not fact.subs(symbol, 1) and agrees_at_one(alike):
             term = Applied("Or", (term, Applied("Equality", (axes[symbol], 1))))
-        names = {each: sympy.Symbol("{}.shape[{}]".format(*axis)) for each, axis in axes.items()}
         yield Condition(term, str(fact.xreplace(names)))
 
 

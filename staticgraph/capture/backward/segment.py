@@ -228,7 +228,7 @@ class Segment(Creator):
             for position in tape.read_inputs[len(self.tape.read_inputs) :]:
                 inputs[position].data = seeds[position - len(self.inputs)].stored_array
             outputs = [made[number].node for number in derivative.outputs]
-            saved = [*self._as_saved(), *[computed[index] for index in derivative.saved]]
+            saved = arrays[: len(self.saved)] + [computed[index] for index in derivative.saved]
             child = Segment(tape, inputs, outputs, saved, derivative.scalars, ())
             child.parent = self
             self.children = (*[x for x in self.children if x() is not None], weakref.ref(child))
