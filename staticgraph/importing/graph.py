@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+MAX_FILE_BYTES = 2**31  # Protobuf's limit. External data has none.
 OF_SHAPE_ALONE = ("Shape", "Size")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from staticgraph.importing.reading import MAX_FILE_BYTES
+from staticgraph.importing.graph import MAX_FILE_BYTES
 
 MAX_NODES = 200_000
 MAX_CALL_DEPTH = 32

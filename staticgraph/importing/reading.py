@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from staticgraph.importing.graph import MAX_FILE_BYTES
 from staticgraph.importing.operators.table import DTYPES
 from staticgraph.ir import Array
 
-MAX_FILE_BYTES = 2**31  # Protobuf's limit. External data has none.
 _MAX_REREADS = 4  # Tensors may share external bytes, but not so as to fill the memory.
 
 

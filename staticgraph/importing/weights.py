@@ -8,9 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from staticgraph.importing.graph import OF_SHAPE_ALONE, Graph, Node
+from staticgraph.importing.graph import MAX_FILE_BYTES, OF_SHAPE_ALONE, Graph, Node
 from staticgraph.importing.operators import OPERATORS
-from staticgraph.importing.reading import MAX_FILE_BYTES
 from staticgraph.ir import Array
 
 _LAYER = {1: "weight", 2: "bias"}
