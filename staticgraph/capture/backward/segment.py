@@ -35,6 +35,7 @@ class Case(NamedTuple):
     wanted: tuple[int, ...]
     live: tuple[bool, ...] | None  # For double backprop: the outputs that somebody holds.
     tables: tuple[int, ...] = ()  # The inputs whose gradients may be rows.
+    strides: tuple[Any, ...] = ()  # For double backprop: they decide which reshapes are copies.
 
 
 class Tape:
@@ -56,6 +57,7 @@ class Tape:
             for signature, _, operands in template.steps
             if signature is not None and signature.op.runs_users_code
         ]
+        self.saved_count = len(template.stored(Store.SAVED))
         self.read_inputs = template.stored(Store.INPUT)
         takes = [x for step, _, x in template.steps if step is not None and type(step.op) is Take]
         large = {x[0] for x in takes if template.places[x[0]].spec.shape[0] >= FEWEST_ROWS}
@@ -81,7 +83,7 @@ class Tape:
     def _compile(
         self, arrays: list[Array], varying: tuple[int, ...], case: Case
     ) -> tuple[Run, list[Array], Any]:
-        given, wanted, live, as_rows = case
+        given, wanted, live, as_rows, _ = case
         scalars, taped = self.scalars.first, live is not None
         recorded = Pass(self.template, scalars, varying, arrays, given, wanted, taped, as_rows)
         if live is None:
@@ -93,10 +95,13 @@ class Tape:
             tape = Tape(derivative.template, derivative.scalars, self.cache, derivative.inherited)
             outcome = (derivative, tape)
         trace, numbers, tables = recorded.finish(outputs)
-        runner = self.cache.runner_for(Request(trace, numbers, arrays + tables))
+        runner = self.cache.runner_for(Request(trace, numbers, self.as_run(arrays) + tables))
         if runner is None:
             return partial(interpret, trace.graph(numbers)), tables, outcome
         return runner, tables + runner.scalars.arrays(numbers), outcome
+
+    def as_run(self, arrays: list[Array]) -> list[Array]:
+        return arrays[: self.saved_count] + list(map(_dense, arrays[self.saved_count :]))
 
     @cached_property
     def behind(self) -> list[set[int]]:
@@ -184,10 +189,10 @@ class Segment(Creator):
         self, wanted: list[int], gys: list[Value], taped: bool, as_rows: tuple[int, ...] = ()
     ) -> list[Value | None]:
         tape = self.tape
-        arrays = [*self._as_saved(), *[_dense(self.inputs[i].data) for i in tape.read_inputs]]
+        arrays = [*self._as_saved(), *[self.inputs[i].data for i in tape.read_inputs]]
         if taped:
             return self._taped_gradients(wanted, gys, arrays)
-        arrays += [_dense(gy) for gy in gys if gy is not None]
+        arrays = tape.as_run(arrays + [gy for gy in gys if gy is not None])
         arrays += [scalar_array(self.scalars[i], tape.scalar_dtypes[i]) for i in self.varying]
         given = tuple([None if gy is None else False for gy in gys])
         case = Case(given, tuple(wanted), None, as_rows)
@@ -207,15 +212,16 @@ class Segment(Creator):
         self, wanted: list[int], gys: list[Variable | None], arrays: list[Array]
     ) -> list[Variable | None]:
         seeds, live = [gy for gy in gys if gy is not None], self._live_outputs()
-        arrays += [_dense(gy.stored_array) for gy in seeds]
+        arrays += [gy.stored_array for gy in seeds]
         places = self.tape.template.outputs
         case = Case(
             tuple([None if gy is None else gy.requires_grad for gy in gys]),
             tuple(wanted),
             tuple([place in live for place in places]),
+            strides=tuple([array.strides for array in arrays]),
         )
         schedule, tables, (derivative, tape) = self.tape.backward(arrays, (), case)
-        computed = schedule(arrays + tables)
+        computed = schedule(self.tape.as_run(arrays) + tables)
         bases, made = [*[gy.stored_array for gy in seeds], *computed], []
         for base, views, requires_grad in derivative.results:
             array = bases[base]

@@ -145,6 +145,8 @@ def test_a_changing_number_reaches_second_gradients():
     [
         pytest.param(lambda x: x.T, id="view_of_the_seed"),
         pytest.param(lambda x: F.sin(x).reshape(2, 12).T, id="copy_of_the_seed"),
+        pytest.param(lambda x: F.sin(x).reshape(2, 12), id="reshaped_seed"),
+        pytest.param(lambda x: F.sin(x).reshape(12, 2).T, id="transposed_and_reshaped_seed"),
         pytest.param(F.sum, id="read_only_broadcast"),
         pytest.param(lambda x: F.scan(lambda h, row: (h * row, h), x[0], x)[0], id="last_carry"),
         pytest.param(lambda x: F.scan(lambda h, row: (h, h * row), x[0], x)[1], id="stack"),
@@ -153,9 +155,9 @@ def test_a_changing_number_reaches_second_gradients():
 def test_gradients_share_memory_with_their_seed_as_in_eager_mode(body):
     def observe(function):
         seen = []
-        for x in points(3):
+        for x, order in zip(points(4), "CFCF", strict=True):
             y = function(x)
-            seed = sg.Variable(np.full(y.shape, 0.5))
+            seed = sg.Variable(np.full(y.shape, 0.5, order=order))
             (first,) = sg.grad([y], [x], [seed], enable_double_backprop=True)
             loss = total([first])
             seed.array *= 3
