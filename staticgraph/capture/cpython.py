@@ -172,6 +172,10 @@ def raises_or_calls(frame: FrameType) -> bool:
     return opcode.startswith(("RAISE", "CALL", "PRECALL"))
 
 
+def stores_item(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "STORE_SUBSCR"
+
+
 def holders(container: Any, key: Any) -> int:
     """Count the references to `container[key]`, weak ones and the container's own included."""
     # An item is always passed as a new reference, which a local variable may not be.

@@ -43,6 +43,7 @@ class CheckRange(Op):
         return Spec(indices.shape, indices.dtype)
 
     def reference(self, indices: Any) -> Array:
+        _require_integers(indices)
         for extreme in (int(indices.min()), int(indices.max())) if indices.size else ():
             if not self.low <= extreme < self.high:
                 raise (also(IndexError, ValueError) if config.debug else IndexError)(

@@ -138,6 +138,24 @@ def lookup_by_a_0d_array_copies(fw, jit):
     return [seen, [snap(given(np.array(k))) for k in range(4)], table]
 
 
+@case(MAY_FALL_BACK)
+def numpy_refuses_floats_as_indices(fw, jit):
+    table = np.ones((3, 2))
+    uses = [
+        lambda i: table[i],
+        lambda i: table[:, i * 1],
+        lambda i: table[[i]],
+        lambda i: table.copy().__setitem__(i, 2),
+        lambda i: table.take(i),
+        lambda i: table.copy().put(i, 2),
+        lambda i: table.repeat(i[:1] + 1),
+        lambda i: fw.functions.sin(table)[i],
+        lambda i: (np.asarray(i, np.int32), np.array([i], np.int8), i.__array__(np.float32)),
+    ]
+    functions = [(jit(use), np.zeros(size)) for use in uses for size in (0, 2)]
+    return [attempt(f, index) for f, index in functions for _ in range(3)]
+
+
 @case(MUST_COMPILE)
 def captured_array_changes_before_backward(fw, jit):
     seen = []

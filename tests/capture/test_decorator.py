@@ -285,3 +285,15 @@ def test_a_large_results_base_gives_no_array_that_a_later_call_would_overwrite()
     base = double(np.ones(1024, np.float32)).base
     with pytest.raises(TypeError, match="use the array itself"):
         np.asarray(base)
+
+
+def test_an_empty_mask_that_numpy_would_misread_is_refused():
+    def select(x, convert):
+        zeros = np.zeros(x.shape)
+        zeros[x > 0] = 1
+        return zeros[convert(x > 0)]
+
+    empty = np.ones((0, 2))
+    with pytest.raises(IndexError, match=r"numpy\.asarray\(mask\)"):
+        sg.static_graph(lambda x: select(x, lambda mask: mask))(empty)
+    assert sg.static_graph(lambda x: select(x, np.asarray))(empty).shape == (0,)

@@ -15,7 +15,7 @@ NUMPY_ONLY = (
     "subclasses_of_arrays", "argument_has_an_equal_dtype", "cast_to_an_equal_dtype",
     "numpy_finds_arrays_in_any_sequence", "a_view_keeps_the_layout_that_its_base_had",
     "a_saved_view_outlasts_its_bases_shape", "a_view_outlasts_a_new_line_that_changes_its_base",
-    "a_count_outgrows_the_dtype_beside_it",
+    "a_count_outgrows_the_dtype_beside_it", "numpy_refuses_floats_as_indices",
 )  # fmt: skip
 CASES = [
     (module, name)

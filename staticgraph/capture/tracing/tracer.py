@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture.origins import called_by_user
-from staticgraph.capture.tracing import gpus, numpy_rules
+from staticgraph.capture.tracing import conversion, gpus, numpy_rules
 from staticgraph.capture.tracing.memory_order import as_numpy_lays_it
 from staticgraph.capture.tracing.numpy_rules import current
 from staticgraph.core.variable import Variable, apply
@@ -186,7 +186,11 @@ class Tracer(Operand):
         return dispatch(numpy_rules.FUNCTIONS.get(function), function, args, kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(read(self, keeps=not copy), dtype, copy=copy)
+        return conversion.as_array(self, read(self, keeps=not copy), dtype, copy, sys._getframe(1))
+
+    def __index__(self) -> int:
+        conversion.note_index(self, sys._getframe(1))
+        return operator.index(read(self, keeps=False))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self._acts_as, name):
@@ -412,7 +416,7 @@ _UNARY: dict[str, Any] = {
     "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,
 }  # fmt: skip
 _READERS: dict[str, Any] = {
-    "bool": bool, "int": int, "float": float, "complex": complex, "index": operator.index,
+    "bool": bool, "int": int, "float": float, "complex": complex,
     "repr": repr, "str": str, "format": format, "contains": operator.contains, "round": round,
     "divmod": divmod, "hash": hash, "trunc": math.trunc, "floor": math.floor, "ceil": math.ceil,
     "bytes": bytes, "rdivmod": lambda value, other: divmod(other, value),

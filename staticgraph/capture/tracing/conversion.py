@@ -1,0 +1,48 @@
+"""NumPy forgives more in what converts to an array than in an array, and a tracer converts."""
+
+from __future__ import annotations
+
+import threading
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture import cpython
+from staticgraph.errors import explained
+from staticgraph.support.arrays import Array
+
+_thread = threading.local()
+
+
+def _use(tracer: Any, caller: FrameType) -> tuple[int, int, int]:
+    return id(tracer), id(caller), caller.f_lasti
+
+
+def note_index(tracer: Any, caller: FrameType) -> None:
+    """NumPy tries an index as an integer, and only then as an array."""
+    _thread.index = _use(tracer, caller)
+
+
+def as_array(tracer: Any, real: Any, dtype: Any, copy: bool | None, caller: FrameType) -> Array:
+    """Answer `__array__` for a tracer whose value is `real`."""
+    if vars(_thread).pop("index", None) == _use(tracer, caller) and tracer.size == 0:
+        _check_empty_index(real, caller)
+    is_asked_by_name = "__array__" in (*caller.f_code.co_names, *caller.f_code.co_consts)
+    if type(real) is np.ndarray and not is_asked_by_name:
+        dtype = None  # NumPy then casts it, or refuses to, as `take` does with float indices.
+    return np.array(real, dtype, copy=copy)
+
+
+def _check_empty_index(index: Array, caller: FrameType) -> None:
+    """NumPy is about to take it for integers, as it does an empty list."""
+    if index.dtype.kind not in "biu":
+        raise IndexError("arrays used as indices must be of integer (or boolean) type")
+    if index.dtype.kind == "b" and index.ndim > 1 and not cpython.stores_item(caller):
+        raise IndexError(
+            explained(
+                "an empty mask of several axes cannot select from this array in a static_graph.",
+                cause="the mask is traced and the array is not, so NumPy would misread it.",
+                fix="index with numpy.asarray(mask).",
+            )
+        )
