@@ -10,10 +10,9 @@ of a word in the launch's table in its place. Only an open extent may be 0.
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from staticgraph_kernels.snapshot import Snapshot
@@ -404,11 +403,6 @@ Kernel = Map | Reduce | Contract | Cumulative | ScatterAdd | Put | Hash | Check
 """What every backend takes."""
 
 
-AnyKernel = TypeVar(
-    "AnyKernel", bound=Kernel | ScatterMap | Attention | Routine | Callback | Allreduce
-)
-
-
 def kept_axes(kernel: Map | Reduce | Contract | ScatterMap) -> list[int]:
     reduced = kernel.reduced if isinstance(kernel, Reduce) else ()
     return [axis for axis in range(len(kernel.shape)) if axis not in reduced]
@@ -429,135 +423,6 @@ def results_of(kernel: Kernel | ScatterMap | Attention | Routine | Callback | Al
     return (kernel.rows, kernel.width) if isinstance(kernel, ScatterAdd | ScatterMap) else ()
 
 
-class Reach(NamedTuple):
-    """Bytes of an operand that a kernel may touch."""
-
-    operand: int
-    first: Any
-    end: Any
-    extents: Shape = ()
-    """If one of these is 0, it touches none."""
-    premises: Shape = ()
-    """Otherwise `first` and `end` hold as long as none of these is negative."""
-
-
-def reaches(kernel: Kernel | ScatterMap | Attention | Routine | Allreduce) -> Iterator[Reach]:
-    if isinstance(kernel, Check):
-        yield Reach(0, 0, 1)
-    elif isinstance(kernel, Routine):
-        for number, (dtype, shape, _, _) in enumerate(kernel.operands):
-            if 0 not in shape:
-                yield Reach(number, 0, math.prod(shape) * itemsize(dtype), shape)
-        yield Reach(len(kernel.operands), 0, 1)
-    elif isinstance(kernel, Allreduce):
-        sizes = [kernel.elements * itemsize(kernel.dtype)] * 2 + [8 * kernel.handles, 8]
-        yield from (Reach(operand, 0, size) for operand, size in enumerate(sizes))
-    elif isinstance(kernel, Cumulative):
-        size = math.prod(extents := results_of(kernel)) * itemsize(kernel.dtype)
-        yield from (Reach(operand, 0, size, extents) for operand in (0, 1))
-    elif isinstance(kernel, ScatterAdd):
-        rows, width, count, dtype, index_dtype = kernel
-        yield Reach(0, 0, rows * width * itemsize(dtype), (rows, width))
-        yield Reach(1, 0, count * width * itemsize(dtype), (count, width), (rows - 1,))
-        yield Reach(2, 0, count * itemsize(index_dtype), (count,))
-    elif isinstance(kernel, Attention):
-        for name, grid in kernel.grids().items():
-            yield _reach(getattr(kernel, name), grid, range(len(grid)))
-    elif isinstance(kernel, Put):
-        yield from _reaches_of_put(kernel)
-    elif isinstance(kernel, Hash):
-        keys, slots = kernel
-        yield Reach(0, 0, 8 * (slots + keys), (keys,), (slots - keys - 1,))
-        yield Reach(1, 0, 8 * keys, (keys,))
-    else:
-        shape, body, kept = kernel.shape, kernel.body, frozenset(kept_axes(kernel))
-        for access, _ in body.stores:
-            if isinstance(kernel, ScatterMap):
-                size = math.prod(table := results_of(kernel)) * itemsize(access.dtype)
-                yield Reach(access.operand, 0, size, table)
-                yield Reach(access.operand, 0, size, shape, (kernel.rows - 1,))
-            else:
-                yield _reach(access, shape, kept)
-        for term, axes in zip(body.terms, body.axes(kept), strict=True):
-            if term.op == "lookup" and term.access is not None:
-                rows, pitch = term.detail
-                whole = term.access._replace(strides=(*term.access.strides, pitch))
-                reach = _reach(whole, (*shape, rows), kept | axes)
-                extents = tuple([shape[axis] for axis in kept | axes])
-                yield reach._replace(extents=extents, premises=(rows - 1,))
-            elif term.op == "load" and term.access is not None:
-                yield _reach(term.access, shape, kept)
-        if isinstance(kernel, Contract):
-            yield from _reaches_of_factors(kernel)
-
-
-def _reaches_of_factors(kernel: Contract) -> Iterator[Reach]:
-    b, grid = kernel.b, kernel.shape + kernel.depth
-    yield _reach(kernel.a, grid, range(len(grid)))
-    if kernel.panels:
-        (width, pitch), (*outer, columns) = kernel.panels, kernel.shape
-        b = b._replace(strides=(*b.strides, pitch))
-        grid = (*outer, width, *kernel.depth, ceil_div(columns, width))
-    yield _reach(b, grid, range(len(grid)))
-
-
-def _reaches_of_put(kernel: Put) -> Iterator[Reach]:
-    count, rows, pitches, source_pitch, (shape, body) = kernel
-    load, store = body.accesses()
-    for access, grid, steps in (store, rows, pitches), (load, (count,), (source_pitch,)):
-        whole = access._replace(strides=steps + access.strides)
-        premises = tuple([extent - 1 for extent in grid])
-        yield _reach(whole, grid + shape, ())._replace(extents=(count, *shape), premises=premises)
-    yield Reach(2, 0, 8 * count, (count,))
-
-
-def _reach(access: Access, grid: Shape, within: Container[int]) -> Reach:
-    """The access is made in loops over the axes `within`, and over those along which it moves."""
-    (low, high), size = access.span(grid), itemsize(access.dtype)
-    axes = enumerate(zip(grid, access.strides, strict=True))
-    extents = tuple([extent for axis, (extent, stride) in axes if stride != 0 or axis in within])
-    return Reach(access.operand, low * size, high * size, extents)
-
-
 def operand_count(kernel: Map | Reduce | Contract | ScatterMap) -> int:
     factors = (kernel.a, kernel.b) if isinstance(kernel, Contract) else ()
     return 1 + max(access.operand for access in (*kernel.body.accesses(), *factors))
-
-
-def operands_of(kernel: Kernel) -> int:
-    """Return how many operands a launch of any kernel has."""
-    return 1 + max(reach.operand for reach in reaches(kernel))
-
-
-def with_numbers(kernel: AnyKernel, change: Callable[[Any], Any]) -> AnyKernel:
-    """Return a kernel with each of its open numbers changed."""
-
-    def changed(field: Any) -> Any:
-        if isinstance(field, tuple):
-            return getattr(field, "_make", tuple)(map(changed, field))
-        return field if isinstance(field, int | bytes | None) or _is_name(field) else change(field)
-
-    return changed(kernel)
-
-
-def open_numbers(
-    kernel: Kernel | ScatterMap | Attention | Routine | Callback | Allreduce,
-) -> list[Any]:
-    found: list[Any] = []
-    with_numbers(kernel, found.append)
-    return list(dict.fromkeys(found))
-
-
-def _is_name(field: Any) -> bool:
-    return isinstance(field, str) and not field.startswith("%")
-
-
-def tabulated(kernel: AnyKernel) -> tuple[AnyKernel, list[Any]]:
-    """Return a kernel whose open numbers are the words `%size0`, `%size1`..., and those numbers."""
-    if isinstance(kernel, Routine):  # It is slow to compile, so all its sizes count as open.
-        names = map("%size{}".format, itertools.count())
-        forms = [x._replace(shape=tuple([next(names) for _ in x.shape])) for x in kernel.operands]
-        sizes = [size for operand in kernel.operands for size in operand.shape]
-        return kernel._replace(operands=tuple(forms)), sizes
-    words = {number: f"%size{i}" for i, number in enumerate(open_numbers(kernel))}
-    return with_numbers(kernel, words.get) if words else kernel, list(words)

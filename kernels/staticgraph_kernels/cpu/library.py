@@ -19,10 +19,10 @@ from staticgraph_kernels.description import (
     ScatterAdd,
     is_open,
     itemsize,
-    open_numbers,
 )
 from staticgraph_kernels.llvm import Index, Vector, module_text
 from staticgraph_kernels.rows import emit_insertion, row_copier, row_to_put
+from staticgraph_kernels.tabulating import open_numbers
 
 
 def emit_check() -> KernelText:

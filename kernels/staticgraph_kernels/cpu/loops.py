@@ -19,16 +19,9 @@ from staticgraph_kernels.body import (
 from staticgraph_kernels.cpu.frame import PARTS, Frame, KernelText, parts_for
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.streams import in_streams, with_taps_jammed
-from staticgraph_kernels.description import (
-    Map,
-    Reduce,
-    Store,
-    is_open,
-    itemsize,
-    open_numbers,
-    operand_count,
-)
+from staticgraph_kernels.description import Map, Reduce, Store, is_open, itemsize, operand_count
 from staticgraph_kernels.llvm import Index, Vector, constant, module_text, vector_type
+from staticgraph_kernels.tabulating import open_numbers
 
 _LONGEST_KEPT_ROW = 8192
 _ASSUMED_EXTENT = 17  # Of an open axis: neither long, nor divisible among threads.

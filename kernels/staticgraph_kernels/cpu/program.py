@@ -34,8 +34,8 @@ from staticgraph_kernels.description import (
     is_open,
     itemsize,
     results_of,
-    tabulated,
 )
+from staticgraph_kernels.tabulating import tabulated
 
 ARENA = 0
 """The base that stands for the arena. Argument i is base i + 1."""

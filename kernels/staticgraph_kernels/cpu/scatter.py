@@ -10,14 +10,9 @@ from staticgraph_kernels import elementwise
 from staticgraph_kernels.body import BodyEmitter, Point, clamped_row, cycles_per_vector
 from staticgraph_kernels.cpu.frame import PARTS, Frame, KernelText, parts_for
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.description import (
-    ScatterMap,
-    is_open,
-    itemsize,
-    open_numbers,
-    operand_count,
-)
+from staticgraph_kernels.description import ScatterMap, is_open, itemsize, operand_count
 from staticgraph_kernels.llvm import Index, module_text
+from staticgraph_kernels.tabulating import open_numbers
 
 _BLOCK, _SCANNED = 1024, 32
 _AHEAD = 4

@@ -18,8 +18,8 @@ from staticgraph_kernels.description import (
     is_open,
     itemsize,
     kept_axes,
-    open_numbers,
 )
+from staticgraph_kernels.tabulating import open_numbers
 
 STREAMS = 4
 _FEWEST_BYTES = 128 << 10

@@ -22,11 +22,10 @@ from staticgraph_kernels.description import (
     ceil_div,
     is_open,
     itemsize,
-    open_numbers,
-    reaches,
-    with_numbers,
 )
 from staticgraph_kernels.llvm import Function, Index
+from staticgraph_kernels.reach import reaches
+from staticgraph_kernels.tabulating import open_numbers, with_numbers
 
 _FMAS_IN_FLIGHT = 8
 _L1_WAY_BYTES = 4096

@@ -16,7 +16,6 @@ from staticgraph_kernels.cuda.loops import choose_teams, emit_loops
 from staticgraph_kernels.cuda.thread import THREADS, Gpu, Thread, power_of_two
 from staticgraph_kernels.cuda.tiling import Tile, as_matrices
 from staticgraph_kernels.description import (
-    AnyKernel,
     Check,
     Contract,
     Cumulative,
@@ -25,10 +24,9 @@ from staticgraph_kernels.description import (
     Put,
     ScatterAdd,
     ceil_div,
-    open_numbers,
     results_of,
-    with_numbers,
 )
+from staticgraph_kernels.tabulating import AnyKernel, open_numbers, with_numbers
 
 STOP, SERIAL, ADDRESSES = 0, 1, 16
 """Words of the call block. Kernels write only the first, which has a cache line to itself."""

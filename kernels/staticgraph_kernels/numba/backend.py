@@ -14,12 +14,13 @@ from staticgraph_kernels.cpu.frame import PARTS, SYMBOL, Frame
 from staticgraph_kernels.cpu.host import Cpu
 from staticgraph_kernels.cpu.jit import Compiled, Library
 from staticgraph_kernels.cpu.program import Generator
-from staticgraph_kernels.description import ceil_div, itemsize, operands_of
+from staticgraph_kernels.description import ceil_div, itemsize
 from staticgraph_kernels.llvm import Function
 from staticgraph_kernels.numba import product
 from staticgraph_kernels.numba.objects import OPTIONS, Jitted, call_numba, compiled_by_numba
 from staticgraph_kernels.numba.routines import compiling
 from staticgraph_kernels.numba.writing import WRITERS, Source, source_of
+from staticgraph_kernels.reach import operands_of
 from staticgraph_kernels.snapshot import Snapshot
 
 _LINE = 64

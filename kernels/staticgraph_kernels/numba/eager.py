@@ -13,8 +13,9 @@ from staticgraph_kernels.cpu.host import current_cpu
 from staticgraph_kernels.cpu.jit import Library
 from staticgraph_kernels.cpu.native import Header, Step
 from staticgraph_kernels.cpu.runtime import runtime
-from staticgraph_kernels.description import Routine, tabulated
+from staticgraph_kernels.description import Routine
 from staticgraph_kernels.numba.routines import DoesNotCompile, compile_routine, raise_failure
+from staticgraph_kernels.tabulating import tabulated
 
 __all__ = ["DoesNotCompile", "Launcher"]
 

@@ -10,7 +10,7 @@ from staticgraph.ir.families import Unsupported
 from staticgraph.ir.sizes import is_never_negative, is_symbolic
 from staticgraph.ir.verifier import MalformedGraph
 from staticgraph.support.arrays import Shape
-from staticgraph_kernels.description import Reach, reaches
+from staticgraph_kernels.reach import Reach, reaches
 
 
 class Bounds:

@@ -7,10 +7,11 @@ from staticgraph_kernels.cpu.attention.matrices import Matrices, is_wild
 from staticgraph_kernels.cpu.attention.task import Task
 from staticgraph_kernels.cpu.frame import PARTS, Frame, KernelText
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.description import Attention, open_numbers
+from staticgraph_kernels.description import Attention
 from staticgraph_kernels.llvm import (
     module_text,
 )
+from staticgraph_kernels.tabulating import open_numbers
 
 
 def emit_attention(kernel: Attention, cpu: Cpu) -> KernelText:

@@ -17,7 +17,8 @@ from staticgraph.compiler.schedule.binding import Binding
 from staticgraph.compiler.schedule.build import Schedule
 from staticgraph.compiler.schedule.steps import ReferenceCall, Repeat, Step
 from staticgraph.support.files import write_text
-from staticgraph_kernels.description import Attention, Contract, Map, Reduce, reaches
+from staticgraph_kernels.description import Attention, Contract, Map, Reduce
+from staticgraph_kernels.reach import reaches
 
 MAX_RUNS = 1000
 _FREE_TERMS = ("load", "constant", "index", "lookup", "product")

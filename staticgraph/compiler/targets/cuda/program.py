@@ -45,14 +45,8 @@ from staticgraph_kernels.cuda.blas import Gemm, GemmCall
 from staticgraph_kernels.cuda.device import Command, Device
 from staticgraph_kernels.cuda.ptx import ptx_of
 from staticgraph_kernels.cuda.thread import ALIGNMENT
-from staticgraph_kernels.description import (
-    Check,
-    Kernel,
-    ceil_div,
-    open_numbers,
-    tabulated,
-    with_numbers,
-)
+from staticgraph_kernels.description import Check, Kernel, ceil_div
+from staticgraph_kernels.tabulating import open_numbers, tabulated, with_numbers
 
 _SPINS = 2000
 _BLOCK_ALIGNMENT = 256

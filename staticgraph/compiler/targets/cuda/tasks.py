@@ -35,9 +35,9 @@ from staticgraph_kernels.description import (
     Term,
     ceil_div,
     itemsize,
-    open_numbers,
     typical,
 )
+from staticgraph_kernels.tabulating import open_numbers
 
 _LONGEST_LINE = 512
 _NARROW_RUN = 8  # Tensor cores are fastest on lines that start at multiples of 16 bytes.

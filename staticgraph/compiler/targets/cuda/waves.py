@@ -17,7 +17,8 @@ from staticgraph.compiler.targets.cuda.tasks import Task, tasks_for
 from staticgraph_kernels.cuda.blas import Gemm
 from staticgraph_kernels.cuda.launch import MAX_WORDS, assumed, block_count
 from staticgraph_kernels.cuda.thread import Gpu
-from staticgraph_kernels.description import Check, Contract, Map, Reduce, is_open, itemsize, reaches
+from staticgraph_kernels.description import Check, Contract, Map, Reduce, is_open, itemsize
+from staticgraph_kernels.reach import reaches
 
 Wave = list[Task]
 

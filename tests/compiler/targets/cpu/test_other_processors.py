@@ -10,7 +10,8 @@ from staticgraph.compiler.targets.cpu.executable import CpuTarget
 from staticgraph.ir.families import generalize, numbers_of
 from staticgraph_kernels.cpu import frame, jit, native
 from staticgraph_kernels.cpu.host import Cpu
-from staticgraph_kernels.description import Kernel, tabulated
+from staticgraph_kernels.description import Kernel
+from staticgraph_kernels.tabulating import tabulated
 from tests.compiler.random_graphs import RandomProgram, programs_of_changing_sizes, structure_of
 
 C_LIBRARY = {name + suffix for name in ("pow", "fmod", "sin", "cos", "erf") for suffix in ("", "f")}

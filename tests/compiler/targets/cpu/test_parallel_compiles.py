@@ -7,7 +7,8 @@ from staticgraph.compiler.targets.cpu.executable import CpuTarget
 from staticgraph_kernels.cache import DiskCache
 from staticgraph_kernels.cpu import jit
 from staticgraph_kernels.cpu.host import current_cpu
-from staticgraph_kernels.description import Kernel, tabulated
+from staticgraph_kernels.description import Kernel
+from staticgraph_kernels.tabulating import tabulated
 from tests.compiler.targets.cpu.test_other_processors import graphs
 
 
