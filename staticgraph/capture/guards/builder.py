@@ -207,6 +207,12 @@ class Walk(DefinitionWalk):
         makes_one = id(SimpleNamespace) in self.reached or self.mentions.takes_classes
         return len(set(names)) < len(names) or (makes_one and bool(names))
 
+    def name_of(self, value: Any) -> str:
+        """Return the expression by which a replay finds an object."""
+        if id(value) not in self.reached:
+            raise Impure(f"it uses a {type(value).__name__} whose origin cannot be checked")
+        return self.reached[id(value)][1].code
+
     @property
     def meets_real_arrays(self) -> bool:
         return any(array.ndim > 1 for array in self.compared.values())
