@@ -305,14 +305,6 @@ class Attention(NamedTuple):
     """Whether a row whose scores are all -inf has weights of 0, and not NaN."""
     rounds_to_bfloat16: bool
     """Whether weights and their gradients are rounded before each product."""
-    block: int
-    """How many queries are taken at once. It is a multiple of `panel`."""
-    panel: int
-    """The width of the microkernel's tile."""
-    pieces: int
-    """Into how many tasks a matrix's queries are cut. Each has its own gradients for the keys."""
-    slots: int
-    """How many threads the workspace has room for."""
     query: Access
     key: Access
     value: Access | None = None
@@ -331,7 +323,17 @@ class Attention(NamedTuple):
     query_gradient: Access | None = None
     key_gradient: Access | None = None
     value_gradient: Access | None = None
+    statistics: Access | None = None
+    """For each query: its peak score, its inverse total, and the mean gradient of its weights."""
     workspace: Access | None = None
+    block: int = 1
+    """How many queries are taken at once. It is a multiple of `panel`."""
+    panel: int = 1
+    """The width of the microkernel's tile."""
+    pieces: int = 1
+    """Into how many tasks a matrix's queries are cut. Each has its own gradients for the keys."""
+    slots: int = 0
+    """How many threads the workspace has room for."""
 
     def grids(self) -> dict[str, Shape]:
         """Return the extents of each array that it has."""
@@ -342,6 +344,7 @@ class Attention(NamedTuple):
             ("value",): (keys, features),
             ("bias", "allowed"): (queries, keys),
             ("gradient", "result"): (queries, features),
+            ("statistics",): (3, queries),
             ("key_gradient",): (self.pieces, keys, depth),
             ("value_gradient",): (self.pieces, keys, features),
         }

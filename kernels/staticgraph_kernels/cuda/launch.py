@@ -10,12 +10,13 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from staticgraph_kernels.cuda import library
+from staticgraph_kernels.cuda import attention, library
 from staticgraph_kernels.cuda.contract import emit_contract
 from staticgraph_kernels.cuda.loops import choose_teams, emit_loops
 from staticgraph_kernels.cuda.thread import THREADS, Gpu, Thread, power_of_two
 from staticgraph_kernels.cuda.tiling import Tile, as_matrices
 from staticgraph_kernels.description import (
+    Attention,
     Check,
     Contract,
     Cumulative,
@@ -27,6 +28,8 @@ from staticgraph_kernels.description import (
     results_of,
 )
 from staticgraph_kernels.tabulating import AnyKernel, open_numbers, with_numbers
+
+GpuKernel = Kernel | Attention
 
 STOP, SERIAL, ADDRESSES = 0, 1, 16
 """Words of the call block. Kernels write only the first, which has a cache line to itself."""
@@ -49,12 +52,12 @@ def argument_word(number: int, offset: int) -> int:
 
 
 class Part(NamedTuple):
-    kernel: Kernel
+    kernel: GpuKernel
     operands: tuple[Operand, ...]
     tile: Tile | None = None
     gated: bool = False
     """Whether it does nothing once a check has failed."""
-    likely: Kernel | None = None
+    likely: GpuKernel | None = None
     """If the kernel has open numbers, `assumed` of it. Their table is then its last operand."""
 
     def blocks(self, gpu: Gpu) -> int:
@@ -74,10 +77,12 @@ def assumed(kernel: AnyKernel) -> AnyKernel:
 
 
 @functools.lru_cache(maxsize=1024)
-def block_count(kernel: Kernel, tile: Tile | None, gpu: Gpu) -> int:
+def block_count(kernel: GpuKernel, tile: Tile | None, gpu: Gpu) -> int:
     if isinstance(kernel, Contract):
         assert tile is not None
         return math.prod(tile.grid(as_matrices(kernel)))
+    if isinstance(kernel, Attention):
+        return attention.block_count(kernel)
     if isinstance(kernel, Cumulative):
         return library.cumulative_blocks(kernel)
     if isinstance(kernel, ScatterAdd):
@@ -149,6 +154,8 @@ def _emit_part(thread: Thread, part: Part, pointers: list[str], call: str, gpu: 
         library.emit_put(thread, kernel, pointers)
     elif isinstance(kernel, Hash):
         library.emit_hash(thread, kernel, pointers)
+    elif isinstance(kernel, Attention):
+        attention.emit_attention(thread, kernel, pointers)
     elif isinstance(kernel, Contract):
         assert part.tile is not None
         emit_contract(thread, kernel, likely, part.tile, pointers)
@@ -156,7 +163,7 @@ def _emit_part(thread: Thread, part: Part, pointers: list[str], call: str, gpu: 
         emit_loops(thread, kernel, choose_teams(likely, gpu), pointers)
 
 
-def points_of(kernel: Kernel) -> list[Any]:
+def points_of(kernel: GpuKernel) -> list[Any]:
     """Return the counts that a kernel's flat indices run up to."""
     if isinstance(kernel, ScatterAdd):
         return [kernel.rows * kernel.width, kernel.updates * kernel.width]
@@ -164,6 +171,8 @@ def points_of(kernel: Kernel) -> list[Any]:
         return [kernel.rows * kernel.width]
     if isinstance(kernel, Put):
         return [math.prod(results_of(kernel)), math.prod(kernel.rows)]
+    if isinstance(kernel, Attention):
+        return [math.prod(kernel.batch) * length for length in (kernel.queries, kernel.keys)]
     if isinstance(kernel, Hash):
         return [kernel.slots]
     depth = kernel.depth if isinstance(kernel, Contract) else ()

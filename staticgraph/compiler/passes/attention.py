@@ -71,6 +71,11 @@ class Match:
     zeroes_empty_rows: bool = False
     rounds_to_bfloat16: bool = False
 
+    @property
+    def widths(self) -> list[Any]:
+        factors = [*self.factors.values(), *[use.other for use in self.uses.values()]]
+        return [factor.width for factor in factors]
+
 
 class _Mismatch(Exception):
     pass

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from staticgraph.compiler.executable import Rejected
+from staticgraph.compiler.passes.pipeline import replacing
 from staticgraph.compiler.schedule.binding import Binder, Binding
 from staticgraph.compiler.schedule.bounds import Bounds
 from staticgraph.compiler.schedule.build import make_schedule
@@ -26,6 +27,7 @@ from staticgraph.compiler.schedule.steps import (
     may_stop_after_communicating,
 )
 from staticgraph.compiler.target import Target
+from staticgraph.compiler.targets.cuda.attention import fuse_attention
 from staticgraph.compiler.targets.cuda.tasks import Task
 from staticgraph.compiler.targets.cuda.waves import (
     Wave,
@@ -43,9 +45,10 @@ from staticgraph.support.settings import allows_tf32, debugging
 from staticgraph_kernels.cuda import launch
 from staticgraph_kernels.cuda.blas import Gemm, GemmCall
 from staticgraph_kernels.cuda.device import Command, Device
+from staticgraph_kernels.cuda.launch import GpuKernel
 from staticgraph_kernels.cuda.ptx import ptx_of
 from staticgraph_kernels.cuda.thread import ALIGNMENT
-from staticgraph_kernels.description import Check, Kernel, ceil_div
+from staticgraph_kernels.description import Check, ceil_div
 from staticgraph_kernels.tabulating import open_numbers, tabulated, with_numbers
 
 _SPINS = 2000
@@ -55,6 +58,11 @@ _MOST_LAUNCHES = 20_000
 Places = Mapping[Buffer, tuple[Buffer, int]]
 """Where a loop's arguments lie in one pass."""
 Stretch = tuple[Any, range]
+
+
+class _Scheduling(Target):
+    def __init__(self) -> None:
+        self.early_passes = {"attention": replacing(fuse_attention)}
 
 
 class _DrivenLoop(NamedTuple):
@@ -78,7 +86,7 @@ class CudaProgram:
 
     def __init__(self, graph: Graph, sent: int, device: Device, symbols: Sequence[Size]) -> None:
         self.device, gpu, tf32 = device, device.gpu, allows_tf32()
-        steps = make_schedule(graph, Target()).steps
+        steps = make_schedule(graph, _Scheduling()).steps
         self.can_repeat = not may_stop_after_communicating(steps)
         self.waves = waves_for(steps, gpu, tf32)
         steps = [step for stage in stages_of(self.waves) for step in stage]
@@ -89,12 +97,12 @@ class CudaProgram:
         self.checks = sum(isinstance(step.work, Check) for step in steps)
         self.has_references = any(isinstance(step.work, ReferenceCall) for step in steps)
 
-        opened = [s for s in steps if isinstance(s.work, Kernel) and open_numbers(s.work)]
+        opened = [s for s in steps if isinstance(s.work, GpuKernel) and open_numbers(s.work)]
         bounds = Bounds(
             task.step for w in self.waves for task in w if type(task.step.work) is not Gemm
         )
         numbers: list[Any] = []
-        self._tables: dict[Kernel, int] = {}
+        self._tables: dict[GpuKernel, int] = {}
         for step in opened:
             bounds.require(
                 [launch.MOST_OPEN_POINTS - n for n in launch.points_of(step.work)], (), step
@@ -231,7 +239,7 @@ class CudaProgram:
             pairs.append((launch.Operand(False, 8), verdict))
             self._checks_placed += 1
         kernel, likely = task.step.work, None
-        if isinstance(kernel, Kernel) and kernel in self._tables:
+        if isinstance(kernel, GpuKernel) and kernel in self._tables:
             table = self._queue.call_address + 8 * (self._first_number + self._tables[kernel])
             pairs.append((launch.Operand(False, 8), table))
             kernel, likely = tabulated(kernel)[0], launch.assumed(kernel)

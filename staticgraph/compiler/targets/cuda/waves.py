@@ -17,7 +17,15 @@ from staticgraph.compiler.targets.cuda.tasks import Task, tasks_for
 from staticgraph_kernels.cuda.blas import Gemm
 from staticgraph_kernels.cuda.launch import MAX_WORDS, assumed, block_count
 from staticgraph_kernels.cuda.thread import Gpu
-from staticgraph_kernels.description import Check, Contract, Map, Reduce, is_open, itemsize
+from staticgraph_kernels.description import (
+    Attention,
+    Check,
+    Contract,
+    Map,
+    Reduce,
+    is_open,
+    itemsize,
+)
 from staticgraph_kernels.reach import reaches
 
 Wave = list[Task]
@@ -43,7 +51,7 @@ class _Touch(NamedTuple):
 
 def _touches(step: Step) -> Iterator[_Touch]:
     kernel = step.work
-    if isinstance(kernel, Repeat):
+    if isinstance(kernel, Repeat | Attention):
         yield from (_Touch(buffer, 0, math.inf, False) for buffer, _ in step.operands)
         yield from (_Touch(buffer, 0, math.inf, True) for buffer in step.results)
         return
@@ -120,7 +128,7 @@ def _weight(task: Task) -> int:
 def _runs_alone(task: Task, gpu: Gpu) -> bool:
     """A large kernel fills the GPU anyway, and should not have to share its registers."""
     work = task.step.work
-    if isinstance(work, Gemm | ReferenceCall | Repeat):
+    if isinstance(work, Attention | Gemm | ReferenceCall | Repeat):
         return True
     return block_count(assumed(work), task.tile, gpu) > _MOST_BLOCKS_PER_PROCESSOR * gpu.processors
 
