@@ -52,7 +52,7 @@ class Rollback:
         self._containers = [(x, x.copy()) for x in _changeable_containers(walk)]
         written = walk.compared.values() if walk.mentions.writes_arrays else ()
         self._arrays = [(array, array.copy()) for array in written]
-        self._config = vars(config).copy()
+        self._config, self._error_state = vars(config).copy(), cpython.error_state()
         self.variables: set[int] = set()  # The ids of those that change with no recorder told.
 
     def __call__(self) -> None:
@@ -75,6 +75,7 @@ class Rollback:
         states = recording.states.keys() & self._dicts.keys()
         refill_all([(recording.states[key], self._dicts[key]) for key in states])
         refill_all([*self._containers, (vars(config), self._config)])
+        cpython.restore_error_state(self._error_state)
         for array, before in self._arrays:
             if array.tobytes() != before.tobytes():
                 array[...] = before
