@@ -65,14 +65,23 @@ class SizeProgram:
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         if (key := self._key(function, operands)) not in self._results:
-            count = next(len(x._values) for x in operands if type(x) is TracedSize)
-            columns = [x._values if type(x) is TracedSize else [x] * count for x in operands]
-            first, *others = zip(*columns, strict=True)
-            values = function(*first), *[_attempted(function, row) for row in others]
+            values = _in_each_example(function, operands)
             result = self._results[key] = self._size(self._text(function, operands), values)
             self.may_round_otherwise |= function is operator.add and type(values[0]) is float
             self.may_round_otherwise |= function in _OF_SUMS and type(result) is int
         return self._results[key]
+
+    def call(self, function: Callable[..., Any], *operands: Any) -> TracedSize:
+        """Add a line whose result is no number. It is only for further lines, and `value_among`."""
+        result = TracedSize(self, _in_each_example(function, operands))
+        self._add(f"{result._name} = {self._text(function, operands)}")
+        self.sizes.append(result)
+        return result
+
+    def forget_results(self) -> None:
+        """Drop the examples of what `call` gave, since caches hold the program."""
+        for size in self.sizes:
+            size._values = size._values if type(size._values[0]) in _PLAIN else (None,)
 
     def decide(self, function: Callable[..., bool], *operands: Any) -> bool:
         if (key := self._key(function, operands)) not in self._results:
@@ -134,11 +143,18 @@ def _exactly(number: Any) -> Any:
     return type(number), number.hex() if type(number) is float else number
 
 
+def _in_each_example(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, ...]:
+    count = next(len(x._values) for x in operands if type(x) is TracedSize)
+    columns = [x._values if type(x) is TracedSize else [x] * count for x in operands]
+    first, *others = zip(*columns, strict=True)
+    return function(*first), *[_attempted(function, row) for row in others]
+
+
 def _attempted(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """Another example may have taken another branch, so this need not work for it."""
     try:
         return function(*operands)
-    except (ArithmeticError, TypeError, ValueError):
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         return None
 
 

@@ -7,6 +7,7 @@ import math
 import os
 import random
 import threading
+import tracemalloc
 import types
 import weakref
 
@@ -60,6 +61,20 @@ def infinite(sign):
     return sign * math.inf
 
 
+def written_after_a_view(x):
+    ones = np.ones(x.shape, np.float32)
+    view = ones[::-1]
+    ones[0] = len(x)
+    return F.sin(x) * view
+
+
+def raising_at_a_zero(x):
+    with np.errstate(divide="raise"):
+        inverse = 1 / np.full((len(x), 1), len(x) - 20, np.float32)
+    return F.sin(x) * inverse
+
+
+CAPTURED = rows(5)
 TENTHS = [0.1] * 10
 TABLE = sg.Variable(rows(25))
 RESIZED = {
@@ -84,9 +99,28 @@ RESIZED = {
     "a comparison": lambda x: F.cast(F.sin(x) * 99, np.int8) < len(x),
     "arrays": lambda x: F.sin(np.zeros_like(x) + x * max(len(x), 20)),
     "an integer that overflows": lambda x: (F.sin(x), (x > 0).astype(np.int8) * len(x)),
+    "a result's array": lambda x: F.sin(x).array,
+    "a detached result": lambda x: F.sin(x) * sg.Variable(F.cos(x).array),
+    "NumPy on a view": lambda x: F.sin(x) * (x > 0)[:, 1:2].astype(np.float32),
+    "NumPy on a transpose": lambda x: (x.T * 2)[:, 1:] + 1,
+    "a new array": lambda x: F.sin(x) + np.full(x.shape, len(x), np.float32),
+    "a triangle": lambda x: F.matmul(np.tril(np.ones((len(x), len(x)), np.float32), -1), x),
+    "positions": lambda x: F.sin(x) + np.sin(np.arange(len(x), dtype="f")[:, None] * CAPTURED[0]),
+    "positions and data": lambda x: (
+        F.sin(x) * (np.linspace(-1, 1, len(x))[:, None] < x).astype("f")
+    ),
+    "indices that run out": lambda x: F.sin(x) + F.embed_id(np.arange(len(x)), TABLE),
+    "a size that follows from values": lambda x: F.sin(x)[(i := np.arange(len(x)))[i % 3 == 0]],
+    "a new array that may not fit": lambda x: (np.ones(len(x) - 8), F.sin(x))[1],
+    "a new array, not copied": lambda x: F.sin(x) + np.ones(x.shape, "f").astype("f", copy=False),
 }
 FOLLOWED = {
-    "a new array": lambda x: F.sin(x) + np.ones(x.shape, np.float32),
+    "a new array as a result": lambda x: (F.sin(x), np.arange(len(x))),
+    "a new array in a Variable": lambda x: (F.sin(x), sg.Variable(np.ones(x.shape))),
+    "a new array that is written to": written_after_a_view,
+    "a new array's contents": lambda x: F.sin(x) * (1 + bool(np.arange(len(x)).sum() > 999)),
+    "a new array as an index": lambda x: F.sin(x) + CAPTURED[np.arange(len(x)) % 5],
+    "a new array's errors": raising_at_a_zero,
     "a list's item": lambda x: F.sin(x) * ([1] * 60 + [2] * 300)[len(x)],
     "a dictionary": lambda x: F.sin(x) * {64: 2}.get(len(x), 1),
     "a set": lambda x: F.sin(x) * (1 + (len(x) in {13, 64})),
@@ -117,6 +151,40 @@ def test_what_python_does_with_a_size_stays_right(name):
 @pytest.mark.parametrize("factors", [lambda n: [n / 10] * 11, lambda n: [n, *TENTHS]])
 def test_a_sum_of_products_is_rounded_as_for_plain_numbers(factors):
     compared(lambda x: (F.sin(x), math.floor(math.sumprod(factors(len(x)), [0] + [1.0] * 10))))
+
+
+def test_a_captured_operand_of_a_new_array_is_guarded():
+    scales = np.ones(4, np.float32)
+    f = compared(lambda x: F.sin(x) * (np.arange(len(x), dtype="f")[:, None] * scales))
+    assert skipped(f) > 5 and np.zeros is np._core.multiarray.zeros
+    scales[1] = 3
+    assert_same(snap(f.__wrapped__(rows(31))), snap(f(rows(31))))
+
+
+def test_a_later_backward_pass_reads_the_new_array_of_its_own_call():
+    def gradients(function):
+        xs = [sg.Variable(rows(size)) for size in SIZES]
+        return [snap(sg.grad([F.sum(y)], [x])) for x, y in [(x, function(x)) for x in xs]]
+
+    def weighted(x):
+        return F.sin(x) * (np.arange(len(x), dtype="f")[:, None] / len(x))
+
+    assert_same(gradients(weighted), gradients(f := sg.static_graph(weighted)))
+    assert skipped(f) > 5
+
+
+def test_large_new_arrays_are_not_kept():
+    f = sg.static_graph(lambda x: F.matmul(np.tri(len(x), dtype=np.float32), x))
+    tracemalloc.start()
+    try:
+        for size in range(600, 640):
+            f(rows(size))
+        gc.collect()
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        kept = sum(x.size for x in tracemalloc.take_snapshot().filter_traces([arrays]).traces)
+    finally:
+        tracemalloc.stop()
+    assert skipped(f) > 30 and kept < 4 * 600 * 600 * 4
 
 
 def test_variables_that_share_an_array_share_its_sizes():
@@ -180,7 +248,8 @@ def test_a_dry_run_that_stops_half_way_leaves_nothing_behind():
     def forward(xs):
         link.mode, scratch[0] = "busy", 1
         stack.append(1)
-        y = link(xs[0]) + np.ones(xs[0].shape, np.float32)
+        with np.errstate(divide="ignore"):
+            y = link(xs[0]) + math.log1p(len(xs[0]))
         link.mode, scratch[0] = "idle", 0
         stack.pop()
         return y
@@ -189,7 +258,7 @@ def test_a_dry_run_that_stops_half_way_leaves_nothing_behind():
     for size in WARM_UP:
         f(xs := [x := rows(size)])
         assert (link.mode, stack, scratch[0], xs[0] is x) == ("idle", [0], 0, True)
-        assert "len" not in globals()
+        assert "len" not in globals() and np.geterr()["divide"] == "warn"
     sg.explain(f, file=(text := io.StringIO()))
     assert "for each new shape: it gives a size to code that needs a plain" in text.getvalue()
 
@@ -253,7 +322,7 @@ def test_what_a_call_changes_for_a_time_does_not_stay_changed(name):
     @sg.static_graph
     def f(x):
         change(holder, True)
-        y = F.sin(x) + np.ones(x.shape, np.float32)
+        y = F.sin(x) + math.log1p(len(x))
         change(holder, False)
         return y
 
@@ -313,13 +382,13 @@ def test_no_handler_ever_sees_a_dry_run_stop(guard):
 
     def trying(x):
         try:
-            return F.sin(x) + np.ones(x.shape, np.float32)
+            return F.sin(x) + math.log1p(len(x))
         except BaseException:
             log.append(1)
 
     def suppressing(x):
         with contextlib.suppress(BaseException):
-            return F.sin(x) + np.ones(x.shape, np.float32)
+            return F.sin(x) + math.log1p(len(x))
         log.append(1)
 
     compared(trying if guard == "try" else suppressing)

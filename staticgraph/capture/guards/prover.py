@@ -57,6 +57,7 @@ class Shapes:
         self.replays: list[Replay] = []
         self.pause = Pause()
         self.stand_for_others = False  # Whether a proof for them may lead to one for any sizes.
+        self.take_tracers = True  # Whether they are worth watching, so that code may get tracers.
         # Where shapes keep changing, a proof pays only for those that recur.
         is_usual = rank == 0 or (rank == 1 and calls > 1)
         self._sightings_needed = 1 if is_usual else 2 if rank < 4 else 8
@@ -143,7 +144,7 @@ class Prover:
         )
         is_attempt = can_watch and is_worth_it and self._is_due() and only_watcher(undo)
         self._is_first_of_its_shapes = not shapes.replays
-        hands_out = can_watch and self.hands_out_tracers and not shapes.are_passing
+        hands_out = can_watch and self.hands_out_tracers and shapes.take_tracers
         recording.exposed = not (is_attempt or hands_out)
         arguments = {name: recording.lift_argument(x, name) for name, x in arguments.items()}
         kwargs = {name: recording.lift_argument(x, name) for name, x in kwargs.items()}

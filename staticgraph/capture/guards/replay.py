@@ -282,14 +282,18 @@ class Writer(Rebuilder):
                 raise Impure("it updates an array whose origin cannot be checked")
             elif id(array) in walk.state and id(array) not in walk.compared:
                 raise Impure("it writes to an array by way of another, and undoes that")
-            else:  # The call made it from values that are all guarded.
-                inputs.append(code.constant(duplicate(used.array())))
+            else:
+                inputs.append(self._made_input(used))
         for array in walk.unchecked.values():
             name = self.walk.name_of(array)
             code.require_identity(f"type({name})", type(array))
             code.miss_if(f"{name}.shape != {code.constant(array.shape)}")
             code.require_value(f"{name}.dtype", array.dtype)
         return inputs + [code.constant(array) for array in self.run.scalars]
+
+    def _made_input(self, used: TraceInput) -> Source:
+        """The call made it from values that are all guarded."""
+        return self.code.constant(duplicate(used.array()))
 
     def _run(self, inputs: list[Source]) -> None:
         schedule, code = self.run.schedule, self.code

@@ -51,6 +51,7 @@ class Attempt:
     def __init__(self, owner: Any, proved: Proved) -> None:
         self._owner, self._proved, self._dry = owner, proved, DryRun()
         self._undo = self._dry.undo
+        self._undo.append(self._dry.program.forget_results)
         self._undo += [self._dry.forget, functools.partial(refill_all, self._dry.given)]
 
     def end(self, keep: int = 0) -> None:
@@ -106,6 +107,7 @@ class Attempt:
         dry, undo, kept = self._dry, self._undo, len(self._undo)
         watcher = DryWatcher(dry, self._proved.coverage)
         cupy_calls.take_tracers(undo)
+        dry.sized.shadow_makers(undo)
         if gc.isenabled():  # Finalizers would pass for the call's own code.
             undo.append(gc.enable)
             gc.disable()

@@ -7,6 +7,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from staticgraph.capture.backward.segment import Tape, Tapes
 from staticgraph.capture.backward.tape_template import Stored, TapeTemplate
 from staticgraph.capture.cache import Cache, Structure
@@ -18,6 +20,7 @@ from staticgraph.ir.traced_sizes import TracedSize, value_among
 from staticgraph.support.arrays import Shape
 
 _BINDINGS = 64
+_KEPT_BYTES = 1 << 20  # Of the arrays that NumPy made for one binding.
 Resolve = Callable[[Any], Any]
 """Gives a traced size its value for some shapes, and leaves other numbers alone."""
 
@@ -46,7 +49,8 @@ class Binder:
             binding = self._bind(shapes)
         if binding is None:
             return None
-        self._bindings[shapes] = binding, uses
+        is_large = sum([x.nbytes for x in binding[3] if type(x) is np.ndarray]) > _KEPT_BYTES
+        self._bindings[shapes] = None if is_large else binding, uses
         if len(self._bindings) > _BINDINGS:
             self._bindings.popitem(last=False)
         self._calls, uses[0] = self._calls + 1, uses[0] + 1
@@ -57,7 +61,9 @@ class Binder:
 
     def _bind(self, shapes: tuple[Shape, ...]) -> tuple[Any, ...] | None:
         try:
-            if (values := self.sizes(*shapes)) is None:
+            with np.errstate(all="ignore"):
+                values = self.sizes(*shapes)
+            if values is None:
                 return None
             scalars = self._scalars(values)
             runner = self._cache.find(self._structure, tuple(self._numbers(values)), scalars)
@@ -65,7 +71,7 @@ class Binder:
                 return None
             extras = [make(functools.partial(value_among, values)) for make in self.makers]
             return runner, runner.executable.run, runner.scalars.arrays(scalars), extras
-        except ArithmeticError:  # Python will raise it again, at the user's line.
+        except Exception:  # Python will raise it again, at the user's line.
             return None
 
 

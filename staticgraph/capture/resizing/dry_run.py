@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture.guards.watcher import CoverageWatcher, Hook
+from staticgraph.capture.resizing.sized_arrays import SizedArrays
 from staticgraph.capture.tracing.call_recorder import MAX_ITEMS, CallRecording, is_record
 from staticgraph.capture.tracing.trace import Signature, Trace, type_token
 from staticgraph.capture.tracing.tracer import Tracer
@@ -52,6 +53,8 @@ class DryRun(CallRecording):
     def __init__(self) -> None:
         super().__init__()
         self.program = SizeProgram()
+        self.sized = SizedArrays(self, self.program)
+        self.fold = self.sized.fold
         self.resized: dict[int, Shape] = {}  # By the id of the real array.
         self.operands: dict[Signature, list[Any]] = {}  # Their types, to make it for other sizes.
         self.given: list[tuple[Any, Any]] = []  # Containers among the arguments, and their copies.

@@ -18,6 +18,7 @@ MAX_REPLAYS = 8
 _EXAMPLES = 8
 _FIRST_WAIT = 2
 _WAIT_FOR_ANOTHER_GRAPH = 32  # NumPy's work on the arguments would join the graph, at a compile.
+_PATIENCE = 16  # Calls that may be watched without leading to a replay.
 _PROOFS_IN_A_ROW = 3
 _BACK_OFF = 8
 
@@ -30,8 +31,15 @@ class Resizing:
         self.obstacle: str | None = None  # Why the last attempt failed.
         self._examples: deque[list[Shape]] = deque(maxlen=_EXAMPLES)
         self._followed, self._wait = 0, _FIRST_WAIT
+        self._patience = _PATIENCE
+
+    @property
+    def is_hopeful(self) -> bool:
+        """Whether calls on new shapes should record the graph that a replay would have."""
+        return self._patience > 0
 
     def note_shapes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._patience -= 1
         holders = holders_of_arrays((*args, *kwargs.values()))
         self._examples.append([array_in(holder).shape for holder in holders])
 
@@ -41,7 +49,8 @@ class Resizing:
 
     def is_due(self, computes_with_arguments: bool) -> bool:
         """Tell whether the next call is worth a proof, though its shapes may never come again."""
-        wait = max(self._wait, _WAIT_FOR_ANOTHER_GRAPH * computes_with_arguments)
+        needs_another_graph = computes_with_arguments and not self.is_hopeful
+        wait = max(self._wait, _WAIT_FOR_ANOTHER_GRAPH * needs_another_graph)
         if self._followed >= wait + _PROOFS_IN_A_ROW:
             self._followed, self._wait = 0, _BACK_OFF * wait
         return self._followed >= wait
@@ -65,4 +74,4 @@ class Resizing:
             self._wait *= _BACK_OFF ** (3 if self.obstacle == NEEDS_A_NUMBER else 1)
         else:
             self.replays, self.obstacle = [replay, *self.replays][:MAX_REPLAYS], None
-            self._wait *= _BACK_OFF // 2
+            self._wait, self._patience = self._wait * _BACK_OFF // 2, _PATIENCE

@@ -14,10 +14,13 @@ from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.guards.replay import Run, Writer
 from staticgraph.capture.resizing.binding import Binder, Resolve
 from staticgraph.capture.resizing.dry_run import DryRun
+from staticgraph.capture.tracing.inputs import TraceInput
 from staticgraph.capture.tracing.tracer import view_of
 from staticgraph.ir.numbering import map_op
 from staticgraph.ir.op import Op
 from staticgraph.ir.traced_sizes import TracedSize, example_of
+
+_STRIDES = "it depends on the strides of an array of changing size"
 
 
 class ResizingWriter(Writer):
@@ -48,7 +51,7 @@ class ResizingWriter(Writer):
         elif array.flags.c_contiguous:
             self.code.miss_if(f"not {name}.flags.c_contiguous")
         else:
-            raise Impure("it depends on the strides of an array of changing size")
+            raise Impure(_STRIDES)
 
     def _inputs(self) -> list[Source]:
         walk, code, shapes = self.walk, self.code, []
@@ -63,6 +66,21 @@ class ResizingWriter(Writer):
         code.miss_if("binding is None")
         code.lines.append("schedule, run, scalars, extras = binding")
         return [*inputs, Source("*scalars")]
+
+    def _made_input(self, used: TraceInput) -> Source:
+        array = used.tracer._real
+        if id(array) not in self.recording.sized.lines:
+            return super()._made_input(used)
+        return Source(self._build(array, is_private=True))
+
+    def _build(self, value: Any, is_private: bool) -> str:
+        if (line := self.recording.sized.lines.get(id(value))) is None:
+            return super()._build(value, is_private)
+        if not is_private:
+            raise Impure("it hands out an array that NumPy made from its sizes")
+        if id(value) in self.recording.reshaped and not value.flags.c_contiguous:
+            raise Impure(_STRIDES)
+        return self._for_each_size(lambda resolve: resolve(line))
 
     def _for_each_size(self, make: Callable[[Resolve], Any]) -> str:
         self.binder.makers.append(make)

@@ -7,7 +7,7 @@ import operator
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,7 @@ class ArrayRecording:
     """Records one call. A subclass says how the pending operations are run."""
 
     is_export = False
+    fold: Callable[..., Tracer | None] | None = None  # It gets first refusal of NumPy's calls.
     keeps_state = False
     """Whether an export is for a frozen model, which can write to part of an array."""
     closed = True  # What remains when a finished call has dropped all its attributes.

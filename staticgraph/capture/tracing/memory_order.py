@@ -5,7 +5,6 @@ The trace's values are all in C order, so such a result is recorded as a transpo
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,22 +12,33 @@ import numpy as np
 
 from staticgraph.ir import ops
 from staticgraph.ir.movement import inverse_axes
+from staticgraph.ir.numbering import map_op
 from staticgraph.ir.op import suspended
+from staticgraph.ir.traced_sizes import example_of
 from staticgraph.support.tree import leaves, map_leaves
 
 
 def laid_out(tracer: Any) -> Any:
-    """Return an array with a tracer's shape and strides, and note that those have mattered."""
+    """Return an array with a tracer's shape and strides, and note that those have mattered.
+
+    Traced sizes take their example. They are at least 2, so they cannot reorder the strides.
+    """
     views = []
     while tracer._base is not None:
         views.append(tracer._signature.op)
         tracer = tracer._base
-    shape = tuple(map(operator.index, tracer.shape))  # The strides tell these, so none is traced.
+    shape = tuple(map(example_of, tracer.shape))
     array = np.zeros(shape, tracer.dtype) if tracer._real is None else tracer._real
     tracer._recorder.reshaped.add(id(array))
     for view in reversed(views):
-        array = view.reference(array)
+        array = map_op(view, example_of).reference(array)
     return array
+
+
+def _at_example(value: Any) -> Any:
+    if type(value) is slice:
+        return slice(*map(example_of, (value.start, value.stop, value.step)))
+    return example_of(value)
 
 
 def as_numpy_lays_it(result: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -40,7 +50,7 @@ def as_numpy_lays_it(result: Any, on_real: Callable[..., Any], args: Any, kwargs
 
     def example(value: Any) -> Any:
         if type(value) is not kind or value.__class__ in (int, float):
-            return value.__class__(0) if type(value) is kind else value
+            return value.__class__(0) if type(value) is kind else _at_example(value)
         return laid_out(value)
 
     def is_in_c_order(value: Any) -> bool:

@@ -311,6 +311,8 @@ def read(value: Any, keeps: bool = True) -> Any:
 def dispatch(rule: Any, on_real: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Record by `rule` if it can. Otherwise NumPy does the work, or raises its own error."""
     recorder: Any = slot.recorder
+    if recorder and recorder.fold and (folded := recorder.fold(on_real, args, kwargs)) is not None:
+        return folded
     if rule and recorder and not recorder.plain and _suits_devices(rule, args, kwargs):
         written = len(recorder.written)
         try:

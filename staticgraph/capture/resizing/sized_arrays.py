@@ -1,0 +1,118 @@
+"""Arrays that NumPy makes from sizes alone, as in `np.arange(len(x))[:, None] % 7`.
+
+A real call computes them at once, and its graph takes them as inputs. A dry run makes them lines of
+its size program, so that a replay computes them for each new size with the same calls of NumPy.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture.origins import Origin, is_constant, origin_of_file
+from staticgraph.capture.tracing.array_recorder import ArrayRecording, is_liftable
+from staticgraph.capture.tracing.trace import type_token
+from staticgraph.capture.tracing.tracer import Tracer
+from staticgraph.ir.op import slot
+from staticgraph.ir.traced_sizes import SizeProgram, TracedSize, computed, example_of
+from staticgraph.support.arrays import Array
+
+_MAKERS = ("arange", "eye", "full", "identity", "linspace", "ones", "tri", "zeros")
+"""They take no array through which NumPy would tell of the call."""
+
+
+class _Unfoldable(Exception):
+    pass
+
+
+class SizedArrays:
+    def __init__(self, recording: ArrayRecording, program: SizeProgram) -> None:
+        self._recording, self._program = recording, program
+        self.lines: dict[int, TracedSize] = {}  # What computes each, by the id of its example.
+
+    def shadow_makers(self, undo: list[Callable[[], Any]]) -> None:
+        names = vars(np)
+        undo.append(functools.partial(names.update, own := {x: names[x] for x in _MAKERS}))
+        names.update({name: self._shadow(function) for name, function in own.items()})
+
+    def _shadow(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def taking_sizes(*args: Any, **kwargs: Any) -> Any:
+            origin = origin_of_file(sys._getframe(1).f_code.co_filename)
+            is_ours = slot.recorder is self._recording and origin in (Origin.USER, Origin.FRAMEWORK)
+            tracer = self.fold(function, args, kwargs) if is_ours else None
+            return function(*args, **kwargs) if tracer is None else tracer
+
+        return taking_sizes
+
+    def fold(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Tracer | None:
+        """Return the result of a call whose operands all follow from sizes, or are constants."""
+        operands: list[TracedSize] = []
+        try:
+            arguments = self._filler((args, kwargs), operands)
+        except _Unfoldable:
+            return None
+        if not operands:
+            return None
+
+        def call(*values: Any) -> Array:
+            args, kwargs = arguments(values)
+            return function(*args, **kwargs)
+
+        self._recording.check_error_state()
+        with self._recording.unwatched(), np.errstate(all="ignore"):
+            return self._tracer_of(self._program.call(call, *operands))
+
+    def _filler(self, value: Any, operands: list[TracedSize]) -> Callable[[Any], Any]:
+        """Return what rebuilds a value from those of its `operands`, which this collects."""
+        kind = type(value)
+        if kind is TracedSize or (kind is Tracer and id(value._real) in self.lines):
+            place = len(operands)
+            operands.append(value if kind is TracedSize else self.lines[id(value._real)])
+            return lambda values: values[place]
+        if kind is dict:
+            named = {key: self._filler(item, operands) for key, item in value.items()}
+            return lambda values: {key: fill(values) for key, fill in named.items()}
+        if kind in (list, tuple, slice):
+            items = (value.start, value.stop, value.step) if kind is slice else value
+            parts = [self._filler(item, operands) for item in items]
+            make = (lambda bounds: slice(*bounds)) if kind is slice else kind
+            return lambda values: make([fill(values) for fill in parts])
+        if kind is np.ndarray and is_liftable(value) and value.flags.c_contiguous:
+            value = _locked(value.copy())
+        elif kind is Tracer or not (is_constant(value) or kind is type):
+            raise _Unfoldable
+        return lambda _: value
+
+    def _tracer_of(self, line: TracedSize) -> Tracer:
+        array, program = example_of(line), self._program
+        if type(array) is not np.ndarray or not is_liftable(array) or not array.shape:
+            program.refuse("NumPy makes more of its sizes than an ordinary array")
+        _locked(array)  # A write then ends the attempt.
+        program.decide(_is_like, line, _form_of(array))
+        if id(array) in self.lines:  # It was an operand, and may not be so for other sizes.
+            program.decide(operator.is_, line, self.lines[id(array)])
+            return self._recording.lifted[id(array)]
+        self.lines[id(array)] = line
+        tracer = self._recording.lift(array, shared=False)
+        tracer.shape = tuple([computed(np.size, line, axis) for axis in range(array.ndim)])
+        tracer._type = type_token(tracer.shape, array.dtype)
+        return tracer
+
+
+def _locked(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+def _form_of(array: Array) -> tuple[Any, ...]:
+    return type(array), array.ndim, array.dtype, array.flags.c_contiguous
+
+
+def _is_like(array: Array, form: tuple[Any, ...]) -> bool:
+    return _form_of(array) == form
