@@ -154,6 +154,13 @@ def while_lines(code: CodeType) -> set[int | None]:
     return {x.positions and x.positions.lineno for x in jumps if x.argval not in heads}
 
 
+def only_calls(code: CodeType, name: str) -> bool:
+    """Tell whether a function loads a global only to call it. Such a load pushes a NULL too."""
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    loads = [(x, then) for x, then in pairs if x.opname == "LOAD_GLOBAL" and x.argval == name]
+    return all("NULL" in x.argrepr and then.opname != "LOAD_ATTR" for x, then in loads)
+
+
 def has_handlers(code: CodeType) -> bool:
     """Tell whether a function has an `except` or a `finally`."""
     pairs = itertools.pairwise([step.opcode for step in instructions(code)])

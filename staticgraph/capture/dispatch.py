@@ -190,7 +190,7 @@ class StaticFunction(Decoration):
             self._count_hits()
             hits, self._hits_in_a_row = self._hits_in_a_row, 0
         resizing = self.resizing
-        resizing.note_shapes(args, kwargs)
+        resizing.note_call(args, kwargs, hits)
         shapes.take_tracers = not shapes.are_passing or resizing.is_hopeful
         shapes.stand_for_others = shapes.are_passing and resizing.is_due(
             self.prover.hands_out_tracers

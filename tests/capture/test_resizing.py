@@ -74,7 +74,16 @@ def raising_at_a_zero(x):
     return F.sin(x) * inverse
 
 
-CAPTURED = rows(5)
+def written_for_a_time(x):
+    (table,) = ALIASES
+    before, table[0, 0] = float(table[0, 0]), 5
+    y = F.sin(x)[:25] * (CAPTURED[: len(x)] * 2)
+    table[0, 0] = before
+    return y
+
+
+CAPTURED = rows(25)
+ALIASES = [CAPTURED]
 TENTHS = [0.1] * 10
 TABLE = sg.Variable(rows(25))
 RESIZED = {
@@ -112,6 +121,13 @@ RESIZED = {
     "indices that run out": lambda x: F.sin(x) + F.embed_id(np.arange(len(x)), TABLE),
     "a size that follows from values": lambda x: F.sin(x)[(i := np.arange(len(x)))[i % 3 == 0]],
     "a new array that may not fit": lambda x: (np.ones(len(x) - 8), F.sin(x))[1],
+    "a new array, converted": lambda x: F.sin(x) + np.array(np.asarray(np.ones(x.shape)), "f"),
+    "a captured table": lambda x: F.sin(x) * CAPTURED[None][0, : len(x)] * CAPTURED[1],
+    "a captured row, repeated": lambda x: F.sin(x) + np.tile(CAPTURED[0], (len(x), 1)),
+    "conversions": lambda x: F.sin(x)[: int(len(x) * 0.7)] / float(len(x) + 1) * float("2"),
+    "math": lambda x: F.sin(x) * math.sqrt(len(x)) * math.log(len(x) - 4, 3),
+    "padding": lambda x: F.pad(F.sin(x), ((0, 70 - len(x)), (1, 0)), "constant"),
+    "global pooling": lambda x: F.max_pooling_nd(F.sin(x).T[None], len(x)),
     "a new array, not copied": lambda x: F.sin(x) + np.ones(x.shape, "f").astype("f", copy=False),
 }
 FOLLOWED = {
@@ -120,6 +136,8 @@ FOLLOWED = {
     "a new array that is written to": written_after_a_view,
     "a new array's contents": lambda x: F.sin(x) * (1 + bool(np.arange(len(x)).sum() > 999)),
     "a new array as an index": lambda x: F.sin(x) + CAPTURED[np.arange(len(x)) % 5],
+    "int as a class": lambda x: F.sin(x) * int(len(x) / 2) * isinstance(len(x), int),
+    "a captured table that is written to": written_for_a_time,
     "a new array's errors": raising_at_a_zero,
     "a list's item": lambda x: F.sin(x) * ([1] * 60 + [2] * 300)[len(x)],
     "a dictionary": lambda x: F.sin(x) * {64: 2}.get(len(x), 1),
@@ -159,6 +177,40 @@ def test_a_captured_operand_of_a_new_array_is_guarded():
     assert skipped(f) > 5 and np.zeros is np._core.multiarray.zeros
     scales[1] = 3
     assert_same(snap(f.__wrapped__(rows(31))), snap(f(rows(31))))
+
+
+def test_a_captured_table_may_be_replaced_or_written_to():
+    def observe(jit):
+        holder, seen = types.SimpleNamespace(table=rows(99)), []
+        f = jit(lambda x: F.sin(x) * holder.table[: len(x)])
+        for size in range(5, 40):
+            y = f(x := sg.Variable(rows(size)))
+            if size == 25:
+                old, holder.table = holder.table, holder.table.copy()
+                old[1] = 0
+            holder.table[0] += size == 30
+            seen.append(snap([y, sg.grad([F.sum(y)], [x])]))
+        return seen, f
+
+    seen, f = observe(sg.static_graph)
+    assert_same(observe(plain)[0], seen)
+    assert skipped(f) > 10
+
+
+def test_a_step_that_returns_an_array_compiles_one_family():
+    f = sg.static_graph(lambda x: F.sum(F.sin(x)).array)
+    for size in range(5, 60):
+        f(rows(size))
+    assert sg.stats(f).traces == 2 and sg.stats(f).followed < 5
+
+
+def test_explain_blames_no_read_where_there_is_none(capsys):
+    f = sg.static_graph(lambda x: F.sum(F.sin(x) * math.log1p(len(x))).array)
+    for size in range(5, 60):
+        f(rows(size))
+    sg.explain(f)
+    text = capsys.readouterr().out
+    assert "needs a plain number" in text and "reads the contents" not in text
 
 
 def test_a_later_backward_pass_reads_the_new_array_of_its_own_call():

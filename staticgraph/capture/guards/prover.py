@@ -212,7 +212,7 @@ class Prover:
         if walk or not recording.exposed:  # Otherwise any look at an array counts as a read.
             self.finding = finding or self.finding
             self._obstructed = self._obstructed + 1 if _is_lasting(finding) else 0
-        else:
+        elif not (self.hands_out_tracers and _is_read(finding)):
             self.finding = self.finding or finding
         if proof is None:
             return None

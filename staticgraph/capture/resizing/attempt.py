@@ -21,6 +21,7 @@ from staticgraph.capture.origins import differs
 from staticgraph.capture.resizing.binding import Binder, tape_at
 from staticgraph.capture.resizing.dry_run import DryRun, DryWatcher, array_in, holders_of_arrays
 from staticgraph.capture.resizing.rollback import Rollback, refill_all
+from staticgraph.capture.resizing.shadows import shadow_functions
 from staticgraph.capture.resizing.writer import ResizingWriter
 from staticgraph.capture.tracing import cupy_calls
 from staticgraph.core import fields
@@ -48,8 +49,10 @@ class Proved(NamedTuple):
 class Attempt:
     """`end` must follow `run`, and may be repeated if it is itself interrupted."""
 
-    def __init__(self, owner: Any, proved: Proved) -> None:
+    def __init__(self, owner: Any, proved: Proved, shadows_captured: bool) -> None:
         self._owner, self._proved, self._dry = owner, proved, DryRun()
+        self._shadows_captured = shadows_captured
+        self.has_captured = False  # Whether the call reaches arrays that are not state.
         self._undo = self._dry.undo
         self._undo.append(self._dry.program.forget_results)
         self._undo += [self._dry.forget, functools.partial(refill_all, self._dry.given)]
@@ -80,7 +83,7 @@ class Attempt:
         if not _OPERATORS.isdisjoint(walk.mentions.users_attributes):
             raise Impure("it calls an operator's method, which would decline a traced size")
         self._lift_state(walk, len(examples))
-        result = self._call(arguments, kwargs)
+        result = self._call(walk, arguments, kwargs)
         if dry.program.may_round_otherwise and _may_sum(walk):
             raise Impure("it may give sizes to a sum, which rounds plain floats in its own way")
         return self._replay(walk, result)
@@ -103,11 +106,15 @@ class Attempt:
             dry.lift_entries(vars(link), [name])
         dry.enter_arguments()
 
-    def _call(self, arguments: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, walk: Walk, arguments: dict[str, Any], kwargs: dict[str, Any]) -> Any:
         dry, undo, kept = self._dry, self._undo, len(self._undo)
         watcher = DryWatcher(dry, self._proved.coverage)
         cupy_calls.take_tracers(undo)
+        shadow_functions(self._proved.coverage, undo)
         dry.sized.shadow_makers(undo)
+        self.has_captured = bool(walk.compared)
+        if self._shadows_captured:
+            dry.sized.shadow_captured(walk, undo)
         if gc.isenabled():  # Finalizers would pass for the call's own code.
             undo.append(gc.enable)
             gc.disable()

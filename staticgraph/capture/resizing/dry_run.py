@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.capture.guards.watcher import CoverageWatcher, Hook
+from staticgraph.capture.guards.watcher import CoverageWatcher
 from staticgraph.capture.resizing.sized_arrays import SizedArrays
 from staticgraph.capture.tracing.call_recorder import MAX_ITEMS, CallRecording, is_record
 from staticgraph.capture.tracing.trace import Signature, Trace, type_token
@@ -138,42 +138,9 @@ class DryRun(CallRecording):
 
 
 class DryWatcher(CoverageWatcher):
-    """Stops the call before a line that is not expected, and has `len` give traced sizes."""
+    """Stops the call before a line that is not expected."""
 
     recording: DryRun
 
     def _surprise(self, frame: FrameType) -> None:
         self.recording.distrust()
-
-    def _hook_for(self, frame: FrameType) -> Hook:
-        if "len" in frame.f_code.co_names and "len" not in frame.f_globals:
-            self._spied.append((frame.f_globals, "len"))
-            frame.f_globals["len"] = _LEN
-        return super()._hook_for(frame)
-
-
-class _Len:
-    """Passes for `len`, which itself would insist on an int."""
-
-    __slots__ = ()
-    __class__ = property(lambda self: type(len))  # type: ignore[assignment]
-
-    def __call__(self, value: Any, /) -> Any:
-        is_ours = type(value) is Tracer or getattr(type(value), "__len__", None) is Variable.__len__
-        array = array_in(value) if is_ours else None
-        return array.shape[0] if type(array) is Tracer and array.shape else len(value)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is len
-
-    def __hash__(self) -> int:
-        return hash(len)
-
-    def __repr__(self) -> str:
-        return repr(len)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(len, name)
-
-
-_LEN = _Len()

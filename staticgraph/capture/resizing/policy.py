@@ -18,7 +18,7 @@ MAX_REPLAYS = 8
 _EXAMPLES = 8
 _FIRST_WAIT = 2
 _WAIT_FOR_ANOTHER_GRAPH = 32  # NumPy's work on the arguments would join the graph, at a compile.
-_PATIENCE = 16  # Calls that may be watched without leading to a replay.
+_PATIENCE = 16  # Calls in a row that may be watched, which is slow, without leading to a replay.
 _PROOFS_IN_A_ROW = 3
 _BACK_OFF = 8
 
@@ -31,15 +31,16 @@ class Resizing:
         self.obstacle: str | None = None  # Why the last attempt failed.
         self._examples: deque[list[Shape]] = deque(maxlen=_EXAMPLES)
         self._followed, self._wait = 0, _FIRST_WAIT
-        self._patience = _PATIENCE
+        self._patience, self._shadows_captured = _PATIENCE, False
 
     @property
     def is_hopeful(self) -> bool:
         """Whether calls on new shapes should record the graph that a replay would have."""
         return self._patience > 0
 
-    def note_shapes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._patience -= 1
+    def note_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], hits: int) -> None:
+        """Note a followed call, which comes after so many replays."""
+        self._patience = _PATIENCE if hits and self.replays else self._patience - 1
         holders = holders_of_arrays((*args, *kwargs.values()))
         self._examples.append([array_in(holder).shape for holder in holders])
 
@@ -56,7 +57,9 @@ class Resizing:
         return self._followed >= wait
 
     def learn(self, owner: Any, proved: Proved, arguments: dict[str, Any], kwargs: Any) -> None:
-        attempt, self._followed = Attempt(owner, proved), 0
+        """A captured array can do more than its tracer, so it gets one only after a failure."""
+        attempt = Attempt(owner, proved, self._shadows_captured)
+        self._followed = 0
         try:
             try:
                 replay = attempt.run(arguments, kwargs, list(self._examples))
@@ -69,9 +72,14 @@ class Resizing:
             if debugging("retrace"):
                 traceback.print_exc()
             is_explained = isinstance(error, Escaped | Impure)
-            self.obstacle = str(error) if is_explained else "it needs its sizes as plain numbers"
+            self.obstacle = str(error) if is_explained else NEEDS_A_NUMBER
+            needs_a_number = self.obstacle == NEEDS_A_NUMBER
+            if needs_a_number and attempt.has_captured and not self._shadows_captured:
+                self._shadows_captured = True
+                return
             # What code does with a size is in its lines, and so will hardly change.
-            self._wait *= _BACK_OFF ** (3 if self.obstacle == NEEDS_A_NUMBER else 1)
+            self._wait *= _BACK_OFF ** (3 if needs_a_number else 1)
+            self._patience = self._patience if self.replays else 0
         else:
             self.replays, self.obstacle = [replay, *self.replays][:MAX_REPLAYS], None
-            self._wait, self._patience = self._wait * _BACK_OFF // 2, _PATIENCE
+            self._wait *= _BACK_OFF // 2

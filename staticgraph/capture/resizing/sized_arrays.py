@@ -14,7 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from staticgraph.capture.guards.builder import Walk
 from staticgraph.capture.origins import Origin, is_constant, origin_of_file
+from staticgraph.capture.resizing.shadows import Undo, shadow
+from staticgraph.capture.tracing.aliasing import have_distinct_owners
 from staticgraph.capture.tracing.array_recorder import ArrayRecording, is_liftable
 from staticgraph.capture.tracing.trace import type_token
 from staticgraph.capture.tracing.tracer import Tracer
@@ -22,8 +25,8 @@ from staticgraph.ir.op import slot
 from staticgraph.ir.traced_sizes import SizeProgram, TracedSize, computed, example_of
 from staticgraph.support.arrays import Array
 
-_MAKERS = ("arange", "eye", "full", "identity", "linspace", "ones", "tri", "zeros")
-"""They take no array through which NumPy would tell of the call."""
+_MAKERS = "arange array asarray eye full identity linspace ones tri zeros"
+"""NumPy does not hand these over to a tracer."""
 
 
 class _Unfoldable(Exception):
@@ -35,10 +38,31 @@ class SizedArrays:
         self._recording, self._program = recording, program
         self.lines: dict[int, TracedSize] = {}  # What computes each, by the id of its example.
 
-    def shadow_makers(self, undo: list[Callable[[], Any]]) -> None:
-        names = vars(np)
-        undo.append(functools.partial(names.update, own := {x: names[x] for x in _MAKERS}))
-        names.update({name: self._shadow(function) for name, function in own.items()})
+    def shadow_makers(self, undo: Undo) -> None:
+        for name in _MAKERS.split():
+            shadow(vars(np), name, self._shadow(getattr(np, name)), undo)
+
+    def shadow_captured(self, walk: Walk, undo: Undo) -> None:
+        """Put tracers in place of globals and attributes, so that `table[:n]` folds too."""
+        if not have_distinct_owners(*walk.compared.values()):
+            return  # One could be written to through another.
+        tracers = {
+            key: self._captured(array, walk, undo)
+            for key, array in walk.compared.items()
+            if key not in walk.state and _is_ordinary(array) and array.base is None
+        }
+        tables = [ran.globals for ran in walk.mentions.coverage.functions.values()]
+        for table in [*tables, *[vars(holder) for holder, _ in walk.tables]]:
+            for name, value in list(table.items()):
+                if id(value) in tracers:
+                    shadow(table, name, tracers[id(value)], undo)
+
+    def _captured(self, array: Array, walk: Walk, undo: Undo) -> Tracer:
+        """The program holds a view, through which a later backward pass sees later writes."""
+        walk.code.require_identity(walk.name_of(array), array)
+        undo.append(functools.partial(array.setflags, write=array.flags.writeable))
+        view = _locked(array).view()
+        return self._tracer_of(self._program.call(lambda _: view, self._program.sizes[0]))
 
     def _shadow(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -83,15 +107,15 @@ class SizedArrays:
             parts = [self._filler(item, operands) for item in items]
             make = (lambda bounds: slice(*bounds)) if kind is slice else kind
             return lambda values: make([fill(values) for fill in parts])
-        if kind is np.ndarray and is_liftable(value) and value.flags.c_contiguous:
-            value = _locked(value.copy())
+        if kind is np.ndarray and is_liftable(value):
+            value = _locked(value.copy("K"))
         elif kind is Tracer or not (is_constant(value) or kind is type):
             raise _Unfoldable
         return lambda _: value
 
     def _tracer_of(self, line: TracedSize) -> Tracer:
         array, program = example_of(line), self._program
-        if type(array) is not np.ndarray or not is_liftable(array) or not array.shape:
+        if not _is_ordinary(array):
             program.refuse("NumPy makes more of its sizes than an ordinary array")
         _locked(array)  # A write then ends the attempt.
         program.decide(_is_like, line, _form_of(array))
@@ -103,6 +127,10 @@ class SizedArrays:
         tracer.shape = tuple([computed(np.size, line, axis) for axis in range(array.ndim)])
         tracer._type = type_token(tracer.shape, array.dtype)
         return tracer
+
+
+def _is_ordinary(value: Any) -> bool:
+    return type(value) is np.ndarray and is_liftable(value) and bool(value.shape)
 
 
 def _locked(array: Array) -> Array:

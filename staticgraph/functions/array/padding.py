@@ -21,6 +21,7 @@ from staticgraph.ir import ops
 from staticgraph.ir.movement import Assemble
 from staticgraph.support import unpatched
 from staticgraph.support.arrays import Array, array_module
+from staticgraph.support.tree import leaves
 
 __all__ = ["pad", "pad_sequence", "transpose_sequence"]
 
@@ -80,6 +81,10 @@ def pad(x: VariableLike, pad_width: Any, mode: str, **keywords: Any) -> Variable
 
 def _pairs(name: str, setting: Any, x: Variable) -> list[Any]:
     """Return a setting's value before and after each axis."""
+    rows = setting if isinstance(setting, list | tuple) else ()
+    pairs = [list(row) for row in rows if isinstance(row, list | tuple) and len(row) == 2]
+    if len(pairs) == len(rows) == x.ndim > 0 and all(isinstance(n, int) for n in leaves(pairs)):
+        return pairs  # NumPy would refuse a traced size.
     try:
         return np.broadcast_to(setting, (x.ndim, 2)).tolist()
     except ValueError:

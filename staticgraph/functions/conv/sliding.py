@@ -32,7 +32,8 @@ Other = TypeVar("Other", bound="Sliding")
 
 def per_axis(value: Any, rank: int, what: str, least: int = 1) -> Shape:
     """Return one integer for each of `rank` spatial axes."""
-    sizes = tuple(map(as_index, value if hasattr(value, "__len__") else (value,) * rank))
+    is_one = isinstance(value, int) or not hasattr(value, "__len__")
+    sizes = tuple(map(as_index, (value,) * rank if is_one else value))
     if len(sizes) != rank or min(sizes) < least:
         raise ShapeError(
             f"{what} is invalid.",
