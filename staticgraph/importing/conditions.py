@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from staticgraph.ir.traced_sizes import computed
 from staticgraph.support.arrays import Shape
 
-FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add, "Mul": operator.mul, "Pow": operator.pow, "Max": max, "Min": min,
     "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv, "Mod": operator.mod,
     "PythonMod": operator.mod, "IntTrueDiv": operator.truediv, "Equality": operator.eq,
     "Unequality": operator.ne, "StrictLessThan": operator.lt, "LessThan": operator.le,
     "StrictGreaterThan": operator.gt, "GreaterThan": operator.ge, "And": lambda a, b: a and b,
-    "Or": lambda a, b: a or b,
+    "Or": lambda a, b: a or b, "FloatTrueDiv": operator.truediv, "FloatPow": operator.pow,
+    "PowByNatural": operator.pow, "ToFloat": float, "TruncToInt": math.trunc, "RoundToInt": round,
+    "FloorToInt": math.floor, "CeilToInt": math.ceil, "OpaqueUnaryFn_sqrt": math.sqrt, "Abs": abs,
+    "Not": operator.not_,
 }  # fmt: skip
 """By their names in SymPy, which is what PyTorch reasons about sizes with."""
 
@@ -38,10 +43,20 @@ class Condition(NamedTuple):
     text: str
 
 
-def value_of(term: Term, shapes: Mapping[str, Shape]) -> Any:
+def holds(term: Term, shapes: Mapping[str, Shape]) -> bool:
+    try:
+        return bool(_value_of(term, shapes))
+    except ZeroDivisionError:
+        return False
+
+
+def _value_of(term: Term, shapes: Mapping[str, Shape]) -> Any:
     if isinstance(term, Axis):
         return shapes[term.port][term.axis]
     if isinstance(term, Applied):
-        operands = [value_of(operand, shapes) for operand in term.operands]
-        return functools.reduce(FUNCTIONS[term.function], operands)
+        operands = [_value_of(operand, shapes) for operand in term.operands]
+        function = FUNCTIONS[term.function]
+        return (
+            functools.reduce(function, operands) if operands[1:] else computed(function, *operands)
+        )
     return term

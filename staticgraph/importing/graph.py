@@ -39,6 +39,8 @@ def _allows(declared: int | str | range | None, size: int) -> bool:
 def _shown(size: int | str | range | None) -> str:
     if type(size) is not range:
         return "?" if size is None else str(size)
+    if len(size) == 1:
+        return str(size.start)
     return f"{size.start} or more" if size.stop == sys.maxsize else f"{size.start} to {size[-1]}"
 
 

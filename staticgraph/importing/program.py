@@ -20,7 +20,7 @@ import numpy as np
 from staticgraph.core.recording import Immutable
 from staticgraph.core.variable import Variable, as_variable, distinct
 from staticgraph.errors import ShapeError, explained
-from staticgraph.importing.conditions import Condition, value_of
+from staticgraph.importing.conditions import Condition, holds
 from staticgraph.importing.graph import OF_SHAPE_ALONE, Graph, Node, Port
 from staticgraph.importing.operators import OPERATORS
 from staticgraph.importing.operators.control import Subgraph
@@ -197,7 +197,7 @@ class Program(Immutable):
         inputs = [_checked(port, x) for port, x in zip(self.ports, given, strict=True)]
         shapes = {name: x.shape for name, x in zip(names, inputs, strict=True)}
         for term, text in self._conditions:
-            if not value_of(term, shapes):
+            if not holds(term, shapes):
                 raise ShapeError(
                     f"the model was imported for sizes with {text}.",
                     cause=f"it received {shapes}, for which the module takes another branch.",

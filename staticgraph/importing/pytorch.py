@@ -19,9 +19,13 @@ from staticgraph.importing.loading import import_model
 from staticgraph.importing.model import ImportedModel
 from staticgraph.importing.preparing import take_tensors
 from staticgraph.importing.reading import TensorReader
+from staticgraph.ir import Array
+from staticgraph.support.configuration import no_backprop_mode
 from staticgraph.support.tree import leaves, map_leaves
 
 _ROUNDING = 1e-5
+_MISTRANSLATION = 1e-2
+"""Of the largest magnitude in a result. Rounding stays below it, even in deep models."""
 
 
 def import_module(module: Any, examples: Sequence[Any], named: Mapping[str, Any]) -> ImportedModel:
@@ -31,6 +35,7 @@ def import_module(module: Any, examples: Sequence[Any], named: Mapping[str, Any]
             raise ModuleNotFoundError(message, name=package)
     import torch
 
+    from staticgraph.importing.torch_rewriting import TRANSLATED
     from staticgraph.importing.torch_watching import conditions_of, watching
 
     name = type(module).__name__
@@ -52,13 +57,14 @@ def import_module(module: Any, examples: Sequence[Any], named: Mapping[str, Any]
         if isinstance(x, torch.Tensor):
             shapes[x] = dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO)
     try:
-        with _evaluating(module), watching(module) as facts:
+        with _evaluating(module), watching(module) as notes:
             program = torch.onnx.export(
                 module,
                 args,
                 kwargs=kwargs,
                 dynamic_shapes=shapes.dynamic_shapes(module, args, kwargs),
                 dynamo=True,
+                custom_translation_table=TRANSLATED,
                 optimize=False,  # It would merge weights, and lose their names.
                 verbose=False,
             )
@@ -66,11 +72,22 @@ def import_module(module: Any, examples: Sequence[Any], named: Mapping[str, Any]
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         fix = "change the module until torch.onnx.export takes it; its report is above."
         raise UnsupportedModel(explained(f"PyTorch cannot export {name}.", cause, fix)) from error
+    exported = program.exported_program
+    changed = exported.graph_signature.buffers_to_mutate.values()
+    notes.losses.update(
+        [f"the update of the buffer {key}: make it an argument and a result" for key in changed]
+    )
+    if notes.losses:
+        cause = "PyTorch's exporter drops" + "".join(
+            f"\n           {x}" for x in sorted(notes.losses)
+        )
+        fix = "change the module as each line says."
+        raise UnsupportedModel(explained(f"{name} cannot be imported.", cause, fix))
     proto, weights = program.model_proto, dict(module.named_parameters(remove_duplicate=False))
     tensors = take_tensors(proto, TensorReader(None))
     trained = {key: weight.requires_grad for key, weight in weights.items()}
-    exported = program.exported_program
     model = import_model(proto, tensors, name, parameters=trained, ranges=_ranges(exported))
+    _require_agreement(module, model, args, kwargs)
 
     @functools.cache
     def agrees_at_one(axes: frozenset[Axis]) -> bool:
@@ -82,9 +99,13 @@ def import_module(module: Any, examples: Sequence[Any], named: Mapping[str, Any]
             port = next(ports)
             return x[tuple([slice(1 if (port, i) in axes else None) for i in range(x.ndim)])]
 
-        return _agree(module, model, *map_leaves(cut, (args, kwargs)))
+        smaller = map_leaves(cut, (args, kwargs))
+        try:
+            return not _difference(model, smaller, _results(module, *smaller), _ROUNDING)
+        except Exception:  # The module may refuse such sizes.
+            return False
 
-    model._program = model._program.under(conditions_of(facts, exported, agrees_at_one))
+    model._program = model._program.under(conditions_of(notes.facts, exported, agrees_at_one))
     return model
 
 
@@ -100,22 +121,49 @@ def _evaluating(module: Any) -> Iterator[None]:
             each.training = is_training
 
 
-def _agree(module: Any, model: ImportedModel, args: Any, kwargs: Any) -> bool:
+def _results(module: Any, args: Any, kwargs: Any) -> list[Array]:
+    """Return what the module gives, in the exporter's order."""
     import torch
 
-    def arrays_in(tree: Any) -> list[Any]:
-        return [x.numpy(force=True).copy() for x in leaves(tree) if isinstance(x, torch.Tensor)]
+    args, kwargs = map_leaves(lambda x: x.clone() if torch.is_tensor(x) else x, (args, kwargs))
+    # With gradients, as it was traced: without, some layers take a path that gives other padding.
+    with _evaluating(module), torch.enable_grad(), torch.random.fork_rng([]):
+        found = torch.utils._pytree.tree_leaves(module(*args, **kwargs))
+    return [torch.as_tensor(y).numpy(force=True) for y in found if y is not None]
 
+
+def _difference(model: ImportedModel, examples: Any, wanted: list[Array], tolerance: float) -> str:
+    """Say how the model fails to give the `wanted` results, if it does."""
+    inputs = [x.numpy(force=True) for x in leaves(examples) if hasattr(x, "numpy")]
     try:
-        ours = [y.array for y in leaves(model(*arrays_in((args, kwargs))))]
-        with _evaluating(module):
-            theirs = arrays_in(module(*args, **kwargs))
-        return all(
-            a.shape == b.shape and np.allclose(a, b, 0, _ROUNDING * abs(b * 1.0).max(initial=0))
-            for a, b in zip(ours, theirs, strict=True)
-        )
-    except Exception:  # Either may refuse such sizes.
-        return False
+        with no_backprop_mode(), np.errstate(all="ignore"):
+            results = [y.array for y in leaves(model(*inputs))]
+    except Exception as error:
+        return " ".join([str(error).partition("\n")[0], *getattr(error, "__notes__", ())])
+    for place, (a, b) in enumerate(zip(results, wanted, strict=True)):
+        if a.shape != b.shape:
+            return f"result {place} has the shape {a.shape}, and the module's {b.shape}."
+        margin = tolerance * abs(b[np.isfinite(b)] * 1.0).max(initial=0)
+        if not np.allclose(a, b, 0, margin, equal_nan=True):
+            return f"result {place} differs by {abs(a * 1.0 - b).max():.2g}."
+    return ""
+
+
+def _require_agreement(module: Any, model: ImportedModel, args: Any, kwargs: Any) -> None:
+    """The exporter ignores some arguments, such as an LSTM's `proj_size`, without a word."""
+    if any(
+        node.kind.startswith(("Random", "Dropout")) for node in model._program.graph.all_nodes()
+    ):
+        return
+    try:
+        wanted = _results(module, args, kwargs)
+    except Exception:  # Examples need only have the right shapes.
+        return
+    if cause := _difference(model, (args, kwargs), wanted, _MISTRANSLATION):
+        summary = f"the exported {type(module).__name__} does not give the module's results."
+        fix = "import its parts to find the call that differs, and write that another way. "
+        fix += "If it sorts, give examples without ties."
+        raise UnsupportedModel(explained(summary, f"on the examples, {cause}", fix))
 
 
 def _ranges(exported: Any) -> dict[tuple[str, int], range]:

@@ -68,8 +68,12 @@ def _wrapping(function: Callable[..., Any]) -> Callable[..., Sizes | None]:
 
 
 def _divide(a: Sizes, b: Sizes) -> Sizes | None:
-    are_natural = all([n >= 0 for n in a.items]) and all([n > 0 for n in b.items])
-    return _each(operator.floordiv)(a, b) if are_natural else None
+    towards_zero = _each(lambda n, by: n // by if n >= 0 else -(-n // by))
+    return towards_zero(a, b) if all([n > 0 for n in b.items]) else None
+
+
+def _modulo(a: Sizes, b: Sizes, fmod: int = 0) -> Sizes | None:
+    return _each(operator.mod)(a, b) if not fmod and all([n > 0 for n in b.items]) else None
 
 
 def _gather(x: Sizes, indices: Sizes, axis: int = 0) -> Sizes | None:
@@ -119,6 +123,7 @@ _RULES: dict[str, Callable[..., Sizes | None]] = {
     "Mul": _wrapping(operator.mul),
     "Neg": _wrapping(operator.neg),
     "Div": _divide,
+    "Mod": _modulo,
     "Max": _each(lambda *items: max(items)),
     "Min": _each(lambda *items: min(items)),
     "Equal": _each(operator.eq, BOOL),

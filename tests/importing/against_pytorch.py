@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import transformers as hf
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import staticgraph as sg
 import staticgraph.functions as F
@@ -299,6 +300,70 @@ def check_branches():
     assert error_of(model(x).array, shortcut(torch.tensor(x))) < TOLERANCE
 
 
+def assert_matches(model, module, x):
+    """In the result, and in the gradient of each parameter."""
+    model.cleargrads()
+    module.zero_grad()
+    y, wanted = model(x), module(torch.tensor(x))
+    F.sum(F.sin(y)).backward()
+    wanted.sin().sum().backward()
+    assert error_of(y.array, wanted) < TOLERANCE
+    for path, parameter in model.namedparams():
+        theirs = module.get_parameter(path[1:].replace("/", "."))
+        assert error_of(parameter.grad, theirs.grad) < TOLERANCE, path
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, gy: -gy)
+
+
+def check_what_the_exporter_drops():
+    """It is kept, or else refused by name."""
+    padded, ids = nn.Embedding(3, 2, padding_idx=-1), np.int64([[0, 2, 1], [2, 2, 0]])
+    assert_matches(sg.from_torch(padded, ids), padded, ids)
+    for call in [
+        lambda layer, x: checkpoint(layer, x * layer.weight[0], use_reentrant=True),
+        lambda layer, x: layer(x).squeeze(1)[:, : -(-x.shape[1] // 2)],
+    ]:
+        module = Calling(nn.Linear(16, 4), call)
+        model = sg.from_torch(module, *vectors(0))
+        for size in range(2):
+            assert_matches(model, module, *vectors(size))
+
+    def losing(layer, x):
+        layer.calls += 1
+        (y := layer(x) * layer.calls).register_hook(torch.neg)
+        smoothed = nn.functional.cross_entropy(y, y.argmax(1), label_smoothing=0.1)
+        return Reversed.apply(y) * (y + 1).detach_() + smoothed
+
+    module = Calling(nn.Linear(16, 4), losing)
+    module.inner.register_buffer("calls", torch.zeros(()))
+    lost = "(?s)backward hook.*detach_.*label_smoothing.*of Reversed.*buffer inner.calls"
+    with np.testing.assert_raises_regex(sg.onnx.UnsupportedModel, lost):
+        sg.from_torch(module, *vectors(0))
+    with np.testing.assert_raises_regex(sg.onnx.UnsupportedModel, "result 0 differs"):
+        sg.from_torch(nn.AvgPool2d(2, divisor_override=1), *images(0))
+
+
+def check_assumed_sizes():
+    """PyTorch's own functions branch on sizes too, and `int` and `range` fix them."""
+    for call, allowed in [
+        (lambda _, x: nn.functional.adaptive_avg_pool2d(x[None], 2), [6]),
+        (lambda _, x: x.split(4, 1)[-1], [5, 6, 7, 8]),
+        (lambda _, x: sum(x[:, i] for i in range(x.shape[1] // 2)), [6, 7]),
+        (lambda _, x: x * int(x.shape[1] ** 0.5), [4, 5, 6, 7, 8]),
+    ]:
+        module = Calling(None, call)
+        model = sg.static_graph(sg.from_torch(module, np.ones((4, 6), np.float32)))
+        for length in range(2, 12):
+            x = rng.standard_normal((4, length), np.float32)
+            if length in allowed:
+                assert error_of(model(x).array, module(torch.tensor(x))) < TOLERANCE
+            else:
+                np.testing.assert_raises(sg.ShapeError, model, x)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
@@ -310,6 +375,8 @@ def main():
     check_from_torch()
     check_no_grad()
     check_branches()
+    check_what_the_exporter_drops()
+    check_assumed_sizes()
     with tempfile.TemporaryDirectory() as folder:
         for name in args.models:
             for way in args.ways:
