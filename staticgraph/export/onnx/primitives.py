@@ -13,9 +13,9 @@ import numpy as np
 from staticgraph.export.onnx.builder import Builder, element_type, translates
 from staticgraph.export.patterns import concatenation_axis
 from staticgraph.functions.math import linalg
-from staticgraph.ir import Node, Shape, Value, indexed, movement, ops, reductions, sources
+from staticgraph.ir import Node, Shape, Value, indexed, movement, ops, puts, reductions, sources
 from staticgraph.ir import elementwise as e
-from staticgraph.ir.boxes import Box, Span, length, spaced, whole_box
+from staticgraph.ir.boxes import Box, Span, box_shape, length, spaced, whole_box
 from staticgraph.ir.sizes import is_symbolic, smaller
 from staticgraph.ir.spec import BOOL, INDEX
 
@@ -318,6 +318,21 @@ def _row_numbers(b: Builder, indices: Node, rows: int) -> str:
 @translates(indexed.Take)
 def _take(b: Builder, node: Node, table: str, indices: str) -> str:
     return b.emit("Gather", table, _row_numbers(b, node.inputs[1], node.inputs[0].shape[0]))
+
+
+@translates(puts.Put)
+def _put(b: Builder, node: Any, x: str, values: str, rows: str = "") -> str:
+    op = node.op
+    if node.inputs[1].size == 0:
+        return x
+    places = _sliced(b, b.reshape(b.ramp(node.size), node.shape), op.box, node.shape)
+    if op.axes:
+        extents, row = op.split(box_shape(op.box))
+        count = math.prod(extents)
+        places = b.reshape(b.transpose(places, [*op.axes, *op.other_axes]), [count, *row])
+        places = b.emit("Gather", places, _row_numbers(b, node.inputs[2], count))
+    flat = [b.reshape(each, [-1]) for each in (x, places, values)]
+    return b.reshape(b.emit("ScatterElements", *flat), node.shape)
 
 
 @translates(indexed.ScatterAdd)

@@ -42,7 +42,7 @@ def test_every_primitive_has_a_translation():
     bases = {base for op in ir.op.OPS.values() for base in op.__bases__}
     primitives = [op for op in public if op not in bases and op.name != "input"]
     primitives = [op for op in primitives if op.kind is not ir.Kind.COMPOSITE]
-    primitives = [op for op in primitives if op.__module__ != puts.__name__]  # No export has any.
+    primitives = [op for op in primitives if op is not puts.LastEqual]  # Only GPUs need it.
     assert len(primitives) > 40
     assert [op.name for op in primitives if op not in builder.RULES] == []
 
