@@ -1,4 +1,4 @@
-"""Finds attention, layer normalization and GELU where an exporter wrote them in pieces.
+"""Finds attention, layer normalization, GELU and log-sigmoid that were exported in pieces.
 
 Only the last node of a pattern is replaced. The others stay if anything else reads them.
 """
@@ -32,7 +32,7 @@ class Patterns:
         """Return one node for the pattern that ends with this one, or else this one."""
         self._makers[node.outputs[0]] = node
         finders = {"Mul": self._gelu, "Div": self._gelu, "Add": self._layer_norm}
-        find = (finders | {"MatMul": self._attention}).get(node.kind)
+        find = (finders | {"MatMul": self._attention, "Log": self._log_sigmoid}).get(node.kind)
         for kind, inputs, attributes in find(node.outputs[0]) if find else ():
             node = self._makers[node.outputs[0]] = Node(
                 kind, inputs, node.outputs, attributes, node.name
@@ -104,6 +104,11 @@ class Patterns:
                 is_polynomial = linear == x and self._is_term(cubic, 0.044715, x, 3)
                 if is_polynomial and _is_near(scale, math.sqrt(2 / math.pi)):
                     yield "tanh"
+
+    def _log_sigmoid(self, y: str) -> Iterator[Any]:
+        """In pieces, it is -inf below -104, and so is a cross entropy that is made of it."""
+        for operands in self._operands(self._makers[y].inputs[0], "Sigmoid"):
+            yield "staticgraph.LogSigmoid", operands, {}
 
     def _reduced(self, name: str, kind: str = "ReduceMean") -> tuple[str, Any]:
         """Return what this is a reduction of, and the axes, if those are constant and kept."""

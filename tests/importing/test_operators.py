@@ -45,6 +45,8 @@ NODES = {
     },
     "Slice": {"x": ROWS, "a": np.int64([-9]), "b": np.int64([-9]), "c": [0], "d": np.int64([-1])},
     "LogSoftmax": {"x": np.float32([[1, 3, 3], [0, -1, -2]])},
+    "Celu<alpha = -0.5>": {"x": np.float32([-1, 0.5, 2])},
+    "ReduceMax<keepdims = 1>": {"x": ROWS, "axes": np.int64([1])},
     "Asinh": {"x": np.float32([-3, 0, 1e-3])},
     "Mod<fmod = 1>": {"x": np.float32([-3.5, 4.5, 0.2]), "y": np.float32([2, -2, 3])},
     f"RNN{BOTH_WAYS}>": recurrent(1),
@@ -79,6 +81,72 @@ def test_values_gradients_and_replays(call):
     assert slope == pytest.approx((high - low) / 2, rel=0.02, abs=1e-5)
     for _ in range(7):
         assert_same(compiled(*inputs), wanted)
+
+
+@pytest.mark.parametrize("call", ["ReduceMax(twice)", "ReduceMin(twice)", "GlobalMaxPool(twice)"])
+def test_a_repeated_element_has_its_gradient_once(call):
+    text = f"(float[1, 1, n] x) => (float[] y) {{ twice = Concat<axis = 2>(x, x) y = {call} }}"
+    model = sg.onnx.load(parse(text))
+
+    @sg.static_graph
+    def gradient(array):
+        F.sum(model(x := sg.Variable(array))).backward()
+        return x.grad
+
+    for length in range(2, 9):
+        assert gradient(normal(1, 1, length)).sum() == 1
+
+
+@pytest.mark.parametrize("transform", ["asymmetric", "half_pixel"])
+def test_a_scale_that_float32_rounds_moves_no_pixel(transform):
+    text = f"""(float[n] x) => (float[m] y) {{
+        y = Resize<coordinate_transformation_mode = "{transform}", nearest_mode = "floor">(x, , s)
+    }}"""
+    for scale in (1.7, 1.1, 0.3):
+        assert_agrees(parse(text, s=np.float32([scale])), np.arange(33, dtype=np.float32))
+
+
+def test_a_sample_outside_the_image_is_zero_whatever_its_edge_holds():
+    text = "(float[1, 1, 1, 2] x, float[1, 1, 2, 2] at) => (float[] y) { y = GridSample(x, at) }"
+    x, at = np.float32([[[[np.nan, np.inf]]]]), np.float32([[[[-3, 0], [3, 0]]]])
+    assert sg.onnx.load(parse(text))(x, at).array.tolist() == [[[[0, 0]]]]
+
+
+def test_a_log_of_a_sigmoid_stays_finite():
+    model = sg.onnx.load(parse("(float[3] x) => (float[3] y) { p = Sigmoid(x) y = Log(p) }"))
+    F.sum(y := model(x := sg.Variable(np.float32([-200, 0, 200])))).backward()
+    np.testing.assert_allclose([y.array, x.grad], [[-200, -np.log(2), 0], [1, 0.5, 0]], atol=1e-6)
+
+
+def test_mean_variance_normalization_takes_doubles():
+    text = "(double[2] x) => (double[2] y) { y = MeanVarianceNormalization<axes = [0]>(x) }"
+    np.testing.assert_allclose(sg.onnx.load(parse(text))(np.float64([1, 5])).array, [-1, 1])
+
+
+def test_sizes_are_divided_with_a_remainder_without_compiling_again():
+    text = """(float[n] x) => (float[m] y) <int64[1] three = {3}> {
+        size = Shape(x)
+        minus = Neg(size)
+        rest = Mod(minus, three)
+        whole = Sub(minus, rest)
+        start = Div(whole, three)
+        tail = Slice(x, start, size)
+        y = Tanh(tail)
+    }"""
+    model = sg.static_graph(sg.onnx.load(proto := parse(text)))
+    for length in range(6, 26):
+        assert_agrees(proto, normal(length), model=model)
+    assert sg.stats(model).followed < 5
+
+
+@pytest.mark.parametrize("call", ["ScatterND", "ScatterElements"])
+def test_a_scatter_is_exported_again(call):
+    ports = "(float[n, 1] x, int64[k, 1] at, float[k, 1] v) => (float[n, 1] y)"
+    text = f"{ports} {{ y = {call}(x, at, v) }}"
+    model, at = sg.onnx.load(parse(text)), np.int64([[3], [-4], [1]])
+    shapes = [("n", 1), ("k", 1), ("k", 1)]
+    again = sg.onnx.export(model, (normal(4, 1), at[:2], normal(2, 1)), input_shapes=shapes)
+    assert_agrees(again, normal(6, 1), at, normal(3, 1), model=model)
 
 
 LOOP = """(float[t, 3] x) => (float[3] last, float[t, 3] ys)

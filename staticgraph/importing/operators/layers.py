@@ -82,6 +82,13 @@ def batch_normalization(
     return ops.reshape(y, x.shape), *moved
 
 
+@operator("MeanVarianceNormalization")
+def standardized(x: Value, *, axes: Any = (0, 2, 3)) -> Value:
+    """The body that defines it takes float32 alone."""
+    mean, var = _moments(widened(x), axes)
+    return ops.cast((widened(x) - mean) / (ops.sqrt(var) + 1e-9), x.dtype)
+
+
 @operator("InstanceNormalization")
 def instance_normalization(x: Value, gamma: Value, beta: Value, *, epsilon: float = 1e-5) -> Value:
     return F.group_normalization(x, x.shape[1], gamma, beta, epsilon)

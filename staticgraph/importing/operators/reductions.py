@@ -13,6 +13,8 @@ from staticgraph.functions.arguments import widened
 from staticgraph.importing.operators.shapes import flatten
 from staticgraph.importing.operators.table import operator, single
 from staticgraph.ir import Value, ops
+from staticgraph.ir.composite import Composite
+from staticgraph.ir.op import Saves, operation
 
 Reducer = Callable[[Value, tuple[int, ...]], Value]
 
@@ -25,10 +27,27 @@ def _as_float(x: Value) -> Value:
     return widened(x) if x.dtype.kind == "f" else ops.cast(x, np.float64)
 
 
+@operation
+class SharedExtremum(Composite):
+    """Ties share the gradient. If each had all of it, a repeated row would count several times."""
+
+    axes: tuple[int, ...]
+    largest: bool
+    saves = Saves.BOTH
+
+    def expand(self, x: Any) -> Value:
+        return (ops.max if self.largest else ops.min)(x, self.axes, keepdims=True)
+
+    def vjp(self, wrt: int, gy: Any, y: Any, x: Any) -> Value:
+        is_tied = ops.equal(x, y)
+        count = ops.maximum(_total(ops.cast(is_tied, widened(gy).dtype), self.axes), 1)
+        return ops.where(is_tied, ops.cast(widened(gy) / count, gy.dtype), 0)
+
+
 def _extreme(largest: bool) -> Reducer:
     def reduce(x: Value, axes: tuple[int, ...]) -> Value:
         if all([x.shape[axis] for axis in axes]):
-            return (ops.max if largest else ops.min)(x, axes, keepdims=True)
+            return SharedExtremum(axes, largest)(x)
         limits: Any = (-math.inf, math.inf) if x.dtype.kind == "f" else (False, True)
         if x.dtype.kind in "iu":
             limits = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
@@ -167,7 +186,7 @@ def global_average_pool(x: Value) -> Value:
 
 @operator("GlobalMaxPool")
 def global_max_pool(x: Value) -> Value:
-    return ops.max(x, range(2, x.ndim), keepdims=True)
+    return _REDUCERS["Max"](x, tuple(range(2, x.ndim)))
 
 
 @operator("GlobalLpPool")

@@ -103,6 +103,7 @@ def resize(
 ) -> Value:
     axes = [ops.normalize_axis(axis, x) for axis in axes or range(x.ndim)]
     olds = [x.shape[axis] for axis in axes]
+    is_sized = bool(sizes)  # Otherwise the scales have float32's precision.
     scales, sizes = _scales_and_sizes(olds, scales, sizes, keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     roi = roi if crops and roi else [0] * len(axes) + [1] * len(axes)
@@ -113,8 +114,9 @@ def resize(
             continue
         at = _sources(coordinate_transformation_mode, old, new, scale, crop)
         if mode == "nearest":
-            # A scale such as 5 / 3 is rounded, which must not move a pixel off a whole place.
-            pixels = _ROUNDINGS[nearest_mode](at.round(9))
+            # A scale such as 1.7 is rounded, which must not move a pixel off a whole or half place.
+            exact, error = np.rint(2 * at) / 2, 1e-9 if is_sized else 6e-8 * (abs(at) + 1)
+            pixels = _ROUNDINGS[nearest_mode](np.where(abs(at - exact) <= error, exact, at))
             y = _nearest(y, axis, pixels.clip(0, old - 1).astype(INDEX))
         else:
             squeeze = min(scale, 1) if antialias else 1
@@ -135,8 +137,8 @@ def resize(
     return ops.cast(y, x.dtype)
 
 
-def _taps(at: Value, size: int, mode: str, padding: str, aligned: int) -> list[tuple[Value, Value]]:
-    """Return the pixels that a coordinate from -1 to 1 meets along an axis, and their weights."""
+def _taps(at: Value, size: int, mode: str, padding: str, aligned: int) -> list[tuple[Value, ...]]:
+    """Return each pixel that a coordinate from -1 to 1 meets, its weight, and if it is inside."""
     low, span = (0, size - 1) if aligned else (-0.5, size)
     at = (at + 1) * (span / 2) + low
     if padding == "reflection" and span:
@@ -148,7 +150,7 @@ def _taps(at: Value, size: int, mode: str, padding: str, aligned: int) -> list[t
     for step, share in enumerate(shares):
         pixel = ops.cast(first, INDEX) + step
         inside = ops.minimum(ops.maximum(pixel, 0), size - 1)
-        taps.append((inside, ops.where(ops.equal(pixel, inside), share, 0)))
+        taps.append((inside, share, ops.equal(pixel, inside)))
     return taps
 
 
@@ -174,9 +176,13 @@ def grid_sample(
     ]
     terms = []
     for corner in itertools.product(*axes):
-        rows = ops.iota(corner[0][0], 0)
-        for (pixel, _), n in zip(corner, size, strict=True):
+        pixels, shares, are_inside = zip(*corner, strict=True)
+        rows = ops.iota(pixels[0], 0)
+        for pixel, n in zip(pixels, size, strict=True):
             rows = rows * n + pixel
-        weight = functools.reduce(elementwise.multiply, [share for _, share in corner])
-        terms.append(ops.take(table, rows) * ops.cast(weight, wide.dtype)[..., None])
+        weight = functools.reduce(elementwise.multiply, shares)
+        is_inside = functools.reduce(ops.bitwise_and, are_inside)[..., None]
+        terms.append(
+            ops.where(is_inside, ops.take(table, rows), 0) * ops.cast(weight, wide.dtype)[..., None]
+        )
     return ops.cast(F.moveaxis(functools.reduce(elementwise.add, terms), -1, 1), x.dtype)
