@@ -63,7 +63,8 @@ def untie_merged(graph: Graph, tensors: dict[str, Array], initializers: set[str]
     """Part the weights that PyTorch's older exporter merged, for having equal values.
 
     It writes all but one as an `Identity`, in a node that has no module's scope in its name.
-    Matrices that are equal without being of one value are tied ones.
+    A tied weight has one name, so a copy with a name of its own is another weight. Matrices that
+    are only numbered, and equal without being of one value, are tied ones.
     """
 
     @functools.cache
@@ -75,7 +76,8 @@ def untie_merged(graph: Graph, tensors: dict[str, Array], initializers: set[str]
         node.outputs[0]: node.inputs[0]
         for node in graph.nodes
         if node.kind == "Identity" and _MERGED.fullmatch(node.name)
-        if node.inputs[0] in initializers and is_untied(node.inputs[0])
+        if node.inputs[0] in initializers
+        if is_untied(node.inputs[0]) or _WEIGHT_NAME.search(node.outputs[0])
     }
     if sum(tensors[name].nbytes for name in sources.values()) >= MAX_FILE_BYTES:
         raise ValueError("the copies of its merged weights would take 2 GiB or more")

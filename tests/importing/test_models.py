@@ -236,6 +236,12 @@ def test_a_weight_that_is_used_twice_is_one_unless_the_exporter_merged_two(name,
     assert [parameter.grad.mean() for parameter in model.params()] == gradients
 
 
+def test_layers_that_start_as_copies_have_weights_of_their_own():
+    proto = parse("() => (float[] y) { bweight = Identity(w) y = Add(bweight, w) }", w=normal(2, 2))
+    proto.graph.node[0].name = "Identity_0"
+    assert sorted(dict(sg.onnx.load(proto).namedparams())) == ["/bweight", "/w"]
+
+
 def test_a_subgraph_takes_no_name_from_the_main_graph():
     text = """(float[2] x, bool c) => (float[2] y) {
         g = If(c) <then_branch = a () => (float[2] h) { h = Neg(x) },
