@@ -23,6 +23,7 @@ from staticgraph.importing.translating import Translation, shown
 from staticgraph.importing.weights import find_weights, untie_merged
 from staticgraph.ir import Array
 from staticgraph.serializers.entries import reading
+from staticgraph.serializers.mistakes import require_file
 
 _KIND = "an ONNX"
 
@@ -33,7 +34,7 @@ def load_model(source: Any, outputs: str | Sequence[str] | None) -> ImportedMode
         model.CopyFrom(source)
     else:
         path, name = Path(source).absolute(), os.fspath(source)
-        path.open("rb").close()  # A wrong path is no damage.
+        require_file(name, ".onnx")
         with reading(name, _KIND):
             model = read_model(path)
     with reading(name, _KIND):

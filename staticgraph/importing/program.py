@@ -217,6 +217,7 @@ def _checked(port: Port, x: Any) -> Variable:
     assert port.dtype is not None
     if not (isinstance(x, Variable) or is_array(x)):
         summary, fix = f"the model takes {port!r}.", f"use numpy.asarray(value, '{port.dtype}')."
+        fix = "unpack it, as in model(**inputs)." if isinstance(x, Mapping) else fix
         raise TypeError(explained(summary, f"it received a {x.__class__.__name__}.", fix))
     x = as_variable(x)
     is_widened = x.dtype.kind in "iub" and port.dtype.kind in "iu"

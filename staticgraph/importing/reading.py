@@ -15,6 +15,7 @@ import onnx
 from staticgraph.importing.graph import MAX_FILE_BYTES
 from staticgraph.importing.operators.table import DTYPES
 from staticgraph.ir import Array
+from staticgraph.serializers.entries import Misplaced
 
 _MAX_REREADS = 4  # Tensors may share external bytes, but not so as to fill the memory.
 
@@ -80,7 +81,9 @@ class TensorReader:
 
     def _locate(self, location: str) -> Path:
         if self._path is None:
-            raise ValueError("it has external data, so it must be loaded by its path")
+            raise Misplaced(
+                "it has external data.", "that is found only if it is loaded by its path."
+            )
         file = Path(os.path.realpath(self._path.parent / location))
         # A hub's cache has links for both the model and its data, which lead to one folder.
         is_inside = file.is_relative_to(self._path.parent.resolve())
@@ -88,5 +91,6 @@ class TensorReader:
         if os.path.isabs(location) or ".." in Path(location).parts or not is_inside:
             raise ValueError(f"its external data {location!r} lies outside the model's folder")
         if not file.is_file():
-            raise ValueError(f"its external data {location!r} is missing, or no ordinary file")
+            cause = f"its external data {location!r} is missing, or no ordinary file."
+            raise Misplaced(cause, f"put it into {self._path.parent}, under that name.")
         return file

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from staticgraph.errors import explained
+from staticgraph.serializers.mistakes import mistaken_for
 from staticgraph.support.arrays import Array
 
 MAX_KEYS = 1_000_000
@@ -20,6 +21,10 @@ class Unread(NamedTuple):
     reason: str
 
 
+class Misplaced(ValueError):
+    """A sound file needs another that is not where it should be. It takes a cause and a fix."""
+
+
 @contextlib.contextmanager
 def reading(name: str, kind: str, *damage: type[Exception]) -> Iterator[None]:
     """Turn a library's complaints about a file's contents into one that names the file.
@@ -31,14 +36,15 @@ def reading(name: str, kind: str, *damage: type[Exception]) -> Iterator[None]:
         yield
     except MemoryError:
         raise
+    except Misplaced as error:
+        raise ValueError(explained(f"{name} is not complete.", *error.args)) from None
     except damage as error:
-        raise ValueError(
-            explained(
-                f"{name} is truncated, damaged, or not {kind} file.",
-                cause=f"{str(error).rstrip('.') or type(error).__name__}.",
-                fix="copy the file again, or load an earlier one. Nothing was changed.",
-            )
-        ) from error
+        cause, fix = mistaken_for(kind, name) or (
+            f"{str(error).rstrip('.') or type(error).__name__}.",
+            "copy the file again, or load an earlier one. Nothing was changed.",
+        )
+        summary = f"{name} is truncated, damaged, or not {kind} file."
+        raise ValueError(explained(summary, cause, fix)) from error
 
 
 def require_few_keys(count: int) -> None:

@@ -85,7 +85,7 @@ def load_pretrained(
     """
     files = [filename] if isinstance(filename, str | os.PathLike) else list(filename)
     transpose, ignore = ([x] if isinstance(x, str) else list(x) for x in (transpose, ignore))
-    source = ", ".join(map(str, files))
+    source = ", ".join(map(str, files)) or "an empty list of files"
     with contextlib.ExitStack() as stack:
         shards: list[Any] = [stack.enter_context(opened_entries(file)) for file in files]
         names = _renamed([key for shard in shards for key in shard], rename, ignore)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.serializers.entries import Entries, Unread, reading, require_few_keys
+from staticgraph.serializers.mistakes import require_file
 from staticgraph.serializers.table import TableDeserializer, collect, load_table
 from staticgraph.support.arrays import Array
 from staticgraph.support.extras import require
@@ -55,7 +56,7 @@ def load_safetensors(
 @contextlib.contextmanager
 def opened_entries(filename: PathLike) -> Iterator[Entries]:
     library, name = require("safetensors", "safetensors"), os.fspath(filename)
-    open(name, "rb").close()  # The library's errors about paths name none.
+    require_file(name, ".safetensors")
     with reading(name, _KIND):
         opened = library.safe_open(name, framework="numpy")
     with opened as file:

@@ -1,3 +1,4 @@
+import gzip
 import os
 import random
 import warnings
@@ -65,7 +66,7 @@ def test_external_data_loads_and_so_does_a_hubs_cache(tmp_path):
         ({"location": "link"}, "outside"),
         ({"location": "up/secret"}, "outside"),
         ({"location": "pipe"}, "no ordinary file"),
-        ({"location": "absent"}, "missing"),
+        ({"location": "absent"}, "missing.*\n.*put it into .*model,"),
         ({}, "no ordinary file"),
         ({"location": "w", "offset": 4}, "needs 400 from 4"),
         ({"location": "w", "offset": -4}, "needs 400"),
@@ -91,6 +92,39 @@ def test_a_tensor_is_no_larger_than_its_bytes(dims):
     model.graph.initializer[0].dims[:] = dims
     with pytest.raises(ValueError, match="tensor 'w'|tensor name: w"):
         sg.onnx.load(model)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"", "it is empty"),
+        (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        (b"<!DOCTYPE html>", "raw file"),
+        (b'{"weight_map": {}}', "list of shards"),
+        (gzip.compress(b"model"), "unpack"),
+        (b"PK\3\4" + bytes(26) + b"model/data.pkl", "from_torch"),
+    ],
+)
+def test_another_kind_of_file_is_told_with_its_fix(contents, message, tmp_path):
+    (path := tmp_path / "model").write_bytes(contents)
+    for load in sg.onnx.load, lambda path: sg.serializers.load_pretrained(path, sg.Chain()):
+        with pytest.raises(ValueError, match=message):
+            load(path)
+
+
+def test_a_file_for_another_loader_names_it_and_a_folder_its_files(tmp_path):
+    onnx.save(parse(SCALING, w=normal(100)), path := tmp_path / "m.onnx")
+    model = sg.onnx.load(path)
+    with pytest.raises(ValueError, match="use sg.onnx.load"):
+        sg.serializers.load_npz(path, model)
+    for form in ("npz", "hdf5", "safetensors"):
+        getattr(sg.serializers, f"save_{form}")(tmp_path / form, model)
+        with pytest.raises(ValueError, match=f"load_{form}"):
+            sg.onnx.load(tmp_path / form)
+    with pytest.raises(IsADirectoryError, match="it holds .*m.onnx"):
+        sg.onnx.load(tmp_path)
+    with pytest.raises(TypeError, match=r"model\(\*\*inputs\)"):
+        model({"x": normal(100)})
 
 
 def test_cycles_are_refused():
