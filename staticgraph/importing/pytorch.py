@@ -43,6 +43,9 @@ def import_module(module: Any, examples: Sequence[Any], named: Mapping[str, Any]
         cause = f"it received a {name} and {len(examples) + len(named)} examples."
         summary = "from_torch takes a torch.nn.Module, and an example of each argument."
         raise TypeError(explained(summary, cause, "call it as sg.from_torch(module, x)."))
+    if isinstance(module, torch.jit.ScriptModule):
+        fix = "give the original module, or use torch.onnx.export(dynamo=False) and sg.onnx.load."
+        raise UnsupportedModel(explained(f"{name} cannot be traced.", "it is TorchScript.", fix))
 
     def as_tensor(x: Any) -> Any:
         """It is a copy, since the exporter takes one tensor that comes twice for one input."""
@@ -51,9 +54,9 @@ def import_module(module: Any, examples: Sequence[Any], named: Mapping[str, Any]
             return torch.tensor(x.copy())
         return x.detach().clone() if isinstance(x, torch.Tensor) else x
 
-    args, kwargs = tuple(map(as_tensor, examples)), {k: as_tensor(x) for k, x in named.items()}
+    args, kwargs = map_leaves(as_tensor, (tuple(examples), dict(named)))
     shapes = torch.export.ShapesCollection()
-    for x in (*args, *kwargs.values()):
+    for x in leaves((args, kwargs)):
         if isinstance(x, torch.Tensor):
             shapes[x] = dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO)
     try:
@@ -69,6 +72,7 @@ def import_module(module: Any, examples: Sequence[Any], named: Mapping[str, Any]
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
+        _require_running(module, args, kwargs)
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         fix = "change the module until torch.onnx.export takes it; its report is above."
         raise UnsupportedModel(explained(f"PyTorch cannot export {name}.", cause, fix)) from error
@@ -149,21 +153,38 @@ def _difference(model: ImportedModel, examples: Any, wanted: list[Array], tolera
     return ""
 
 
+def _require_running(module: Any, args: Any, kwargs: Any) -> None:
+    try:
+        _results(module, args, kwargs)
+    except Exception as error:
+        summary, cause = f"{type(module).__name__} fails on the examples.", str(error).strip()
+        raise ValueError(
+            explained(summary, cause, "give them as the module takes them.")
+        ) from error
+
+
 def _require_agreement(module: Any, model: ImportedModel, args: Any, kwargs: Any) -> None:
     """The exporter ignores some arguments, such as an LSTM's `proj_size`, without a word."""
-    if any(
-        node.kind.startswith(("Random", "Dropout")) for node in model._program.graph.all_nodes()
-    ):
-        return
+    import torch
+
+    def varied(x: Any) -> Any:
+        """Examples are often of one value, where ties and rounding would decide the results."""
+        if torch.is_tensor(x) and x.is_floating_point():
+            return x + torch.tensor(rng.random(x.shape)).to(x)
+        return x
+
+    rng = np.random.default_rng(0)
+    examples = map_leaves(varied, (args, kwargs))
     try:
-        wanted = _results(module, args, kwargs)
-    except Exception:  # Examples need only have the right shapes.
-        return
-    if cause := _difference(model, (args, kwargs), wanted, _MISTRANSLATION):
+        wanted = _results(module, *examples)
+    except Exception:  # It may take only some values.
+        return _require_running(module, args, kwargs)
+    nodes = model._program.graph.all_nodes()
+    is_random = any(node.kind.startswith(("Random", "Dropout")) for node in nodes)
+    if not is_random and (cause := _difference(model, examples, wanted, _MISTRANSLATION)):
         summary = f"the exported {type(module).__name__} does not give the module's results."
-        fix = "import its parts to find the call that differs, and write that another way. "
-        fix += "If it sorts, give examples without ties."
-        raise UnsupportedModel(explained(summary, f"on the examples, {cause}", fix))
+        fix = "import its parts to find the call that differs, and write that another way."
+        raise UnsupportedModel(explained(summary, cause, fix))
 
 
 def _ranges(exported: Any) -> dict[tuple[str, int], range]:

@@ -8,6 +8,7 @@ gradients must agree at two sizes, under `strict=True`, and further sizes must n
 """
 
 import argparse
+import functools
 import itertools
 import tempfile
 import warnings
@@ -346,6 +347,30 @@ def check_what_the_exporter_drops():
         sg.from_torch(nn.AvgPool2d(2, divisor_override=1), *images(0))
 
 
+def check_examples():
+    """They may be nested, or of one value, but the module must take them."""
+    lstm, (x,), state = nn.LSTM(16, 2), vectors(1), np.zeros((1, 5, 2), np.float32)
+    model = sg.from_torch(lstm, *vectors(0), (state, state))
+    state = np.zeros((1, x.shape[1], 2), np.float32)
+    assert error_of(model(x, state, state)[0].array, lstm(torch.tensor(x))[0]) < TOLERANCE
+    flat = nn.Sequential(nn.Conv2d(3, 4, 3), nn.GroupNorm(4, 4))
+    model, (x,) = sg.from_torch(flat, np.ones((2, 3, 9, 9), np.float32)), images(0)
+    assert error_of(model(x).array, flat(torch.tensor(x))) < TOLERANCE
+    for example in np.ones((2, 3)), np.ones((2, 4), np.float32):
+        with np.testing.assert_raises_regex(ValueError, "fails on the examples"):
+            sg.from_torch(nn.Linear(3, 2), example)
+
+
+def check_queries_without_keys():
+    def call(layer, x, convert):
+        h, is_seen = layer(x)[:, None], (x[:, None, :, :1] > 0) & (x[:, None, None, :, 1] > 0)
+        return nn.functional.scaled_dot_product_attention(h, h, h, convert(is_seen))
+
+    for convert in torch.clone, torch.log:
+        module = Calling(nn.Linear(16, 4), functools.partial(call, convert=convert))
+        assert_matches(sg.from_torch(module, *vectors(0)), module, *vectors(1))
+
+
 def check_assumed_sizes():
     """PyTorch's own functions branch on sizes too, and `int` and `range` fix them."""
     for call, allowed in [
@@ -376,6 +401,8 @@ def main():
     check_no_grad()
     check_branches()
     check_what_the_exporter_drops()
+    check_examples()
+    check_queries_without_keys()
     check_assumed_sizes()
     with tempfile.TemporaryDirectory() as folder:
         for name in args.models:
