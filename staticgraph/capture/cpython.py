@@ -99,11 +99,21 @@ class Instruction(NamedTuple):
     line: int | None
     is_joined: bool  # Whether a jump leads to it.
 
+    @property
+    def operand_count(self) -> int | None:
+        """How many values it makes one of, if it is among the usual parts of an expression."""
+        if self.role is Role.ATTRIBUTE or self.opcode.startswith("UNARY"):
+            return 1
+        if self.opcode in ("BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP"):
+            return 2
+        more = {"BUILD_LIST": 0, "BUILD_SLICE": 0, "BUILD_TUPLE": 0, "CALL": 1, "CALL_KW": 2}
+        return self.argument + more[self.opcode] if self.opcode in more else None
 
-def instructions(code: CodeType) -> Iterator[Instruction]:
+
+def instructions(code: CodeType, last_offset: int = sys.maxsize) -> Iterator[Instruction]:
     """Yield a function's instructions in a form that does not depend on Python's version."""
     joined = False
-    for each in dis.get_instructions(code):
+    for each in itertools.takewhile(lambda x: x.offset <= last_offset, dis.get_instructions(code)):
         joined |= each.is_jump_target
         opcode = each.argrepr if each.opname.startswith("CALL_INTRINSIC") else each.opname
         if opcode in _PREFIXES:

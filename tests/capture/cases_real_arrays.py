@@ -139,6 +139,38 @@ def lookup_by_a_0d_array_copies(fw, jit):
 
 
 @case(MAY_FALL_BACK)
+def lookup_by_a_computed_0d_array_copies(fw, jit):
+    link, rows = fw.Link(), [[0], [1], [2]]
+    link.table, link.tables = np.zeros((3, 3)), {"a": np.zeros((2, 3, 3))}
+    link.add_persistent("count", np.array(1))
+    table = link.table
+    lookups = [
+        lambda self, i: self.table[self.count],
+        lambda self, i: table[i.squeeze(axis=0)],
+        lambda self, i: table.T[np.where(i[0] > 0, 1, 2), 1 : i[0] + 2],
+        lambda self, i: self.tables["a"][1][..., self.count],
+        lambda self, i: table[self.count :].copy() + table[self.count, : self.count],
+        lambda self, i: table[slice(i.squeeze())].copy(),
+        lambda self, i: np.array(rows[self.count] + (rows if i[0] < 9 else table)[self.count]),
+    ]
+
+    def bumped(link, i, lookup):
+        row = lookup(link, i)
+        row += 1
+        return row
+
+    def local(position):
+        zeros = np.zeros((3, 2))
+        row = zeros[position]
+        row += 1
+        return zeros
+
+    functions = [(jit(bumped), lookup) for lookup in lookups]
+    seen = [snap(f(link, np.array([k]), lookup)) for f, lookup in functions for k in range(3)]
+    return seen, table, link.tables, jit(local)(np.array(1))
+
+
+@case(MAY_FALL_BACK)
 def numpy_refuses_floats_as_indices(fw, jit):
     table = np.ones((3, 2))
     uses = [

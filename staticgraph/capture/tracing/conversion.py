@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from types import FrameType
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture import cpython
+from staticgraph.capture.tracing.subscripts import indexes_real_array
 from staticgraph.errors import explained
 from staticgraph.support.arrays import Array
 
@@ -19,9 +21,13 @@ def _use(tracer: Any, caller: FrameType) -> tuple[int, int, int]:
     return id(tracer), id(caller), caller.f_lasti
 
 
-def note_index(tracer: Any, caller: FrameType) -> None:
-    """NumPy tries an index as an integer, and only then as an array."""
+def as_index(tracer: Any, real: Any, caller: FrameType) -> int:
+    """Answer `__index__`. NumPy tries an index as an integer, and only then as an array."""
     _thread.index = _use(tracer, caller)
+    index = operator.index(real)
+    if type(real) is np.ndarray and indexes_real_array(tracer, caller):
+        raise TypeError("an integer would give a view, where a 0-d array gives a copy")
+    return index
 
 
 def as_array(tracer: Any, real: Any, dtype: Any, copy: bool | None, caller: FrameType) -> Array:

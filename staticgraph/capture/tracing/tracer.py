@@ -189,8 +189,7 @@ class Tracer(Operand):
         return conversion.as_array(self, read(self, keeps=not copy), dtype, copy, sys._getframe(1))
 
     def __index__(self) -> int:
-        conversion.note_index(self, sys._getframe(1))
-        return operator.index(read(self, keeps=False))
+        return conversion.as_index(self, read(self, keeps=False), sys._getframe(1))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self._acts_as, name):

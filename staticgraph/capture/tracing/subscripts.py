@@ -1,0 +1,53 @@
+"""Finds what a running line subscripts, since `__index__` is not told who asks."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+
+from staticgraph.capture.cpython import Instruction, Role, instructions
+
+
+def indexes_real_array(tracer: Any, frame: FrameType) -> bool:
+    """Tell whether a frame is known to index a real array by `tracer`, and not by a slice of it."""
+    *steps, last = _steps_up_to(frame.f_code, frame.f_lasti)
+    if last.role is not Role.ITEM:
+        return False
+    try:
+        container, key = _operands(last, steps, frame)
+    except LookupError:
+        return False
+    return issubclass(type(container), np.ndarray) and (
+        key is tracer or slice not in map(type, gc.get_referrers(tracer))
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _steps_up_to(code: CodeType, offset: int) -> list[Instruction]:
+    return [x for x in instructions(code, offset) if x.opcode != "KW_NAMES"]
+
+
+def _operands(step: Instruction, before: list[Instruction], frame: FrameType) -> list[Any]:
+    if step.is_joined or (count := step.operand_count) is None:
+        raise LookupError("the operands are not known")
+    return [_value(before, frame) for _ in range(count)][::-1]
+
+
+def _value(steps: list[Instruction], frame: FrameType) -> Any:
+    """Take an expression off the end of `steps`. Return its value, or None if that needs code."""
+    step = steps.pop()
+    if step.role is Role.CONSTANT:
+        return step.argument
+    if step.role in (Role.LOCAL, Role.GLOBAL) or step.opcode == "LOAD_DEREF":
+        return (frame.f_globals if step.role is Role.GLOBAL else frame.f_locals).get(step.argument)
+    holder, *keys = _operands(step, steps, frame) or [None]
+    if step.role is Role.ATTRIBUTE:
+        is_transposed = type(holder) is np.ndarray and step.argument == "T"
+        return holder.T if is_transposed else inspect.getattr_static(holder, step.argument, None)
+    is_plain = step.role is Role.ITEM and type(holder) in (dict, list, tuple, np.ndarray)
+    return holder[keys[0]] if is_plain and type(keys[0]) in (int, str) else None
