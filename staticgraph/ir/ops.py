@@ -428,4 +428,6 @@ def wrap_indices(indices: Value, size: int, what: str = "index") -> Value:
 
 
 def scatter_add(updates: Value, indices: Value, rows: int) -> Value:
+    if updates.dtype.kind == "b":  # Kernels add only numbers.
+        return not_equal(ScatterAdd(rows)(cast(updates, np.int32), indices), 0)
     return ScatterAdd(rows)(updates, indices)

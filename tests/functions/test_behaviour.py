@@ -224,3 +224,13 @@ def test_mask_broadcast_by_numpy_replays():
         y = masked(np.ones((2, 3)), np.array([sign, -sign]))
         np.testing.assert_array_equal(y.array, [[sign] * 3, [-sign] * 3])
     assert sg.stats(masked).replays > sg.stats(masked).followed
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, sg.static_graph])
+def test_masks_are_scattered(wrap):
+    rows, mask = np.array([0, 0, 1]), np.array([[1, 1], [0, 1], [0, 1]], bool)
+    add = wrap(lambda a, b: F.scatter_add(a, rows, b))
+    np.testing.assert_array_equal(add(np.zeros((2, 2)), mask).array, [[1, 2], [0, 1]])
+    np.testing.assert_array_equal(add(np.zeros((2, 2), bool), mask).array, [[1, 1], [0, 1]])
+    moved = wrap(lambda x: F.permutate(x, np.array([2, 0, 1]), inv=True))(mask)
+    np.testing.assert_array_equal(moved.array, mask[[1, 2, 0]], strict=True)

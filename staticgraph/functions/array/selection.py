@@ -55,7 +55,7 @@ def scatter_add(a: VariableLike, slices: Any, b: VariableLike) -> Variable:
     shape = positions.shape + table.shape[1:]
     if b.shape != shape:
         raise ValueError(f"a[slices] has the shape {shape}, so b cannot have the shape {b.shape}")
-    b = ops.cast(b, a.dtype) if a.dtype.kind == b.dtype.kind == "f" else b
+    b = ops.cast(b, a.dtype) if a.dtype.kind == b.dtype.kind == "f" or b.dtype.kind == "b" else b
     return a + ops.reshape(ops.scatter_add(b, positions, len(table)), a.shape)
 
 
