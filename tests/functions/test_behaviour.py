@@ -234,3 +234,17 @@ def test_masks_are_scattered(wrap):
     np.testing.assert_array_equal(add(np.zeros((2, 2), bool), mask).array, [[1, 1], [0, 1]])
     moved = wrap(lambda x: F.permutate(x, np.array([2, 0, 1]), inv=True))(mask)
     np.testing.assert_array_equal(moved.array, mask[[1, 2, 0]], strict=True)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, sg.static_graph])
+def test_fmod_takes_unsigned_integers(wrap):
+    t = np.array([1, 255, 7], np.uint8)
+    np.testing.assert_array_equal(wrap(lambda t: F.fmod(t, 4))(t).array, t % 4, strict=True)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, sg.static_graph])
+@pytest.mark.parametrize("count", [np.int64(3), np.uint8(3), np.array(3)])
+def test_numpy_can_count_the_classes(wrap, count):
+    t = np.arange(90, dtype=np.int32) % 3
+    recall, _ = wrap(lambda t: F.recall(F.one_hot(t, count), t, count))(t)
+    np.testing.assert_array_equal(recall.array, [1, 1, 1])

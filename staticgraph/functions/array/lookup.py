@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from staticgraph.core.variable import Variable, VariableLike, as_variable
 from staticgraph.functions.arguments import as_labels, checked_labels, require
 from staticgraph.ir import ops
+from staticgraph.ir.traced_sizes import as_index
 from staticgraph.support.configuration import get_dtype
 
 __all__ = ["one_hot", "take_along_axis"]
@@ -68,7 +68,7 @@ def one_hot(
            [1., 0., 0.]], dtype=float32)
     """
     t = as_labels("one_hot", t)
-    if operator.index(n_classes) < 1:
+    if (n_classes := as_index(n_classes)) < 1:
         raise ValueError(f"one_hot needs the number of classes, and {n_classes} is not one")
     labels = checked_labels(t, n_classes, ignore_label)
     if ignore_label is not None:

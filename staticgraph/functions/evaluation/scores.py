@@ -16,6 +16,7 @@ from staticgraph.functions.arguments import (
 )
 from staticgraph.functions.evaluation.accuracy import predicted_labels
 from staticgraph.ir import ops
+from staticgraph.ir.traced_sizes import as_index
 
 __all__ = ["classification_summary", "f1_score", "precision", "r2_score", "recall"]
 
@@ -42,7 +43,9 @@ def classification_summary(
     y, t = as_float("classification_summary", y), as_labels("classification_summary", t)
     predicted = predicted_labels("classification_summary", y, t)
     counted = ops.not_equal(t, ignore_label)
-    classes = ops.max(ops.where(counted, t, 0)).item() + 1 if label_num is None else label_num
+    if label_num is None:
+        label_num = ops.max(ops.where(counted, t, 0)).item() + 1
+    classes = as_index(label_num)
     labels = checked_labels(t, classes, ignore_label)
 
     def count(which: Variable, condition: Variable) -> Variable:

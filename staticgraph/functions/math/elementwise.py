@@ -193,6 +193,8 @@ def fix(x: VariableLike) -> Variable:
 def fmod(x: VariableLike, divisor: VariableLike) -> Variable:
     """Return the remainder that has the sign of `x`."""
     x, divisor = as_operands(x, divisor)
+    if x.dtype.kind == "u":
+        return x % divisor
     # Unlike `abs`, this keeps a slope of 1 at zero.
     direction = ops.where(ops.less(x, 0), -1, ops.full((), 1, x))
     return (x * direction) % abs(divisor) * direction
