@@ -220,3 +220,15 @@ def table_updated_by_rows(fw, jit):
         seen.append(grads(model) if step > 7 else None)
         update()
     return seen, params(model)
+
+
+@case(MUST_COMPILE)
+def repeated_indices_are_not_in_c_order(fw, jit):
+    @jit
+    def put(a, rows, values):
+        a[rows, 1] = values
+        return a * 2
+
+    rows, values = np.array([[0, 1], [1, 2]]), np.array([[1.0, 2], [3, 4]])
+    given = [rows] * 5 + [np.asfortranarray(rows)] * 4
+    return [snap(put(np.zeros((3, 2)), each, values.T)) for each in given]

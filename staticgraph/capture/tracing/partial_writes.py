@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from staticgraph.capture.tracing.aliasing import reshaping_copies
 from staticgraph.capture.tracing.numpy_rules import _is_plain_array, _require, stored_as
 from staticgraph.capture.tracing.regions import Region, region_of
 from staticgraph.capture.tracing.trace import needed_by
@@ -52,6 +53,7 @@ def set_item(recording: ArrayRecording, array: Tracer, key: Any, value: Any) -> 
     elif any([getattr(item, "dtype", None) == BOOL for item in items]):
         _set_masked(recording, array, items, stored_as(array, value))
     else:
+        _require(all([_is_met_in_c_order(recording, item) for item in items]))
         # A scalar would be read, since a lookup by one gives a view.
         items = tuple([recording.copy(x) if type(x) is Tracer else x for x in items])
         selection = _select(recording, array, items)
@@ -139,6 +141,17 @@ def _is_index(item: Any, array: Tracer) -> bool:
         return all([type(x) is int for x in item])
     is_integer = isinstance(item, np.integer) or item.__class__ is int
     return is_integer or item is None or item is ... or type(item) is slice
+
+
+def _is_met_in_c_order(recording: ArrayRecording, item: Any) -> bool:
+    """NumPy goes through an index as it lies in memory, which decides a repeated one's value."""
+    if sum([size > 1 for size in getattr(item, "shape", ())]) < 2 or is_gpu_array(item):
+        return True
+    if not reshaping_copies(recording.lift(item), (item.size,), needs_contiguous=True):
+        return True
+    pairs = zip(item.shape, recording.strides_of(item), strict=True)
+    steps = [abs(stride) for size, stride in pairs if size > 1 and stride]
+    return steps == sorted(steps, reverse=True)
 
 
 def _aliases(root: Tracer, *values: Any) -> bool:
