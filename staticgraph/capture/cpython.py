@@ -129,6 +129,8 @@ def instructions(code: CodeType, last_offset: int = sys.maxsize) -> Iterator[Ins
             role = Role.PLAIN
         elif opcode == "RAISE_VARARGS" and not each.arg:
             role = Role.RERAISE
+        elif opcode == "KW_NAMES":  # Python 3.11 does not look these up.
+            each = each._replace(argval=code.co_consts[each.arg or 0])
         is_pair = role in (Role.LOCAL, Role.STORE_LOCAL) and type(each.argval) is tuple
         for argument in each.argval if is_pair else [each.argval]:
             yield Instruction(role, opcode, argument, line or None, joined)

@@ -171,6 +171,33 @@ def lookup_by_a_computed_0d_array_copies(fw, jit):
 
 
 @case(MAY_FALL_BACK)
+def method_of_a_real_array_fills_an_argument(fw, jit):
+    table = np.arange(4.0).reshape(2, 2)
+    uses = [
+        lambda x: table.dot(x * 2, out=x) + 1,
+        lambda x: (table + 1).cumsum(out=x, axis=-1 if x.ndim else 0) + 1,
+        lambda x: table.take([1, 0], 0, out=x[::-1]) + x,
+    ]
+    return [[snap([f(x), x]) for x in np.ones((4, 2, 2))] for f in map(jit, uses)]
+
+
+@case(MUST_REPLAY)
+def ufunc_fills_an_argument_from_a_method(fw, jit):
+    f = jit(lambda x: np.add(x.dot(x.T @ x), 1, out=x))
+    return [snap(f(x.copy())) for x in batches(6)]
+
+
+@case(MAY_FALL_BACK)
+def vector_is_stored_as_one_integer(fw, jit):
+    @jit
+    def store(x):
+        counts = np.zeros(2, int)
+        counts[0] = x[0]
+
+    return [attempt(f, batches(1)[0]) for f in (store, jit(lambda x: int(x[0])))]
+
+
+@case(MAY_FALL_BACK)
 def numpy_refuses_floats_as_indices(fw, jit):
     table = np.ones((3, 2))
     uses = [
@@ -179,6 +206,8 @@ def numpy_refuses_floats_as_indices(fw, jit):
         lambda i: table[[i]],
         lambda i: table.copy().__setitem__(i, 2),
         lambda i: table.take(i),
+        lambda i: table.flat[i + 1],
+        lambda i: table.compress(i + 1),
         lambda i: table.copy().put(i, 2),
         lambda i: table.repeat(i[:1] + 1),
         lambda i: fw.functions.sin(table)[i],

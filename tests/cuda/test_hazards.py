@@ -16,7 +16,8 @@ NUMPY_ONLY = (
     "numpy_finds_arrays_in_any_sequence", "a_view_keeps_the_layout_that_its_base_had",
     "a_saved_view_outlasts_its_bases_shape", "a_view_outlasts_a_new_line_that_changes_its_base",
     "a_count_outgrows_the_dtype_beside_it", "numpy_refuses_floats_as_indices",
-    "lookup_by_a_computed_0d_array_copies",
+    "lookup_by_a_computed_0d_array_copies", "repeated_indices_are_not_in_c_order",
+    "method_of_a_real_array_fills_an_argument", "vector_is_stored_as_one_integer",
 )  # fmt: skip
 CASES = [
     (module, name)

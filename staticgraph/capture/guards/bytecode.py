@@ -266,6 +266,19 @@ _OF_TRACERS = frozenset(x for x in dir(Tracer) if x.startswith("_") and not x.en
 _FIELD_ATTRIBUTE = re.compile(r"\.([^.\[{}!:]+)")
 _VIEWS = frozenset({"keys", "items"})  # These have a set's operators.
 _EXACT_TYPES = {"bytes", "complex", "float", "float64", "ndarray"}  # Their methods refuse a tracer.
+# These methods of a real array refuse a tracer as `out`.
+_FILLERS = {
+    "argmax",
+    "argmin",
+    "choose",
+    "compress",
+    "cumprod",
+    "cumsum",
+    "dot",
+    "round",
+    "take",
+    "trace",
+}
 _OPERATORS = {*filter(is_special, dir(float))} - {*dir(object)}
 _SIMPLE = {
     Role.SUPER_ATTRIBUTE: Does.LOAD_ATTRIBUTE, Role.ATTRIBUTE: Does.LOAD_ATTRIBUTE,
@@ -287,6 +300,8 @@ def uses_of(code: CodeType) -> list[Use]:
             uses.append(_holder_of(steps, position, "takes the class of a value"))
         elif role is Role.ATTRIBUTE and name in _OPERATORS and not _may_be_super(before):
             uses.append(Use(line, Does.BARRED_TO_USERS, ("calls the operator", name)))
+        elif role is Role.ATTRIBUTE and name in _FILLERS and _is_given_out(steps, position):
+            uses.append(Use(line, Does.BARRED_TO_USERS, ("gives `out` to", name)))
         if position < chained:
             continue
         if role is Role.CONSTANT:
@@ -363,6 +378,25 @@ def _is_self(step: Instruction | None) -> bool:
 
 def _may_be_super(step: Instruction | None) -> bool:
     return step is not None and step.role is Role.CALL
+
+
+def _is_given_out(steps: list[Instruction], position: int) -> bool:
+    """Tell whether the method that is taken here may be called with the keyword `out`."""
+    depth = 0  # Of the values above it on the stack.
+    for before, step in itertools.pairwise(steps[position:]):
+        if step.role in _ATOMS or step.opcode == "KW_NAMES":
+            depth += step.role in _ATOMS
+        elif step.operand_count is None:
+            return any(_names_out(x) and x.line == steps[position].line for x in steps[position:])
+        elif step.operand_count > depth:
+            return _names_out(before)
+        else:
+            depth += 1 - step.operand_count
+    return False
+
+
+def _names_out(step: Instruction) -> bool:
+    return type(step.argument) is tuple and "out" in step.argument
 
 
 def _is_looped(steps: list[Instruction], position: int) -> bool:

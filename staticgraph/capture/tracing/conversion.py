@@ -1,4 +1,7 @@
-"""NumPy forgives more in what converts to an array than in an array, and a tracer converts."""
+"""NumPy forgives more in what converts to an array than in an array, and a tracer converts.
+
+A tracer has no `__buffer__`, which NumPy would use from Python 3.12 on, in place of `__array__`.
+"""
 
 from __future__ import annotations
 
@@ -32,19 +35,30 @@ def as_index(tracer: Any, real: Any, caller: FrameType) -> int:
 
 def as_array(tracer: Any, real: Any, dtype: Any, copy: bool | None, caller: FrameType) -> Array:
     """Answer `__array__` for a tracer whose value is `real`."""
-    if vars(_thread).pop("index", None) == _use(tracer, caller) and tracer.size == 0:
-        _check_empty_index(real, caller)
+    if vars(_thread).pop("index", None) == _use(tracer, caller):
+        _check_index(real, caller)
     is_asked_by_name = "__array__" in (*caller.f_code.co_names, *caller.f_code.co_consts)
-    if type(real) is np.ndarray and not is_asked_by_name:
+    if type(real) is np.ndarray and not is_asked_by_name and dtype != np.bool:  # As for `compress`.
         dtype = None  # NumPy then casts it, or refuses to, as `take` does with float indices.
     return np.array(real, dtype, copy=copy)
 
 
-def _check_empty_index(index: Array, caller: FrameType) -> None:
-    """NumPy is about to take it for integers, as it does an empty list."""
+def as_int(real: Any, caller: FrameType) -> int:
+    """Answer `__int__`, which NumPy asks for an item of an integer array."""
+    try:
+        return int(real)
+    except TypeError as error:
+        if cpython.stores_item(caller):
+            raise ValueError("setting an array element with a sequence.") from error
+        raise
+
+
+def _check_index(index: Array, caller: FrameType) -> None:
+    """NumPy may take it for integers, as it does an empty list, and any list for `flat`."""
     if index.dtype.kind not in "biu":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
-    if index.dtype.kind == "b" and index.ndim > 1 and not cpython.stores_item(caller):
+    is_misread = index.dtype.kind == "b" and index.ndim > 1 and index.size == 0
+    if is_misread and not cpython.stores_item(caller):
         raise IndexError(
             explained(
                 "an empty mask of several axes cannot select from this array in a static_graph.",

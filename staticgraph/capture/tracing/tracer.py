@@ -143,11 +143,6 @@ class Tracer(Operand):
     def flat(self, values: Any) -> None:
         read(self).flat = read(values)
 
-    def __buffer__(self, flags: int) -> memoryview:
-        if _is_scalar(self):  # NumPy would take it for an array, and not ask `__array__`.
-            raise TypeError("a scalar has no buffer while a call is recorded; use numpy.asarray")
-        return memoryview(read(self))
-
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
@@ -190,6 +185,9 @@ class Tracer(Operand):
 
     def __index__(self) -> int:
         return conversion.as_index(self, read(self, keeps=False), sys._getframe(1))
+
+    def __int__(self) -> int:
+        return conversion.as_int(read(self, keeps=False), sys._getframe(1))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self._acts_as, name):
@@ -417,7 +415,7 @@ _UNARY: dict[str, Any] = {
     "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,
 }  # fmt: skip
 _READERS: dict[str, Any] = {
-    "bool": bool, "int": int, "float": float, "complex": complex,
+    "bool": bool, "float": float, "complex": complex,
     "repr": repr, "str": str, "format": format, "contains": operator.contains, "round": round,
     "divmod": divmod, "hash": hash, "trunc": math.trunc, "floor": math.floor, "ceil": math.ceil,
     "bytes": bytes, "rdivmod": lambda value, other: divmod(other, value),
