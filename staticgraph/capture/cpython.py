@@ -104,8 +104,8 @@ class Instruction(NamedTuple):
         """How many values it makes one of, if it is among the usual parts of an expression."""
         if self.role is Role.ATTRIBUTE or self.opcode.startswith("UNARY"):
             return 1
-        if self.opcode in ("BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP"):
-            return 2
+        if self.opcode in ("BINARY_OP", "BINARY_SLICE", "BINARY_SUBSCR", "COMPARE_OP"):
+            return 2 + (self.opcode == "BINARY_SLICE")
         more = {"BUILD_LIST": 0, "BUILD_SLICE": 0, "BUILD_TUPLE": 0, "CALL": 1, "CALL_KW": 2}
         return self.argument + more[self.opcode] if self.opcode in more else None
 

@@ -148,6 +148,8 @@ def lookup_by_a_computed_0d_array_copies(fw, jit):
         lambda self, i: self.table[self.count],
         lambda self, i: table[i.squeeze(axis=0)],
         lambda self, i: table.T[np.where(i[0] > 0, 1, 2), 1 : i[0] + 2],
+        lambda self, i: np.ones(table.shape[self.count]),
+        lambda self, i: table[1:].swapaxes(0, 1)[self.count],
         lambda self, i: self.tables["a"][1][..., self.count],
         lambda self, i: table[self.count :].copy() + table[self.count, : self.count],
         lambda self, i: table[slice(i.squeeze())].copy(),

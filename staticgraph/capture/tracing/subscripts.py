@@ -12,6 +12,8 @@ import numpy as np
 
 from staticgraph.capture.cpython import Instruction, Role, instructions
 
+_VIEWS = ("T", "mT", "ravel", "reshape", "squeeze", "swapaxes", "transpose", "view")
+
 
 def indexes_real_array(tracer: Any, frame: FrameType) -> bool:
     """Tell whether a frame is known to index a real array by `tracer`, and not by a slice of it."""
@@ -39,15 +41,21 @@ def _operands(step: Instruction, before: list[Instruction], frame: FrameType) ->
 
 
 def _value(steps: list[Instruction], frame: FrameType) -> Any:
-    """Take an expression off the end of `steps`. Return its value, or None if that needs code."""
+    """Take an expression off the end of `steps`. Return its value, or None if that needs code.
+
+    An array stands for its views, and for the methods that give them.
+    """
     step = steps.pop()
     if step.role is Role.CONSTANT:
         return step.argument
     if step.role in (Role.LOCAL, Role.GLOBAL) or step.opcode == "LOAD_DEREF":
         return (frame.f_globals if step.role is Role.GLOBAL else frame.f_locals).get(step.argument)
     holder, *keys = _operands(step, steps, frame) or [None]
+    is_part = step.role is Role.ITEM or step.opcode == "BINARY_SLICE"
+    is_view = is_part or step.role is Role.CALL or step.argument in _VIEWS
+    if type(holder) is np.ndarray and not holder.dtype.hasobject and is_view:
+        return holder
     if step.role is Role.ATTRIBUTE:
-        is_transposed = type(holder) is np.ndarray and step.argument == "T"
-        return holder.T if is_transposed else inspect.getattr_static(holder, step.argument, None)
-    is_plain = step.role is Role.ITEM and type(holder) in (dict, list, tuple, np.ndarray)
+        return inspect.getattr_static(holder, step.argument, None)
+    is_plain = step.role is Role.ITEM and type(holder) in (dict, list, tuple)
     return holder[keys[0]] if is_plain and type(keys[0]) in (int, str) else None
