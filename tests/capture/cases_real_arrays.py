@@ -183,6 +183,21 @@ def method_of_a_real_array_fills_an_argument(fw, jit):
     return [[snap([f(x), x]) for x in np.ones((4, 2, 2))] for f in map(jit, uses)]
 
 
+@case(MAY_FALL_BACK)
+def flat_is_indexed_by_a_mask(fw, jit):
+    def cleared(x):
+        x.flat[x.ravel() > 0] = 0
+        return x + 1
+
+    def counted(x):
+        counts = np.zeros(x.shape)
+        counts.flat[x.argmax(0)] += 1
+        counts.flat[x.ravel() > 0] += 1
+        return counts
+
+    return [calls(jit(f)) for f in (cleared, counted, lambda x: x.flat[x.ravel() > 0] * 2)]
+
+
 @case(MUST_REPLAY)
 def ufunc_fills_an_argument_from_a_method(fw, jit):
     f = jit(lambda x: np.add(x.dot(x.T @ x), 1, out=x))

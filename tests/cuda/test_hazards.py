@@ -18,6 +18,7 @@ NUMPY_ONLY = (
     "a_count_outgrows_the_dtype_beside_it", "numpy_refuses_floats_as_indices",
     "lookup_by_a_computed_0d_array_copies", "repeated_indices_are_not_in_c_order",
     "method_of_a_real_array_fills_an_argument", "vector_is_stored_as_one_integer",
+    "flat_is_indexed_by_a_mask",
 )  # fmt: skip
 CASES = [
     (module, name)

@@ -302,6 +302,8 @@ def uses_of(code: CodeType) -> list[Use]:
             uses.append(Use(line, Does.BARRED_TO_USERS, ("calls the operator", name)))
         elif role is Role.ATTRIBUTE and name in _FILLERS and _is_given_out(steps, position):
             uses.append(Use(line, Does.BARRED_TO_USERS, ("gives `out` to", name)))
+        elif role is Role.ATTRIBUTE and name == "flat" and _is_indexed(steps, position):
+            uses.append(Use(line, Does.BARRED_TO_USERS, ("indexes `flat`",)))
         if position < chained:
             continue
         if role is Role.CONSTANT:
@@ -380,19 +382,34 @@ def _may_be_super(step: Instruction | None) -> bool:
     return step is not None and step.role is Role.CALL
 
 
-def _is_given_out(steps: list[Instruction], position: int) -> bool:
-    """Tell whether the method that is taken here may be called with the keyword `out`."""
+def _taker_of(steps: list[Instruction], position: int) -> int:
+    """Return where the value that is made here is used, or else where that gets hard to tell."""
     depth = 0  # Of the values above it on the stack.
-    for before, step in itertools.pairwise(steps[position:]):
+    for later, step in enumerate(steps[position + 1 :], position + 1):
         if step.role in _ATOMS or step.opcode == "KW_NAMES":
             depth += step.role in _ATOMS
-        elif step.operand_count is None:
-            return any(_names_out(x) and x.line == steps[position].line for x in steps[position:])
-        elif step.operand_count > depth:
-            return _names_out(before)
+        elif step.operand_count is None or step.operand_count > depth:
+            return later
         else:
             depth += 1 - step.operand_count
-    return False
+    return position
+
+
+def _is_indexed(steps: list[Instruction], position: int) -> bool:
+    """Tell whether an array's attribute may get an array as its index. `flat` refuses a tracer."""
+    if _is_self(steps[position - 1]):
+        return False
+    key, taker = steps[(end := _taker_of(steps, position)) - 1], steps[end]
+    is_subscript = taker.role is Role.ITEM or taker.opcode in ("STORE_SUBSCR", "COPY")
+    return is_subscript and key.role is not Role.CONSTANT and key.opcode != "BUILD_SLICE"
+
+
+def _is_given_out(steps: list[Instruction], position: int) -> bool:
+    """Tell whether the method that is taken here may be called with the keyword `out`."""
+    end = _taker_of(steps, position)
+    if steps[end].operand_count is None:
+        return any(_names_out(x) and x.line == steps[position].line for x in steps[end:])
+    return _names_out(steps[end - 1])
 
 
 def _names_out(step: Instruction) -> bool:

@@ -35,8 +35,8 @@ def as_index(tracer: Any, real: Any, caller: FrameType) -> int:
 
 def as_array(tracer: Any, real: Any, dtype: Any, copy: bool | None, caller: FrameType) -> Array:
     """Answer `__array__` for a tracer whose value is `real`."""
-    if vars(_thread).pop("index", None) == _use(tracer, caller):
-        _check_index(real, caller)
+    if vars(_thread).pop("index", None) == _use(tracer, caller) and tracer.size == 0:
+        _check_empty_index(real, caller)
     is_asked_by_name = "__array__" in (*caller.f_code.co_names, *caller.f_code.co_consts)
     if type(real) is np.ndarray and not is_asked_by_name and dtype != np.bool:  # As for `compress`.
         dtype = None  # NumPy then casts it, or refuses to, as `take` does with float indices.
@@ -53,12 +53,11 @@ def as_int(real: Any, caller: FrameType) -> int:
         raise
 
 
-def _check_index(index: Array, caller: FrameType) -> None:
-    """NumPy may take it for integers, as it does an empty list, and any list for `flat`."""
+def _check_empty_index(index: Array, caller: FrameType) -> None:
+    """NumPy is about to take it for integers, as it does an empty list."""
     if index.dtype.kind not in "biu":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
-    is_misread = index.dtype.kind == "b" and index.ndim > 1 and index.size == 0
-    if is_misread and not cpython.stores_item(caller):
+    if index.dtype.kind == "b" and index.ndim > 1 and not cpython.stores_item(caller):
         raise IndexError(
             explained(
                 "an empty mask of several axes cannot select from this array in a static_graph.",
