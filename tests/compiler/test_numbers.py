@@ -5,6 +5,7 @@ import pytest
 
 import staticgraph as sg
 import staticgraph.functions as F
+from staticgraph.ir.indexed import ScatterAdd
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 each_dtype = pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
@@ -280,3 +281,11 @@ def test_decaying_state_does_not_stay_subnormal(mode, name):
     assert all(state[0] > 0 for state in states)
     update()
     assert all(state[0] == 0 and state[1] > 0 for state in states)
+
+
+def test_scattered_booleans_are_ored(mode):
+    mask, rows = np.arange(14).reshape(7, 2) % 5 == 0, np.array([0, 0, 1, 1, 1, 2, 2])
+    (found,) = plain(
+        [mode(lambda x: ScatterAdd(4)(sg.Variable(x, requires_grad=False), rows))(mask)]
+    )
+    assert found.tolist() == [[True, False], [False, True], [True, False], [False, False]]

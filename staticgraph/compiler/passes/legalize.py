@@ -10,7 +10,7 @@ from staticgraph.compiler.passes.internal_ops import Contiguous, PackedContract,
 from staticgraph.compiler.passes.rewriting import Rules, rewrite
 from staticgraph.ir import ops
 from staticgraph.ir.graph import Graph, Node
-from staticgraph.ir.indexed import CheckRange
+from staticgraph.ir.indexed import CheckRange, ScatterAdd
 from staticgraph.ir.movement import Reshape, Slice, Transpose, Window, inverse_axes
 from staticgraph.ir.op import Kind
 from staticgraph.ir.reductions import LONGEST_RUN, Contract, Sum
@@ -28,7 +28,8 @@ def has_kernel(node: Node) -> bool:
     if node.op.kind is Kind.ELEMENTWISE and not isinstance(node.op, Contiguous):
         codes = [x.dtype.str[x.dtype.isnative :] for x in (*node.inputs, node)]
         return elementwise.supports(node.op.name, codes)
-    return node.op.kind is not Kind.OPAQUE
+    adds_booleans = isinstance(node.op, ScatterAdd) and node.dtype.kind == "b"
+    return node.op.kind is not Kind.OPAQUE and not adds_booleans
 
 
 def hoist_checks(graph: Graph) -> Graph:
