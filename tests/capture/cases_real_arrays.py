@@ -144,6 +144,7 @@ def lookup_by_a_computed_0d_array_copies(fw, jit):
     link.table, link.tables = np.zeros((3, 3)), {"a": np.zeros((2, 3, 3))}
     link.add_persistent("count", np.array(1))
     table = link.table
+    holder = type("Holder", (), {"rows": property(lambda _: table)})()
     lookups = [
         lambda self, i: self.table[self.count],
         lambda self, i: table[i.squeeze(axis=0)],
@@ -151,9 +152,12 @@ def lookup_by_a_computed_0d_array_copies(fw, jit):
         lambda self, i: np.ones(table.shape[self.count]),
         lambda self, i: table[1:].swapaxes(0, 1)[self.count],
         lambda self, i: self.tables["a"][1][..., self.count],
-        lambda self, i: table[self.count :].copy() + table[self.count, : self.count],
+        lambda self, i: table[self.count :].copy(),
+        lambda self, i: (lambda: table)()[self.count],
+        lambda self, i: holder.rows[self.count],
+        lambda self, i: (rows if i[0] > 9 else table)[self.count],
         lambda self, i: table[slice(i.squeeze())].copy(),
-        lambda self, i: np.array(rows[self.count] + (rows if i[0] < 9 else table)[self.count]),
+        lambda self, i: np.array(rows[self.count]),
     ]
 
     def bumped(link, i, lookup):

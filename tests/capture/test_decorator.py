@@ -297,3 +297,9 @@ def test_an_empty_mask_that_numpy_would_misread_is_refused():
     with pytest.raises(IndexError, match=r"numpy\.asarray\(mask\)"):
         sg.static_graph(lambda x: select(x, lambda mask: mask))(empty)
     assert sg.static_graph(lambda x: select(x, np.asarray))(empty).shape == (0,)
+
+
+@pytest.mark.parametrize("index", [lambda k: list(range(3))[k], lambda k: np.eye(3)[k, :k]])
+def test_a_0d_index_that_might_give_a_view_is_refused(index):
+    with pytest.raises(TypeError, match=r"int\(array\)"):
+        sg.static_graph(lambda k: index(k.squeeze()))(np.array([1]))

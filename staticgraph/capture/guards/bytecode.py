@@ -268,17 +268,8 @@ _VIEWS = frozenset({"keys", "items"})  # These have a set's operators.
 _EXACT_TYPES = {"bytes", "complex", "float", "float64", "ndarray"}  # Their methods refuse a tracer.
 # These methods of a real array refuse a tracer as `out`.
 _FILLERS = {
-    "argmax",
-    "argmin",
-    "choose",
-    "compress",
-    "cumprod",
-    "cumsum",
-    "dot",
-    "round",
-    "take",
-    "trace",
-}
+    "argmax", "argmin", "choose", "compress", "cumprod", "cumsum", "dot", "round", "take", "trace",
+}  # fmt: skip
 _OPERATORS = {*filter(is_special, dir(float))} - {*dir(object)}
 _SIMPLE = {
     Role.SUPER_ATTRIBUTE: Does.LOAD_ATTRIBUTE, Role.ATTRIBUTE: Does.LOAD_ATTRIBUTE,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from staticgraph.capture import cpython
-from staticgraph.capture.tracing.subscripts import indexes_real_array
+from staticgraph.capture.tracing.subscripts import may_index_real_array
 from staticgraph.errors import explained
 from staticgraph.support.arrays import Array
 
@@ -28,8 +28,14 @@ def as_index(tracer: Any, real: Any, caller: FrameType) -> int:
     """Answer `__index__`. NumPy tries an index as an integer, and only then as an array."""
     _thread.index = _use(tracer, caller)
     index = operator.index(real)
-    if type(real) is np.ndarray and indexes_real_array(tracer, caller):
-        raise TypeError("an integer would give a view, where a 0-d array gives a copy")
+    if type(real) is np.ndarray and may_index_real_array(tracer, caller):
+        raise TypeError(  # NumPy goes on to take it as an array, so only a list or a slice raises.
+            explained(
+                "a traced 0-d array cannot be taken for an integer here.",
+                cause="it may index an array, of which an integer would give a view and no copy.",
+                fix="index with int(array).",
+            )
+        )
     return index
 
 

@@ -15,17 +15,21 @@ from staticgraph.capture.cpython import Instruction, Role, instructions
 _VIEWS = ("T", "mT", "ravel", "reshape", "squeeze", "swapaxes", "transpose", "view")
 
 
-def indexes_real_array(tracer: Any, frame: FrameType) -> bool:
-    """Tell whether a frame is known to index a real array by `tracer`, and not by a slice of it."""
+def may_index_real_array(tracer: Any, frame: FrameType) -> bool:
+    """Tell whether a frame may index a real array by `tracer`, and not only by a slice of it."""
     *steps, last = _steps_up_to(frame.f_code, frame.f_lasti)
     if last.role is not Role.ITEM:
         return False
     try:
         container, key = _operands(last, steps, frame)
     except LookupError:
+        container = key = None
+    if container is not None and not issubclass(type(container), np.ndarray):
         return False
-    return issubclass(type(container), np.ndarray) and (
-        key is tracer or slice not in map(type, gc.get_referrers(tracer))
+    holders = [] if key is tracer else gc.get_referrers(tracer)
+    slices = {id(x) for x in holders if type(x) is slice}
+    return not slices or any(
+        [type(x) is tuple and not slices.isdisjoint(map(id, x)) for x in holders]
     )
 
 
@@ -56,6 +60,7 @@ def _value(steps: list[Instruction], frame: FrameType) -> Any:
     if type(holder) is np.ndarray and not holder.dtype.hasobject and is_view:
         return holder
     if step.role is Role.ATTRIBUTE:
-        return inspect.getattr_static(holder, step.argument, None)
+        found = inspect.getattr_static(holder, step.argument, None)
+        return None if isinstance(found, property) else found
     is_plain = step.role is Role.ITEM and type(holder) in (dict, list, tuple)
     return holder[keys[0]] if is_plain and type(keys[0]) in (int, str) else None
