@@ -197,6 +197,28 @@ def test_a_captured_table_may_be_replaced_or_written_to():
     assert skipped(f) > 10
 
 
+def swapping(holder, x):
+    holder.table, holder.other = holder.other, holder.table
+    return F.sin(x) * holder.table[: len(x)]
+
+
+def raising_an_item_for_a_time(holder, x):
+    np.maximum.at(holder.aliases[0], (0, 0), 8)
+    y = F.sin(x) * (holder.table[: len(x)] * 2)
+    np.minimum.at(holder.aliases[0], (0, 0), 1)
+    return y
+
+
+@pytest.mark.parametrize("step", [swapping, raising_an_item_for_a_time])
+def test_what_a_call_does_to_its_captured_tables_takes_effect(step):
+    def observe(function):
+        table = np.ones((50, 4), np.float32)
+        holder = types.SimpleNamespace(table=table, other=rows(50), aliases=[table])
+        return [snap([function(holder, rows(size)), holder.table]) for size in range(5, 30)]
+
+    assert_same(observe(step), observe(sg.static_graph(step)))
+
+
 def test_a_step_that_returns_an_array_compiles_one_family():
     f = sg.static_graph(lambda x: F.sum(F.sin(x)).array)
     for size in range(5, 60):

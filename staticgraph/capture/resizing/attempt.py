@@ -123,6 +123,7 @@ class Attempt:
             slot.recorder = dry
             watcher.start()
             result = self._owner.function(*arguments.values(), **kwargs)
+            dry.sized.require_captured_in_place()
             self.end(kept)
         if watcher.surprised:
             dry.distrust()

@@ -37,6 +37,7 @@ class SizedArrays:
     def __init__(self, recording: ArrayRecording, program: SizeProgram) -> None:
         self._recording, self._program = recording, program
         self.lines: dict[int, TracedSize] = {}  # What computes each, by the id of its example.
+        self._places: list[tuple[dict[str, Any], str, Tracer]] = []  # Of the captured arrays.
 
     def shadow_makers(self, undo: Undo) -> None:
         for name in _MAKERS.split():
@@ -46,6 +47,8 @@ class SizedArrays:
         """Put tracers in place of globals and attributes, so that `table[:n]` folds too."""
         if not have_distinct_owners(*walk.compared.values()):
             return  # One could be written to through another.
+        if "at" in walk.mentions.users_attributes:
+            return  # `ufunc.at` writes to a locked array too.
         tracers = {
             key: self._captured(array, walk, undo)
             for key, array in walk.compared.items()
@@ -56,6 +59,12 @@ class SizedArrays:
             for name, value in list(table.items()):
                 if id(value) in tracers:
                     shadow(table, name, tracers[id(value)], undo)
+                    self._places.append((table, name, table[name]))
+
+    def require_captured_in_place(self) -> None:
+        """Putting the arrays back would hide an assignment from the replay."""
+        if any([table.get(name) is not tracer for table, name, tracer in self._places]):
+            self._program.refuse("it replaces an array that it has captured")
 
     def _captured(self, array: Array, walk: Walk, undo: Undo) -> Tracer:
         """The program holds a view, through which a later backward pass sees later writes."""
