@@ -79,7 +79,8 @@ class SizeProgram:
         return result
 
     def forget_results(self) -> None:
-        """Drop the examples of what `call` gave, since caches hold the program."""
+        """Drop what `call` was given and its examples, since caches hold the program."""
+        self._namespace = {}
         for size in self.sizes:
             size._values = size._values if type(size._values[0]) in _PLAIN else (None,)
 

@@ -197,6 +197,33 @@ def test_a_captured_table_may_be_replaced_or_written_to():
     assert skipped(f) > 10
 
 
+def test_a_captured_table_may_be_resized_or_dropped():
+    holder = types.SimpleNamespace(table=rows(99))
+    f = sg.static_graph(lambda x: F.sin(x) + holder.table[: len(x)])
+    for size in range(5, 40):
+        assert_same(snap(f.__wrapped__(rows(size))), snap(f(rows(size))))
+        if size == 15:
+            holder.table.resize((9999, 4))
+            holder.table.resize((99, 4))
+        old, holder.table = weakref.ref(holder.table), holder.table.copy()
+        assert size < 15 or old() is None
+    assert skipped(f) > 25
+
+
+def test_a_table_that_a_backward_pass_reads_dies_with_its_function():
+    def use(table):
+        holder = types.SimpleNamespace(table=table)
+        f = sg.static_graph(lambda x: F.sin(x) * holder.table[: len(x)])
+        for size in range(5, 25):
+            f(sg.Variable(rows(size)))
+        assert skipped(f) > 5
+        return weakref.ref(table)
+
+    table = use(rows(99))
+    gc.collect()
+    assert table() is None
+
+
 def swapping(holder, x):
     holder.table, holder.other = holder.other, holder.table
     return F.sin(x) * holder.table[: len(x)]
@@ -247,8 +274,9 @@ def test_a_later_backward_pass_reads_the_new_array_of_its_own_call():
     assert skipped(f) > 5
 
 
-def test_large_new_arrays_are_not_kept():
-    f = sg.static_graph(lambda x: F.matmul(np.tri(len(x), dtype=np.float32), x))
+@pytest.mark.parametrize("count", [None, 2])
+def test_large_new_arrays_are_not_kept(count):
+    f = sg.static_graph(lambda x: F.matmul(np.tri(len(x), dtype=np.float32)[:count], x))
     tracemalloc.start()
     try:
         for size in range(600, 640):

@@ -40,6 +40,7 @@ class Binder:
         self._numbers, self._scalars = _filler(numbers), _filler(scalars)
         self.sizes: Any = None
         self.makers: list[Callable[[Resolve], Any]] = []
+        self.tables: set[int] = set()  # The ids of the arrays that `sizes` holds anyway.
         self._bindings: OrderedDict[tuple[Shape, ...], tuple[Any, list[int]]] = OrderedDict()
         self._calls = 0
 
@@ -49,7 +50,8 @@ class Binder:
             binding = self._bind(shapes)
         if binding is None:
             return None
-        is_large = sum([x.nbytes for x in binding[3] if type(x) is np.ndarray]) > _KEPT_BYTES
+        owners = [_owner_of(x) for x in binding[3] if type(x) is np.ndarray]
+        is_large = sum([x.nbytes for x in owners if id(x) not in self.tables]) > _KEPT_BYTES
         self._bindings[shapes] = None if is_large else binding, uses
         if len(self._bindings) > _BINDINGS:
             self._bindings.popitem(last=False)
@@ -73,6 +75,13 @@ class Binder:
             return runner, runner.executable.run, runner.scalars.arrays(scalars), extras
         except Exception:  # Python will raise it again, at the user's line.
             return None
+
+
+def _owner_of(array: Any) -> Any:
+    """Return what a view keeps alive. `as_strided` puts another object in between."""
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return array
 
 
 def _filler(template: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:

@@ -37,6 +37,7 @@ class SizedArrays:
     def __init__(self, recording: ArrayRecording, program: SizeProgram) -> None:
         self._recording, self._program = recording, program
         self.lines: dict[int, TracedSize] = {}  # What computes each, by the id of its example.
+        self.tables: list[Array] = []  # The captured arrays that the program reads.
         self._places: list[tuple[dict[str, Any], str, Tracer]] = []  # Of the captured arrays.
 
     def shadow_makers(self, undo: Undo) -> None:
@@ -50,7 +51,7 @@ class SizedArrays:
         if "at" in walk.mentions.users_attributes:
             return  # `ufunc.at` writes to a locked array too.
         tracers = {
-            key: self._captured(array, walk, undo)
+            key: self._captured(array, undo)
             for key, array in walk.compared.items()
             if key not in walk.state and _is_ordinary(array) and array.base is None
         }
@@ -66,12 +67,11 @@ class SizedArrays:
         if any([table.get(name) is not tracer for table, name, tracer in self._places]):
             self._program.refuse("it replaces an array that it has captured")
 
-    def _captured(self, array: Array, walk: Walk, undo: Undo) -> Tracer:
-        """The program holds a view, through which a later backward pass sees later writes."""
-        walk.code.require_identity(walk.name_of(array), array)
+    def _captured(self, array: Array, undo: Undo) -> Tracer:
         undo.append(functools.partial(array.setflags, write=array.flags.writeable))
-        view = _locked(array).view()
-        return self._tracer_of(self._program.call(lambda _: view, self._program.sizes[0]))
+        tables, place, program = self.tables, len(self.tables), self._program
+        tables.append(_locked(array))
+        return self._tracer_of(program.call(lambda _: tables[place].view(), program.sizes[0]))
 
     def _shadow(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)

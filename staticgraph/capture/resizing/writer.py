@@ -15,7 +15,7 @@ from staticgraph.capture.guards.replay import Run, Writer
 from staticgraph.capture.resizing.binding import Binder, Resolve
 from staticgraph.capture.resizing.dry_run import DryRun
 from staticgraph.capture.tracing.inputs import TraceInput
-from staticgraph.capture.tracing.tracer import view_of
+from staticgraph.capture.tracing.tracer import root_of, view_of
 from staticgraph.ir.numbering import map_op
 from staticgraph.ir.op import Op
 from staticgraph.ir.traced_sizes import TracedSize, example_of
@@ -62,10 +62,24 @@ class ResizingWriter(Writer):
             code.require_value(f"{name}.dtype", array.dtype)
             shapes.append(f"{name}.shape")
         inputs = super()._inputs()
+        self._hold_tables()
         code.lines.append(f"binding = {code.constant(self.binder)}({', '.join(shapes)})")
         code.miss_if("binding is None")
         code.lines.append("schedule, run, scalars, extras = binding")
         return [*inputs, Source("*scalars")]
+
+    def _hold_tables(self) -> None:
+        """Copies leave the user's arrays free to be resized, replaced or dropped.
+
+        But a later backward pass sees later writes to an array, if it has saved a view of that.
+        """
+        sized, saved = self.recording.sized, self.segment.saved if self.segment else ()
+        if any([id(root_of(tracer)._real) in sized.lines for tracer in saved]):
+            for table in sized.tables:
+                self.code.require_identity(self.walk.name_of(table), table)
+        else:
+            sized.tables[:] = [table.copy("K") for table in sized.tables]
+        self.binder.tables = set(map(id, sized.tables))
 
     def _made_input(self, used: TraceInput) -> Source:
         array = used.tracer._real
