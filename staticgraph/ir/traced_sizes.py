@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 MAX_LINES = 20_000
+_FARTHEST = 16  # Another example gets no arrays if its size is so many times the true one.
 NEEDS_A_NUMBER = "it gives a size to code that needs a plain number"
 # These are written for symbols, which equal only themselves, and keep no text but their own keys.
 _SYMBOLIC_CODE = (
@@ -65,7 +66,8 @@ class SizeProgram:
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         if (key := self._key(function, operands)) not in self._results:
-            values = _in_each_example(function, operands)
+            first, *others = _in_each_example(operands)
+            values = function(*first), *[_attempted(function, row) for row in others]
             result = self._results[key] = self._size(self._text(function, operands), values)
             self.may_round_otherwise |= function is operator.add and type(values[0]) is float
             self.may_round_otherwise |= function in _OF_SUMS and type(result) is int
@@ -73,7 +75,9 @@ class SizeProgram:
 
     def call(self, function: Callable[..., Any], *operands: Any) -> TracedSize:
         """Add a line whose result is no number. It is only for further lines, and `value_among`."""
-        result = TracedSize(self, _in_each_example(function, operands))
+        first, *others = _in_each_example(operands)
+        others = [_attempted(function, row) if _is_near(row, first) else None for row in others]
+        result = TracedSize(self, (function(*first), *others))
         self._add(f"{result._name} = {self._text(function, operands)}")
         self.sizes.append(result)
         return result
@@ -102,7 +106,7 @@ class SizeProgram:
     def _size(self, text: str, values: tuple[Any, ...]) -> Any:
         same: Any = None
         if type(values[0]) is int:
-            same = values[0] if len(set(values)) == 1 else self._by_values.get(values)
+            same = values[0] if len({*values} - {None}) == 1 else self._earlier(values)
         elif type(values[0]) is not float:
             self.refuse(f"it makes a {type(values[0]).__name__} of a size")
         elif math.isnan(values[0]):
@@ -118,6 +122,13 @@ class SizeProgram:
         else:  # Equal expressions are one object here, and a list takes that for equality.
             self._add(f"if {size._name} != {size._name}: return None")
         return size
+
+    def _earlier(self, values: tuple[Any, ...]) -> TracedSize | None:
+        """Return a size that has these values, in those examples that have one."""
+        for others, size in self._by_values.items() if None in values else ():
+            if all([x in (None, y) for x, y in zip(values, others, strict=True)]):
+                return size
+        return self._by_values.get(values)
 
     def _add(self, line: str) -> None:
         if len(self._lines) >= MAX_LINES:
@@ -144,18 +155,23 @@ def _exactly(number: Any) -> Any:
     return type(number), number.hex() if type(number) is float else number
 
 
-def _in_each_example(function: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, ...]:
+def _in_each_example(operands: Sequence[Any]) -> list[Any]:
     count = next(len(x._values) for x in operands if type(x) is TracedSize)
     columns = [x._values if type(x) is TracedSize else [x] * count for x in operands]
-    first, *others = zip(*columns, strict=True)
-    return function(*first), *[_attempted(function, row) for row in others]
+    return list(zip(*columns, strict=True))
+
+
+def _is_near(operands: Sequence[Any], true: Sequence[Any]) -> bool:
+    """A far larger example may have taken another branch just to spare the memory."""
+    pairs = [(x, y) for x, y in zip(operands, true, strict=True) if type(x) in _PLAIN]
+    return all([abs(x) <= _FARTHEST * (abs(y) + 1) for x, y in pairs])
 
 
 def _attempted(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """Another example may have taken another branch, so this need not work for it."""
     try:
         return function(*operands)
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+    except Exception:
         return None
 
 
@@ -213,6 +229,10 @@ def _is_asked_by_symbolic_code() -> bool:
 
 def example_of(number: Any) -> Any:
     return number._values[0] if type(number) is TracedSize else number
+
+
+def examples_of(size: TracedSize) -> tuple[Any, ...]:
+    return size._values
 
 
 def value_among(values: Sequence[Any], number: Any) -> Any:

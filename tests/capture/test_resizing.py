@@ -9,6 +9,7 @@ import random
 import threading
 import tracemalloc
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -17,7 +18,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-from staticgraph.capture.resizing import policy
+from staticgraph.capture.resizing import policy, sized_arrays
 from staticgraph.capture.tracing import aliasing
 from staticgraph.ir import ops
 from staticgraph.ir.movement import Reshape, Slice, Transpose
@@ -287,6 +288,39 @@ def test_large_new_arrays_are_not_kept(count):
     finally:
         tracemalloc.stop()
     assert skipped(f) > 30 and kept < 4 * 600 * 600 * 4
+
+
+def test_numpy_warns_of_a_new_array_as_in_eager_mode():
+    def heard(function):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", ".* encountered in ")
+            filters = list(warnings.filters)
+            for size in [*WARM_UP, 20, 20, 10, 13, 20, 0]:
+                function(rows(size))
+            assert warnings.filters == filters
+        return [(str(x.message), x.filename, x.lineno) for x in caught]
+
+    def centered(x):
+        return F.sin(x) - np.ones(x.shape, np.float32)[: len(x) % 20].mean(axis=0)
+
+    assert heard(centered) == heard(f := sg.static_graph(centered)) and skipped(f) > 2
+
+
+def test_a_dry_run_makes_no_array_for_a_size_that_took_another_branch():
+    f = sg.static_graph(lambda x: np.tri(len(x), dtype="f")[None] @ x if len(x) < 99 else x * 2)
+    tracemalloc.start()
+    try:
+        for size in [9, 4000, *range(10, 22)]:
+            f(rows(size))
+        assert tracemalloc.get_traced_memory()[1] < 4000 * 4000 * 4 and skipped(f) > 5
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_dry_run_stops_before_its_arrays_take_much_memory(monkeypatch):
+    monkeypatch.setattr(sized_arrays, "_MOST_BYTES", 1000)
+    assert skipped(compared(RESIZED["a triangle"])) <= 5
 
 
 def test_variables_that_share_an_array_share_its_sizes():

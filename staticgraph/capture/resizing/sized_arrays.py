@@ -9,11 +9,13 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from staticgraph.capture import cpython
 from staticgraph.capture.guards.builder import Walk
 from staticgraph.capture.origins import Origin, is_constant, origin_of_file
 from staticgraph.capture.resizing.shadows import Undo, shadow
@@ -22,11 +24,12 @@ from staticgraph.capture.tracing.array_recorder import ArrayRecording, is_liftab
 from staticgraph.capture.tracing.trace import type_token
 from staticgraph.capture.tracing.tracer import Tracer
 from staticgraph.ir.op import slot
-from staticgraph.ir.traced_sizes import SizeProgram, TracedSize, computed, example_of
+from staticgraph.ir.traced_sizes import SizeProgram, TracedSize, computed, example_of, examples_of
 from staticgraph.support.arrays import Array
 
 _MAKERS = "arange array asarray eye full identity linspace ones tri zeros"
 """NumPy does not hand these over to a tracer."""
+_MOST_BYTES = 512 << 20  # A dry run holds all its arrays at once, in each of its examples.
 
 
 class _Unfoldable(Exception):
@@ -37,6 +40,7 @@ class SizedArrays:
     def __init__(self, recording: ArrayRecording, program: SizeProgram) -> None:
         self._recording, self._program = recording, program
         self.lines: dict[int, TracedSize] = {}  # What computes each, by the id of its example.
+        self._bytes = 0
         self.tables: list[Array] = []  # The captured arrays that the program reads.
         self._places: list[tuple[dict[str, Any], str, Tracer]] = []  # Of the captured arrays.
 
@@ -94,8 +98,7 @@ class SizedArrays:
             return None
 
         def call(*values: Any) -> Array:
-            args, kwargs = arguments(values)
-            return function(*args, **kwargs)
+            return _without_warnings(function, *arguments(values))
 
         self._recording.check_error_state()
         with self._recording.unwatched(), np.errstate(all="ignore"):
@@ -126,6 +129,9 @@ class SizedArrays:
         array, program = example_of(line), self._program
         if not _is_ordinary(array):
             program.refuse("NumPy makes more of its sizes than an ordinary array")
+        self._bytes += sum([x.nbytes for x in examples_of(line) if _is_new(x)])
+        if self._bytes > _MOST_BYTES:
+            program.refuse("the arrays that NumPy makes from its sizes are too large")
         _locked(array)  # A write then ends the attempt.
         program.decide(_is_like, line, _form_of(array))
         if id(array) in self.lines:  # It was an operand, and may not be so for other sizes.
@@ -136,6 +142,31 @@ class SizedArrays:
         tracer.shape = tuple([computed(np.size, line, axis) for axis in range(array.ndim)])
         tracer._type = type_token(tracer.shape, array.dtype)
         return tracer
+
+
+def _without_warnings(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A warning raises, so that the call's own Python gives it: each time, and at its own line."""
+    filters = cpython.warning_filters()
+    filters.insert(0, _RAISING)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        filters.remove(_RAISING)
+
+
+class _WithinLine:
+    """The message pattern of a filter that other threads share, and an interrupt may leave."""
+
+    def match(self, message: Any) -> bool:
+        frames = traceback.walk_stack(sys._getframe())
+        return any([frame.f_code is _without_warnings.__code__ for frame, _ in frames])
+
+
+_RAISING = "error", _WithinLine(), Warning, None, 0
+
+
+def _is_new(value: Any) -> bool:
+    return type(value) is np.ndarray and value.base is None
 
 
 def _is_ordinary(value: Any) -> bool:
