@@ -1,11 +1,13 @@
 """Replays for sizes that were never seen: they give what Python would, or Python runs."""
 
 import contextlib
+import functools
 import gc
 import io
 import math
 import os
 import random
+import signal
 import threading
 import tracemalloc
 import types
@@ -18,7 +20,7 @@ import pytest
 import staticgraph as sg
 import staticgraph.functions as F
 import staticgraph.links as L
-from staticgraph.capture.resizing import policy, sized_arrays
+from staticgraph.capture.resizing import dry_run, policy, sized_arrays
 from staticgraph.capture.tracing import aliasing
 from staticgraph.ir import ops
 from staticgraph.ir.movement import Reshape, Slice, Transpose
@@ -529,6 +531,14 @@ def test_no_handler_ever_sees_a_dry_run_stop(guard):
 
     compared(trying if guard == "try" else suppressing)
     assert not log
+
+
+def test_an_interrupt_in_a_dry_run_reaches_the_caller(monkeypatch):
+    link = L.Linear(4, 4)
+    interrupt = functools.partial(signal.default_int_handler, signal.SIGINT)
+    monkeypatch.setattr(dry_run.DryRun, "_require_ordinary", staticmethod(interrupt))
+    with pytest.raises(KeyboardInterrupt):
+        compared(lambda x: link(x))
 
 
 def test_there_is_no_dry_run_that_another_thread_could_see():

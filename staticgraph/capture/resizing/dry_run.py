@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from staticgraph.capture.guards.watcher import CoverageWatcher
+from staticgraph.capture.guards.watcher import CoverageWatcher, Hook
 from staticgraph.capture.resizing.sized_arrays import SizedArrays
 from staticgraph.capture.tracing.call_recorder import MAX_ITEMS, CallRecording, is_record
 from staticgraph.capture.tracing.trace import Signature, Trace, type_token
@@ -141,6 +141,17 @@ class DryWatcher(CoverageWatcher):
     """Stops the call before a line that is not expected."""
 
     recording: DryRun
+
+    def _hook_for(self, frame: FrameType) -> Hook:
+        inner = super()._hook_for(frame)
+
+        def hook(frame: FrameType, event: str, argument: Any) -> None:
+            if event == "exception" and issubclass(argument[0], KeyboardInterrupt):
+                self.stop()  # Its way out is not expected, and a stop would take its place.
+            else:
+                inner(frame, event, argument)
+
+        return hook
 
     def _surprise(self, frame: FrameType) -> None:
         self.recording.distrust()
