@@ -13,6 +13,7 @@ import tracemalloc
 import types
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -539,6 +540,23 @@ def test_an_interrupt_in_a_dry_run_reaches_the_caller(monkeypatch):
     monkeypatch.setattr(dry_run.DryRun, "_require_ordinary", staticmethod(interrupt))
     with pytest.raises(KeyboardInterrupt):
         compared(lambda x: link(x))
+
+
+@pytest.mark.parametrize("name", ["conversions", "a captured table"])
+def test_a_pools_thread_finds_the_usual_globals_during_a_dry_run(name, monkeypatch):
+    def look():
+        seen.append((int.__class__, type(CAPTURED), CAPTURED.flags.writeable))
+
+    def start(self, original=dry_run.DryWatcher.start):
+        pool.submit(look).exception()
+        original(self)
+
+    seen = []
+    monkeypatch.setattr(dry_run.DryWatcher, "start", start)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(abs, 0).result()
+        compared(RESIZED[name])
+    assert set(seen) == {(type, np.ndarray, True)}
 
 
 def test_there_is_no_dry_run_that_another_thread_could_see():

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
+import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +19,7 @@ from staticgraph.ir.traced_sizes import TracedSize, computed
 Undo = list[Callable[[], Any]]
 
 _OF_MATH = ("exp", "log", "log2", "pow", "sqrt")
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 
 
 def shadow(namespace: dict[str, Any], name: str, value: Any, undo: Undo) -> None:
@@ -26,11 +30,28 @@ def shadow(namespace: dict[str, Any], name: str, value: Any, undo: Undo) -> None
     namespace[name] = value
 
 
+def has_workers() -> bool:
+    """Tell whether a pool's thread or a timer could run other code of the user's at any moment.
+
+    It may need more of a global than the call's own lines do, as a dataset's reader might.
+    """
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        frame = frames.get(thread.ident or 0)
+        if frame and thread is not threading.current_thread() and "staticgraph" not in thread.name:
+            modules = [each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)]
+            if isinstance(thread, threading.Timer) or any([x in _POOLS for x in modules]):
+                return True
+    return False
+
+
 def shadow_functions(coverage: Coverage, undo: Undo) -> None:
     for name in _OF_MATH:
         shadow(vars(math), name, _taking_a_size(getattr(math, name)), undo)
     stand_ins = {"len": _Len(), "float": _taking_a_size(float), "int": _taking_a_size(int)}
     for name, stand_in in stand_ins.items():
+        if name != "len" and has_workers():
+            continue
         users = [ran for ran in coverage.functions.values() if name in ran.code.co_names]
         # No function passes for a class, as in `isinstance(x, int)`.
         doubters = [x for x in users if name != "len" and not cpython.only_calls(x.code, name)]

@@ -18,7 +18,7 @@ import numpy as np
 from staticgraph.capture import cpython
 from staticgraph.capture.guards.builder import Walk
 from staticgraph.capture.origins import Origin, is_constant, origin_of_file
-from staticgraph.capture.resizing.shadows import Undo, shadow
+from staticgraph.capture.resizing.shadows import Undo, has_workers, shadow
 from staticgraph.capture.tracing.aliasing import have_distinct_owners
 from staticgraph.capture.tracing.array_recorder import ArrayRecording, is_liftable
 from staticgraph.capture.tracing.trace import type_token
@@ -50,8 +50,8 @@ class SizedArrays:
 
     def shadow_captured(self, walk: Walk, undo: Undo) -> None:
         """Put tracers in place of globals and attributes, so that `table[:n]` folds too."""
-        if not have_distinct_owners(*walk.compared.values()):
-            return  # One could be written to through another.
+        if has_workers() or not have_distinct_owners(*walk.compared.values()):
+            return  # One could be written to by a thread, or through another.
         if "at" in walk.mentions.users_attributes:
             return  # `ufunc.at` writes to a locked array too.
         tracers = {
