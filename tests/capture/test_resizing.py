@@ -559,6 +559,22 @@ def test_a_pools_thread_finds_the_usual_globals_during_a_dry_run(name, monkeypat
     assert set(seen) == {(type, np.ndarray, True)}
 
 
+def test_a_signal_during_a_dry_run_reaches_its_handler(monkeypatch):
+    def start(self, original=dry_run.DryWatcher.start):
+        original(self)
+        signal.raise_signal(signal.SIGTERM)
+
+    seen = []
+    monkeypatch.setattr(dry_run.DryWatcher, "start", start)
+    earlier = signal.signal(signal.SIGTERM, handler := lambda number, frame: seen.append(number))
+    try:
+        f = compared(lambda x: F.sin(x))
+        assert signal.getsignal(signal.SIGTERM) is handler
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert set(seen) == {signal.SIGTERM} and skipped(f) > 5
+
+
 def test_there_is_no_dry_run_that_another_thread_could_see():
     done = threading.Event()
     thread = threading.Thread(target=lambda: done.wait())

@@ -10,6 +10,7 @@ from staticgraph.capture.guards.purity import Impure
 from staticgraph.capture.guards.replay import Replay
 from staticgraph.capture.resizing.attempt import Attempt, Proved
 from staticgraph.capture.resizing.dry_run import array_in, holders_of_arrays
+from staticgraph.capture.resizing.held_signals import signals_held
 from staticgraph.ir.traced_sizes import NEEDS_A_NUMBER, Escaped
 from staticgraph.support.arrays import Shape
 from staticgraph.support.settings import debugging
@@ -57,6 +58,10 @@ class Resizing:
         return self._followed >= wait
 
     def learn(self, owner: Any, proved: Proved, arguments: dict[str, Any], kwargs: Any) -> None:
+        with signals_held():
+            self._learn(owner, proved, arguments, kwargs)
+
+    def _learn(self, owner: Any, proved: Proved, arguments: dict[str, Any], kwargs: Any) -> None:
         """A captured array can do more than its tracer, so it gets one only after a failure."""
         attempt = Attempt(owner, proved, self._shadows_captured)
         self._followed = 0
