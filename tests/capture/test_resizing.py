@@ -207,8 +207,8 @@ def test_a_captured_table_may_be_resized_or_dropped():
     for size in range(5, 40):
         assert_same(snap(f.__wrapped__(rows(size))), snap(f(rows(size))))
         if size == 15:
-            holder.table.resize((9999, 4))
-            holder.table.resize((99, 4))
+            holder.table.resize((9999, 4), refcheck=False)
+            holder.table.resize((99, 4), refcheck=False)
         old, holder.table = weakref.ref(holder.table), holder.table.copy()
         assert size < 15 or old() is None
     assert skipped(f) > 25
