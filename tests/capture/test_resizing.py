@@ -257,6 +257,26 @@ def test_a_step_that_returns_an_array_compiles_one_family():
     assert sg.stats(f).traces == 2 and sg.stats(f).followed < 5
 
 
+def test_a_failed_dry_run_leaves_no_state_looking_shared():
+    link = L.Linear(4, 4)
+    optimizer = sg.optimizers.Adam().setup(link)
+
+    @sg.static_graph
+    def step(x):
+        link.cleargrads()
+        F.sum(link(x) * math.log1p(len(x))).backward()
+        optimizer.update()
+
+    gc.disable()
+    try:
+        for size in range(5, 20):
+            step(rows(size))
+    finally:
+        gc.enable()
+    assert step.decoration.resizing.obstacle
+    assert len(list(step.decoration.cache.structures.values())) == 1
+
+
 def test_explain_blames_no_read_where_there_is_none(capsys):
     f = sg.static_graph(lambda x: F.sum(F.sin(x) * math.log1p(len(x))).array)
     for size in range(5, 60):

@@ -23,7 +23,7 @@ EVERYWHERE = {
     "os": """O_CREAT O_EXCL O_WRONLY PathLike SEEK_END _exit close cpu_count curdir environ fsdecode
         fsencode fspath fstat getcwd getpid getppid linesep listdir makedirs mkdir open pardir path
         pathsep remove rmdir scandir sep stat stat_result strerror unlink urandom utime walk""",
-    "signal": "SIGINT SIG_IGN default_int_handler getsignal signal",
+    "signal": "SIGINT SIG_IGN default_int_handler getsignal signal valid_signals",
     "time": "monotonic perf_counter perf_counter_ns process_time sleep strftime time time_ns",
 }
 MODULES = {

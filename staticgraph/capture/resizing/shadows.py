@@ -36,9 +36,10 @@ def has_workers() -> bool:
     It may need more of a global than the call's own lines do, as a dataset's reader might.
     """
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # As a cycle, it would keep the state looking shared.
     for thread in threading.enumerate():
         frame = frames.get(thread.ident or 0)
-        if frame and thread is not threading.current_thread() and "staticgraph" not in thread.name:
+        if frame and "staticgraph" not in thread.name:
             modules = [each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)]
             if isinstance(thread, threading.Timer) or any([x in _POOLS for x in modules]):
                 return True
